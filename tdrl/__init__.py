@@ -1,0 +1,28 @@
+"""A TorchRL/TensorDict-native kit for reinforcement learning."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tdrl.errors import TdrlError
+
+if TYPE_CHECKING:
+    from tdrl.buffers import EpisodicBuffer
+    from tdrl.envs import make_env
+    from tdrl.learners import TracedLearner
+    from tdrl.modules import load_policy
+
+__all__ = ["EpisodicBuffer", "TdrlError", "TracedLearner", "load_policy", "make_env"]
+
+# Imported on first use: TorchRL takes seconds to load, and `tdrl --help` does not need it.
+_HOMES = {
+    "EpisodicBuffer": "tdrl.buffers",
+    "TracedLearner": "tdrl.learners",
+    "load_policy": "tdrl.modules",
+    "make_env": "tdrl.envs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tdrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,4 @@
+from tdrl.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""The `EnvBase` that steps one or several simulators in a plain loop."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from tdrl.envs.episodes import EpisodeStream, derive_seed
+from tdrl.envs.registry import EnvSource, make_simulator
+from tdrl.errors import EnvError
+
+_FLAGS = ("done", "terminated", "truncated")
+
+
+def make_env(
+    name_or_factory: EnvSource,
+    seed: int = 0,
+    *,
+    num_envs: int | None = None,
+    action_repeat: int = 1,
+    max_episode_steps: int | None = None,
+) -> "SimulatorEnv":
+    """Build an `EnvBase` with flat float32 observations.
+
+    Args:
+        name_or_factory: `cheetah-run`, `Hopper-v5`, `module:factory`, or a function that returns
+            a Gymnasium env, a dm_env or an `EnvBase`.
+        seed: the first env's first episode is the simulator's own for this seed; every other
+            episode has a seed derived from it.
+        num_envs: the batch size; unbatched if None.
+        action_repeat: simulator frames per step; their rewards are summed.
+        max_episode_steps: truncate episodes after this many frames, if they last that long.
+    """
+    if not 0 <= seed < 2**32:
+        raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+    counts = {
+        "num_envs": num_envs,
+        "action_repeat": action_repeat,
+        "max_episode_steps": max_episode_steps,
+    }
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise EnvError(f"{name} must be at least 1, not {count}.")
+    streams = [
+        EpisodeStream(make_simulator(name_or_factory, own), own, action_repeat, max_episode_steps)
+        for own in _seeds(seed, num_envs or 1)
+    ]
+    return SimulatorEnv(streams, batched=num_envs is not None)
+
+
+def _seeds(seed: int, count: int) -> list[int]:
+    return [seed, *(derive_seed(seed, 1, index) for index in range(1, count))]
+
+
+class SimulatorEnv(EnvBase):
+    """What `make_env` returns. `spaces` describes the raw observations and actions."""
+
+    def __init__(self, streams: list[EpisodeStream], batched: bool) -> None:
+        batch = (len(streams),) if batched else ()
+        super().__init__(batch_size=batch)
+        self.streams = streams
+        self.spaces = streams[0].simulator.spaces
+        self._batch = torch.Size(batch)
+        self._just_restored = False
+
+        flag = Categorical(2, (*batch, 1), dtype=torch.bool)
+        self.observation_spec = self.spaces.observation_spec(batch).set("is_init", flag.clone())
+        self.action_spec = self.spaces.action_spec(batch)
+        self.reward_spec = Unbounded((*batch, 1))
+        self.done_spec = Composite({name: flag.clone() for name in _FLAGS}, shape=batch)
+        self.is_closed = False
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
+        if not self._just_restored:
+            for stream, chosen in zip(self.streams, self._mask(tensordict, "_reset"), strict=True):
+                if chosen:
+                    stream.reset()
+        self._just_restored = False
+        return self._start_of_step()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actions = tensordict.get("action").numpy(force=True).copy()
+        if not np.isfinite(actions).all():
+            raise EnvError("The policy gave the env an action that is not finite.")
+        actions = actions.reshape(len(self.streams), *self._action_shape)
+        chosen = self._mask(tensordict, "_step")
+        outcomes = np.array(
+            [
+                stream.step(actions[index, ...]) if chosen[index] else (0.0, False, False)
+                for index, stream in enumerate(self.streams)
+            ],
+            np.float32,
+        )
+        terminated, truncated = outcomes[:, 1] > 0, outcomes[:, 2] > 0
+        return self._pack(
+            reward=outcomes[:, 0].copy(),
+            done=terminated | truncated,
+            terminated=terminated,
+            truncated=truncated,
+        )
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        # The collector's hot path. The generic version spends longer on bookkeeping for nested
+        # keys than most simulators spend on physics, so it is kept for unusual inputs.
+        if not {"observation", "is_init", "action", *_FLAGS}.issuperset(tensordict.keys()):
+            generic: tuple[TensorDictBase, TensorDictBase]
+            generic = super().step_and_maybe_reset(tensordict)
+            return generic
+        after = self._step(tensordict)
+        tensordict.set("next", after)
+        for index in after.get("done").numpy().ravel().nonzero()[0]:
+            self.streams[index].reset()
+        return tensordict, self._start_of_step()
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            for stream, own in zip(self.streams, _seeds(seed, len(self.streams)), strict=True):
+                stream.reseed(own)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """The episodes in progress, for `restore`."""
+        return [stream.snapshot() for stream in self.streams]
+
+    def restore(self, snapshot: list[dict[str, Any]], replay: bool = True) -> list[int]:
+        """Return to the episodes of `snapshot`, which the next `reset` observes without ending.
+
+        Returns the envs that start a new episode instead: those that did not repeat themselves,
+        or all of them if `replay` is false.
+        """
+        restarted = []
+        for index, (stream, state) in enumerate(zip(self.streams, snapshot, strict=True)):
+            if not (replay and stream.replay(state)):
+                stream.skip(state)
+                restarted.append(index)
+        self._just_restored = True
+        return restarted
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if not self.is_closed:
+            for stream in self.streams:
+                stream.simulator.close()
+        self.is_closed = True
+
+    @property
+    def _action_shape(self) -> tuple[int, ...]:
+        return () if self.spaces.action.discrete else (self.spaces.action.size,)
+
+    def _mask(self, tensordict: TensorDictBase | None, key: str) -> list[bool]:
+        mask = None if tensordict is None else tensordict.get(key, None)
+        return [True] * len(self.streams) if mask is None else mask.reshape(-1).tolist()
+
+    def _start_of_step(self) -> TensorDictBase:
+        return self._pack(**{flag: np.zeros(len(self.streams), bool) for flag in _FLAGS})
+
+    def _pack(self, **columns: np.ndarray) -> TensorDictBase:
+        columns["observation"] = np.array([stream.observation for stream in self.streams])
+        columns["is_init"] = np.array([stream.frames == 0 for stream in self.streams])
+        shape = (*self._batch, -1)
+        tensors = {key: torch.from_numpy(value.reshape(shape)) for key, value in columns.items()}
+        return TensorDict._new_unsafe(tensors, self._batch, nested=False)  # the shapes are known

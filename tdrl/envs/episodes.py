@@ -1,0 +1,108 @@
+"""A simulator run as a stream of seeded, checked and replayable episodes."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdrl.envs.simulators import Simulator
+from tdrl.errors import EnvError
+
+# An episode is restored by repeating its actions; past this many, it is given up instead.
+MAX_REPLAYED_DECISIONS = 100_000
+
+
+def derive_seed(seed: int, *branch: int) -> int:
+    """A 32-bit seed whose stream is unrelated to that of any other seed or branch."""
+    return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
+
+
+class EpisodeStream:
+    """Adds flat observations, action repeat and a time limit to a simulator.
+
+    Each episode has a seed of its own, so its number and its actions are its whole state.
+    """
+
+    def __init__(
+        self, simulator: Simulator, seed: int, action_repeat: int, max_episode_steps: int | None
+    ) -> None:
+        self.simulator = simulator
+        self.observation = np.zeros(simulator.spaces.observation_size, np.float32)
+        self._action_repeat = action_repeat
+        self._max_frames = max_episode_steps or math.inf
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+        self._episode = -1
+        self.frames = 0
+        self._return = 0.0
+        self._actions: list[np.ndarray] = []
+
+    def reset(self) -> None:
+        self._episode += 1
+        self.frames, self._return, self._actions = 0, 0.0, []
+        seed = derive_seed(self._seed, 0, self._episode) if self._episode else self._seed
+        self._observe(self.simulator.reset(seed))
+
+    def step(self, action: np.ndarray) -> tuple[float, bool, bool]:
+        """Return reward, terminated and truncated; the new observation is `self.observation`."""
+        if len(self._actions) < MAX_REPLAYED_DECISIONS:
+            self._actions.append(action)
+        total = 0.0
+        for _ in range(self._action_repeat):
+            raw, reward, terminated, truncated = self.simulator.step(
+                self.simulator.spaces.action.to_env(action)
+            )
+            self.frames += 1
+            total += reward
+            truncated = truncated or self.frames >= self._max_frames
+            if terminated or truncated:
+                break
+        if not abs(total) < 3e38:  # finite as a float32
+            raise self._fault(f"its reward is {total}")
+        self._observe(raw)
+        self._return += total
+        return total, terminated, truncated
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "episode": self._episode,
+            "actions": torch.from_numpy(np.array(self._actions)),
+            "observation": torch.from_numpy(self.observation),
+            "return": self._return,
+        }
+
+    def replay(self, snapshot: dict[str, Any]) -> bool:
+        """Repeat the snapshot's episode, and tell whether it led to the same place."""
+        self._episode = snapshot["episode"] - 1
+        try:
+            self.reset()
+            ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].numpy())
+        except EnvError:
+            return False
+        arrived = np.array_equal(self.observation, snapshot["observation"].numpy())
+        return arrived and not ended and self._return == snapshot["return"]
+
+    def skip(self, snapshot: dict[str, Any]) -> None:
+        """Start the episode after the snapshot's."""
+        self._episode = snapshot["episode"]
+        self.reset()
+
+    def _observe(self, raw: Any) -> None:
+        try:
+            observation = self.simulator.spaces.flatten(raw)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise self._fault(f"its observation does not fit its space ({error})") from error
+        if observation.shape != self.observation.shape:
+            raise self._fault(f"its observation has the wrong shape, {observation.shape}")
+        finite = np.isfinite(observation)
+        if not finite.all():
+            index = int(finite.argmin())
+            name = self.simulator.spaces.feature_at(index).name
+            raise self._fault(f"its {name} holds {observation[index]}")
+        self.observation = observation
+
+    def _fault(self, what: str) -> EnvError:
+        return EnvError(f"The env failed at step {self.frames} of episode {self._episode}: {what}.")

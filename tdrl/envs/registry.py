@@ -1,0 +1,104 @@
+"""From an env's name to a simulator."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from tdrl.envs.mujoco_setup import import_suite, tolerate_missing_renderer
+from tdrl.envs.simulators import DmEnvSimulator, Simulator, adapt
+from tdrl.errors import EnvError, suggest
+
+EnvSource = str | Callable[..., Any]
+
+
+def suite_tasks() -> dict[str, tuple[str, str]]:
+    return {f"{domain}-{task}": (domain, task) for domain, task in import_suite().ALL_TASKS}
+
+
+def canonical_name(name: str) -> str:
+    """The registered spelling of `name`, ignoring letter case and `_` for `-`."""
+    if ":" in name or name in gymnasium.registry:
+        return name
+    known = [*suite_tasks(), *gymnasium.registry]
+    for candidate in known:
+        if _loosely(candidate) == _loosely(name):
+            return candidate
+    raise EnvError(
+        f"Unknown env {name!r}.{suggest(name, known)}\nName a dm_control task (cheetah-run), "
+        "a Gymnasium id (Hopper-v5) or your own factory (module:function)."
+    )
+
+
+def is_suite_task(name: str) -> bool:
+    return ":" not in name and name not in gymnasium.registry and name in suite_tasks()
+
+
+def make_simulator(source: EnvSource, seed: int, render: bool = False) -> Simulator:
+    render_mode = {"render_mode": "rgb_array"} if render else {}
+    if isinstance(source, str):
+        name = canonical_name(source)
+        if is_suite_task(name):
+            return DmEnvSimulator(_load_suite_task(name, seed), built_with_seed=seed)
+        if ":" not in name:
+            return adapt(_make_gymnasium(name, **render_mode))
+        source = import_function(name)
+    if not callable(source):
+        raise EnvError(f"Give an env's name or a function that builds one, not {source!r}.")
+    accepted = inspect.signature(source).parameters
+    offered = {"seed": seed, **render_mode}
+    return adapt(source(**{key: value for key, value in offered.items() if key in accepted}))
+
+
+def _loosely(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _load_suite_task(name: str, seed: int) -> Any:
+    domain, task = suite_tasks()[name]
+    # The lqr tasks have no time limit of their own; 30 s is the suite's usual 1,000 steps.
+    limit = {"time_limit": 30} if domain == "lqr" else {}
+    env = import_suite().load(domain, task, task_kwargs={"random": seed, **limit})
+    if name == "quadruped-escape":  # its reset sends new terrain to the renderer
+        tolerate_missing_renderer(env.physics)
+    return env
+
+
+def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
+    if "mujoco" in str(gymnasium.registry[name].entry_point):
+        import_suite()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # "a newer version exists"
+            return gymnasium.make(name, disable_env_checker=True, **options)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise EnvError(f"Gymnasium cannot build {name}: {error}") from error
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    """What `module:function`, `file.py:function` or `module:GymnasiumId-v0` names."""
+    module_name, _, attribute = name.rpartition(":")
+    folder = Path.cwd()  # on the path of `python -m tdrl`, but not of the `tdrl` script
+    if module_name.endswith(".py"):
+        folder, module_name = (folder / module_name).parent, Path(module_name).stem
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, ValueError) as error:
+        raise EnvError(f"Cannot import the module of {name!r}: {error}.") from error
+    if attribute in gymnasium.registry and not hasattr(module, attribute):
+        return lambda render_mode=None: _make_gymnasium(
+            attribute, **({"render_mode": render_mode} if render_mode else {})
+        )
+    factory: Callable[..., Any] | None = getattr(module, attribute, None)
+    if factory is None:
+        names = [name for name, value in vars(module).items() if callable(value)]
+        raise EnvError(f"Module {module_name} has no {attribute!r}.{suggest(attribute, names)}")
+    return factory

@@ -1,0 +1,30 @@
+"""The errors that a user can put right, and the channel for notices."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("tdrl")
+
+
+class TdrlError(Exception):
+    """A problem whose message names the cause and the remedy; shown without a traceback."""
+
+
+class EnvError(TdrlError):
+    """An env cannot be built, or returned something unusable."""
+
+
+class StorageError(TdrlError):
+    """A buffer, checkpoint or policy file cannot be read or written."""
+
+
+class DivergedError(TdrlError):
+    """A loss term or a weight is no longer finite."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the entries of `known` nearest to `word`, or "" if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.5)
+    return f" Did you mean {', '.join(by_lower[name] for name in nearest)}?" if nearest else ""

@@ -1,0 +1,94 @@
+"""Crash-safe, pickle-free files."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from tdrl.errors import StorageError
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash at any moment, `path` holds either its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise StorageError(f"Cannot write {path}: {error.strerror}. It is unchanged.") from error
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def check_format(path: Path, header: object, kind: str, version: int) -> None:
+    """Refuse a header that is not of format `kind`, or is newer than `version`."""
+    if not isinstance(header, dict) or header.get("format") != kind:
+        raise StorageError(f"{path} is not a {kind} file.")
+    found = header.get("version")
+    if not isinstance(found, int) or found < 1:
+        raise StorageError(f"{path} is damaged: it has no format version.")
+    if found > version:
+        raise StorageError(
+            f"{path} has format version {found}, and this tdrl reads up to {version}. "
+            "Upgrade tdrl to open it."
+        )
+
+
+def save_tree(path: Path, tree: dict[str, Any], kind: str, version: int) -> None:
+    """Store nested dicts and lists of tensors and JSON values as one safetensors file."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def encode(node: Any, name: str) -> Any:
+        if isinstance(node, torch.Tensor):
+            tensors[name] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {"$tensor": name}
+        if isinstance(node, dict):
+            return {key: encode(value, f"{name}/{key}") for key, value in node.items()}
+        if isinstance(node, list | tuple):
+            return [encode(value, f"{name}/{index}") for index, value in enumerate(node)]
+        return node
+
+    text = json.dumps(encode(tree, ""))
+    header = {"format": kind, "version": version, "crc32": _checksum(text, tensors)}
+    metadata = {"header": json.dumps(header), "tree": text}
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def load_tree(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """The inverse of `save_tree`; tuples come back as lists."""
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            header = json.loads(metadata.get("header", "null"))
+            check_format(path, header, kind, version)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise StorageError(f"{path} is damaged or unreadable: {error}") from error
+    text = metadata.get("tree", "")
+    if header.get("crc32") != _checksum(text, tensors):
+        raise StorageError(f"{path} is damaged: its checksum does not match.")
+    tree: dict[str, Any] = json.loads(
+        text, object_hook=lambda node: tensors[node["$tensor"]] if "$tensor" in node else node
+    )
+    return tree
+
+
+def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> int:
+    crc = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
