@@ -1,0 +1,18 @@
+"""Stateless maths on tensors."""
+
+from tdrl.functional.distributions import tanh_gaussian_sample
+from tdrl.functional.likelihood import bound_log_variance, gaussian_nll
+from tdrl.functional.value_distributions import (
+    categorical_projection,
+    quantile_huber_loss,
+    truncate_quantiles,
+)
+
+__all__ = [
+    "bound_log_variance",
+    "categorical_projection",
+    "gaussian_nll",
+    "quantile_huber_loss",
+    "tanh_gaussian_sample",
+    "truncate_quantiles",
+]

@@ -1,0 +1,18 @@
+"""Action distributions."""
+
+import math
+
+from torch import Tensor
+from torch.nn.functional import softplus
+
+
+def tanh_gaussian_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """A squashed Gaussian sample and its log-density (Haarnoja et al. 2018, appendix C).
+
+    Takes [..., A] each, `noise` being standard normal; returns [..., A] and [...].
+    """
+    unsquashed = mean + log_std.exp() * noise
+    gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+    # log(1 - tanh(u)^2), in a form that stays exact where tanh(u) rounds to 1.
+    log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+    return unsquashed.tanh(), (gaussian - log_slope).sum(-1)

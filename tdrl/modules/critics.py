@@ -1,0 +1,37 @@
+"""Networks that value actions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+
+from tdrl.modules.layers import ensemble_mlp
+from tdrl.modules.specs import observation_size
+
+
+class Critic(nn.Module):
+    """A batched ensemble: observation [B, O] and action in [-1, 1] -> [members, B, outputs].
+
+    `outputs` is 1 for a plain value, or the number of quantiles or atoms.
+    """
+
+    def __init__(
+        self,
+        observation_spec: TensorSpec,
+        action_spec: TensorSpec,
+        hidden: Sequence[int] = (256, 256),
+        *,
+        members: int = 2,
+        outputs: int = 1,
+        layer_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        self.members = members
+        self.outputs = outputs
+        inputs = observation_size(observation_spec) + action_spec.shape[-1]
+        self.net = ensemble_mlp(members, inputs, hidden, outputs, layer_norm)
+
+    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+        prediction: Tensor = self.net(torch.cat([observation, action], dim=-1))
+        return prediction

@@ -1,0 +1,98 @@
+"""The policy that collects data, and the ways in which it can explore."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
+from tdrl.modules.policy import Policy
+
+
+class Explorer(TensorDictModuleBase):
+    """A collector's policy: uniform actions while `warming_up`, and then those of `strategy`.
+
+    A strategy is a module called with the actor, the normalised observation, whether each env
+    has just begun an episode, and `step`. The training loop keeps `step` and `warming_up` current.
+    """
+
+    def __init__(self, policy: Policy, strategy: nn.Module) -> None:
+        super().__init__()
+        self.in_keys = ["observation", "is_init"]
+        self.out_keys = ["action"]
+        self.policy = policy
+        self.strategy = strategy
+        self.step = 0
+        self.warming_up = False
+        self._networks = (policy.module.normalizer, policy.module.actor)
+        self._weight = [next(policy.parameters())]  # tells the device, wherever the policy moves
+
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        normalizer, actor = self._networks
+        raw = tensordict.get("observation")
+        observation = normalizer(raw.to(self._weight[0].device))
+        if self.warming_up:
+            action = actor.random_action(observation)
+        else:
+            action = self.strategy(actor, observation, tensordict.get("is_init", None), self.step)
+        return tensordict.set("action", action.to(raw.device))
+
+
+class PolicySampling(nn.Module):
+    """A stochastic actor's own samples."""
+
+    def forward(self, actor: GaussianActor, observation: Tensor, *_: Any) -> Tensor:
+        mean, log_std = actor.mean_and_log_std(observation)
+        return actor.bounds.from_unit(mean.addcmul(log_std.exp(), torch.randn_like(mean)).tanh())
+
+
+class GaussianNoise(nn.Module):
+    """Independent noise; `std` is in units of half the action range."""
+
+    def __init__(self, std: float) -> None:
+        super().__init__()
+        self.std = std
+
+    def forward(self, actor: ContinuousActor, observation: Tensor, *_: Any) -> Tensor:
+        action = actor.best_unit_action(observation)
+        return actor.bounds.from_unit(action.add(torch.randn_like(action), alpha=self.std))
+
+
+class OrnsteinUhlenbeckNoise(nn.Module):
+    """Correlated noise, x <- (1 - theta) x + std * N(0, 1), from 0 at each env's episode start.
+
+    `shape` is that of the batched env's actions.
+    """
+
+    noise: Tensor
+
+    def __init__(self, shape: tuple[int, ...], std: float = 0.2, theta: float = 0.15) -> None:
+        super().__init__()
+        self.std = std
+        self.theta = theta
+        self.register_buffer("noise", torch.zeros(shape))
+
+    def forward(
+        self, actor: ContinuousActor, observation: Tensor, is_init: Tensor, step: int
+    ) -> Tensor:
+        self.noise.masked_fill_(is_init.to(self.noise.device), 0).mul_(1 - self.theta)
+        self.noise.add_(torch.randn_like(self.noise), alpha=self.std)
+        return actor.bounds.from_unit(actor.best_unit_action(observation) + self.noise)
+
+
+class EpsilonGreedy(nn.Module):
+    """Each env acts at random with a chance that falls linearly over `steps` frames."""
+
+    def __init__(self, start: float, end: float, steps: int) -> None:
+        super().__init__()
+        self.start, self.end, self.steps = start, end, steps
+
+    def epsilon(self, step: int) -> float:
+        return self.start + (self.end - self.start) * min(step / self.steps, 1)
+
+    def forward(self, actor: QNetwork, observation: Tensor, is_init: Tensor, step: int) -> Tensor:
+        explore = torch.rand(observation.shape[:-1], device=observation.device) < self.epsilon(step)
+        return actor.random_action(observation).where(explore, actor.best_action(observation))

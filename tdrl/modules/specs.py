@@ -1,0 +1,48 @@
+"""What networks read off an env's specs, batched or not."""
+
+import torch
+from torch import Tensor, nn
+from torchrl.data import Composite, TensorSpec
+
+from tdrl.errors import log
+
+# MuJoCo writes "no limit" as 1e10.
+_UNBOUNDED = 1e9
+
+
+def observation_size(spec: Composite | TensorSpec) -> int:
+    return int((spec["observation"] if isinstance(spec, Composite) else spec).shape[-1])
+
+
+class ActionBounds(nn.Module):
+    """Maps between the env's action box and [-1, 1], where networks, noise and entropy live."""
+
+    low: Tensor
+    high: Tensor
+    center: Tensor
+    radius: Tensor
+
+    def __init__(self, spec: TensorSpec) -> None:
+        super().__init__()
+        self.size = int(spec.shape[-1])
+        low, high = (b.reshape(-1, self.size)[0].float() for b in (spec.space.low, spec.space.high))
+        no_low, no_high = low < -_UNBOUNDED, high > _UNBOUNDED
+        low = torch.where(no_low, torch.where(no_high, -1, high - 2), low)
+        high = torch.where(no_high, low + 2, high)
+        if (no_low | no_high).any():
+            log.warning(
+                "The env's actions are unbounded, so the policy keeps them between %s and %s. "
+                "Give the action space finite bounds to choose the range.",
+                low.tolist(),
+                high.tolist(),
+            )
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
+        self.register_buffer("center", (low + high) / 2)
+        self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-12))
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        return (action.to(self.center.dtype) - self.center) / self.radius
+
+    def from_unit(self, action: Tensor) -> Tensor:
+        return torch.addcmul(self.center, self.radius, action).clamp(self.low, self.high)
