@@ -1,0 +1,150 @@
+"""The plain PyTorch update, which defines what the traced one must do."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives import LossModule
+from torchrl.objectives.utils import TargetNetUpdater
+
+from tdrl.errors import DivergedError
+
+Transform = Callable[[TensorDictBase], TensorDictBase]
+# Each update's scalar terms, and its `td_error` if the loss gives one.
+Outcomes = tuple[list[dict[str, float]], list[Tensor]]
+
+
+class EagerLearner:
+    """Minimises the sum of a loss's `loss*` terms, then steps the target networks.
+
+    Args:
+        transform: applied to each batch before the loss, such as `Policy.normalize`.
+        every: terms that count only in every n-th update, such as `{"loss_actor": 2}`.
+        target_every: updates between two steps of `target_updater`.
+        max_grad_norm: clip the joint norm of all gradients to this.
+    """
+
+    def __init__(
+        self,
+        loss: LossModule,
+        optimizer: torch.optim.Optimizer,
+        target_updater: TargetNetUpdater | None = None,
+        *,
+        transform: Transform | None = None,
+        every: Mapping[str, int] | None = None,
+        target_every: int = 1,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        self.loss = loss
+        self.optimizer = optimizer
+        self.target_updater = target_updater
+        self.transform = transform
+        self.every = dict(every or {})
+        self.target_every = target_every
+        self.max_grad_norm = max_grad_norm
+        self.updates = 0
+        self.parameters: list[Tensor] = [p for g in optimizer.param_groups for p in g["params"]]
+
+    def update(self, batch: TensorDictBase) -> dict[str, float]:
+        """One update. Returns the loss's scalar outputs, and sets its `td_error` in `batch`."""
+        batches = batch.unsqueeze(0)
+        metrics = self.update_many(batches)
+        if "td_error" in batches:
+            batch.set("td_error", batches["td_error"][0])
+        return metrics
+
+    def update_many(self, batches: TensorDictBase) -> dict[str, float]:
+        """One update for each entry along the first dimension; returns the mean outputs."""
+        device = self.parameters[0].device
+        terms, errors = self._run(batches if device.type == "cpu" else batches.to(device))
+        if errors:
+            batches.set("td_error", torch.stack(errors).cpu())
+        history: dict[str, list[float]] = defaultdict(list)
+        for number, scalars in enumerate(terms, self.updates - len(terms) + 1):
+            for name, value in scalars.items():
+                if name.startswith("loss") and not math.isfinite(value):
+                    raise DivergedError(f"{name} became {value} in update {number}.")
+                history[name].append(value)
+        return {name: sum(values) / len(values) for name, values in history.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        for name, parameter in self.loss.named_parameters():
+            if not parameter.isfinite().all():
+                raise DivergedError(f"{name} is not finite after update {self.updates}.")
+        optimizer = self.optimizer.state_dict()
+        return {
+            "loss": named_tensors(self.loss),
+            "optimizer": {
+                "state": [optimizer["state"].get(i, {}) for i in range(len(self.parameters))],
+                "param_groups": optimizer["param_groups"],
+            },
+            "target_updater": self.target_updater and self.target_updater.state_dict(),
+            "updates": self.updates,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in named_tensors(self.loss).items():
+            tensor.copy_(state["loss"][name])
+        saved = state["optimizer"]
+        moments = {
+            index: {key: torch.as_tensor(value).clone() for key, value in entry.items()}
+            for index, entry in enumerate(saved["state"])
+            if entry
+        }
+        self.optimizer.load_state_dict({"state": moments, "param_groups": saved["param_groups"]})
+        if self.target_updater is not None:
+            self.target_updater.load_state_dict(state["target_updater"])
+        self.updates = state["updates"]
+
+    def _run(self, batches: TensorDictBase) -> Outcomes:
+        terms, errors = [], []
+        for batch in batches.unbind(0):
+            self.updates += 1
+            total, scalars, error = self._evaluate(batch, self._resting(self.updates))
+            self.optimizer.zero_grad()
+            total.backward()
+            if self.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
+            self.optimizer.step()
+            if self.target_updater is not None and self.updates % self.target_every == 0:
+                self.target_updater.step()
+            terms.append({name: value.item() for name, value in scalars.items()})
+            errors += [] if error is None else [error]
+        return terms, errors
+
+    def _resting(self, update: int) -> frozenset[str]:
+        """The terms that sit out the given update, counted from 1."""
+        return frozenset(term for term, period in self.every.items() if update % period)
+
+    def _evaluate(
+        self, batch: TensorDictBase, resting: frozenset[str]
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+        """The sum to minimise, the scalars to report, and the `td_error` of each row."""
+        batch = batch.exclude("td_error")
+        if self.transform is not None:
+            batch = self.transform(batch)
+        outputs = {
+            name: value.mean()
+            for name, value in self.loss(batch).items()
+            if isinstance(value, Tensor) and value.is_floating_point()
+        }
+        losses = {k: v for k, v in outputs.items() if k.startswith("loss") and k not in resting}
+        if not losses:
+            raise ValueError(f"No output of the loss is named loss*: it gave {sorted(outputs)}.")
+        # Other outputs may need a resting term's forward pass, which a trace could otherwise drop.
+        reported = losses if resting else outputs
+        error = batch.get("td_error", None)
+        if error is not None:
+            error = error.detach().reshape(*batch.shape, -1).amax(-1)
+        total = torch.stack(list(losses.values())).sum()
+        return total, {name: value.detach() for name, value in reported.items()}, error
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, target networks included, by name."""
+    return {**dict(nn.Module.named_parameters(module)), **dict(module.named_buffers())}
