@@ -1,0 +1,19 @@
+"""Durable, episode-aware replay."""
+
+from tdrl.buffers.episodes import Episodes
+from tdrl.buffers.episodic import EpisodicBuffer
+from tdrl.buffers.mixed import MixedReplay
+from tdrl.buffers.prioritized import PrioritizedSampler
+from tdrl.buffers.samplers import SliceSampler, UniformSampler
+from tdrl.buffers.transfer import copy_episodes, merge_buffers
+
+__all__ = [
+    "Episodes",
+    "EpisodicBuffer",
+    "MixedReplay",
+    "PrioritizedSampler",
+    "SliceSampler",
+    "UniformSampler",
+    "copy_episodes",
+    "merge_buffers",
+]

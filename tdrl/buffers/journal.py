@@ -1,0 +1,230 @@
+"""The one writer of a buffer's files: appending, evicting and committing."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from tdrl.buffers.manifest import Field, Key, Manifest, OpenEpisode
+from tdrl.buffers.ring import Ending, Ring
+from tdrl.errors import StorageError
+
+LOCK_FILE = "writer.lock"
+REWARD = ("next", "reward")
+_MAX_NUMBER = 2**31 - 1  # rows and episode numbers are stored as int32
+
+
+def ring_size(capacity: int) -> int:
+    """Capacity and two margins: one for final observations, one for uncommitted rows.
+
+    The second margin is what lets new rows be written without touching any committed one.
+    """
+    return capacity + 2 * max(capacity // 20, 256)
+
+
+def lock(folder: Path) -> FileLock:
+    """The operating system releases this lock when its process dies."""
+    held = FileLock(folder / LOCK_FILE, timeout=0, thread_local=False)
+    try:
+        held.acquire()
+    except Timeout:
+        raise StorageError(
+            f"{folder} already has a writer. Close or stop that one, or open the buffer to read."
+        ) from None
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror}.") from error
+    return held
+
+
+class Journal:
+    def __init__(self, ring: Ring, held: FileLock) -> None:
+        self.ring = ring
+        self.margin = (ring.manifest.ring - ring.manifest.capacity) // 2
+        self._lock = held
+        self._start_from(ring.manifest)
+
+    @property
+    def headroom(self) -> int:
+        """Rows that can be appended before the next commit; at least `margin` after one."""
+        return self.ring.manifest.ring - (self.ring.manifest.head - self._committed_tail)
+
+    def declare(self, fields: list[Field]) -> None:
+        """Fix the schema, if the disk can hold a full ring of it."""
+        before = self.ring.manifest
+        self.ring.adopt(replace(before, fields=fields))
+        try:
+            self.check_space()
+        except StorageError:
+            self.ring.adopt(before)
+            raise
+        self._changed = True
+
+    def check_space(self) -> None:
+        needed = sum(column.unreserved_bytes for column in self.ring.row_columns)
+        free = shutil.disk_usage(self.ring.folder).free
+        capacity = self.ring.manifest.capacity
+        if needed > free:
+            raise StorageError(
+                f"A buffer of {capacity:,} steps needs {needed:,} more bytes in "
+                f"{self.ring.folder}, and {free:,} are free. Lower the capacity, or use another disk."
+            )
+        if self.ring.manifest.ring > _MAX_NUMBER:
+            raise StorageError(
+                f"A capacity of {capacity:,} is past the limit of 1.9 billion steps."
+            )
+
+    def append(
+        self,
+        streams: list[str],
+        values: dict[Key, np.ndarray],
+        ending: Ending,
+        start: dict[Key, np.ndarray] | None = None,
+    ) -> np.ndarray:
+        """Add T steps to each of E open episodes, or to one that begins at the observation `start`.
+
+        `values` are [E, T, ...]; an observation's are those after each step. At most `margin` rows
+        fit in one call. Returns the rows of the steps, [E, T].
+        """
+        ring, manifest = self.ring, self.ring.manifest
+        rewards = values[REWARD].reshape(*values[REWARD].shape[:2], -1)
+        length = rewards.shape[1]
+        steps = len(streams) * length
+        self._make_room(steps, steps + (start is not None))
+
+        self._consistent = False
+        if start is not None:
+            self._begin(streams[0], start)
+        episodes = [manifest.open_episodes[stream] for stream in streams]
+        rows = np.empty((len(streams), length + 1), np.int64)
+        rows[:, 0] = [episode.last for episode in episodes]
+        rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
+        rows %= manifest.ring
+        before, after = rows[:, :-1], rows[:, 1:]
+        ring.owner.array[after] = [[episode.number] for episode in episodes]  # first, for readers
+        for field in manifest.fields:
+            ring.fields[field.key].array[before if field.kind == "step" else after] = values[
+                field.key
+            ]
+        ring.link.array[rows[:, -1]] = Ending.OPEN.value
+        ring.link.array[before] = after
+        for episode, reward in zip(episodes, rewards.sum((1, 2), np.float64).tolist(), strict=True):
+            manifest.head += length
+            episode.last = manifest.head - 1
+            episode.length += length
+            episode.total_reward += reward
+        manifest.steps += steps
+        if ending != Ending.OPEN:
+            for stream in streams:
+                self.end(stream, ending)
+        self._changed = self._consistent = True
+        return before
+
+    def end(self, stream: str, ending: Ending = Ending.TRUNCATED) -> None:
+        episode = self.ring.manifest.open_episodes.pop(stream, None)
+        if episode is not None:
+            self.ring.link.array[episode.last % self.ring.manifest.ring] = ending
+            self.ring.record(episode)
+            self._unsealed.append(episode.number)
+            self._changed = True
+
+    def end_abandoned(self) -> None:
+        """Truncate what an earlier writer left open. By itself this is no reason to commit."""
+        for stream in list(self.ring.manifest.open_episodes):
+            self.end(stream)
+        self._changed = False
+
+    def clear(self) -> None:
+        manifest = self.ring.manifest
+        manifest.open_episodes.clear()
+        manifest.first_episode, manifest.tail = manifest.next_episode, manifest.head
+        manifest.steps = 0
+        self._changed = True
+
+    def commit(self, for_checkpoint: bool = False) -> None:
+        if not self._consistent:
+            raise StorageError(
+                "A write to the buffer was interrupted. Reopen it at its last commit."
+            )
+        ring, manifest = self.ring, self.ring.manifest
+        for number in self._unsealed:
+            if number >= manifest.first_episode:
+                ring.records(number)["crc32"] = ring.checksum(ring.rows_of(number))
+        ring.record_open_episodes()
+        for column in (*ring.row_columns, ring.index):
+            column.flush()
+        replace(manifest, commit=manifest.commit + 1, for_checkpoint=for_checkpoint).write(
+            ring.folder
+        )
+        manifest.commit, manifest.for_checkpoint = manifest.commit + 1, for_checkpoint
+        self._start_from(manifest)
+
+    def roll_back(self, snapshot: Manifest) -> None:
+        """Return to the commit that a checkpoint recorded."""
+        latest = Manifest.read(self.ring.folder)
+        # It commits just before its checkpoint is written, so a crash can leave it one ahead.
+        one_ahead = latest.commit == snapshot.commit + 1 and latest.for_checkpoint
+        if latest != snapshot and not (one_ahead and latest.head - snapshot.tail <= latest.ring):
+            raise StorageError(
+                f"{self.ring.folder} has changed since the checkpoint, so the run cannot resume "
+                "exactly. Start a new run from its data with --buffer."
+            )
+        self.ring.adopt(snapshot)
+        if one_ahead:
+            snapshot.write(self.ring.folder)
+        self._start_from(snapshot)
+
+    def close(self, commit: bool = True) -> None:
+        try:
+            if commit and self._changed and self._consistent and self.ring.folder.is_dir():
+                self.commit()
+        finally:
+            self._changed = False
+            self._lock.release()
+
+    def _start_from(self, committed: Manifest) -> None:
+        self._committed_tail = committed.tail
+        self._unsealed: list[int] = []
+        self._changed = False
+        self._consistent = True
+
+    def _begin(self, stream: str, observation: dict[Key, np.ndarray]) -> None:
+        manifest = self.ring.manifest
+        episode = OpenEpisode(manifest.next_episode, first=manifest.head, last=manifest.head)
+        row = manifest.head % manifest.ring
+        self.ring.owner.array[row] = episode.number
+        for key, value in observation.items():
+            self.ring.fields[key].array[row] = value
+        self.ring.record(episode)
+        manifest.open_episodes[stream] = episode
+        manifest.next_episode += 1
+        manifest.head += 1
+
+    def _make_room(self, steps: int, rows: int) -> None:
+        """Evict the oldest episodes, whole. If that or the disk fails, nothing has changed."""
+        ring, manifest = self.ring, self.ring.manifest
+        oldest, tail, held = manifest.first_episode, manifest.tail, manifest.steps
+        head = manifest.head + rows
+        while held + steps > manifest.capacity or head - tail > manifest.ring - self.margin:
+            if any(episode.number == oldest for episode in manifest.open_episodes.values()):
+                raise too_long(manifest.capacity)
+            held -= int(ring.records(oldest)["length"])
+            oldest += 1
+            last = oldest == manifest.next_episode
+            tail = manifest.head if last else int(ring.records(oldest)["first"])
+        if manifest.next_episode == _MAX_NUMBER:
+            raise StorageError("The buffer has seen 2 billion episodes. Merge it into a new one.")
+        for column in ring.row_columns:
+            column.reserve(head)
+        ring.index.reserve(manifest.next_episode + 1)
+        manifest.first_episode, manifest.tail, manifest.steps = oldest, tail, held
+        if rows > self.headroom:
+            self.commit()
+
+
+def too_long(capacity: int) -> StorageError:
+    return StorageError(
+        f"The episodes in progress do not fit in a capacity of {capacity:,} steps, and only whole, "
+        "finished episodes are evicted. Raise the capacity, or limit the episodes' length."
+    )

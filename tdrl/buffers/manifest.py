@@ -1,0 +1,106 @@
+"""`manifest.json`: the one small file whose atomic replacement is a commit."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from tdrl.errors import StorageError
+from tdrl.files import check_format, write_atomically
+
+MANIFEST_FILE = "manifest.json"
+_FORMAT, _VERSION = "tdrl buffer", 1
+_MAX_BYTES = 16 << 20
+
+Key = tuple[str, ...]
+Kind = Literal["observation", "step"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column. An "observation" is stored once, and read under both `key` and `next`."""
+
+    key: Key
+    kind: Kind
+    dtype: str
+    shape: tuple[int, ...]
+    file: str
+
+    def describe(self) -> str:
+        return f"{np.dtype(self.dtype).name}{list(self.shape)}"
+
+
+@dataclass
+class OpenEpisode:
+    """An episode in progress. `last` is the position of its newest observation."""
+
+    number: int
+    first: int
+    last: int
+    length: int = 0
+    total_reward: float = 0.0
+
+
+@dataclass
+class Manifest:
+    """Positions count every row ever written; position p lies in row p % ring of the files."""
+
+    env: str | None
+    action_repeat: int
+    capacity: int
+    ring: int
+    fields: list[Field] = field(default_factory=list)
+    commit: int = 0
+    for_checkpoint: bool = False
+    tail: int = 0
+    head: int = 0
+    steps: int = 0
+    id_offset: int = 0
+    first_episode: int = 0
+    next_episode: int = 0
+    open_episodes: dict[str, OpenEpisode] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        fields = [
+            Field(**{**entry, "key": tuple(entry["key"]), "shape": tuple(entry["shape"])})
+            for entry in data["fields"]
+        ]
+        for entry in fields:
+            if Path(entry.file).name != entry.file or np.dtype(entry.dtype).kind not in "biuf":
+                raise ValueError(f"the field in {entry.file!r} is not valid")
+        episodes = {stream: OpenEpisode(**entry) for stream, entry in data["open_episodes"].items()}
+        return cls(**{**data, "fields": fields, "open_episodes": episodes})
+
+    def write(self, folder: Path) -> None:
+        body = self.to_json()
+        document = {"format": _FORMAT, "version": _VERSION, "crc32": _checksum(body), **body}
+        write_atomically(folder / MANIFEST_FILE, json.dumps(document, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST_FILE
+        if not path.is_file():
+            why = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
+            raise StorageError(f"{folder} is not a buffer: {why}.")
+        try:
+            if path.stat().st_size > _MAX_BYTES:
+                raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
+            body = json.loads(path.read_bytes())
+            check_format(path, body, _FORMAT, _VERSION)
+            del body["format"], body["version"]
+            if body.pop("crc32") != _checksum(body):
+                raise ValueError("its checksum does not match")
+            return cls.from_json(body)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise StorageError(f"{path} is damaged: {error}.") from error
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -1,0 +1,66 @@
+"""Two replays sampled as one."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from tdrl.buffers.episodic import EpisodicBuffer
+from tdrl.buffers.transfer import check_compatible
+
+_SAMPLER_KEYS = {"row": -1, "priority_weight": 1.0, "steps_to_next_obs": 1}
+
+
+class MixedReplay:
+    """Every batch takes `share` of its rows from `other`, and the rest from `main`.
+
+    New data goes to `main`. The rows of `main` come first along the last dimension asked for.
+    """
+
+    def __init__(self, main: Any, other: Any, share: float, batch_size: int | None = None) -> None:
+        if not 0 <= share <= 1:
+            raise ValueError(f"share must be from 0 to 1, not {share}.")
+        if isinstance(main, EpisodicBuffer) and isinstance(other, EpisodicBuffer):
+            check_compatible(other, main)
+        self.main, self.other, self.share = main, other, share
+        self.batch_size = batch_size
+        self._dim = 0  # along which the latest sample was joined
+
+    def __len__(self) -> int:
+        return len(self.main) + len(self.other)
+
+    def extend(self, batch: TensorDictBase, **options: Any) -> Any:
+        return self.main.extend(batch, **options)
+
+    def sample(self, batch_size: int | tuple[int, ...] | None = None) -> TensorDictBase:
+        size = self.batch_size if batch_size is None else batch_size
+        if size is None:
+            raise ValueError("Give a batch_size, here or to the replay.")
+        *leading, rows = size if isinstance(size, tuple) else (size,)
+        self._dim = len(leading)
+        parts = [replay.sample((*leading, count)) for replay, count in self._split(rows)]
+        for key, neutral in _SAMPLER_KEYS.items():
+            model = next((part.get(key) for part in parts if key in part), None)
+            for part in parts:
+                if model is not None and key not in part:
+                    part.set(key, model.new_full((*part.shape, *model.shape[part.ndim :]), neutral))
+        return torch.cat(parts, dim=self._dim)
+
+    def update_tensordict_priority(self, batch: TensorDictBase) -> None:
+        start = 0
+        for replay, count in self._split(batch.shape[self._dim]):
+            rows = (*[slice(None)] * self._dim, slice(start, start + count))
+            replay.update_tensordict_priority(batch[rows])
+            start += count
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"other": self.other.state_dict(), "main": self.main.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.main.load_state_dict(state["main"])
+        self.other.load_state_dict(state["other"])
+
+    def _split(self, rows: int) -> list[tuple[Any, int]]:
+        others = round(rows * self.share)
+        counts = (self.main, rows - others), (self.other, others)
+        return [(replay, count) for replay, count in counts if count]

@@ -1,0 +1,144 @@
+"""A buffer's files, read as one manifest describes them. See docs/buffer-format.md."""
+
+import zlib
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tdrl.buffers.columns import Column
+from tdrl.buffers.manifest import Key, Manifest, OpenEpisode
+from tdrl.errors import StorageError
+
+EPISODE_RECORD = np.dtype(
+    [("first", "<i8"), ("last", "<i8"), ("return", "<f8"), ("length", "<i4"), ("crc32", "<u4")]
+)
+
+
+class Ending(IntEnum):
+    """What an episode's newest row holds in `link.bin`, in place of the row that follows it."""
+
+    OPEN = -1
+    TRUNCATED = -2
+    TERMINATED = -3
+    BOTH = -4
+
+
+class OverwrittenError(StorageError):
+    """A reader's snapshot was overtaken by the writer."""
+
+
+class Ring:
+    """Each row is one observation, and the step taken from it unless it is an episode's newest.
+
+    The rows of concurrent episodes interleave, and each links to the next row of its own.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
+        self.folder = folder
+        self.writable = writable
+        self.adopt(manifest)
+
+    def adopt(self, manifest: Manifest) -> None:
+        """Map the files, and undo whatever was written to open episodes after `manifest`."""
+        rows: dict[str, Any] = {"limit": manifest.ring, "used": manifest.head}
+        rows["writable"] = self.writable
+        fields = {
+            f.key: Column(self.folder / f.file, f.dtype, f.shape, **rows) for f in manifest.fields
+        }
+        link = Column(self.folder / "link.bin", "<i4", (), private=True, **rows)
+        owner = Column(self.folder / "episode.bin", "<i4", (), **rows)
+        # An episode takes at least two rows.
+        self._index_size = manifest.ring // 2
+        entries = {**rows, "limit": self._index_size, "used": manifest.next_episode}
+        index = Column(self.folder / "index.bin", EPISODE_RECORD, (), private=True, **entries)
+
+        self.manifest = manifest
+        self.fields: dict[Key, Column] = fields
+        self.link, self.owner, self.index = link, owner, index
+        for episode in manifest.open_episodes.values():
+            self.link.array[episode.last % manifest.ring] = Ending.OPEN
+        self.record_open_episodes()
+
+    @property
+    def row_columns(self) -> list[Column]:
+        return [*self.fields.values(), self.link, self.owner]
+
+    def record(self, episode: OpenEpisode) -> None:
+        entry = episode.first, episode.last, episode.total_reward, episode.length, 0
+        self.index.array[episode.number % self._index_size] = entry
+
+    def records(self, numbers: Any) -> Any:
+        """Entries of the episode index; a single one is a view."""
+        return self.index.array[numbers % self._index_size]
+
+    def all_records(self) -> np.ndarray:
+        """A copy of the index entries of the episodes held, oldest first."""
+        self.record_open_episodes()
+        entries: np.ndarray = self.records(
+            np.arange(self.manifest.first_episode, self.manifest.next_episode)
+        )
+        return entries
+
+    def record_open_episodes(self) -> None:
+        """Appending does not keep their index entries current."""
+        for episode in self.manifest.open_episodes.values():
+            self.record(episode)
+
+    def is_step(self, rows: np.ndarray) -> np.ndarray:
+        """For rows between tail and head: is a step of an episode still held taken from them?"""
+        steps: np.ndarray = self.link.array.take(rows) >= 0
+        if self.manifest.first_episode:
+            steps &= self.owner.array.take(rows) >= self.manifest.first_episode
+        return steps
+
+    def in_window(self, rows: np.ndarray) -> np.ndarray:
+        manifest = self.manifest
+        inside: np.ndarray = (rows - manifest.tail) % manifest.ring < manifest.head - manifest.tail
+        return inside
+
+    def rows_of(self, number: int) -> np.ndarray:
+        """An episode's rows in order, its newest observation included."""
+        entry = self.records(number)
+        first, last = int(entry["first"]), int(entry["last"])
+        if not self.manifest.tail <= first < last < self.manifest.head:
+            raise self.damage(f"the index entry of episode {self.episode_id(number)}")
+        rows = np.arange(first, last + 1) % self.manifest.ring
+        own: np.ndarray = rows[self.owner.array.take(rows) == number]
+        return own
+
+    def verified_rows_of(self, number: int) -> np.ndarray:
+        rows, entry = self.rows_of(number), self.records(number)
+        linked = np.array_equal(self.link.array.take(rows[:-1]), rows[1:])
+        sealed = not entry["crc32"] or entry["crc32"] == self.checksum(rows)
+        if not (linked and sealed and len(rows) == entry["length"] + 1):
+            raise self.damage(f"episode {self.episode_id(number)}")
+        return rows
+
+    def checksum(self, rows: np.ndarray) -> int:
+        crc = zlib.crc32(self.link.array.take(rows).data)
+        for field in self.manifest.fields:
+            own = rows if field.kind == "observation" else rows[:-1]
+            crc = zlib.crc32(self.fields[field.key].array.take(own, axis=0).data, crc)
+        return crc
+
+    def episode_id(self, number: Any) -> Any:
+        return number + self.manifest.id_offset
+
+    def check_not_overwritten(self) -> None:
+        """Call after reading. The writer reaches the tail first, and changes its owner first."""
+        manifest = self.manifest
+        if self.writable or not manifest.steps:
+            return
+        if self.owner.array[manifest.tail % manifest.ring] != manifest.first_episode:
+            if Manifest.read(self.folder).commit == manifest.commit:
+                raise StorageError(f"The buffer in {self.folder} is damaged, in its oldest row.")
+            raise OverwrittenError(
+                f"The writer of {self.folder} has overwritten rows since it was opened here. "
+                "Call refresh(), or try again when the writer has stopped."
+            )
+
+    def damage(self, where: str) -> StorageError:
+        self.check_not_overwritten()
+        return StorageError(f"The buffer in {self.folder} is damaged, in {where}.")

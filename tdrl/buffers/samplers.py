@@ -1,0 +1,114 @@
+"""Choosing rows: uniformly, or as slices of episodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torchrl.data.replay_buffers import Sampler
+
+from tdrl.buffers.ring import Ring
+from tdrl.buffers.storage import EpisodeStorage
+from tdrl.errors import StorageError
+
+Shape = tuple[int, ...]
+Draw = tuple[np.ndarray, dict[str, np.ndarray]]
+
+
+class EpisodeSampler(Sampler):
+    """A sampler of an `EpisodicBuffer`, with a random stream of its own.
+
+    Without a `seed`, it takes one from NumPy's global generator.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+
+    def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        """Rows of steps, and any further entries for the batch."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator.bit_generator.state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.generator.bit_generator.state = state_dict["generator"]
+
+    def dumps(self, path: Any) -> None:
+        raise StorageError("Save this sampler through state_dict().")
+
+    loads = dumps
+
+    def _empty(self) -> None:
+        pass
+
+    def _any_steps(self, ring: Ring, count: int) -> np.ndarray:
+        manifest = ring.manifest
+        first = manifest.tail % manifest.ring
+        stop = first + manifest.head - manifest.tail
+
+        def propose(missing: int) -> np.ndarray:
+            # Some rows hold no step; the surplus nearly always saves a second round.
+            surplus = missing * (stop - first) // manifest.steps + missing // 64 + 8
+            rows = self.generator.integers(first, stop, surplus)
+            if stop > manifest.ring:
+                rows -= (rows >= manifest.ring) * manifest.ring
+            steps: np.ndarray = rows[ring.is_step(rows)]
+            return steps
+
+        return draw_until(count, propose, ring)
+
+
+class UniformSampler(EpisodeSampler):
+    """Every stored step is equally likely."""
+
+    def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        return self._any_steps(storage.ring, int(np.prod(batch_size))).reshape(batch_size), {}
+
+
+class SliceSampler(EpisodeSampler):
+    """`length` consecutive steps of one episode, as a last batch dimension; all equally likely."""
+
+    def __init__(self, length: int, seed: int | None = None) -> None:
+        super().__init__(seed)
+        if length < 1:
+            raise ValueError(f"A slice's length must be at least 1, not {length}.")
+        self.length = length
+
+    def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        ring, link = storage.ring, storage.ring.link.array
+        rounds = 0
+
+        def propose(missing: int) -> np.ndarray:
+            nonlocal rounds
+            rounds += 1
+            if rounds == 4:
+                self._require_long_episode(ring)
+            count = min((missing + missing // 8 + 8) * 2 ** (rounds - 1), max(missing, 1 << 16))
+            rows = np.empty((self.length + 1, count), np.int64)
+            rows[0] = self._any_steps(ring, count)
+            for offset in range(self.length):
+                # Past an episode's end the links are negative, and what follows is discarded.
+                rows[offset + 1] = link.take(rows[offset], mode="clip")
+            slices: np.ndarray = rows[:-1, rows.min(0) >= 0].T
+            return slices
+
+        slices = draw_until(int(np.prod(batch_size)), propose, ring)
+        return slices.reshape(*batch_size, self.length), {}
+
+    def _require_long_episode(self, ring: Ring) -> None:
+        longest = ring.all_records()["length"].max()
+        if longest < self.length:
+            raise StorageError(
+                f"No episode has {self.length} steps for a slice; the longest has {longest}."
+            )
+
+
+def draw_until(count: int, propose: Callable[[int], np.ndarray], ring: Ring) -> np.ndarray:
+    """Rejection sampling: `propose(missing)` returns the draws that it accepted."""
+    accepted = propose(count)
+    for _ in range(10_000):
+        if len(accepted) >= count:
+            return accepted[:count]
+        ring.check_not_overwritten()
+        accepted = np.concatenate([accepted, propose(count - len(accepted))])
+    raise ring.damage("its links")

@@ -1,0 +1,139 @@
+"""Cutting batches of steps into pieces of episodes."""
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Writer
+
+from tdrl.buffers.journal import Journal, too_long
+from tdrl.buffers.ring import Ending
+from tdrl.buffers.schema import Steps
+from tdrl.errors import StorageError
+
+_ENDINGS = {
+    (False, False): Ending.OPEN,
+    (False, True): Ending.TRUNCATED,
+    (True, False): Ending.TERMINATED,
+    (True, True): Ending.BOTH,
+}
+
+
+class EpisodeWriter(Writer):
+    """Env `i` of each `source` is a stream, whose steps continue its open episode."""
+
+    def __init__(self, journal: Journal | None) -> None:
+        super().__init__()
+        self._journal = journal
+        self._write_count = 0
+
+    @property
+    def journal(self) -> Journal:
+        if self._journal is None:
+            raise StorageError("This buffer is closed or read-only. Open it with write=True.")
+        return self._journal
+
+    def detach(self) -> None:
+        self._journal = None
+
+    def add(self, data: TensorDictBase, source: str = "") -> torch.Tensor:
+        return self.write(Steps.from_tensordict(data, envs=data.numel()), source)
+
+    def extend(self, data: TensorDictBase, source: str = "") -> torch.Tensor:
+        if 0 in data.shape:
+            return torch.zeros(0, dtype=torch.long)
+        return self.write(Steps.from_tensordict(data, envs=data.shape[:-1].numel()), source)
+
+    def write(self, steps: Steps, source: str) -> torch.Tensor:
+        journal = self.journal
+        fields = journal.ring.manifest.fields or steps.infer_fields()
+        steps.check(fields)
+        if not journal.ring.manifest.fields:
+            journal.declare(fields)
+        manifest = journal.ring.manifest
+        streams = [f"{source}/{env}" for env in range(len(steps.terminated))]
+        observed = [field.key for field in fields if field.kind == "observation"]
+        values = {
+            field.key: steps.arrays[("next", *field.key) if field.key in observed else field.key]
+            for field in fields
+        }
+        done = steps.terminated | steps.truncated
+
+        # A step continues an episode only if it starts where that episode stands.
+        open_episodes = [manifest.open_episodes.get(stream) for stream in streams]
+        continues = np.empty(done.shape, bool)
+        continues[:, 0] = [episode is not None for episode in open_episodes]
+        continues[:, 1:] = ~done[:, :-1]
+        jumps = np.zeros(done.shape, bool)
+        newest = [episode.last % manifest.ring if episode else 0 for episode in open_episodes]
+        for key in observed:
+            stored = journal.ring.fields[key].array
+            standing = stored.take(newest, axis=0) if len(stored) else values[key][:, 0]
+            previous = np.concatenate([standing[:, None], values[key][:, :-1]], axis=1)
+            jumps |= (previous != steps.arrays[key]).reshape(*done.shape, -1).any(-1)
+        if (jumps & continues).any():
+            warnings.warn(
+                "A step does not start where its episode stood, so that episode was closed as "
+                "truncated. Pass batches as [envs, time], and give each collector its own source.",
+                stacklevel=4,
+            )
+            continues &= ~jumps
+
+        if continues.all() and not done.any() and done.size <= journal.margin:
+            rows = journal.append(streams, values, Ending.OPEN)
+        else:
+            starts = {key: steps.arrays[key] for key in observed}
+            rows = self._write_pieces(streams, steps, values, starts, continues)
+        self._write_count += rows.size
+        return torch.from_numpy(rows.reshape(-1))
+
+    def _write_pieces(
+        self,
+        streams: list[str],
+        steps: Steps,
+        values: dict[Any, np.ndarray],
+        starts: dict[Any, np.ndarray],
+        continues: np.ndarray,
+    ) -> np.ndarray:
+        journal, length = self.journal, continues.shape[1]
+        manifest = journal.ring.manifest
+        pieces = []
+        for env, stream in enumerate(streams):
+            for first, stop in pairwise(sorted({0, *np.flatnonzero(~continues[env]), length})):
+                so_far = manifest.open_episodes[stream].length if continues[env, first] else 0
+                if so_far + stop - first > manifest.capacity:
+                    raise too_long(manifest.capacity)
+                cuts = [*range(first, stop, journal.margin - 1), stop]
+                pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
+
+        rows = np.empty(continues.shape, np.int64)
+        for begin, env, end in sorted(pieces):  # by time, so that eviction goes by age
+            start = None
+            if not continues[env, begin]:
+                journal.end(streams[env])
+                start = {key: array[env, begin] for key, array in starts.items()}
+            piece = {key: array[env : env + 1, begin:end] for key, array in values.items()}
+            flags = bool(steps.terminated[env, end - 1]), bool(steps.truncated[env, end - 1])
+            rows[env, begin:end] = journal.append([streams[env]], piece, _ENDINGS[flags], start)
+        return rows
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        self.journal.clear()
+        if empty_write_count:
+            self._write_count = 0
+
+    # Everything that the writer knows is in the manifest, so there is nothing more to save.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def dumps(self, path: Any) -> None:
+        pass
+
+    def loads(self, path: Any) -> None:
+        pass
