@@ -1,0 +1,58 @@
+"""SAC on dm_control, with every part in plain view: copy this file to change one of them.
+
+python recipes/sac_dmc.py
+python recipes/sac_dmc.py --env walker-walk --steps 150000
+"""
+
+import torch
+
+from tdrl import TracedLearner
+from tdrl.algorithms import SACConfig
+from tdrl.cli import launch
+from tdrl.collectors import make_collector
+from tdrl.modules import Critic, Explorer, GaussianActor, Policy, PolicySampling
+from tdrl.objectives import SACLoss
+from tdrl.training import Run, train_off_policy
+
+
+def main(config: SACConfig) -> None:
+    with Run(config) as run:  # seeds, logs, evaluation, checkpoints, plot and video
+        config = run.config
+        env = run.make_env()
+        specs = env.observation_spec, env.action_spec
+
+        actor = GaussianActor(*specs, config.widths)
+        widths = config.critic_hidden or config.widths
+        critic = Critic(*specs, widths, members=config.critics, layer_norm=config.layer_norm)
+        policy = Policy(env.spaces, actor, config.normalize)
+        explorer = Explorer(policy, PolicySampling()).to(config.device)
+
+        loss = SACLoss(actor, critic, combine=config.combine, **config.entropy_options())
+        optimizer = torch.optim.Adam(loss.to(config.device).parameters(), lr=config.lr)
+        learner = TracedLearner(
+            loss,
+            optimizer,
+            config.target_updater(loss),  # TorchRL's SoftUpdate
+            mode=config.learner,
+            transform=policy.normalize,
+            every={"loss_actor": config.actor_every, "loss_alpha": config.actor_every},
+            max_grad_norm=config.max_grad_norm,
+        )
+
+        buffer = run.open_buffer(config.capacity, config.buffer, **config.sampling())
+        collector = make_collector(env, explorer, config.steps_per_batch)  # TorchRL's Collector
+        train_off_policy(
+            run,
+            collector,
+            buffer,
+            learner,
+            explorer,
+            warmup=config.warmup,
+            batch_size=config.batch_size,
+            updates_per_step=config.updates_per_step,
+            schedules=config.schedules(optimizer, buffer),
+        )
+
+
+if __name__ == "__main__":
+    launch(SACConfig, main)

@@ -1,0 +1,62 @@
+"""Distributional DDPG with n-step returns and prioritised replay."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from tdrl.algorithms.base import Agent
+from tdrl.algorithms.families import DeterministicConfig, check_dropped
+from tdrl.envs.registry import is_suite_task
+from tdrl.errors import TdrlError
+from tdrl.objectives import CategoricalValues, D4PGLoss, TruncatedQuantiles
+from tdrl.objectives.values import Values
+from tdrl.spaces import Spaces
+from tdrl.training.settings import Count, CountOrZero, Fraction, Range
+
+
+@dataclass(frozen=True, kw_only=True)
+class D4PGConfig(DeterministicConfig):
+    """D4PG: DDPG with a distributional critic, for continuous actions."""
+
+    algorithm: ClassVar[str] = "d4pg"
+    paper: ClassVar[dict[str, Any]] = DeterministicConfig.paper | {
+        "distribution": "categorical",
+        "n_step": 5,
+        "noise_std": 0.2,
+        "hard_update_every": 100,
+        "actor_every": 1,
+    }
+
+    n_step: Count = 3
+    """Rewards summed before bootstrapping."""
+    priority_alpha: Fraction = 0.6
+    """The exponent of prioritised replay; 0 samples uniformly."""
+    critics: Count = 1
+    """Members of the critic ensemble."""
+    distribution: Literal["categorical", "quantile"] = "quantile"
+    """The paper's categorical critic, or TQC's quantile critics, which need no support."""
+    atoms: Annotated[int, Range(2)] = 51
+    """Of the categorical critic."""
+    support: Annotated[tuple[float, float] | None, Range()] = None
+    """Its lowest and highest return. Unset: ±150 x action repeat on dm_control, or ±1000."""
+    quantiles: Count = 25
+    """Per quantile critic."""
+    drop_per_critic: CountOrZero = 0
+    """Top quantiles dropped from targets."""
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        check_dropped(self.drop_per_critic, self.quantiles)
+        limit = 150.0 * self.frames_per_decision if is_suite_task(str(self.env)) else 1000.0
+        support = self.support or (-limit, limit)
+        if support[0] >= support[1]:
+            raise TdrlError("--support takes the lowest return and then a higher one.")
+        return replace(super().with_spaces(spaces), support=support)
+
+    def build(self, spaces: Spaces) -> Agent:
+        values: Values = TruncatedQuantiles(self.drop_per_critic)
+        outputs = self.quantiles
+        if self.distribution == "categorical" and self.support is not None:
+            values, outputs = CategoricalValues(*self.support, self.atoms), self.atoms
+        actor = self.actor(spaces)
+        loss = D4PGLoss(actor, self.critic(spaces, outputs), values, discount=self.discount)
+        noise = self.exploration(spaces)
+        return self.assemble(spaces, actor, loss, noise, actor_every=self.actor_every)

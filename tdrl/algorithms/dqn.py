@@ -1,0 +1,56 @@
+"""Deep Q-Networks."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tdrl.algorithms.base import Agent, OffPolicyConfig
+from tdrl.modules import EpsilonGreedy, QNetwork
+from tdrl.objectives import DQNLoss
+from tdrl.spaces import Spaces
+from tdrl.training.settings import Count, Fraction, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    """Deep Q-learning, for discrete actions."""
+
+    algorithm: ClassVar[str] = "dqn"
+    default_env: ClassVar[str] = "CartPole-v1"
+    discrete: ClassVar[bool] = True
+    paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {
+        "steps_per_batch": 4,
+        "updates_per_step": 0.25,
+        "batch_size": 32,
+        "lr": 1e-4,
+        "hard_update_every": 2_500,
+        "epsilon_end": 0.1,
+        "epsilon_steps": 100_000,
+        "double": False,
+        "dueling": False,
+        "error": "smooth_l1",
+    }
+
+    updates_per_step: Positive = 0.5
+    """Updates per decision."""
+    n_step: Count = 3
+    """Rewards summed before bootstrapping."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How the learning rate falls to 0 over the run."""
+    epsilon_start: Fraction = 1.0
+    """The chance of a random action at step 0."""
+    epsilon_end: Fraction = 0.05
+    """The chance from --epsilon-steps on."""
+    epsilon_steps: Count = 20_000
+    """Frames over which the chance falls."""
+    double: bool = True
+    """The online network picks the action that the target network values."""
+    dueling: bool = True
+    """Predict a state value and advantages."""
+    error: Literal["l2", "smooth_l1"] = "l2"
+    """Squared error, or Huber's."""
+
+    def build(self, spaces: Spaces) -> Agent:
+        network = QNetwork(*spaces.specs(), self.widths, self.dueling)
+        loss = DQNLoss(network, discount=self.discount, double=self.double, error=self.error)
+        exploration = EpsilonGreedy(self.epsilon_start, self.epsilon_end, self.epsilon_steps)
+        return self.assemble(spaces, network, loss, exploration)

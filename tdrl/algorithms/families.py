@@ -1,0 +1,169 @@
+"""Settings shared within a family of algorithms."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+from torch import nn
+
+from tdrl.algorithms.base import OffPolicyConfig
+from tdrl.buffers import EpisodicBuffer
+from tdrl.buffers.transfer import room_for
+from tdrl.errors import TdrlError
+from tdrl.modules import (
+    Critic,
+    DeterministicActor,
+    GaussianActor,
+    GaussianNoise,
+    OrnsteinUhlenbeckNoise,
+)
+from tdrl.objectives.max_entropy import EntropyOptions
+from tdrl.spaces import Spaces
+from tdrl.training.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    NotNegative,
+    OptionalNumber,
+    Widths,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(OffPolicyConfig):
+    paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {"layer_norm": False}
+
+    critics: Count = 2
+    """Members of the critic ensemble."""
+    critic_hidden: Widths = None
+    """The critics' layer widths, if they differ from --hidden."""
+    layer_norm: bool = True
+    """LayerNorm in the critics."""
+    actor_every: Count = 1
+    """Critic updates per actor update."""
+
+    def critic(self, spaces: Spaces, outputs: int = 1, members: int | None = None) -> Critic:
+        return Critic(
+            *spaces.specs(),
+            self.critic_hidden or self.widths,
+            members=members or self.critics,
+            outputs=outputs,
+            layer_norm=self.layer_norm,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxEntropyConfig(ActorCriticConfig):
+    paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"actor_every": 1}
+
+    temperature: OptionalNumber = None
+    """The entropy bonus's weight, or its first value. Unset: 0.05; for paper 1, or 0.2 if fixed."""
+    tune_temperature: bool = True
+    """Adjust the temperature towards --target-entropy."""
+    target_entropy: OptionalNumber = None
+    """Unset: minus half the action dimension; for paper, minus all of it."""
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        paper, temperature, entropy = self.preset == "paper", self.temperature, self.target_entropy
+        if temperature is None:
+            temperature = (1.0 if self.tune_temperature else 0.2) if paper else 0.05
+        if temperature < 0 or (temperature == 0 and self.tune_temperature):
+            raise TdrlError("--temperature must be above 0, or 0 with --no-tune-temperature.")
+        if entropy is None:
+            entropy = -spaces.action.size * (1.0 if paper else 0.5)
+        return replace(super().with_spaces(spaces), temperature=temperature, target_entropy=entropy)
+
+    def actor(self, spaces: Spaces) -> GaussianActor:
+        return GaussianActor(*spaces.specs(), self.widths)
+
+    def entropy_options(self) -> EntropyOptions:
+        return {
+            "discount": self.discount,
+            "temperature": 1.0 if self.temperature is None else self.temperature,
+            "tune_temperature": self.tune_temperature,
+            "target_entropy": self.target_entropy,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeterministicConfig(ActorCriticConfig):
+    paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"noise_std": 0.1}
+
+    noise: Literal["gaussian", "ou"] = "gaussian"
+    """Exploration noise: independent, or Ornstein-Uhlenbeck."""
+    noise_std: NotNegative = 0.2
+    """In units of half the action range."""
+    noise_theta: Fraction = 0.15
+    """How fast Ornstein-Uhlenbeck noise returns to 0."""
+
+    def actor(self, spaces: Spaces) -> DeterministicActor:
+        return DeterministicActor(*spaces.specs(), self.widths)
+
+    def exploration(self, spaces: Spaces) -> nn.Module:
+        if self.noise == "gaussian":
+            return GaussianNoise(self.noise_std)
+        shape = (self.num_envs, spaces.action.size)
+        return OrnsteinUhlenbeckNoise(shape, self.noise_std, self.noise_theta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothedTargets:
+    """What TD3 and TD3+BC share."""
+
+    actor_every: Count = 2
+    """Critic updates per update of the actor and the targets."""
+    target_noise: NotNegative = 0.2
+    """Noise on the target action, in units of half the action range."""
+    target_noise_clip: NotNegative = 0.5
+    """The most that this noise can be."""
+
+    def smoothing(self) -> dict[str, Any]:
+        names = ("discount", "target_noise", "target_noise_clip")
+        return {name: getattr(self, name) for name in names}
+
+    def delays(self) -> dict[str, int]:
+        return {"actor_every": self.actor_every, "target_every": self.actor_every}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineConfig(ActorCriticConfig):
+    """Nothing is collected: --buffer is all the data, and steps count updates."""
+
+    offline: ClassVar[bool] = True
+    paper: ClassVar[dict[str, Any]] = {
+        name: value
+        for name, value in (ActorCriticConfig.paper | {"normalize": True}).items()
+        if name not in ("action_repeat", "warmup", "steps_per_batch")  # the data decides
+    }
+
+    warmup: CountOrZero = 0
+    """Not used offline."""
+    steps_per_batch: Count = 50
+    """Updates sampled for at once."""
+
+    @property
+    def frames_per_decision(self) -> int:
+        return 1
+
+    def with_env(self) -> Self:
+        if self.buffer is None:
+            raise TdrlError(f"{self.algorithm} learns from earlier data: give --buffer DIR.")
+        if self.warmup or self.updates_per_step != 1:
+            raise TdrlError("--warmup and --updates-per-step do not apply to an offline run.")
+        config = super().with_env()
+        if self.resume is not None:
+            return config
+        data = EpisodicBuffer.open(str(config.buffer))
+        if not len(data):
+            raise TdrlError(f"{data.path} is empty, so there is nothing to learn from.")
+        default = self.capacity == OffPolicyConfig.capacity
+        return replace(config, capacity=room_for(data)) if default else config
+
+
+def check_dropped(drop_per_critic: int, quantiles: int) -> None:
+    if drop_per_critic >= quantiles:
+        raise TdrlError(f"--drop-per-critic must be below the {quantiles} quantiles of a critic.")
+
+
+def check_subset(subset: int | None, critics: int) -> None:
+    if subset is not None and subset > critics:
+        raise TdrlError(f"--subset {subset} cannot be drawn from --critics {critics}.")

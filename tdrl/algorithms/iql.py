@@ -1,0 +1,41 @@
+"""Implicit Q-Learning."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from tdrl.algorithms.base import Agent
+from tdrl.algorithms.families import OfflineConfig
+from tdrl.modules import DeterministicActor, GaussianNoise
+from tdrl.modules.layers import mlp
+from tdrl.objectives import IQLLoss
+from tdrl.spaces import Spaces
+from tdrl.training.settings import Fraction, NotNegative, Range
+
+
+@dataclass(frozen=True, kw_only=True)
+class IQLConfig(OfflineConfig):
+    """IQL: offline RL from --buffer, for continuous actions. Steps count updates."""
+
+    algorithm: ClassVar[str] = "iql"
+    paper: ClassVar[dict[str, Any]] = OfflineConfig.paper | {"expectile": 0.7}
+
+    critics: Annotated[int, Range(2)] = 2
+    """Members of the critic ensemble."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the learning rate falls to 0 over the run."""
+    expectile: Fraction = 0.7
+    """Of the action values, which the state value is fitted to; 0.5 is their mean."""
+    inverse_temperature: NotNegative = 3.0
+    """How strongly the actor favours advantageous actions; 0 only clones."""
+
+    def build(self, spaces: Spaces) -> Agent:
+        actor = DeterministicActor(*spaces.specs(), self.widths)
+        loss = IQLLoss(
+            actor,
+            [self.critic(spaces, members=1) for _ in range(self.critics)],
+            mlp(spaces.observation_size, self.critic_hidden or self.widths, 1),
+            discount=self.discount,
+            expectile=self.expectile,
+            inverse_temperature=self.inverse_temperature,
+        )
+        return self.assemble(spaces, actor, loss, GaussianNoise(0), actor_every=self.actor_every)

@@ -1,0 +1,154 @@
+"""Model-Based Policy Optimization."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+
+from tdrl.algorithms.base import Agent
+from tdrl.algorithms.families import MaxEntropyConfig, check_subset
+from tdrl.buffers import EpisodicBuffer
+from tdrl.envs.registry import import_function, is_suite_task
+from tdrl.errors import TdrlError, log
+from tdrl.model_based import (
+    EnsembleFitter,
+    ImaginedReplay,
+    ProbabilisticEnsemble,
+    Termination,
+    known_termination,
+)
+from tdrl.model_based.terminations import never
+from tdrl.modules import PolicySampling
+from tdrl.objectives import REDQLoss, SACLoss
+from tdrl.spaces import Spaces
+from tdrl.training import Run
+from tdrl.training.settings import Count, CountOrZero, Fraction, OptionalCount, Positive, Range
+
+_PAPER_ENTROPIES = {"Hopper": -1.0, "HalfCheetah": -3.0, "Walker2d": -3.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MBPOConfig(MaxEntropyConfig):
+    """MBPO: SAC or REDQ on short rollouts of a learned model, for continuous actions."""
+
+    algorithm: ClassVar[str] = "mbpo"
+    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
+        "warmup": 5_000,
+        "updates_per_step": 20.0,
+        "models": 7,
+        "elites": 5,
+        "model_hidden": (200, 200, 200, 200),
+        "model_batch_size": 256,
+        "model_max_updates": None,
+        "rollouts": 100_000,
+        "real_ratio": 0.05,
+    }
+
+    eval_every: CountOrZero = 2_500
+    warmup: CountOrZero = 1_000
+    num_envs: Count = 1
+    updates_per_step: Positive = 5.0
+    """Updates per real decision."""
+    actor_every: Count = 2
+    """Critic updates per actor update."""
+    subset: OptionalCount = None
+    """Use REDQ's targets, from this many of --critics. Unset: SAC's."""
+    models: Count = 4
+    """Members of the dynamics ensemble."""
+    elites: Count = 3
+    """The best members, which make the rollouts."""
+    model_hidden: Annotated[tuple[int, ...], Range(1)] = (128, 128, 128)
+    """Each model's layer widths."""
+    model_lr: Positive = 1e-3
+    """The models' learning rate."""
+    model_batch_size: Count = 128
+    """Rows per member and update."""
+    model_max_updates: OptionalCount = 400
+    """The most updates in one refit. Unset: until the holdout error stops falling."""
+    refit_every: Count = 250
+    """Real decisions between refits; each is followed by new rollouts."""
+    rollouts: Count = 20_000
+    """Rollouts imagined after each refit."""
+    generations: Count = 4
+    """Refits whose rollouts are kept."""
+    horizon: Annotated[tuple[int, int] | None, Range(1)] = None
+    """The first and last rollout length. Unset: 1 1; for paper on Hopper, 1 15."""
+    horizon_steps: Annotated[tuple[int, int], Range(0)] = (20_000, 100_000)
+    """The frames between which the length goes from first to last."""
+    real_ratio: Fraction = 0.2
+    """The share of real rows in a batch."""
+    termination: str = "auto"
+    """learned, never, module:function, or auto: the env's known function, or else learned."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_subset(self.subset, self.critics)
+        if self.elites > self.models:
+            raise TdrlError(f"--elites {self.elites} cannot be chosen from --models {self.models}.")
+        if self.n_step != 1:
+            raise TdrlError("mbpo imagines single steps, so --n-step must be 1.")
+        if self.horizon_steps[0] >= self.horizon_steps[1]:
+            raise TdrlError("--horizon-steps takes a first frame and then a later one.")
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        config, paper = self, self.preset == "paper"
+        if paper and self.target_entropy is None:
+            config = replace(self, target_entropy=_PAPER_ENTROPIES.get(self.robot))
+        horizon = self.horizon or ((1, 15) if paper and self.robot == "Hopper" else (1, 1))
+        return replace(super(MBPOConfig, config).with_spaces(spaces), horizon=horizon)
+
+    def build(self, spaces: Spaces) -> Agent:
+        actor, critic, options = self.actor(spaces), self.critic(spaces), self.entropy_options()
+        if self.subset is None:
+            loss: SACLoss | REDQLoss = SACLoss(actor, critic, **options)
+        else:
+            loss = REDQLoss(actor, critic, subset=self.subset, **options)
+        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+
+    def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
+        termination = self._termination_function()
+        model = ProbabilisticEnsemble(
+            *agent.explorer.policy.spaces.specs(),
+            self.model_hidden,
+            members=self.models,
+            elites=self.elites,
+            learn_termination=termination is None,
+        )
+        fitter = EnsembleFitter(
+            model.to(self.device),
+            lr=self.model_lr,
+            batch_size=self.model_batch_size,
+            max_updates=self.model_max_updates,
+            mode=self.learner,
+        )
+        return ImaginedReplay(
+            buffer,
+            fitter,
+            agent.explorer,
+            termination,
+            horizon=self.horizon_at,
+            refit_every=self.refit_every,
+            rollouts=self.rollouts,
+            generations=self.generations,
+            real_ratio=self.real_ratio,
+            report=run.metrics.record,
+        )
+
+    def horizon_at(self, decisions: int) -> int:
+        frames = decisions * self.frames_per_decision
+        return int(np.interp(frames, self.horizon_steps, self.horizon or (1, 1)))
+
+    def _termination_function(self) -> Termination | None:
+        if ":" in self.termination:
+            return import_function(self.termination)
+        if self.termination in ("learned", "never"):
+            return never if self.termination == "never" else None
+        if self.termination != "auto":
+            raise TdrlError("--termination must be auto, learned, never or module:function.")
+        env = str(self.env)
+        known = (
+            never if is_suite_task(env) and not env.startswith("lqr") else known_termination(env)
+        )
+        if known is None:
+            log.info(f"There is no termination function for {env}, so the model will learn one.")
+        return known

@@ -1,0 +1,48 @@
+"""Randomized Ensembled Double Q-learning."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tdrl.algorithms.base import Agent
+from tdrl.algorithms.families import MaxEntropyConfig, check_subset
+from tdrl.modules import PolicySampling
+from tdrl.objectives import REDQLoss
+from tdrl.spaces import Spaces
+from tdrl.training.settings import Count, CountOrZero, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class REDQConfig(MaxEntropyConfig):
+    """REDQ: many updates per step on a critic ensemble, for continuous actions and costly steps."""
+
+    algorithm: ClassVar[str] = "redq"
+    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
+        "warmup": 5_000,
+        "critics": 10,
+        "updates_per_step": 20.0,
+        "actor_every": 20,
+    }
+
+    eval_every: CountOrZero = 2_500
+    warmup: CountOrZero = 1_000
+    num_envs: Count = 1
+    updates_per_step: Positive = 4.0
+    """Critic updates per decision."""
+    actor_every: Count = 2
+    """Critic updates per actor update."""
+    critics: Count = 5
+    """Members of the critic ensemble."""
+    subset: Count = 2
+    """Critics drawn for each update's target."""
+    combine: Literal["min", "mean"] = "min"
+    """How the subset's values become one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_subset(self.subset, self.critics)
+
+    def build(self, spaces: Spaces) -> Agent:
+        actor, critic = self.actor(spaces), self.critic(spaces)
+        options = self.entropy_options()
+        loss = REDQLoss(actor, critic, subset=self.subset, combine=self.combine, **options)
+        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)

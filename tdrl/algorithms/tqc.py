@@ -1,0 +1,43 @@
+"""Truncated Quantile Critics."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from tdrl.algorithms.base import Agent
+from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
+from tdrl.modules import PolicySampling
+from tdrl.objectives import TQCLoss
+from tdrl.spaces import Spaces
+from tdrl.training.settings import Count, OptionalCountOrZero
+
+_PAPER_DROPS = {"Hopper": 5, "HalfCheetah": 0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TQCConfig(MaxEntropyConfig):
+    """Truncated Quantile Critics, for continuous actions."""
+
+    algorithm: ClassVar[str] = "tqc"
+    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
+        "critics": 5,
+        "critic_hidden": (512, 512, 512),
+        "quantiles": 25,
+    }
+
+    quantiles: Count = 25
+    """Per critic."""
+    drop_per_critic: OptionalCountOrZero = None
+    """Top quantiles dropped from targets. Unset: 1; for paper 2 (Hopper 5, HalfCheetah 0)."""
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        drop = self.drop_per_critic
+        if drop is None:
+            drop = _PAPER_DROPS.get(self.robot, 2) if self.preset == "paper" else 1
+        check_dropped(drop, self.quantiles)
+        return replace(super().with_spaces(spaces), drop_per_critic=drop)
+
+    def build(self, spaces: Spaces) -> Agent:
+        actor, critic = self.actor(spaces), self.critic(spaces, outputs=self.quantiles)
+        drop = self.drop_per_critic or 0
+        loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.entropy_options())
+        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)

@@ -1,0 +1,29 @@
+"""`tdrl`: choosing the sub-command. Each imports torch only when it runs."""
+
+import sys
+from collections.abc import Sequence
+
+from tdrl.cli.buffer import buffer_command
+from tdrl.cli.reporting import short_errors
+from tdrl.cli.train import train_command
+from tdrl.errors import TdrlError, suggest
+
+_USAGE = """\
+usage: tdrl COMMAND ...
+
+  train ALGO [flags]    train a policy; `tdrl train ALGO --help` lists the flags
+  train --resume DIR    continue a run
+  buffer info | merge | export | import
+                        work on replay buffers"""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    commands = {"train": train_command, "buffer": buffer_command}
+    with short_errors():
+        if command in ("-h", "--help"):
+            print(_USAGE)
+        elif command in commands:
+            commands[command](rest)
+        else:
+            raise TdrlError(f"Unknown command {command!r}.{suggest(command, commands)}\n{_USAGE}")

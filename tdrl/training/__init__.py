@@ -1,0 +1,9 @@
+"""The training loop, and the run around it."""
+
+from tdrl.training.config import RunConfig
+from tdrl.training.evaluation import evaluate
+from tdrl.training.off_policy import train_off_policy
+from tdrl.training.run import Run
+from tdrl.training.signals import Interrupted
+
+__all__ = ["Interrupted", "Run", "RunConfig", "evaluate", "train_off_policy"]

@@ -1,0 +1,171 @@
+"""The settings that every run has, and `config.json`."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, fields, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from tdrl.envs.registry import canonical_name
+from tdrl.errors import StorageError, TdrlError
+from tdrl.files import check_format, write_atomically
+from tdrl.spaces import Spaces
+from tdrl.training.settings import (
+    Count,
+    CountOrZero,
+    OptionalCount,
+    Presets,
+    Range,
+    check_ranges,
+    flag,
+)
+
+CONFIG_FILE = "config.json"
+_FORMAT, _VERSION = "tdrl run", 1
+_PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
+_FREE_ON_RESUME = {
+    *("steps", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "video"),
+    *("device", "threads", "learner", "run_dir", "resume"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(metaclass=Presets):
+    """Defaults are the `fast` preset. Steps are simulator frames, summed over envs."""
+
+    algorithm: ClassVar[str] = "custom"
+    paper: ClassVar[dict[str, Any]] = {}
+    default_env: ClassVar[str] = "cartpole-swingup"
+
+    env: str | None = None
+    """A dm_control task (cheetah-run), a Gymnasium id (Hopper-v5) or module:factory."""
+    steps: Count = 100_000
+    """Simulator frames, summed over envs and counting action repeat; updates when offline."""
+    seed: Annotated[int, Range(0, 2**32 - 1)] = 0
+    """Determines the whole run. Alias: --start_seed."""
+    preset: Literal["fast", "paper"] = "fast"
+    """The defaults of all other flags: the best return per minute, or the published settings."""
+    num_envs: Count = 4
+    """Envs stepped together."""
+    action_repeat: OptionalCount = None
+    """Frames per decision. Unset, it is 1; or 2 on dm_control with the fast preset."""
+    max_episode_steps: OptionalCount = None
+    """Truncate episodes after this many frames."""
+    eval_every: CountOrZero = 20_000
+    """Steps between evaluations; 0 leaves only the final one."""
+    eval_episodes: CountOrZero = 10
+    """Episodes per evaluation; 0 skips even the final one."""
+    checkpoint_every: CountOrZero = 20_000
+    """Steps between checkpoints; 0 saves only when it must."""
+    log_every: Count = 1_000
+    """Steps between rows of metrics.jsonl."""
+    video: bool = True
+    """Record the final policy, where rendering is possible."""
+    device: str = "cpu"
+    """Where the networks live: cpu, cuda, cuda:1, mps."""
+    threads: OptionalCount = None
+    """Threads for torch. Unset: OMP_NUM_THREADS, or else 1."""
+    learner: Literal["compiled", "traced", "eager"] = "compiled"
+    """How updates run: traced skips the compiler, and eager suits a debugger."""
+    run_dir: str | None = None
+    """A new or empty folder for the run. Unset: a new one under runs/."""
+    resume: str | None = None
+    """Continue the run in this folder, optionally with a larger --steps."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, field.name, os.fspath(value))
+            elif isinstance(value, list):
+                object.__setattr__(self, field.name, tuple(value))
+        if not isinstance(self.env, str | None):
+            raise TdrlError("A run's env is a name; give your own as 'module:factory'.")
+        check_ranges(self)
+
+    @property
+    def frames_per_decision(self) -> int:
+        return self.action_repeat or 1
+
+    def with_env(self) -> Self:
+        """With the settings filled in that are needed to build the env."""
+        threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
+        return replace(
+            self,
+            env=canonical_name(self.env or self.default_env),
+            action_repeat=self.action_repeat or 1,
+            threads=self.threads or (int(threads) if threads.isdigit() else 0) or 1,
+        )
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        """With the settings filled in that depend on the env's spaces, which it may refuse."""
+        return self
+
+    @classmethod
+    def from_run(cls, run_dir: str | os.PathLike[str], **changes: Any) -> Self:
+        """The configuration that resumes a run."""
+        saved = read_config(Path(run_dir))
+        if saved["algorithm"] != cls.algorithm:
+            raise TdrlError(
+                f"{run_dir} is a run of {saved['algorithm']}, not of {cls.algorithm}. To train "
+                "another algorithm on its data, use --buffer."
+            )
+        known = {field.name for field in fields(cls)}
+        settings = {name: value for name, value in saved.items() if name in known}
+        return cls(**{**settings, "run_dir": None, **changes, "resume": os.fspath(run_dir)})
+
+    def check_resumes(self, run_dir: Path) -> None:
+        saved = self.from_run(run_dir)
+        for name in sorted({field.name for field in fields(self)} - _FREE_ON_RESUME):
+            if getattr(self, name) != getattr(saved, name):
+                raise TdrlError(
+                    f"{run_dir} was started with {flag(name)} {getattr(saved, name)}, and resuming "
+                    "cannot change that. To go on from its data with other settings, use --buffer."
+                )
+
+    def write(self, run_dir: Path) -> None:
+        versions = {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES}
+        document = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "algorithm": self.algorithm,
+            **asdict(self),
+            "packages": versions,
+            "git_commit": _git_commit(),
+            "command": sys.orig_argv,
+        }
+        write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / CONFIG_FILE
+    if not path.is_file():
+        raise StorageError(f"{run_dir} is not a run: it has no {CONFIG_FILE}.")
+    try:
+        document: dict[str, Any] = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StorageError(f"{path} is damaged: {error}.") from error
+    check_format(path, document, _FORMAT, _VERSION)
+    if not isinstance(document.get("algorithm"), str):
+        raise StorageError(f"{path} is damaged: it names no algorithm.")
+    return document
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _git_commit() -> str | None:
+    """Of the repository that the run was started in."""
+    try:
+        result = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+    except OSError:
+        return None
+    return result.stdout.strip() if result.returncode == 0 else None

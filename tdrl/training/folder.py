@@ -1,0 +1,89 @@
+"""Claiming a run's folder."""
+
+import itertools
+import re
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tdrl.errors import StorageError, TdrlError
+from tdrl.training.config import CONFIG_FILE, RunConfig
+
+_LOCK_FILE = ".lock"
+
+
+class RunFolder:
+    """A folder that no other live run has. A new run gets only one that is new or empty."""
+
+    def __init__(self, config: RunConfig) -> None:
+        if config.resume and config.run_dir and Path(config.run_dir) != Path(config.resume):
+            raise TdrlError("A resumed run stays in its folder: give --resume or --run-dir.")
+        chosen = config.resume or config.run_dir
+        try:
+            self.path = Path(chosen).expanduser() if chosen else _new_folder(config)
+            self._existed = bool(chosen) and self.path.exists()
+            if not config.resume:
+                self._require_empty()
+                self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / _LOCK_FILE, timeout=0, thread_local=False)
+            self._lock.acquire()
+        except Timeout:
+            raise TdrlError(f"{self.path} is in use by a run that is still going.") from None
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use {error.filename} for a run: {error.strerror}."
+            ) from error
+        self.buffer = self.path / "buffer"
+        self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
+        self.metrics = self.path / "metrics.jsonl"
+        self.curves = self.path / "curves.png"
+        self.video = self.path / "videos" / "final.mp4"
+
+    def has_checkpoint(self) -> bool:
+        """False only for a run that never took a step; what its set-up left is cleared away."""
+        if self.checkpoint.exists():
+            return True
+        if self.metrics.exists():  # created just after the first checkpoint
+            raise StorageError(
+                f"{self.checkpoint} is missing, so the run cannot resume. "
+                "A new run can start from its data with --buffer."
+            )
+        shutil.rmtree(self.buffer, ignore_errors=True)
+        return False
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def abandon(self) -> None:
+        """Take back what a new run wrote before it failed to start."""
+        for made in (self.buffer, self.checkpoint.parent):
+            shutil.rmtree(made, ignore_errors=True)
+        (self.path / CONFIG_FILE).unlink(missing_ok=True)
+        self.release()
+        (self.path / _LOCK_FILE).unlink(missing_ok=True)
+        if not self._existed:
+            with suppress(OSError):
+                self.path.rmdir()
+
+    def _require_empty(self) -> None:
+        leftovers = {_LOCK_FILE, f".{CONFIG_FILE}.partial"}
+        if self.path.exists() and {entry.name for entry in self.path.iterdir()} - leftovers:
+            is_run = (self.path / CONFIG_FILE).exists()
+            raise TdrlError(
+                f"{self.path} is already in use. Choose another --run-dir"
+                + (f", or continue that run with --resume {self.path}." if is_run else ".")
+            )
+
+
+def _new_folder(config: RunConfig) -> Path:
+    env = re.sub(r"[^\w-]+", "_", str(config.env))[-60:]
+    name = f"{config.algorithm}_{env}_seed{config.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path("runs", name if attempt == 1 else f"{name}_{attempt}")
+        if not path.exists():
+            break
+    path.mkdir(parents=True)
+    return path

@@ -1,0 +1,92 @@
+"""The one off-policy loop. Variants swap its source, its replay or its learner."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+from tensordict import TensorDictBase
+
+from tdrl.errors import TdrlError
+from tdrl.modules import Explorer
+from tdrl.training.checkpoint import Stateful
+from tdrl.training.run import Run
+
+Schedule = Callable[[float], None]
+"""Called before each batch with the share of the run that is done; it keeps no state."""
+
+
+class Replay(Stateful, Protocol):
+    def extend(self, batch: TensorDictBase, /) -> object: ...
+    def sample(self, shape: tuple[int, int], /) -> TensorDictBase: ...
+    def update_tensordict_priority(self, batch: TensorDictBase, /) -> None: ...
+
+
+class Learner(Stateful, Protocol):
+    loss: Any
+
+    def update_many(self, batches: TensorDictBase, /) -> dict[str, float]: ...
+
+
+def train_off_policy(
+    run: Run[Any],
+    source: Iterable[TensorDictBase],
+    replay: Replay,
+    learner: Learner,
+    explorer: Explorer,
+    *,
+    warmup: int,
+    batch_size: int,
+    updates_per_step: float = 1.0,
+    schedules: Sequence[Schedule] = (),
+) -> None:
+    """Collect, store and learn until the run is done.
+
+    Actions are random and nothing is learned until there are `warmup` frames, reused ones included.
+    After that, each decision earns `updates_per_step` updates.
+    """
+    parts: dict[str, Stateful] = {"learner": learner, "explorer": explorer, "replay": replay}
+    _check_room(run, source)
+    run.begin(explorer.policy, learner.loss, source, parts)
+    batches, has_learned = iter(source), False
+    while not run.done:
+        explorer.step = run.step
+        explorer.warming_up = run.step + run.reused_frames < warmup
+        for schedule in schedules:
+            schedule(run.step / run.config.steps)
+        # The first update compiles. With a checkpoint before it, a signal need not wait for that.
+        compiling = not (explorer.warming_up or has_learned)
+        if compiling:
+            run.save()
+
+        with run.signals.at_once() if compiling else nullcontext():
+            batch = next(batches)
+            if not batch.is_empty():
+                replay.extend(batch)
+                explorer.policy.observe(batch)
+            updates = _updates_earned(run, batch.numel(), updates_per_step)
+            if updates and not explorer.warming_up:
+                sample = replay.sample((updates, batch_size))
+                metrics = learner.update_many(sample)
+                replay.update_tensordict_priority(sample)
+                run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
+                has_learned = True
+        run.advance(batch)
+    run.finish()
+
+
+def _updates_earned(run: Run[Any], decisions: int, updates_per_step: float) -> int:
+    """Worked out from the step, so that fractions carry over without being state."""
+    before = run.step // run.config.frames_per_decision
+    return int((before + decisions) * updates_per_step + 1e-6) - int(
+        before * updates_per_step + 1e-6
+    )
+
+
+def _check_room(run: Run[Any], source: object) -> None:
+    """A batch has to fit between two checkpoints, or resuming could not be exact."""
+    size = getattr(source, "requested_frames_per_batch", 0)
+    if run.buffer is not None and size > run.buffer.steps_between_commits:
+        raise TdrlError(
+            f"A batch of {size:,} steps is too large for a capacity of {run.buffer.capacity:,}. "
+            f"Raise --capacity to {40 * size:,}, or lower --num-envs or --steps-per-batch."
+        )
