@@ -1,10 +1,13 @@
 """A buffer on disk: crashes, other processes, damage, and the documented format."""
 
+import contextlib
 import errno
+import itertools
 import json
 import os
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +34,31 @@ def test_a_script_that_just_ends_keeps_its_data(tmp_path):
     script = "import sys, tdrl, tests.helpers as h; b = tdrl.EpisodicBuffer(sys.argv[1], 9)"
     assert python("-c", f"{script}; b.extend(h.episode(0, 7))", tmp_path) == ("", "")
     assert same(episode(0, 7), EpisodicBuffer.open(tmp_path)[:])
+
+
+def test_ctrl_c_at_any_line_of_a_write_loses_nothing_earlier(tmp_path):
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            inside = frame.f_code.co_name in ("append", "_begin", "_continue", "_finish")
+            if inside and event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if inside else None
+
+        return trace
+
+    for line in range(0, 150):
+        with EpisodicBuffer(tmp_path / str(line), 100) as buffer:
+            buffer.extend(episode(0, 3, "open"))
+            sys.settrace(interrupt_at(line))
+            with contextlib.suppress(KeyboardInterrupt):
+                buffer.extend(torch.cat([episode(0, 5, start=3), episode(1, 2)]))
+            sys.settrace(None)
+        reopened = EpisodicBuffer.open(buffer.path)
+        assert reopened.episodes().lengths.tolist() in ([3], [5], [5, 2])
+        assert len(reopened) == sum(map(len, reopened.episodes()))
+    assert len(reopened) == 7  # the last lines lay past the end of the write
 
 
 def test_a_new_writer_does_not_continue_an_old_episode(stored):

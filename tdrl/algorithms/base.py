@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
 from tdrl.buffers import EpisodicBuffer, PrioritizedSampler, UniformSampler
+from tdrl.buffers.episodic import buffer_folder
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.learners import TracedLearner
@@ -121,15 +121,14 @@ class OffPolicyConfig(RunConfig):
         return [schedule for schedule, on in wanted.items() if on]
 
     def with_env(self) -> Self:
-        config = self
+        config = replace(self, buffer=self.buffer and str(buffer_folder(self.buffer)))
         if self.buffer is not None and self.resume is None:
-            earlier = EpisodicBuffer.open(Path(self.buffer).expanduser())
+            earlier = EpisodicBuffer.open(self.buffer)
             # A file's word is not enough to import a module, so a factory has to be named again.
             if self.env is None and (earlier.env is None or ":" in earlier.env):
                 raise TdrlError(f"Say with --env which env the data in {self.buffer} is from.")
             config = replace(
-                self,
-                buffer=str(earlier.path),
+                config,
                 env=self.env or earlier.env,
                 action_repeat=self.action_repeat or earlier.action_repeat,
             )

@@ -26,8 +26,6 @@ class D4PGConfig(DeterministicConfig):
         "actor_every": 1,
     }
 
-    n_step: Count = 3
-    """Rewards summed before bootstrapping."""
     priority_alpha: Fraction = 0.6
     """The exponent of prioritised replay; 0 samples uniformly."""
     critics: Count = 1

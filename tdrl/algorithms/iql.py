@@ -17,7 +17,7 @@ class IQLConfig(OfflineConfig):
     """IQL: offline RL from --buffer, for continuous actions. Steps count updates."""
 
     algorithm: ClassVar[str] = "iql"
-    paper: ClassVar[dict[str, Any]] = OfflineConfig.paper | {"expectile": 0.7}
+    paper: ClassVar[dict[str, Any]] = OfflineConfig.paper | {"lr_schedule": "cosine"}
 
     critics: Annotated[int, Range(2)] = 2
     """Members of the critic ensemble."""

@@ -1,7 +1,7 @@
 """TD3 with behaviour cloning."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import OfflineConfig, SmoothedTargets
@@ -16,7 +16,6 @@ class TD3BCConfig(SmoothedTargets, OfflineConfig):
     """TD3+BC: offline RL from --buffer, for continuous actions. Steps count updates."""
 
     algorithm: ClassVar[str] = "td3bc"
-    paper: ClassVar[dict[str, Any]] = OfflineConfig.paper | {"bc_alpha": 2.5}
 
     bc_alpha: NotNegative = 2.5
     """The weight of the value against behaviour cloning; 0 only clones."""

@@ -65,9 +65,7 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         Any number of readers may be open beside the one writer. A writer closes as truncated the
         episodes that were left unfinished.
         """
-        folder = Path(path).absolute()
-        if not (folder / MANIFEST_FILE).exists() and (folder / "buffer" / MANIFEST_FILE).exists():
-            folder /= "buffer"
+        folder = buffer_folder(path)
         ring, journal = Ring(folder, Manifest.read(folder), writable=False), None
         if write:
             held = lock(folder)
@@ -292,6 +290,13 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         self._storage.written(rows.numpy())
         self._sampler.mark_update(rows, storage=self._storage)
         return rows
+
+
+def buffer_folder(path: str | os.PathLike[str]) -> Path:
+    """`path`, or the buffer inside it if it is a run."""
+    folder = Path(path).expanduser().absolute()
+    is_run = not (folder / MANIFEST_FILE).exists() and (folder / "buffer" / MANIFEST_FILE).exists()
+    return folder / "buffer" if is_run else folder
 
 
 def _require_vacant(folder: Path) -> None:

@@ -1,6 +1,8 @@
 """The one writer of a buffer's files: appending, evicting and committing."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +70,7 @@ class Journal:
         if needed > free:
             raise StorageError(
                 f"A buffer of {capacity:,} steps needs {needed:,} more bytes in "
-                f"{self.ring.folder}, and {free:,} are free. Lower the capacity, or use another disk."
+                f"{self.ring.folder}, and {free:,} are free. Lower the capacity."
             )
         if self.ring.manifest.ring > _MAX_NUMBER:
             raise StorageError(
@@ -87,47 +89,24 @@ class Journal:
         `values` are [E, T, ...]; an observation's are those after each step. At most `margin` rows
         fit in one call. Returns the rows of the steps, [E, T].
         """
-        ring, manifest = self.ring, self.ring.manifest
-        rewards = values[REWARD].reshape(*values[REWARD].shape[:2], -1)
-        length = rewards.shape[1]
-        steps = len(streams) * length
+        steps = len(streams) * values[REWARD].shape[1]
+        self._require_consistent()
         self._make_room(steps, steps + (start is not None))
+        with self._all_or_nothing(streams):
+            if start is not None:
+                self._begin(streams[0], start)
+            rows = self._continue(streams, values)
+            if ending != Ending.OPEN:
+                for stream in streams:
+                    self._finish(stream, ending)
+        return rows
 
-        self._consistent = False
-        if start is not None:
-            self._begin(streams[0], start)
-        episodes = [manifest.open_episodes[stream] for stream in streams]
-        rows = np.empty((len(streams), length + 1), np.int64)
-        rows[:, 0] = [episode.last for episode in episodes]
-        rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
-        rows %= manifest.ring
-        before, after = rows[:, :-1], rows[:, 1:]
-        ring.owner.array[after] = [[episode.number] for episode in episodes]  # first, for readers
-        for field in manifest.fields:
-            ring.fields[field.key].array[before if field.kind == "step" else after] = values[
-                field.key
-            ]
-        ring.link.array[rows[:, -1]] = Ending.OPEN.value
-        ring.link.array[before] = after
-        for episode, reward in zip(episodes, rewards.sum((1, 2), np.float64).tolist(), strict=True):
-            manifest.head += length
-            episode.last = manifest.head - 1
-            episode.length += length
-            episode.total_reward += reward
-        manifest.steps += steps
-        if ending != Ending.OPEN:
-            for stream in streams:
-                self.end(stream, ending)
-        self._changed = self._consistent = True
-        return before
-
-    def end(self, stream: str, ending: Ending = Ending.TRUNCATED) -> None:
-        episode = self.ring.manifest.open_episodes.pop(stream, None)
-        if episode is not None:
-            self.ring.link.array[episode.last % self.ring.manifest.ring] = ending
-            self.ring.record(episode)
-            self._unsealed.append(episode.number)
-            self._changed = True
+    def end(self, stream: str) -> None:
+        """Close the stream's episode as truncated, if it has one."""
+        if stream in self.ring.manifest.open_episodes:
+            self._require_consistent()
+            with self._all_or_nothing([stream]):
+                self._finish(stream, Ending.TRUNCATED)
 
     def end_abandoned(self) -> None:
         """Truncate what an earlier writer left open. By itself this is no reason to commit."""
@@ -137,16 +116,12 @@ class Journal:
 
     def clear(self) -> None:
         manifest = self.ring.manifest
-        manifest.open_episodes.clear()
+        manifest.open_episodes, manifest.steps = {}, 0
         manifest.first_episode, manifest.tail = manifest.next_episode, manifest.head
-        manifest.steps = 0
         self._changed = True
 
     def commit(self, for_checkpoint: bool = False) -> None:
-        if not self._consistent:
-            raise StorageError(
-                "A write to the buffer was interrupted. Reopen it at its last commit."
-            )
+        self._require_consistent()
         ring, manifest = self.ring, self.ring.manifest
         for number in self._unsealed:
             if number >= manifest.first_episode:
@@ -177,7 +152,7 @@ class Journal:
 
     def close(self, commit: bool = True) -> None:
         try:
-            if commit and self._changed and self._consistent and self.ring.folder.is_dir():
+            if commit and self._changed and self.ring.folder.is_dir():
                 self.commit()
         finally:
             self._changed = False
@@ -188,6 +163,63 @@ class Journal:
         self._unsealed: list[int] = []
         self._changed = False
         self._consistent = True
+
+    def _require_consistent(self) -> None:
+        if not self._consistent:
+            raise StorageError("A write was cut short. Reopen the buffer at its last commit.")
+
+    @contextmanager
+    def _all_or_nothing(self, streams: list[str]) -> Iterator[None]:
+        """Undo a write that Ctrl-C cuts short, so that what came before can still be committed."""
+        manifest, unsealed = self.ring.manifest, len(self._unsealed)
+        counters = manifest.head, manifest.steps, manifest.next_episode
+        episodes = manifest.open_episodes
+        before = {stream: vars(episodes[stream]).copy() for stream in streams if stream in episodes}
+        try:
+            self._changed, self._consistent = True, False
+            yield
+        except BaseException:
+            manifest.head, manifest.steps, manifest.next_episode = counters
+            del self._unsealed[unsealed:]
+            for stream in streams:
+                episodes.pop(stream, None)
+            for stream, fields in before.items():
+                episodes[stream] = OpenEpisode(**fields)
+            self.ring.reopen_episodes()
+            self._consistent = True
+            raise
+        self._consistent = True
+
+    def _continue(self, streams: list[str], values: dict[Key, np.ndarray]) -> np.ndarray:
+        ring, manifest = self.ring, self.ring.manifest
+        episodes = [manifest.open_episodes[stream] for stream in streams]
+        length = values[REWARD].shape[1]
+        steps = len(streams) * length
+        rows = np.empty((len(streams), length + 1), np.int64)
+        rows[:, 0] = [episode.last for episode in episodes]
+        rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
+        rows %= manifest.ring
+        before, after = rows[:, :-1], rows[:, 1:]
+        ring.owner.array[after] = [[episode.number] for episode in episodes]  # first, for readers
+        for field in manifest.fields:
+            own = before if field.kind == "step" else after
+            ring.fields[field.key].array[own] = values[field.key]
+        ring.link.array[rows[:, -1]] = Ending.OPEN.value
+        ring.link.array[before] = after
+        rewards = values[REWARD].reshape(len(streams), -1).sum(1, np.float64).tolist()
+        for episode, reward in zip(episodes, rewards, strict=True):
+            manifest.head += length
+            episode.last = manifest.head - 1
+            episode.length += length
+            episode.total_reward += reward
+        manifest.steps += steps
+        return before
+
+    def _finish(self, stream: str, ending: Ending) -> None:
+        episode = self.ring.manifest.open_episodes.pop(stream)
+        self.ring.link.array[episode.last % self.ring.manifest.ring] = ending
+        self.ring.record(episode)
+        self._unsealed.append(episode.number)
 
     def _begin(self, stream: str, observation: dict[Key, np.ndarray]) -> None:
         manifest = self.ring.manifest
@@ -226,5 +258,6 @@ class Journal:
 def too_long(capacity: int) -> StorageError:
     return StorageError(
         f"The episodes in progress do not fit in a capacity of {capacity:,} steps, and only whole, "
-        "finished episodes are evicted. Raise the capacity, or limit the episodes' length."
+        "finished episodes are evicted. The capacity must be at least the number of envs times "
+        "the longest episode. A new run can start from this buffer with --buffer."
     )

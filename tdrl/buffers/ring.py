@@ -57,8 +57,11 @@ class Ring:
         self.manifest = manifest
         self.fields: dict[Key, Column] = fields
         self.link, self.owner, self.index = link, owner, index
-        for episode in manifest.open_episodes.values():
-            self.link.array[episode.last % manifest.ring] = Ending.OPEN
+        self.reopen_episodes()
+
+    def reopen_episodes(self) -> None:
+        for episode in self.manifest.open_episodes.values():
+            self.link.array[episode.last % self.manifest.ring] = Ending.OPEN
         self.record_open_episodes()
 
     @property

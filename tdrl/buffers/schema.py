@@ -75,7 +75,8 @@ class Steps:
             missing = [_name(key) for key in expected if key not in self.arrays]
             extra = [_name(key) for key in self.arrays if key not in expected]
             raise StorageError(
-                f"The data's keys differ from the buffer's. Missing: {', '.join(missing) or 'none'}. "
+                "The data's keys differ from the buffer's. "
+                f"Missing: {', '.join(missing) or 'none'}. "
                 f"Unexpected: {', '.join(extra) or 'none'}."
             )
         for key, field in expected.items():

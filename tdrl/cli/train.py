@@ -57,7 +57,7 @@ def _run(
         main(config)
     except Interrupted as stop:
         resume = shlex.join([*command, "--resume", str(stop.run_dir)])
-        print(f"Stopped and saved. To continue:\n  {resume}", file=sys.stderr)
+        print(f"Stopped. To continue from the last checkpoint:\n  {resume}", file=sys.stderr)
         raise SystemExit(128 + stop.signal_number) from None
 
 

@@ -27,6 +27,7 @@ class CollectorState:
 
     def __init__(self, collector: Collector, buffer: EpisodicBuffer | None) -> None:
         self._collector = collector
+        self._env = collector.env  # a collector lets go of it on an error
         self._buffer = buffer
         self.failed = False
         """Set when the env has broken off in the middle of a batch."""
@@ -34,11 +35,11 @@ class CollectorState:
         """The envs whose episodes the last `load_state_dict` had to give up."""
 
     def state_dict(self) -> dict[str, Any]:
-        snapshot = getattr(self._collector.env, "snapshot", None)
+        snapshot = getattr(self._env, "snapshot", None)
         return {"episodes": snapshot and snapshot(), "failed": self.failed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        env = self._collector.env
+        env = self._env
         if state["episodes"] is None:
             self.restarted = list(range(env.batch_size.numel()))
         else:

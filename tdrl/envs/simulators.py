@@ -8,6 +8,7 @@ import dm_env
 import gymnasium
 import numpy as np
 import torch
+from dm_control.rl.control import PhysicsError
 from gymnasium import spaces as gym_spaces
 from torchrl.data import Bounded, Categorical, OneHot, Unbounded
 from torchrl.envs import EnvBase
@@ -87,7 +88,10 @@ class DmEnvSimulator(Simulator):
         return self.env.reset().observation
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        step = self.env.step(action)
+        try:
+            step = self.env.step(action)
+        except PhysicsError as error:
+            raise EnvError(f"The simulation became unstable: {error}") from error
         terminated = step.last() and bool(step.discount == 0)
         return step.observation, _scalar(step.reward), terminated, step.last() and not terminated
 

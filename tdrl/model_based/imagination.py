@@ -135,7 +135,7 @@ class ImaginedReplay(MixedReplay):
     def _refit_and_imagine(self) -> None:
         model, rows = self.fitter.model, self.main.storage.step_rows()
         data = self.main.storage.read(rows)
-        # Chosen by a hash of the row, so that no refit trains on what another validates on.
+        # Chosen by a hash of the row, so that the holdout stays the same from refit to refit.
         metrics = self.fitter.fit(data, torch.from_numpy((rows * 2654435761 >> 16) % 5 == 0))
         starts = data["observation"][torch.randint(len(data), (self.rollouts,))]
         horizon = self.horizon(self._steps)

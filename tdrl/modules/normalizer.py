@@ -1,5 +1,7 @@
 """Running standardisation of observations."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -26,16 +28,22 @@ class ObservationNormalizer(nn.Module):
     def forward(self, observation: Tensor) -> Tensor:
         return ((observation - self.mean) * self.scale).clamp(-_CLIP, _CLIP)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        moments = self._buffers.pop("moments")  # not every device has float64
+        super()._apply(fn, recurse)
+        self._buffers["moments"] = moments
+        return self
+
     def update(self, observations: Tensor) -> None:
         """Merge a batch into the statistics (Chan et al.'s pairwise update)."""
         rows = observations.cpu().numpy().reshape(-1, len(self.mean)).astype(np.float64)
-        count, mean, squares = self.moments.cpu().numpy()
+        count, mean, squares = self.moments.numpy()
         total, shift = count + len(rows), rows.mean(0) - mean
         mean = mean + shift * len(rows) / total
         squares = squares + len(rows) * (rows.var(0) + shift**2 * count / total)
         self.moments.copy_(torch.from_numpy(np.stack([total, mean, squares])))
-        self.mean.copy_(torch.from_numpy(mean))
-        self.scale.copy_(torch.from_numpy((squares / total + 1e-8) ** -0.5))
+        self.mean.copy_(torch.from_numpy(mean).float())
+        self.scale.copy_(torch.from_numpy((squares / total + 1e-8) ** -0.5).float())
 
 
 def normalize_batch(normalizer: nn.Module, batch: TensorDictBase) -> TensorDictBase:

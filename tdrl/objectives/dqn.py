@@ -26,13 +26,19 @@ class DQNLoss(objectives.DQNLoss):
         error: Literal["l2", "smooth_l1"] = "smooth_l1",
     ) -> None:
         actor = QValueActor(network, in_keys=["observation"], action_space="categorical")
-        super().__init__(actor, loss_function=error, double_dqn=double, action_space="categorical")
+        super().__init__(
+            actor,
+            loss_function=error,
+            double_dqn=double,
+            action_space="categorical",
+            reduction="none",
+        )
         self.make_value_estimator(gamma=discount)
         self.__dict__["network"] = network  # not a submodule: its parameters are listed already
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch = tensordict.exclude("td_error")
-        loss = super().forward(batch)["loss"]
+        loss = super().forward(batch)["loss"].mean()  # TorchRL's mean divides by the summed weights
         # TorchRL squares the error, which would double the exponent of prioritised replay.
         tensordict.set("td_error", batch["td_error"].sqrt().squeeze(-1))
         return TensorDict(loss_qvalue=loss)

@@ -13,6 +13,7 @@ from tdrl.errors import StorageError, TdrlError
 from tdrl.training.config import CONFIG_FILE, RunConfig
 
 _LOCK_FILE = ".lock"
+_STARTING_FILE = ".starting"  # marks a run that has no checkpoint yet
 
 
 class RunFolder:
@@ -30,6 +31,8 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.path / _LOCK_FILE, timeout=0, thread_local=False)
             self._lock.acquire()
+            if not config.resume:
+                (self.path / _STARTING_FILE).touch()
         except Timeout:
             raise TdrlError(f"{self.path} is in use by a run that is still going.") from None
         except OSError as error:
@@ -46,13 +49,17 @@ class RunFolder:
         """False only for a run that never took a step; what its set-up left is cleared away."""
         if self.checkpoint.exists():
             return True
-        if self.metrics.exists():  # created just after the first checkpoint
+        if not (self.path / _STARTING_FILE).exists():
             raise StorageError(
                 f"{self.checkpoint} is missing, so the run cannot resume. "
                 "A new run can start from its data with --buffer."
             )
         shutil.rmtree(self.buffer, ignore_errors=True)
         return False
+
+    def mark_started(self) -> None:
+        self.metrics.touch()
+        (self.path / _STARTING_FILE).unlink(missing_ok=True)
 
     def release(self) -> None:
         self._lock.release()
@@ -61,7 +68,8 @@ class RunFolder:
         """Take back what a new run wrote before it failed to start."""
         for made in (self.buffer, self.checkpoint.parent):
             shutil.rmtree(made, ignore_errors=True)
-        (self.path / CONFIG_FILE).unlink(missing_ok=True)
+        for name in (CONFIG_FILE, _STARTING_FILE):
+            (self.path / name).unlink(missing_ok=True)
         self.release()
         (self.path / _LOCK_FILE).unlink(missing_ok=True)
         if not self._existed:
@@ -69,7 +77,7 @@ class RunFolder:
                 self.path.rmdir()
 
     def _require_empty(self) -> None:
-        leftovers = {_LOCK_FILE, f".{CONFIG_FILE}.partial"}
+        leftovers = {_LOCK_FILE, _STARTING_FILE, f".{CONFIG_FILE}.partial"}
         if self.path.exists() and {entry.name for entry in self.path.iterdir()} - leftovers:
             is_run = (self.path / CONFIG_FILE).exists()
             raise TdrlError(
@@ -83,7 +91,8 @@ def _new_folder(config: RunConfig) -> Path:
     name = f"{config.algorithm}_{env}_seed{config.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         path = Path("runs", name if attempt == 1 else f"{name}_{attempt}")
-        if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            path.mkdir()
             break
-    path.mkdir(parents=True)
     return path

@@ -59,7 +59,7 @@ def train_off_policy(
             run.save()
 
         with run.signals.at_once() if compiling else nullcontext():
-            batch = next(batches)
+            batch = run.collect(batches)
             if not batch.is_empty():
                 replay.extend(batch)
                 explorer.policy.observe(batch)

@@ -1,6 +1,6 @@
 """Everything around a training loop: its folder, logs, evaluations, checkpoints and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -36,7 +36,7 @@ class Run(Generic[Config]):
     """A context that seeds the process and owns the run's folder.
 
     Inside it, `config` has every setting filled in. Build the parts, then hand them to a loop,
-    which calls `begin`, `advance` after each batch, and `finish`.
+    which calls `begin`, `collect` and `advance` for each batch, and `finish`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -76,9 +76,10 @@ class Run(Generic[Config]):
             if not self._begun or not isinstance(error, EnvError | DivergedError):
                 return
             if isinstance(error, EnvError):  # the learner and the buffer are still sound
-                if self._source is not None:
-                    self._source.failed = True
-                self.save()
+                try:
+                    self.save()
+                except DivergedError as cause:  # weights that are not finite upset the env
+                    error = cause
             what = "diverged" if isinstance(error, DivergedError) else "stopped"
             raise type(error)(
                 f"The run {what} at step {self.step:,}. {error}\nIts checkpoint of step "
@@ -134,18 +135,26 @@ class Run(Generic[Config]):
                 for episode in self.buffer.episodes() if policy.normalizes else ():
                     policy.observe(episode)
             self.save()
-            self._folder.metrics.touch()
         else:
             checkpoint.restore(self._parts, self._saved)
             self._tracker.forget(self._source.restarted if self._source else [])
             self.config.write(self.path)
             self._saved_at, self._saved = self.step, None
             log.info(f"Resuming {self.path} from step {self.step:,}.")
+        self._folder.mark_started()
         self._begun = True
         self.signals = StopSignals(self.path)
         self._cleanup.callback(self.signals.restore)
         self._progress = Progress(self.step, self.config.steps)
         self._cleanup.callback(self._progress.close)
+
+    def collect(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
+        try:
+            return next(batches)
+        except EnvError:
+            if self._source is not None:
+                self._source.failed = True
+            raise
 
     def advance(self, batch: TensorDictBase) -> None:
         """Count a batch that has been stored and learned from, and do whatever has come due."""
@@ -177,6 +186,10 @@ class Run(Generic[Config]):
         """Write the policy, the plot and the video, and say where they are."""
         config, folder = self.config, self._folder
         self._progress.close()
+        if config.eval_episodes and self._evaluated_at != self.step:  # resumed at its last step
+            self._evaluate()
+            self.metrics.write_row(self.step)
+            self.save()
         outputs = {"policy": self.path / POLICY_FILE, "curves": folder.curves}
         outputs |= {"metrics": folder.metrics} | ({"buffer": folder.buffer} if self.buffer else {})
         lines = {name: str(path) for name, path in outputs.items()}

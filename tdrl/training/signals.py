@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,12 +19,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopSignals:
-    """Notes the first signal, for the run to act on between batches; a second stops it at once."""
+    """Notes a signal, for the run to act on between batches; a later one stops it at once."""
 
     def __init__(self, run_dir: Path) -> None:
         self.received: int | None = None
         self._run_dir = run_dir
         self._at_once = False
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -48,6 +50,8 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _handle(self, number: int, _: object) -> None:
-        again, self.received = self.received is not None, number
-        if again or self._at_once:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+        # Launchers such as `timeout` and `uv run` deliver one request twice.
+        if self._at_once or time.monotonic() - self._received_at > 1:
             self.raise_if_received()

@@ -1,0 +1,1 @@
+"""Timings and full learning runs. Run each as `python -m tests.benchmarks.NAME`."""
