@@ -28,6 +28,8 @@ class Feature:
         for key in self.path:
             observation = observation[key]
         value = np.asarray(observation)
+        if value.shape == self.shape and not self.categories:
+            return value.ravel()
         batch = value.shape[: max(value.ndim - len(self.shape), 0)]
         if value.shape != (*batch, *self.shape):
             if value.size != math.prod(self.shape):
@@ -70,8 +72,7 @@ class ActionSpace:
     def to_env(self, action: np.ndarray) -> Any:
         """A flat action, or a choice counted from 0, as the env itself takes it."""
         if self.discrete:
-            choice = action.astype(self.dtype) + self.start
-            return choice.item() if choice.ndim == 0 else choice
+            return (action.item() if action.ndim == 0 else action) + self.start
         # Clipping in the env's dtype: a float32 bound can lie just outside a float64 one.
         clipped = np.minimum(np.maximum(action.astype(self.dtype), self._low), self._high)
         return clipped.reshape((*action.shape[:-1], *self.shape))

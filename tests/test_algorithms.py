@@ -32,7 +32,12 @@ ONLINE = {
     "mbpo": {"real_ratio": 0.0, "horizon": (2, 2), "actor_every": 1, "model_lr": 0.01},
     "d4pg": {"quantiles": 8},
     "d4pg categorical": {"distribution": "categorical", "support": (-8, 0), "atoms": 21},
-    "dqn": {"env": "tests.toys:DiscreteReach", "n_step": 1, "epsilon_steps": 800, "priority_alpha": 0.6},
+    "dqn": {
+        "env": "tests.toys:DiscreteReach",
+        "n_step": 1,
+        "epsilon_steps": 800,
+        "priority_alpha": 0.6,
+    },
 }
 
 

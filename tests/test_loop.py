@@ -102,7 +102,7 @@ def test_a_run_records_its_settings(reach_run):
     config = json.loads((reach_run / "config.json").read_text())
     assert (config["algorithm"], config["target_entropy"], config["action_repeat"]) == (
         "sac",
-        -1,
+        -0.5,
         1,
     )
     assert config["packages"]["torch"].startswith(torch.__version__.split("+")[0])
@@ -136,7 +136,13 @@ def test_a_moved_policy_acts_the_same_in_a_new_process(reach_run, tmp_path):
 
 def test_another_algorithm_reuses_exactly_the_rows(reach_run, tmp_path):
     before, earlier = fingerprint(reach_run), tdrl.EpisodicBuffer.open(reach_run)
-    settings = {"env": REACH["env"], "priority_alpha": 0.6, "n_step": 3, "discount": 0.9, "capacity": 500}
+    settings = {
+        "env": REACH["env"],
+        "priority_alpha": 0.6,
+        "n_step": 3,
+        "discount": 0.9,
+        "capacity": 500,
+    }
     small_run("td3", tmp_path / "b", buffer=reach_run, steps=40, warmup=200, **settings)
     later = tdrl.EpisodicBuffer.open(tmp_path / "b")
     assert len(later) == 240

@@ -18,7 +18,7 @@ class DQNConfig(OffPolicyConfig):
     default_env: ClassVar[str] = "CartPole-v1"
     discrete: ClassVar[bool] = True
     paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {
-        "steps_per_batch": 4,
+        "steps_per_batch": 16,
         "updates_per_step": 0.25,
         "batch_size": 32,
         "lr": 1e-4,

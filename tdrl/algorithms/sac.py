@@ -8,6 +8,7 @@ from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.modules import PolicySampling
 from tdrl.objectives import SACLoss
 from tdrl.spaces import Spaces
+from tdrl.training.settings import Count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,10 @@ class SACConfig(MaxEntropyConfig):
 
     algorithm: ClassVar[str] = "sac"
     paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {"combine": "min"}
+    # With less entropy, some seeds settle early on a poor gait.
+    fast_entropy_per_dimension: ClassVar[float] = -0.25
 
+    actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one."""
 

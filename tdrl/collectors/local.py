@@ -11,13 +11,17 @@ from tdrl.errors import log
 
 
 def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Collector:
-    """A stock `Collector` of [envs, steps_per_batch] batches, less what a buffer does not need."""
+    """A stock `Collector` of [envs, steps_per_batch] batches, less what a buffer does not need.
+
+    It yields the same TensorDict each time, so clone a batch to keep it.
+    """
     return Collector(
         env,
         policy,
         frames_per_batch=env.batch_size.numel() * steps_per_batch,
         track_traj_ids=False,
         trust_policy=True,
+        return_same_td=True,
         auto_register_policy_transforms=False,
     )
 

@@ -1,5 +1,6 @@
 """The `EnvBase` that steps one or several simulators in a plain loop."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tdrl.envs.registry import EnvSource, make_simulator
 from tdrl.errors import EnvError
 
 _FLAGS = ("done", "terminated", "truncated")
+_USUAL_INPUTS = {"observation", "is_init", "action", *_FLAGS}
 
 
 def make_env(
@@ -65,6 +67,8 @@ class SimulatorEnv(EnvBase):
         self.spaces = streams[0].simulator.spaces
         self._batch = torch.Size(batch)
         self._just_restored = False
+        self._all = [True] * len(streams)
+        self._action_shape = (len(streams), *self.spaces.action_spec().shape)
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
         self.observation_spec = self.spaces.observation_spec(batch).set("is_init", flag.clone())
@@ -82,40 +86,46 @@ class SimulatorEnv(EnvBase):
         return self._start_of_step()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = tensordict.get("action").numpy(force=True).copy()
-        if not np.isfinite(actions).all():
-            raise EnvError("The policy gave the env an action that is not finite.")
-        actions = actions.reshape(len(self.streams), *self._action_shape)
-        chosen = self._mask(tensordict, "_step")
-        outcomes = np.array(
-            [
-                stream.step(actions[index, ...]) if chosen[index] else (0.0, False, False)
-                for index, stream in enumerate(self.streams)
-            ],
-            np.float32,
-        )
-        terminated, truncated = outcomes[:, 1] > 0, outcomes[:, 2] > 0
-        return self._pack(
-            reward=outcomes[:, 0].copy(),
-            done=terminated | truncated,
-            terminated=terminated,
-            truncated=truncated,
-        )
+        return self._advance(tensordict.get("action"), self._mask(tensordict, "_step"))[0]
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         # The collector's hot path. The generic version spends longer on bookkeeping for nested
         # keys than most simulators spend on physics, so it is kept for unusual inputs.
-        if not {"observation", "is_init", "action", *_FLAGS}.issuperset(tensordict.keys()):
+        entries = dict(tensordict.items())
+        if not entries.keys() <= _USUAL_INPUTS:
             generic: tuple[TensorDictBase, TensorDictBase]
             generic = super().step_and_maybe_reset(tensordict)
             return generic
-        after = self._step(tensordict)
-        tensordict.set("next", after)
-        for index in after.get("done").numpy().ravel().nonzero()[0]:
-            self.streams[index].reset()
+        after, ended = self._advance(entries["action"], self._all)
+        tensordict._set_str("next", after, validated=True, inplace=False)
+        if not ended:
+            return tensordict, self._wrap({k: v for k, v in after.items() if k != "reward"})
+        for stream in ended:
+            stream.reset()
         return tensordict, self._start_of_step()
+
+    def _advance(
+        self, action: torch.Tensor, chosen: list[bool]
+    ) -> tuple[TensorDictBase, list[EpisodeStream]]:
+        """Step the chosen envs. Returns the outcome, and the streams whose episodes have ended."""
+        actions = action.numpy(force=True).reshape(self._action_shape).copy()
+        if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+            raise EnvError("The policy gave the env an action that is not finite.")
+        outcomes = [
+            stream.step(actions[index, ...]) if chosen[index] else (0.0, False, False)
+            for index, stream in enumerate(self.streams)
+        ]
+        rewards, terminated, truncated = zip(*outcomes, strict=True)
+        done = [outcome[1] or outcome[2] for outcome in outcomes]
+        after = self._pack(
+            reward=np.array(rewards, np.float32),
+            done=np.array(done),
+            terminated=np.array(terminated),
+            truncated=np.array(truncated),
+        )
+        return after, list(compress(self.streams, done))
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
@@ -146,13 +156,9 @@ class SimulatorEnv(EnvBase):
                 stream.simulator.close()
         self.is_closed = True
 
-    @property
-    def _action_shape(self) -> tuple[int, ...]:
-        return () if self.spaces.action.discrete else (self.spaces.action.size,)
-
     def _mask(self, tensordict: TensorDictBase | None, key: str) -> list[bool]:
         mask = None if tensordict is None else tensordict.get(key, None)
-        return [True] * len(self.streams) if mask is None else mask.reshape(-1).tolist()
+        return self._all if mask is None else mask.reshape(-1).tolist()
 
     def _start_of_step(self) -> TensorDictBase:
         return self._pack(**{flag: np.zeros(len(self.streams), bool) for flag in _FLAGS})
@@ -161,5 +167,7 @@ class SimulatorEnv(EnvBase):
         columns["observation"] = np.array([stream.observation for stream in self.streams])
         columns["is_init"] = np.array([stream.frames == 0 for stream in self.streams])
         shape = (*self._batch, -1)
-        tensors = {key: torch.from_numpy(value.reshape(shape)) for key, value in columns.items()}
+        return self._wrap({key: torch.from_numpy(v.reshape(shape)) for key, v in columns.items()})
+
+    def _wrap(self, tensors: dict[str, torch.Tensor]) -> TensorDictBase:
         return TensorDict._new_unsafe(tensors, self._batch, nested=False)  # the shapes are known

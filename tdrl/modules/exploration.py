@@ -26,19 +26,22 @@ class Explorer(TensorDictModuleBase):
         self.strategy = strategy
         self.step = 0
         self.warming_up = False
-        self._networks = (policy.module.normalizer, policy.module.actor)
-        self._weight = [next(policy.parameters())]  # tells the device, wherever the policy moves
+        # At every step, module look-ups and hooks would add up. The weight tells the device.
+        normalizer, actor = policy.module.normalizer, policy.module.actor
+        self._parts = normalizer.forward, actor, strategy.forward, next(actor.parameters())
 
-    @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        normalizer, actor = self._networks
+        if torch.is_grad_enabled():  # a collector has turned it off already
+            with torch.no_grad():
+                return self.forward(tensordict)
+        normalizer, actor, strategy, weight = self._parts
         raw = tensordict.get("observation")
-        observation = normalizer(raw.to(self._weight[0].device))
+        observation = normalizer(raw if weight.is_cpu else raw.to(weight.device))
         if self.warming_up:
             action = actor.random_action(observation)
         else:
-            action = self.strategy(actor, observation, tensordict.get("is_init", None), self.step)
-        return tensordict.set("action", action.to(raw.device))
+            action = strategy(actor, observation, tensordict.get("is_init", None), self.step)
+        return tensordict.set("action", action if weight.is_cpu else action.to(raw.device))
 
 
 class PolicySampling(nn.Module):
@@ -94,5 +97,8 @@ class EpsilonGreedy(nn.Module):
         return self.start + (self.end - self.start) * min(step / self.steps, 1)
 
     def forward(self, actor: QNetwork, observation: Tensor, is_init: Tensor, step: int) -> Tensor:
-        explore = torch.rand(observation.shape[:-1], device=observation.device) < self.epsilon(step)
-        return actor.random_action(observation).where(explore, actor.best_action(observation))
+        action = actor.best_action(observation)
+        explore = torch.rand(action.shape).numpy() < self.epsilon(step)
+        if not explore.any():
+            return action
+        return actor.random_action(observation).where(action.new_tensor(explore) > 0, action)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 
 class EnsembleLinear(nn.Module):
@@ -39,10 +41,19 @@ class EnsembleLayerNorm(nn.Module):
         return centered * scale * self.weight + self.bias
 
 
+class _ReluNetwork(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        # For one observation, calling each layer as a module costs more than its arithmetic.
+        layers: list[Any] = list(self)[::2]
+        for layer in layers[:-1]:
+            x = linear(x, layer.weight, layer.bias).relu()
+        return linear(x, layers[-1].weight, layers[-1].bias)
+
+
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     sizes = [inputs, *hidden]
     layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Linear(sizes[-1], outputs))
+    return _ReluNetwork(*layers, nn.Linear(sizes[-1], outputs))
 
 
 def ensemble_mlp(

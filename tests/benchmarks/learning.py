@@ -20,7 +20,7 @@ PENDULUM, CHEETAH = "--env Pendulum-v1 --steps", "--env HalfCheetah-v5 --steps 3
 CASES = {
     "sac-cartpole": "sac",
     "sac-walker": "sac --env walker-walk --steps 150k --eval-every 10k",
-    "sac-reuse": "sac --buffer {data} --steps 60k --eval-every 10k",
+    "sac-reuse": "sac --buffer {data} --steps 40k --eval-every 10k",
     **{f"{name}-pendulum": f"{name} {PENDULUM} 20k" for name in FAMILY},
     **{
         f"{name}-walker": f"{name} --env walker-walk --steps 200k --eval-every 50k"

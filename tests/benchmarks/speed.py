@@ -21,7 +21,7 @@ LINE_UPS = {
     "dqn": ["tdrl", "sb3"],
 }
 STEPS_PER_TURN = {"sac": 100, "td3": 160, "tqc": 12, "dqn": 2000}
-WARMUP = 1000
+WARMUP = 960  # a whole number of every contender's batches
 
 
 class Turns:
