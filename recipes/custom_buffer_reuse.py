@@ -38,7 +38,7 @@ def main(config: SACConfig) -> None:
             replay,
             agent.learner,
             agent.explorer,
-            warmup=config.warmup - len(yesterday) * yesterday.action_repeat,
+            warmup=(config.warmup or 0) - len(yesterday) * yesterday.action_repeat,
             batch_size=config.batch_size,
             updates_per_step=config.updates_per_step,
             schedules=config.schedules(agent.learner.optimizer, today),

@@ -47,7 +47,7 @@ def main(config: SACConfig) -> None:
             buffer,
             learner,
             explorer,
-            warmup=config.warmup,
+            warmup=config.warmup or 0,
             batch_size=config.batch_size,
             updates_per_step=config.updates_per_step,
             schedules=config.schedules(optimizer, buffer),

@@ -16,7 +16,7 @@ from tests import toys
 
 
 @pytest.mark.parametrize("domain", sorted({domain for domain, _ in suite_tasks().values()}))
-def test_every_suite_task_resets_and_steps(domain):
+def test_every_suite_task_resets_and_steps_quietly(domain, caplog):
     for name in (name for name, task in suite_tasks().items() if task[0] == domain):
         env = make_env(name)
         observation = env.step(env.reset().set("action", env.action_spec.zero()))[
@@ -24,6 +24,7 @@ def test_every_suite_task_resets_and_steps(domain):
         ]
         assert observation.dtype == torch.float32
         assert observation.shape == env.observation_spec["observation"].shape
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("name", ["cheetah-run", "Hopper-v5", "CartPole-v1", "tests.toys:Reach"])

@@ -17,7 +17,15 @@ from tdrl.modules import Actor, Explorer, Policy
 from tdrl.spaces import Spaces
 from tdrl.training import Run, RunConfig
 from tdrl.training.off_policy import Replay, Schedule
-from tdrl.training.settings import Count, CountOrZero, Fraction, Positive, Range, Widths
+from tdrl.training.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    OptionalCountOrZero,
+    Positive,
+    Range,
+    Widths,
+)
 
 _KNOWN: dict[str, type["OffPolicyConfig"]] = {}
 
@@ -46,7 +54,7 @@ class OffPolicyConfig(RunConfig):
         "normalize": False,
     }
 
-    warmup: CountOrZero = 2_000
+    warmup: OptionalCountOrZero = 2_000
     """Frames of random actions before learning starts; data from --buffer counts."""
     buffer: str | None = None
     """An earlier run or buffer whose data this run starts with. It is left unchanged."""

@@ -23,6 +23,7 @@ from tdrl.training.settings import (
     CountOrZero,
     Fraction,
     NotNegative,
+    OptionalCountOrZero,
     OptionalNumber,
     Widths,
 )
@@ -86,6 +87,28 @@ class MaxEntropyConfig(ActorCriticConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SampleEfficientConfig(MaxEntropyConfig):
+    """Many updates per step, for runs of few steps."""
+
+    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
+        "warmup": 5_000,
+        "updates_per_step": 20.0,
+    }
+
+    eval_every: CountOrZero = 2_500
+    num_envs: Count = 1
+    actor_every: Count = 2
+    warmup: OptionalCountOrZero = None
+    """Frames of random actions first. Unset: 200 per dimension, from 1,000 to 5,000."""
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        # So many updates commit to whatever the first data shows, so a larger env needs more of it.
+        frames = min(max(200 * (spaces.observation_size + spaces.action.size), 1_000), 5_000)
+        warmup = frames if self.warmup is None else self.warmup
+        return replace(super().with_spaces(spaces), warmup=warmup)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeterministicConfig(ActorCriticConfig):
     paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"noise_std": 0.1}
 
@@ -136,7 +159,7 @@ class OfflineConfig(ActorCriticConfig):
         if name not in ("action_repeat", "warmup", "steps_per_batch")  # the data decides
     }
 
-    warmup: CountOrZero = 0
+    warmup: OptionalCountOrZero = 0
     """Not used offline."""
     steps_per_batch: Count = 50
     """Updates sampled for at once."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from tdrl.algorithms.base import Agent
-from tdrl.algorithms.families import MaxEntropyConfig, check_subset
+from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.buffers import EpisodicBuffer
 from tdrl.envs.registry import import_function, is_suite_task
 from tdrl.errors import TdrlError, log
@@ -22,19 +22,17 @@ from tdrl.modules import PolicySampling
 from tdrl.objectives import REDQLoss, SACLoss
 from tdrl.spaces import Spaces
 from tdrl.training import Run
-from tdrl.training.settings import Count, CountOrZero, Fraction, OptionalCount, Positive, Range
+from tdrl.training.settings import Count, Fraction, OptionalCount, Positive, Range
 
 _PAPER_ENTROPIES = {"Hopper": -1.0, "HalfCheetah": -3.0, "Walker2d": -3.0}
 
 
 @dataclass(frozen=True, kw_only=True)
-class MBPOConfig(MaxEntropyConfig):
+class MBPOConfig(SampleEfficientConfig):
     """MBPO: SAC or REDQ on short rollouts of a learned model, for continuous actions."""
 
     algorithm: ClassVar[str] = "mbpo"
-    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
-        "warmup": 5_000,
-        "updates_per_step": 20.0,
+    paper: ClassVar[dict[str, Any]] = SampleEfficientConfig.paper | {
         "models": 7,
         "elites": 5,
         "model_hidden": (200, 200, 200, 200),
@@ -44,13 +42,8 @@ class MBPOConfig(MaxEntropyConfig):
         "real_ratio": 0.05,
     }
 
-    eval_every: CountOrZero = 2_500
-    warmup: CountOrZero = 1_000
-    num_envs: Count = 1
     updates_per_step: Positive = 5.0
     """Updates per real decision."""
-    actor_every: Count = 2
-    """Critic updates per actor update."""
     subset: OptionalCount = None
     """Use REDQ's targets, from this many of --critics. Unset: SAC's."""
     models: Count = 4

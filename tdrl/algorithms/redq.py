@@ -4,32 +4,25 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.base import Agent
-from tdrl.algorithms.families import MaxEntropyConfig, check_subset
+from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.modules import PolicySampling
 from tdrl.objectives import REDQLoss
 from tdrl.spaces import Spaces
-from tdrl.training.settings import Count, CountOrZero, Positive
+from tdrl.training.settings import Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class REDQConfig(MaxEntropyConfig):
+class REDQConfig(SampleEfficientConfig):
     """REDQ: many updates per step on a critic ensemble, for continuous actions and costly steps."""
 
     algorithm: ClassVar[str] = "redq"
-    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
-        "warmup": 5_000,
+    paper: ClassVar[dict[str, Any]] = SampleEfficientConfig.paper | {
         "critics": 10,
-        "updates_per_step": 20.0,
         "actor_every": 20,
     }
 
-    eval_every: CountOrZero = 2_500
-    warmup: CountOrZero = 1_000
-    num_envs: Count = 1
     updates_per_step: Positive = 4.0
     """Critic updates per decision."""
-    actor_every: Count = 2
-    """Critic updates per actor update."""
     critics: Count = 5
     """Members of the critic ensemble."""
     subset: Count = 2

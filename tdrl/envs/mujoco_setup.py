@@ -4,6 +4,7 @@ import ctypes.util
 import functools
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 import warnings
@@ -27,10 +28,13 @@ def import_suite() -> ModuleType:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # GLFW complains about a missing display
-            return importlib.import_module("dm_control.suite")
+            suite = importlib.import_module("dm_control.suite")
     finally:
         if chosen is None:
             os.environ.pop("MUJOCO_GL", None)
+    # dm_control logs MuJoCo's notices through absl, and both suites' own models draw this one.
+    logging.getLogger("absl").addFilter(lambda record: "'settotalmass'" not in record.getMessage())
+    return suite
 
 
 def tolerate_missing_renderer(physics: Any) -> None:

@@ -24,7 +24,7 @@ def train(config: OffPolicyConfig) -> Path:
             config.replay(run, buffer, agent),
             agent.learner,
             agent.explorer,
-            warmup=config.warmup,
+            warmup=config.warmup or 0,
             batch_size=config.batch_size,
             updates_per_step=config.updates_per_step,
             schedules=config.schedules(agent.learner.optimizer, buffer),
