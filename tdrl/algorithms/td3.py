@@ -14,7 +14,10 @@ class TD3Config(SmoothedTargets, DeterministicConfig):
     """Twin Delayed DDPG, for continuous actions."""
 
     algorithm: ClassVar[str] = "td3"
-    paper: ClassVar[dict[str, Any]] = DeterministicConfig.paper | {"combine": "min"}
+    paper: ClassVar[dict[str, Any]] = DeterministicConfig.paper | {
+        "combine": "min",
+        "steps_per_batch": 10,
+    }
 
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one target."""

@@ -127,7 +127,13 @@ def run_torchrl(algorithm, warmup, turns):
         torch.optim.Adam(loss.parameters(), 3e-4),
     )
     buffer = data.TensorDictReplayBuffer(storage=data.LazyMemmapStorage(10**6), batch_size=256)
-    collector = Collector(env, actor, frames_per_batch=1, init_random_frames=warmup)
+    collector = Collector(
+        env,
+        actor,
+        frames_per_batch=1,
+        init_random_frames=warmup,
+        auto_register_policy_transforms=False,
+    )
     for step, batch in enumerate(collector, 1):
         buffer.extend(batch)
         if step > warmup:
