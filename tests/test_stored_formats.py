@@ -1,0 +1,26 @@
+"""Stored files must keep opening. Add a folder for each format version, and never rewrite one."""
+
+import shutil
+
+import pytest
+
+from tdrl import EpisodicBuffer, load_policy
+from tests.helpers import ROOT, metrics, resume
+
+V1 = ROOT / "tests" / "stored" / "v1"
+
+
+def test_a_version_1_policy_acts_as_it_did():
+    assert load_policy(V1).act([1000.5]).tolist() == pytest.approx([2.96237, -1.42071], abs=1e-4)
+
+
+def test_a_version_1_buffer_opens_whole():
+    episodes = EpisodicBuffer.open(V1).episodes()
+    assert [len(steps) for steps in episodes] == [8] * 4 + [7] * 4
+    assert episodes.returns.sum() == pytest.approx(-69.45877)
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    run_dir = resume("d4pg", shutil.copytree(V1, tmp_path / "run"), steps=80)
+    assert [row["step"] for row in metrics(run_dir)] == [60, 80]
+    assert EpisodicBuffer.open(run_dir).episodes().lengths.tolist() == [8] * 8 + [4] * 4
