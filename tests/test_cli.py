@@ -13,6 +13,7 @@ import pytest
 from tdrl import EpisodicBuffer, load_policy
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
+from tdrl.envs.mujoco_setup import import_suite
 from tdrl.training import Run
 from tests.helpers import (
     ROOT,
@@ -139,7 +140,10 @@ def test_the_video_has_real_frames(env):
 
 
 def test_without_gl_one_line_says_what_to_install(monkeypatch, capsys):
-    monkeypatch.setattr("tdrl.training.video._working_backend", lambda: None)
+    import_suite()  # so that only the renderer's process sees the backend that cannot work
+    monkeypatch.setenv("MUJOCO_GL", "glfw" if sys.platform == "linux" else "egl")
+    for display in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(display, raising=False)
     small_run("sac", "run", steps=20, max_episode_steps=24, video=True)
     assert "apt install libegl1" in capsys.readouterr().out.splitlines()[-1]
 

@@ -55,14 +55,13 @@ class ActorCriticConfig(OffPolicyConfig):
 @dataclass(frozen=True, kw_only=True)
 class MaxEntropyConfig(ActorCriticConfig):
     paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"actor_every": 1}
-    fast_entropy_per_dimension: ClassVar[float] = -0.5
 
     temperature: OptionalNumber = None
     """The entropy bonus's weight, or its first value. Unset: 0.05; for paper 1, or 0.2 if fixed."""
     tune_temperature: bool = True
     """Adjust the temperature towards --target-entropy."""
     target_entropy: OptionalNumber = None
-    """Unset: -0.5 per action dimension (-0.25 for sac); for paper, -1."""
+    """Unset, it follows from the action dimension; for paper, it is minus that."""
 
     def with_spaces(self, spaces: Spaces) -> Self:
         paper, temperature, entropy = self.preset == "paper", self.temperature, self.target_entropy
@@ -71,8 +70,11 @@ class MaxEntropyConfig(ActorCriticConfig):
         if temperature < 0 or (temperature == 0 and self.tune_temperature):
             raise TdrlError("--temperature must be above 0, or 0 with --no-tune-temperature.")
         if entropy is None:
-            entropy = spaces.action.size * (-1.0 if paper else self.fast_entropy_per_dimension)
+            entropy = -float(spaces.action.size) if paper else self.fast_entropy(spaces.action.size)
         return replace(super().with_spaces(spaces), temperature=temperature, target_entropy=entropy)
+
+    def fast_entropy(self, dimensions: int) -> float:
+        return -0.5 * dimensions
 
     def actor(self, spaces: Spaces) -> GaussianActor:
         return GaussianActor(*spaces.specs(), self.widths)

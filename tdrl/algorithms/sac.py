@@ -17,12 +17,14 @@ class SACConfig(MaxEntropyConfig):
 
     algorithm: ClassVar[str] = "sac"
     paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {"combine": "min"}
-    # With less entropy, some seeds settle early on a poor gait.
-    fast_entropy_per_dimension: ClassVar[float] = -0.25
 
     actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one."""
+
+    def fast_entropy(self, dimensions: int) -> float:
+        # With less, some seeds settle on a poor gait; with more, small systems balance poorly.
+        return min(-0.25 * dimensions, -1.0)
 
     def build(self, spaces: Spaces) -> Agent:
         actor = self.actor(spaces)

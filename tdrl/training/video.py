@@ -10,7 +10,8 @@ from tdrl.errors import TdrlError
 
 SECONDS, FRAMES_PER_SECOND = 10, 20
 _TIMEOUT = 300
-_PROBE = "import mujoco; mujoco.GLContext(16, 16).make_current()"
+# Creating a context is not enough: GLFW without a display only warns.
+_PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).close()"
 _NO_GL = (
     "there is no OpenGL library to render with. "
     "On Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri"
