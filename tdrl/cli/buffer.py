@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count(text: str) -> int:
-    from tdrl.cli.flags import as_count
+    from tdrl.cli.values import as_count
 
     if not as_count(text).isdigit() or int(as_count(text)) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")

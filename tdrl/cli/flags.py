@@ -1,39 +1,34 @@
 """From flags to a config."""
 
 import argparse
-import re
 from dataclasses import fields
-from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import tyro
 
+from tdrl.algorithms import ALGORITHMS
+from tdrl.cli.values import read_value
 from tdrl.errors import TdrlError, suggest
 from tdrl.training import RunConfig
 from tdrl.training.settings import flag
 
 Config = TypeVar("Config")
-_ALIASES = {"--start-seed": "--seed"}
-_NUMBER = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?)([km]?)", re.IGNORECASE)
+_ALIASES = {"start_seed": "seed"}
 
 
 def parse_config(
     kind: type[Config], arguments: list[str], program: str, defaults: dict[str, Any]
 ) -> Config:
     """Flags win over a resumed run's settings, or else over `defaults` and then the preset."""
-    arguments = _tidy(kind, arguments)
-    base = _base(kind, arguments, defaults) if issubclass(kind, RunConfig) else kind(**defaults)
-    config: Config = tyro.cli(kind, args=arguments, default=base, prog=program)
-    return config
-
-
-def _base(kind: type[RunConfig], arguments: list[str], defaults: dict[str, Any]) -> Any:
-    resume, preset = peek(arguments, "--resume"), peek(arguments, "--preset")
-    if resume is not None:
-        return kind.from_run(resume)
-    if peek(arguments, "--buffer") is not None:  # its data says which env it is
+    if {"-h", "--help"} & set(arguments):
+        preset = {"preset": peek(arguments, "--preset")} if peek(arguments, "--preset") else {}
+        tyro.cli(kind, args=["--help"], default=kind(**defaults | preset), prog=program)
+    given = read_flags(kind, arguments)
+    if issubclass(kind, RunConfig) and given.get("resume") is not None:
+        return kind.from_run(given["resume"], **given)
+    if given.get("buffer") is not None:  # its data says which env it is
         defaults = {name: value for name, value in defaults.items() if name != "env"}
-    return kind(**{**defaults, **({"preset": preset} if preset else {})})
+    return kind(**defaults | given)
 
 
 def peek(arguments: list[str], name: str) -> str | None:
@@ -43,33 +38,38 @@ def peek(arguments: list[str], name: str) -> str | None:
     return value
 
 
-def _tidy(kind: Any, arguments: list[str]) -> list[str]:
-    """Accept underscores in flags, and counts such as 1e6 or 100k; refuse unknown flags briefly."""
-    types = {flag(field.name): str(field.type) for field in fields(kind)}
-    switches = [f"--no-{name[2:]}" for name, hint in types.items() if "bool" in hint]
-    known = [*types, *switches, "--help"]
-    tidy, counting = [], False
+def read_flags(kind: Any, arguments: list[str]) -> dict[str, Any]:
+    """The settings that the flags give. tyro's own errors run to a screenful, so they are ours."""
+    hints, texts = setting_types(kind), dict[str, list[str]]()
+    values: list[str] | None = None
     for argument in arguments:
-        values = [argument]
         if argument.startswith("--"):
-            name, equals, value = argument.partition("=")
-            name = name.replace("_", "-")
+            name, equals, value = argument[2:].partition("=")
+            name, values = name.replace("-", "_"), [value] if equals else []
             name = _ALIASES.get(name, name)
-            if name not in known:
-                raise TdrlError(
-                    f"Unknown flag {name}.{suggest(name, known)} --help lists them all."
-                )
-            counting = bool(re.search(r"\bint\b", types.get(name, "")))
-            tidy.append(name)
-            values = [value] if equals else []
-        tidy += [as_count(value) if counting else value for value in values]
-    return tidy
+            if name.startswith("no_") and hints.get(name[3:]) is bool:
+                name, values = name[3:], ["false", *values]
+            if name not in hints:
+                raise TdrlError(f"Unknown flag {flag(name)}.{_advice(name, hints)}")
+            texts[name] = values
+        elif values is None:
+            raise TdrlError(f"{argument!r} belongs to no flag. --help lists the flags.")
+        else:
+            values.append(argument)
+    return {
+        name: read_value(flag(name), hints[name], given or (["true"] * (hints[name] is bool)))
+        for name, given in texts.items()
+    }
 
 
-def as_count(text: str) -> str:
-    match = _NUMBER.fullmatch(text)
-    if match is None:
-        return text
-    scale = {"": 1, "k": 10**3, "m": 10**6}[match[2].lower()]
-    number = Decimal(match[1].replace("_", "")) * scale
-    return str(int(number)) if number == int(number) else text
+def setting_types(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in fields(kind)}
+
+
+def _advice(name: str, hints: dict[str, Any]) -> str:
+    owners = [algorithm for algorithm, kind in ALGORITHMS.items() if name in setting_types(kind)]
+    if owners:
+        return f" It is a flag of: {', '.join(owners)}."
+    switches = [f"no_{name}" for name, hint in hints.items() if hint is bool]
+    return f"{suggest(flag(name), map(flag, [*hints, *switches]))} --help lists them all."
