@@ -77,6 +77,13 @@ class ActionSpace:
         clipped = np.minimum(np.maximum(action.astype(self.dtype), self._low), self._high)
         return clipped.reshape((*action.shape[:-1], *self.shape))
 
+    def random(self, generator: np.random.Generator) -> np.ndarray:
+        """A uniform action for `to_env`; within [-1, 1] where the box has no bound."""
+        if self.discrete:
+            return np.asarray(generator.integers(self.choices))
+        bounds = np.nan_to_num([self.low, self.high], posinf=1, neginf=-1)
+        return np.asarray(generator.uniform(*bounds))
+
     @cached_property
     def _low(self) -> np.ndarray:
         return np.array(self.low, self.dtype)
@@ -92,6 +99,8 @@ class Spaces:
 
     features: tuple[Feature, ...]
     action: ActionSpace
+    costs: int = 0
+    """How many costs each step has beside its reward."""
 
     @property
     def observation_size(self) -> int:
@@ -129,4 +138,4 @@ class Spaces:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
         features = tuple(Feature(**frozen(feature)) for feature in data["features"])
-        return cls(features, ActionSpace(**frozen(data["action"])))
+        return cls(features, ActionSpace(**frozen(data["action"])), data.get("costs", 0))

@@ -49,14 +49,21 @@ def refusal(capsys, command):
         ("train sacc", "Did you mean sac"),
         ("train sac --env cheeta-run", "Did you mean cheetah-run"),
         ("train sac --step 5", "Did you mean --steps"),
-        ("train sac --steps many", "--steps"),
+        ("train sac --steps many", "--steps takes a whole number, not 'many'"),
+        ("train sac --steps", "--steps takes one value"),
+        ("train sac Hopper-v5", "belongs to no flag"),
+        ("train sac --cost-limit 5", "a flag of: sac-lag, ppo-lag, trpo-lag"),
+        ("train ppo-lag --env Pendulum-v1", "gives no costs"),
+        ("train sac-lag --env tests.toys:SpendTwice --cost-limit 5", "one limit per cost"),
+        ("train ppo --num-envs 2 --steps-per-batch 8", "16 steps: too few for --batch-size 128"),
+        ("train a2c --num-envs 1 --steps-per-batch 1", "too few for normalising advantages"),
         ("train sac --steps 0", "--steps must be at least 1"),
         ("train sac --lr nan", "--lr must be above 0"),
         ("train sac --discount 1.5", "at most 1"),
         ("train sac --preset slow", "fast, paper"),
         ("train sac --device tpu", "'tpu' is not available"),
         ("train sac --device cuda:99", "'cuda:99' is not available"),
-        ("train sac --env CartPole-v1", "For discrete actions, use: dqn"),
+        ("train sac --env CartPole-v1", "For discrete actions, use: a2c, dqn, ppo"),
         ("train dqn --env Pendulum-v1", "td3"),
         ("train sac --capacity 1e15", "are free"),
         ("train sac --capacity 100 --steps-per-batch 100", "Raise --capacity"),
@@ -117,10 +124,14 @@ def test_every_recipe_trains(monkeypatch, name):
     settings = {"steps": 50, "max_episode_steps": 20, "learner": "eager", "run_dir": "run"}
     if "offline" in name or "reuse" in name:
         settings["buffer"] = small_run("sac", "earlier", steps=40, max_episode_steps=20)
-    if "offline" not in name:
+    expected = {"train/loss_qvalue", "eval/return", "eval/value_estimate"}
+    if name.startswith(("ppo", "a2c", "trpo")):
+        settings |= {"num_envs": 2, "steps_per_batch": 16}
+        expected = {"train/loss_objective", "train/loss_critic", "eval/return"}
+    elif "offline" not in name:
         settings |= {"warmup": 40, "updates_per_step": 0.5}
     run_recipe(monkeypatch, name, *small_flags(**settings))
-    assert {"train/loss_qvalue", "eval/return", "eval/value_estimate"} <= metrics("run")[-1].keys()
+    assert expected <= metrics("run")[-1].keys()
 
 
 def test_the_bare_torchrl_loop_learns(monkeypatch):
@@ -130,7 +141,9 @@ def test_the_bare_torchrl_loop_learns(monkeypatch):
     assert load_policy("run").act([0.5]) < -0.3 and load_policy("run").act([-0.5]) > 0.3
 
 
-@pytest.mark.parametrize("env", ["cartpole-swingup", "Hopper-v5", "Pendulum-v1"])
+@pytest.mark.parametrize(
+    "env", ["cartpole-swingup", "Hopper-v5", "Pendulum-v1", "SafetyPointGoal1-v0"]
+)
 def test_the_video_has_real_frames(env):
     if sys.platform == "linux" and not any(map(ctypes.util.find_library, ("EGL", "OSMesa"))):
         pytest.skip("no GL library")

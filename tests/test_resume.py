@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tdrl import EpisodicBuffer, TdrlError
-from tdrl.algorithms import ALGORITHMS
+from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
 from tdrl.training import Run, checkpoint
 from tests.helpers import (
     differences,
@@ -60,6 +60,11 @@ VARIANTS = {
         "refit_every": 40,
     },
     "tqc": {"learner": "eager"},
+    "ppo": {"env": "CartPole-v1", "reset_cost": 5, "max_episode_steps": 45},
+    "a2c": {"env": "tests.toys:Drift", "episodes_per_batch": 5, "batch_size": None},
+    "ppo-lag": {"env": "tests.toys:CostlyReach", "cost_limit": 1},
+    "trpo-lag": {"env": "SafetyPointCircle1-v0", "cost_limit": -1, "max_episode_steps": 25},
+    "sac-lag": {"env": "tests.toys:CostlyReach", "cost_limit": 1},
 }
 
 
@@ -69,6 +74,9 @@ def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch):
     if ALGORITHMS[algorithm].offline:
         data = small_run("sac", tmp_path / "data", **{**SHORT, "warmup": 1000})
         settings |= {"buffer": data, "warmup": 0, "updates_per_step": 1, "steps_per_batch": 25}
+    if issubclass(ALGORITHMS[algorithm], OnPolicyConfig):
+        del settings["updates_per_step"]
+        settings |= {"num_envs": 4, "steps_per_batch": 9, "epochs": 2, "record": True}
     whole = small_run(algorithm, tmp_path / "whole", **settings)
     crash_at(monkeypatch, 170)
     with pytest.raises(Crash):

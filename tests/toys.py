@@ -138,3 +138,45 @@ class Glitch(Reach):
             observation = observation * np.nan if fault == "observation" else observation
             reward = {"reward": np.nan, "huge": 1e30}.get(fault, reward)
         return observation, reward, *rest
+
+
+class Spend(gymnasium.Env):
+    """Reward = cost = action, in [0, 1], for 10 steps."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        reward, cost = action.sum(), action.copy()
+        return np.zeros(1, np.float32), reward, cost, False, self.t == 10, {}
+
+
+class SpendTwice(Spend):
+    action_space = Box(0, 1, (2,))
+
+
+class LateCost(Counter):
+    """Cost 1 on the last step only; `form` says how it is given."""
+
+    def __init__(self, form="info"):
+        super().__init__()
+        self.form = form
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        if self.form == "third":
+            return observation, reward, float(truncated), terminated, truncated, info
+        if self.form == "sixth":
+            return observation, reward, terminated, truncated, info, float(truncated)
+        return observation, reward, terminated, truncated, {"cost": 1} if truncated else {}
+
+
+class CostlyReach(Reach):
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"cost": abs(self.velocity(action))}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import DeterministicConfig, check_dropped
+from tdrl.algorithms.off_policy import Agent
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.objectives import CategoricalValues, D4PGLoss, TruncatedQuantiles

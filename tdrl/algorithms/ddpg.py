@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import DeterministicConfig
+from tdrl.algorithms.off_policy import Agent
 from tdrl.objectives import DDPGLoss
 from tdrl.spaces import Spaces
 from tdrl.training.settings import Count

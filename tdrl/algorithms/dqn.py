@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from tdrl.algorithms.base import Agent, OffPolicyConfig
+from tdrl.algorithms.off_policy import Agent, OffPolicyConfig
 from tdrl.modules import EpsilonGreedy, QNetwork
 from tdrl.objectives import DQNLoss
 from tdrl.spaces import Spaces
@@ -16,7 +16,7 @@ class DQNConfig(OffPolicyConfig):
 
     algorithm: ClassVar[str] = "dqn"
     default_env: ClassVar[str] = "CartPole-v1"
-    discrete: ClassVar[bool] = True
+    actions: ClassVar[tuple[str, ...]] = ("discrete",)
     paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {
         "steps_per_batch": 16,
         "updates_per_step": 0.25,

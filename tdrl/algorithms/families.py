@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from torch import nn
 
-from tdrl.algorithms.base import OffPolicyConfig
+from tdrl.algorithms.off_policy import OffPolicyConfig
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.transfer import room_for
 from tdrl.errors import TdrlError

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import OfflineConfig
+from tdrl.algorithms.off_policy import Agent
 from tdrl.modules import DeterministicActor, GaussianNoise
 from tdrl.modules.layers import mlp
 from tdrl.objectives import IQLLoss

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
+from tdrl.algorithms.off_policy import Agent
 from tdrl.buffers import EpisodicBuffer
 from tdrl.envs.registry import import_function, is_suite_task
 from tdrl.errors import TdrlError, log
@@ -138,6 +138,8 @@ class MBPOConfig(SampleEfficientConfig):
             return never if self.termination == "never" else None
         if self.termination != "auto":
             raise TdrlError("--termination must be auto, learned, never or module:function.")
+        if self.reset_cost is not None:
+            return never
         env = str(self.env)
         known = (
             never if is_suite_task(env) and not env.startswith("lqr") else known_termination(env)

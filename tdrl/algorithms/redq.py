@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
+from tdrl.algorithms.off_policy import Agent
 from tdrl.modules import PolicySampling
 from tdrl.objectives import REDQLoss
 from tdrl.spaces import Spaces

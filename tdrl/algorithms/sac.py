@@ -1,21 +1,19 @@
-"""Soft Actor-Critic."""
+"""Soft Actor-Critic, with and without cost limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from tdrl.algorithms.base import Agent
+from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.families import MaxEntropyConfig
+from tdrl.algorithms.off_policy import Agent
 from tdrl.modules import PolicySampling
-from tdrl.objectives import SACLoss
+from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
 from tdrl.spaces import Spaces
-from tdrl.training.settings import Count
+from tdrl.training.settings import Count, CountOrZero, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(MaxEntropyConfig):
-    """Soft Actor-Critic, for continuous actions."""
-
-    algorithm: ClassVar[str] = "sac"
+class SoftConfig(MaxEntropyConfig):
     paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {"combine": "min"}
 
     actor_every: Count = 2
@@ -26,7 +24,41 @@ class SACConfig(MaxEntropyConfig):
         # With less, some seeds settle on a poor gait; with more, small systems balance poorly.
         return min(-0.25 * dimensions, -1.0)
 
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(SoftConfig):
+    """Soft Actor-Critic, for continuous actions."""
+
+    algorithm: ClassVar[str] = "sac"
+
     def build(self, spaces: Spaces) -> Agent:
         actor = self.actor(spaces)
         loss = SACLoss(actor, self.critic(spaces), combine=self.combine, **self.entropy_options())
         return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACLagConfig(CostLimits, SoftConfig):
+    """SAC under limits on an episode's costs, for continuous actions."""
+
+    algorithm: ClassVar[str] = "sac-lag"
+    paper: ClassVar[dict[str, Any]] = SoftConfig.paper | CostLimits.paper
+    paper["updates_per_step"] = 1.0
+
+    steps: Count = 300_000
+    eval_every: CountOrZero = 50_000
+    updates_per_step: Positive = 0.25
+    cost_critics: Count = 1
+    """Members of the cost critic."""
+
+    def multiplier_scale(self) -> ReturnScale | None:
+        return ReturnScale(self.discount, len(self.cost_limit)) if self.preset == "fast" else None
+
+    def build(self, spaces: Spaces) -> Agent:
+        actor, constraint = self.actor(spaces), self.constraint()
+        critics = self.critic(spaces), self.critic(spaces, spaces.costs, self.cost_critics)
+        loss = SACLagLoss(
+            actor, *critics, constraint, combine=self.combine, **self.entropy_options()
+        )
+        agent = self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        return replace(agent, constraint=constraint)

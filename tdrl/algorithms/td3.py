@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import DeterministicConfig, SmoothedTargets
+from tdrl.algorithms.off_policy import Agent
 from tdrl.objectives import TD3Loss
 from tdrl.spaces import Spaces
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import OfflineConfig, SmoothedTargets
+from tdrl.algorithms.off_policy import Agent
 from tdrl.modules import DeterministicActor, GaussianNoise
 from tdrl.objectives import TD3BCLoss
 from tdrl.spaces import Spaces

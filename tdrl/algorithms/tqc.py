@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from tdrl.algorithms.base import Agent
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
+from tdrl.algorithms.off_policy import Agent
 from tdrl.modules import PolicySampling
 from tdrl.objectives import TQCLoss
 from tdrl.spaces import Spaces

@@ -1,5 +1,6 @@
 """Lean, batched `EnvBase`s over dm_control, Gymnasium and users' own simulators."""
 
 from tdrl.envs.batched import SimulatorEnv, make_env
+from tdrl.envs.reset_cost import ResetCost
 
-__all__ = ["SimulatorEnv", "make_env"]
+__all__ = ["ResetCost", "SimulatorEnv", "make_env"]

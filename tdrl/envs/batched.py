@@ -9,12 +9,13 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from tdrl.envs.costs import count_costs
 from tdrl.envs.episodes import EpisodeStream, derive_seed
 from tdrl.envs.registry import EnvSource, make_simulator
 from tdrl.errors import EnvError
 
 _FLAGS = ("done", "terminated", "truncated")
-_USUAL_INPUTS = {"observation", "is_init", "action", *_FLAGS}
+_USUAL_INPUTS = {"observation", "is_init", "cost", "action", "sample", "action_log_prob", *_FLAGS}
 
 
 def make_env(
@@ -24,6 +25,7 @@ def make_env(
     num_envs: int | None = None,
     action_repeat: int = 1,
     max_episode_steps: int | None = None,
+    reset_cost: float | None = None,
 ) -> "SimulatorEnv":
     """Build an `EnvBase` with flat float32 observations.
 
@@ -35,6 +37,7 @@ def make_env(
         num_envs: the batch size; unbatched if None.
         action_repeat: simulator frames per step; their rewards are summed.
         max_episode_steps: truncate episodes after this many frames, if they last that long.
+        reset_cost: on termination, take this off the reward, reset, and go on with the episode.
     """
     if not 0 <= seed < 2**32:
         raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
@@ -46,9 +49,18 @@ def make_env(
     for name, count in counts.items():
         if count is not None and count < 1:
             raise EnvError(f"{name} must be at least 1, not {count}.")
+    seeds = _seeds(seed, num_envs or 1)
+    simulators = [make_simulator(name_or_factory, own) for own in seeds]
+    if simulators[0].may_hide_costs:
+        spare = make_simulator(name_or_factory, seed)
+        costs = count_costs(spare)
+        if spare.env is not simulators[0].env:
+            spare.close()
+        for simulator in simulators:
+            simulator.declare_costs(costs)
     streams = [
-        EpisodeStream(make_simulator(name_or_factory, own), own, action_repeat, max_episode_steps)
-        for own in _seeds(seed, num_envs or 1)
+        EpisodeStream(simulator, own, action_repeat, max_episode_steps, reset_cost)
+        for simulator, own in zip(simulators, seeds, strict=True)
     ]
     return SimulatorEnv(streams, batched=num_envs is not None)
 
@@ -71,7 +83,10 @@ class SimulatorEnv(EnvBase):
         self._action_shape = (len(streams), *self.spaces.action_spec().shape)
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
-        self.observation_spec = self.spaces.observation_spec(batch).set("is_init", flag.clone())
+        observed = self.spaces.observation_spec(batch).set("is_init", flag.clone())
+        if self.spaces.costs:  # beside the reward, it would leave the env with no `reward_key`
+            observed["cost"] = Unbounded((*batch, self.spaces.costs))
+        self.observation_spec = observed
         self.action_spec = self.spaces.action_spec(batch)
         self.reward_spec = Unbounded((*batch, 1))
         self.done_spec = Composite({name: flag.clone() for name in _FLAGS}, shape=batch)
@@ -166,6 +181,8 @@ class SimulatorEnv(EnvBase):
     def _pack(self, **columns: np.ndarray) -> TensorDictBase:
         columns["observation"] = np.array([stream.observation for stream in self.streams])
         columns["is_init"] = np.array([stream.frames == 0 for stream in self.streams])
+        if self.spaces.costs:
+            columns["cost"] = np.array([stream.cost for stream in self.streams])
         shape = (*self._batch, -1)
         return self._wrap({key: torch.from_numpy(v.reshape(shape)) for key, v in columns.items()})
 

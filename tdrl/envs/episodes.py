@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tdrl.envs.simulators import Simulator
-from tdrl.errors import EnvError
+from tdrl.errors import EnvError, log
 
 # An episode is restored by repeating its actions; past this many, it is given up instead.
 MAX_REPLAYED_DECISIONS = 100_000
@@ -19,18 +19,30 @@ def derive_seed(seed: int, *branch: int) -> int:
 
 
 class EpisodeStream:
-    """Adds flat observations, action repeat and a time limit to a simulator.
+    """Adds flat observations, action repeat, a time limit and a reset cost to a simulator.
 
     Each episode has a seed of its own, so its number and its actions are its whole state.
     """
 
     def __init__(
-        self, simulator: Simulator, seed: int, action_repeat: int, max_episode_steps: int | None
+        self,
+        simulator: Simulator,
+        seed: int,
+        action_repeat: int,
+        max_episode_steps: int | None,
+        reset_cost: float | None = None,
     ) -> None:
         self.simulator = simulator
         self.observation = np.zeros(simulator.spaces.observation_size, np.float32)
         self._action_repeat = action_repeat
+        self.cost = self._no_cost = np.zeros(simulator.spaces.costs, np.float32)
         self._max_frames = max_episode_steps or math.inf
+        self._reset_cost = reset_cost
+        self._warned_of_cost = False
+        if reset_cost is not None:  # the env's own clock starts again at each reset
+            self._max_frames = min(self._max_frames, simulator.time_limit or math.inf)
+            if self._max_frames == math.inf:
+                raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
@@ -42,22 +54,28 @@ class EpisodeStream:
 
     def reset(self) -> None:
         self._episode += 1
-        self.frames, self._return, self._actions = 0, 0.0, []
+        self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self._episode) if self._episode else self._seed
         self._observe(self.simulator.reset(seed))
 
     def step(self, action: np.ndarray) -> tuple[float, bool, bool]:
-        """Return reward, terminated and truncated; the new observation is `self.observation`."""
+        """Return reward, terminated and truncated; `observation` and `cost` hold the rest."""
         if len(self._actions) < MAX_REPLAYED_DECISIONS:
             self._actions.append(action)
-        total = 0.0
+        total, self.cost = 0.0, self._no_cost
         for _ in range(self._action_repeat):
             raw, reward, terminated, truncated = self.simulator.step(
                 self.simulator.spaces.action.to_env(action)
             )
             self.frames += 1
             total += reward
+            if self.simulator.cost is not None:
+                self._charge(self.simulator.cost)
             truncated = truncated or self.frames >= self._max_frames
+            if terminated and self._reset_cost is not None:
+                raw = self.simulator.reset(derive_seed(self._seed, 0, self._episode, self.frames))
+                total, terminated = total - self._reset_cost, False
+                break
             if terminated or truncated:
                 break
         if not abs(total) < 3e38:  # finite as a float32
@@ -89,6 +107,23 @@ class EpisodeStream:
         """Start the episode after the snapshot's."""
         self._episode = snapshot["episode"]
         self.reset()
+
+    def _charge(self, given: Any) -> None:
+        if not self.cost.size:
+            if not self._warned_of_cost:
+                log.warning(
+                    "The env gave a cost, but none while it was tried out, so costs are ignored. "
+                    "Give the env an attribute `num_costs` to declare them."
+                )
+            self._warned_of_cost = True
+            return
+        try:
+            cost = np.asarray(given, np.float32).reshape(self.cost.shape)
+        except (TypeError, ValueError):
+            raise self._fault(f"its cost is {given!r}, not {self.cost.size} numbers") from None
+        if not math.isfinite(sum(cost.tolist())):
+            raise self._fault(f"its cost is {given}")
+        self.cost = self.cost + cost
 
     def _observe(self, raw: Any) -> None:
         try:

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 
 from tdrl.envs.mujoco_setup import import_suite, tolerate_missing_renderer
+from tdrl.envs.safety import SAFETY_TASKS, SafetySimulator
 from tdrl.envs.simulators import DmEnvSimulator, Simulator, adapt
 from tdrl.errors import EnvError, suggest
 
@@ -26,13 +27,14 @@ def canonical_name(name: str) -> str:
     """The registered spelling of `name`, ignoring letter case and `_` for `-`."""
     if ":" in name or name in gymnasium.registry:
         return name
-    known = [*suite_tasks(), *gymnasium.registry]
+    known = [*suite_tasks(), *gymnasium.registry, *SAFETY_TASKS]
     for candidate in known:
         if _loosely(candidate) == _loosely(name):
             return candidate
     raise EnvError(
         f"Unknown env {name!r}.{suggest(name, known)}\nName a dm_control task (cheetah-run), "
-        "a Gymnasium id (Hopper-v5) or your own factory (module:function)."
+        "a Gymnasium id (Hopper-v5), a Safety-Gymnasium task (SafetyPointGoal1-v0) or your own "
+        "factory (module:function)."
     )
 
 
@@ -46,6 +48,8 @@ def make_simulator(source: EnvSource, seed: int, render: bool = False) -> Simula
         name = canonical_name(source)
         if is_suite_task(name):
             return DmEnvSimulator(_load_suite_task(name, seed), built_with_seed=seed)
+        if name in SAFETY_TASKS:
+            return SafetySimulator(name)
         if ":" not in name:
             return adapt(_make_gymnasium(name, **render_mode))
         source = import_function(name)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import dm_env
@@ -25,6 +26,11 @@ class Simulator(ABC):
 
     spaces: Spaces
     frames_per_second: float = 30.0
+    time_limit: int | None = None
+    cost: Any = None
+    """What the last step gave as its cost or costs, if anything."""
+    may_hide_costs = False
+    """Whether only stepping it can tell if it has costs."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -36,6 +42,9 @@ class Simulator(ABC):
     @abstractmethod
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         """Return observation, reward, terminated and truncated."""
+
+    def declare_costs(self, count: int) -> None:
+        self.spaces, self.may_hide_costs = replace(self.spaces, costs=count), False
 
     def render(self) -> np.ndarray | None:
         return None
@@ -49,16 +58,24 @@ class GymnasiumSimulator(Simulator):
         super().__init__(env)
         self.spaces = gymnasium_spaces(env.observation_space, env.action_space)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
+        self.time_limit = env.spec and env.spec.max_episode_steps
+        self.may_hide_costs = not all(map(_is_gymnasiums_own, _layers(env)))
+        if env.has_wrapper_attr("num_costs"):
+            self.declare_costs(int(env.get_wrapper_attr("num_costs")))
 
     def reset(self, seed: int) -> Any:
         return self.env.reset(seed=seed)[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        result = self.env.step(action)
-        if len(result) != 5:
+        result = list(self.env.step(action))
+        if len(result) == 6:  # Safety-Gymnasium puts it third
+            self.cost = result.pop(2 if isinstance(result[5], Mapping) else 5)
+        elif len(result) == 5:
+            self.cost = result[4].get("cost") if isinstance(result[4], Mapping) else None
+        else:
             raise EnvError(
                 f"The env's step() returned {len(result)} values. Gymnasium's interface has five: "
-                "observation, reward, terminated, truncated, info."
+                "observation, reward, terminated, truncated, info. A cost may follow the reward."
             )
         return result[0], _scalar(result[1]), bool(result[2]), bool(result[3])
 
@@ -112,6 +129,10 @@ class TorchRLSimulator(Simulator):
                 "Return a single env, and batch it with --num-envs."
             )
         self.spaces = Spaces(tuple(_torchrl_features(env)), _torchrl_action(env))
+        for specs in (env.observation_spec, env.full_reward_spec):
+            if "cost" in specs:
+                self.declare_costs(specs["cost"].shape.numel())
+        self._reward_key = next(key for key in env.reward_keys if key != "cost")
 
     def reset(self, seed: int) -> Any:
         # Many EnvBases seed, and draw from, torch's global generator, which the learner also uses.
@@ -132,7 +153,8 @@ class TorchRLSimulator(Simulator):
         after = step["next"].cpu()
         terminated = bool(after["terminated"])
         truncated = bool(after.get("truncated", False) or (after["done"] and not terminated))
-        return after, float(after[self.env.reward_key]), terminated, truncated
+        self.cost = after["cost"].numpy() if self.spaces.costs else None
+        return after, float(after[self._reward_key]), terminated, truncated
 
 
 def adapt(env: object) -> Simulator:
@@ -150,6 +172,14 @@ def adapt(env: object) -> Simulator:
 
 def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Spaces:
     return Spaces(tuple(_gym_features(observation)), _gym_action(action))
+
+
+def _layers(env: Any) -> list[Any]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def _is_gymnasiums_own(layer: object) -> bool:
+    return type(layer).__module__.startswith("gymnasium.")
 
 
 def _scalar(reward: Any) -> float:
@@ -213,6 +243,7 @@ def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
     specs = {
         (key,) if isinstance(key, str) else key: spec
         for key, spec in env.observation_spec.items(True, True)
+        if key != "cost"
     }
     # With an "observation" entry, the others are bookkeeping such as a step count.
     paths = [path for path in specs if path[0] == "observation"] or list(specs)

@@ -2,6 +2,7 @@
 
 from tdrl.functional.distributions import tanh_gaussian_sample
 from tdrl.functional.likelihood import bound_log_variance, gaussian_nll
+from tdrl.functional.trust_region import conjugate_gradient
 from tdrl.functional.value_distributions import (
     categorical_projection,
     quantile_huber_loss,
@@ -11,6 +12,7 @@ from tdrl.functional.value_distributions import (
 __all__ = [
     "bound_log_variance",
     "categorical_projection",
+    "conjugate_gradient",
     "gaussian_nll",
     "quantile_huber_loss",
     "tanh_gaussian_sample",

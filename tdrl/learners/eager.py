@@ -63,13 +63,11 @@ class EagerLearner:
         terms, errors = self._run(batches if device.type == "cpu" else batches.to(device))
         if errors:
             batches.set("td_error", torch.stack(errors).cpu())
-        history: dict[str, list[float]] = defaultdict(list)
         for number, scalars in enumerate(terms, self.updates - len(terms) + 1):
             for name, value in scalars.items():
                 if name.startswith("loss") and not math.isfinite(value):
                     raise DivergedError(f"{name} became {value} in update {number}.")
-                history[name].append(value)
-        return {name: sum(values) / len(values) for name, values in history.items()}
+        return mean_metrics(terms)
 
     def state_dict(self) -> dict[str, Any]:
         for name, parameter in self.loss.named_parameters():
@@ -143,6 +141,14 @@ class EagerLearner:
             error = error.detach().reshape(*batch.shape, -1).amax(-1)
         total = torch.stack(list(losses.values())).sum()
         return total, {name: value.detach() for name, value in reported.items()}, error
+
+
+def mean_metrics(outputs: list[dict[str, float]]) -> dict[str, float]:
+    history: dict[str, list[float]] = defaultdict(list)
+    for scalars in outputs:
+        for name, value in scalars.items():
+            history[name].append(value)
+    return {name: sum(values) / len(values) for name, values in history.items()}
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -11,19 +11,31 @@ from tdrl.modules.exploration import (
 )
 from tdrl.modules.normalizer import ObservationNormalizer
 from tdrl.modules.policy import Policy, load_policy
+from tdrl.modules.stochastic import (
+    CategoricalActor,
+    DistributionActor,
+    DistributionSampling,
+    NormalActor,
+    StateValues,
+)
 
 __all__ = [
     "Actor",
+    "CategoricalActor",
     "Critic",
     "DeterministicActor",
+    "DistributionActor",
+    "DistributionSampling",
     "EpsilonGreedy",
     "Explorer",
     "GaussianActor",
     "GaussianNoise",
+    "NormalActor",
     "ObservationNormalizer",
     "OrnsteinUhlenbeckNoise",
     "Policy",
     "PolicySampling",
     "QNetwork",
+    "StateValues",
     "load_policy",
 ]

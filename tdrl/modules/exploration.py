@@ -16,12 +16,13 @@ class Explorer(TensorDictModuleBase):
 
     A strategy is a module called with the actor, the normalised observation, whether each env
     has just begun an episode, and `step`. The training loop keeps `step` and `warming_up` current.
+    If it has `extra_keys`, it returns their values after the action.
     """
 
     def __init__(self, policy: Policy, strategy: nn.Module) -> None:
         super().__init__()
         self.in_keys = ["observation", "is_init"]
-        self.out_keys = ["action"]
+        self.out_keys = ["action", *getattr(strategy, "extra_keys", ())]
         self.policy = policy
         self.strategy = strategy
         self.step = 0
@@ -41,7 +42,10 @@ class Explorer(TensorDictModuleBase):
             action = actor.random_action(observation)
         else:
             action = strategy(actor, observation, tensordict.get("is_init", None), self.step)
-        return tensordict.set("action", action if weight.is_cpu else action.to(raw.device))
+        outputs = action if isinstance(action, tuple) else (action,)
+        for key, value in zip(self.out_keys, outputs, strict=True):
+            tensordict.set(key, value if weight.is_cpu else value.to(raw.device))
+        return tensordict
 
 
 class PolicySampling(nn.Module):

@@ -41,19 +41,22 @@ class EnsembleLayerNorm(nn.Module):
         return centered * scale * self.weight + self.bias
 
 
-class _ReluNetwork(nn.Sequential):
+class _Perceptron(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         # For one observation, calling each layer as a module costs more than its arithmetic.
-        layers: list[Any] = list(self)[::2]
-        for layer in layers[:-1]:
-            x = linear(x, layer.weight, layer.bias).relu()
+        layers: list[Any] = list(self)
+        for layer, activation in zip(layers[::2], layers[1::2], strict=False):
+            x = linear(x, layer.weight, layer.bias)
+            x = x.relu() if type(activation) is nn.ReLU else x.tanh()
         return linear(x, layers[-1].weight, layers[-1].bias)
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
-    sizes = [inputs, *hidden]
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return _ReluNetwork(*layers, nn.Linear(sizes[-1], outputs))
+def mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, activation: str = "relu"
+) -> nn.Sequential:
+    sizes, kind = [inputs, *hidden], {"relu": nn.ReLU, "tanh": nn.Tanh}[activation]
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), kind())]
+    return _Perceptron(*layers, nn.Linear(sizes[-1], outputs))
 
 
 def ensemble_mlp(

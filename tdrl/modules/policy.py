@@ -14,15 +14,18 @@ from tdrl.errors import StorageError
 from tdrl.files import load_tree, save_tree
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.normalizer import ObservationNormalizer, normalize_batch
+from tdrl.modules.stochastic import CategoricalActor, NormalActor
 from tdrl.spaces import Spaces
 
-POLICY_FILE = "policy.safetensors"
+POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"
 _FORMAT, _VERSION = "tdrl policy", 1
 # The only classes that a policy file can name. The names are part of the format.
 _ACTORS: dict[str, type[Actor]] = {
     "gaussian": GaussianActor,
     "deterministic": DeterministicActor,
     "q-network": QNetwork,
+    "normal": NormalActor,
+    "categorical": CategoricalActor,
 }
 
 
@@ -86,12 +89,21 @@ class Policy(TensorDictModule):
         save_tree(_policy_file(path), content, _FORMAT, _VERSION)
 
 
-def load_policy(run_dir: str | os.PathLike[str], actor: Actor | None = None) -> Policy:
+def load_policy(
+    run_dir: str | os.PathLike[str], actor: Actor | None = None, *, best: bool = False
+) -> Policy:
     """Open the policy of a run, or a policy file, on the CPU.
 
+    It is the last one, or with `best` the one that did best in evaluation within any cost limit.
     A policy trained with an `Actor` class of your own needs an instance of it to fill.
     """
     path = _policy_file(run_dir)
+    if best and path.is_file():
+        path = path.with_name(BEST_POLICY_FILE)
+        if not path.is_file():
+            raise StorageError(
+                f"{path.parent} has no best policy: it had no evaluation, or none within its limit."
+            )
     if not path.is_file():
         raise StorageError(f"There is no policy at {path}. Give the folder of a run.")
     content = load_tree(path, _FORMAT, _VERSION)

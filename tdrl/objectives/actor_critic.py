@@ -61,8 +61,9 @@ class ActorCriticLoss(LossModule):
         tensordict.set("td_error", priority.detach().reshape(tensordict.shape))
 
         q_value = self.values.for_policy(prediction.detach()).mean()
-        policy_terms = self._policy_terms(observation, action)
-        return TensorDict(loss_qvalue=losses.mean(), q_value=q_value, **policy_terms)
+        terms = self._policy_terms(observation, action)
+        terms |= self._more_terms(batch, action, next_action, discount)
+        return TensorDict(loss_qvalue=losses.mean(), q_value=q_value, **terms)
 
     @torch.no_grad()
     def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
@@ -75,6 +76,12 @@ class ActorCriticLoss(LossModule):
 
     def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
+
+    def _more_terms(
+        self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
+    ) -> dict[str, Tensor]:
+        """Of further critics, which share the Bellman step's action and discount."""
+        return {}
 
     def _target_critics(self) -> TensorDictBase:
         return self.target_critic_params

@@ -59,11 +59,14 @@ class MaxEntropyLoss(ActorCriticLoss):
     def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
         action, log_prob = call_with(self.actor_params, self.actor, observation)
         alpha, entropy = self.log_alpha.detach().exp(), -log_prob.detach().mean()
-        loss_actor = (alpha * log_prob - self._policy_value(observation, action)).mean()
+        loss_actor = (alpha * log_prob - self._actor_objective(observation, action)).mean()
         terms = {"loss_actor": loss_actor, "alpha": alpha, "entropy": entropy}
         if self.log_alpha.requires_grad:
             terms["loss_alpha"] = self.log_alpha * (entropy - self.target_entropy)
         return terms
+
+    def _actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+        return self._policy_value(observation, action)
 
 
 class SACLoss(MaxEntropyLoss):

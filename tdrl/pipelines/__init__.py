@@ -1,5 +1,5 @@
 """The wiring of whole jobs."""
 
-from tdrl.pipelines.off_policy import train
+from tdrl.pipelines.training import train
 
 __all__ = ["train"]

@@ -55,6 +55,8 @@ class RunConfig(metaclass=Presets):
     """Frames per decision. Unset, it is 1; or 2 on dm_control with the fast preset."""
     max_episode_steps: OptionalCount = None
     """Truncate episodes after this many frames."""
+    reset_cost: Annotated[float | None, Range(0)] = None
+    """When the task terminates, take this off the reward, reset, and go on with the episode."""
     eval_every: CountOrZero = 20_000
     """Steps between evaluations; 0 leaves only the final one."""
     eval_episodes: CountOrZero = 10
@@ -90,6 +92,14 @@ class RunConfig(metaclass=Presets):
     @property
     def frames_per_decision(self) -> int:
         return self.action_repeat or 1
+
+    def env_options(self) -> dict[str, Any]:
+        """For `make_env`."""
+        return {
+            "action_repeat": self.action_repeat or 1,
+            "max_episode_steps": self.max_episode_steps,
+            "reset_cost": self.reset_cost,
+        }
 
     def with_env(self) -> Self:
         """With the settings filled in that are needed to build the env."""

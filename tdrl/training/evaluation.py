@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdrl.envs import SimulatorEnv
 from tdrl.errors import EnvError
+from tdrl.training.costs import per_cost
 
 MAX_DECISIONS = 100_000
 ValueFunction = Callable[[Tensor, Tensor], Tensor]
@@ -19,6 +20,7 @@ class _Episode:
         self.observations: list[np.ndarray] = []
         self.actions: list[np.ndarray] = []
         self.rewards: list[float] = []
+        self.cost: np.ndarray = np.zeros(())
         self.terminated = False
 
 
@@ -42,6 +44,7 @@ def evaluate(
         "return_std": float(np.std(returns)),
         "length": float(np.mean([len(episode.rewards) for episode in played])),
     }
+    results |= per_cost("cost", np.mean([episode.cost for episode in played], axis=0))
     if value is not None:
         pairs = [_estimates_and_returns(episode, policy, value, discount) for episode in played]
         estimates, discounted = np.concatenate(pairs, axis=1).mean(1).tolist()
@@ -66,6 +69,7 @@ def _play(
             episode.actions.append(actions[index, ...])
             reward, episode.terminated, truncated = stream.step(actions[index, ...])
             episode.rewards.append(reward)
+            episode.cost = episode.cost + stream.cost
             if episode.terminated or truncated:
                 episode.observations.append(stream.observation)
                 played.append(episode)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
 
 from tdrl.errors import StorageError
@@ -67,28 +68,30 @@ class MetricsLog:
 
 
 class EpisodeTracker:
-    """Adds up each env's rewards across batches of [envs, time]."""
+    """Adds up each env's rewards and costs across batches of [envs, time]."""
 
     def __init__(self) -> None:
         self._running: list[list[float]] = []
 
-    def finished_in(self, batch: TensorDictBase) -> list[tuple[float, float]]:
-        """The return and the number of decisions of each episode that ends in the batch."""
+    def finished_in(self, batch: TensorDictBase) -> list[list[float]]:
+        """The return, the number of decisions and the costs of each episode that ends here."""
         after, shape = batch.get("next"), (-1, batch.shape[-1])
-        rewards, dones = (after.get(key).reshape(shape).tolist() for key in ("reward", "done"))
-        self._running = self._running or [[0.0, 0] for _ in rewards]
+        dones = after.get("done").numpy(force=True).reshape(shape)
+        columns = [after.get("reward").numpy(force=True), np.ones(dones.shape)]
+        columns += [after.get("cost").numpy(force=True)] if "cost" in after else []
+        steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
+        sums = steps.cumsum(1)
+        counted = -np.array(self._running) if self._running else np.zeros_like(sums[:, 0])
         finished = []
-        for running, env_rewards, env_dones in zip(self._running, rewards, dones, strict=True):
-            for reward, done in zip(env_rewards, env_dones, strict=True):
-                running[:] = running[0] + reward, running[1] + 1
-                if done:
-                    finished.append((running[0], running[1]))
-                    running[:] = 0.0, 0
+        for env, end in zip(*dones.nonzero(), strict=True):
+            finished.append((sums[env, end] - counted[env]).tolist())
+            counted[env] = sums[env, end]
+        self._running = (sums[:, -1] - counted).tolist()
         return finished
 
     def forget(self, envs: list[int]) -> None:
         for env in envs if self._running else ():
-            self._running[env] = [0.0, 0]
+            self._running[env] = [0.0] * len(self._running[env])
 
     def state_dict(self) -> dict[str, Any]:
         return {"running": self._running}

@@ -45,7 +45,7 @@ def train_off_policy(
     After that, each decision earns `updates_per_step` updates.
     """
     parts: dict[str, Stateful] = {"learner": learner, "explorer": explorer, "replay": replay}
-    _check_room(run, source)
+    check_room(run, source)
     run.begin(explorer.policy, learner.loss, source, parts)
     batches, has_learned = iter(source), False
     while not run.done:
@@ -82,7 +82,7 @@ def _updates_earned(run: Run[Any], decisions: int, updates_per_step: float) -> i
     )
 
 
-def _check_room(run: Run[Any], source: object) -> None:
+def check_room(run: Run[Any], source: object) -> None:
     """A batch has to fit between two checkpoints, or resuming could not be exact."""
     size = getattr(source, "requested_frames_per_batch", 0)
     if run.buffer is not None and size > run.buffer.steps_between_commits:

@@ -5,8 +5,9 @@ from typing import Any
 
 _PANELS = {
     "Return": {"train/return": "training", "eval/return": "evaluation"},
+    "Cost": {"train/cost": "training", "eval/cost": "evaluation"},
     "Value": {"eval/value_estimate": "critic", "eval/value_monte_carlo": "Monte Carlo"},
-    "Critic loss": {"train/loss_qvalue": "critic"},
+    "Critic loss": {"train/loss_qvalue": "critic", "train/loss_critic": "critic"},
 }
 
 
@@ -28,6 +29,6 @@ def plot_curves(rows: list[dict[str, Any]], title: str, unit: str, path: Path) -
                 axes.plot(*zip(*points, strict=True), label=label, marker=marker)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-        if len(lines) > 1:
+        if len(axes.lines) > 1:
             axes.legend(frameon=False)
     figure.savefig(path)

@@ -73,5 +73,5 @@ class Progress:
 
 
 def _returns(latest: Mapping[str, float]) -> str:
-    kinds = [kind for kind in ("train", "eval") if f"{kind}/return" in latest]
-    return ", ".join(f"{kind} return {latest[f'{kind}/return']:.1f}" for kind in kinds)
+    keys = ("train/return", "train/cost", "eval/return", "eval/cost")
+    return ", ".join(f"{key.replace('/', ' ')} {latest[key]:.1f}" for key in keys if key in latest)

@@ -7,7 +7,6 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from tdrl.buffers import EpisodicBuffer, copy_episodes
 from tdrl.collectors import CollectorState
@@ -16,9 +15,11 @@ from tdrl.envs.episodes import derive_seed
 from tdrl.errors import DivergedError, EnvError, TdrlError, log
 from tdrl.modules import Policy
 from tdrl.modules.policy import POLICY_FILE
+from tdrl.objectives import Constraint
 from tdrl.training import checkpoint
 from tdrl.training.config import RunConfig
-from tdrl.training.evaluation import evaluate
+from tdrl.training.costs import CostLedger, per_cost, verdict
+from tdrl.training.evaluator import Evaluator
 from tdrl.training.folder import RunFolder
 from tdrl.training.metrics import EpisodeTracker, MetricsLog, read_metrics
 from tdrl.training.plot import plot_curves
@@ -45,6 +46,8 @@ class Run(Generic[Config]):
         self.reused_frames = 0
         """Frames of earlier data that the buffer started with."""
         self.buffer: EpisodicBuffer | None = None
+        self.constraint: Constraint | None = None
+        """Set it before the loop, and the run keeps its multipliers current and reports on it."""
         self._evaluated_at = self._saved_at = -1
         self._begun = False
         self._saved: dict[str, Any] | None = None  # the checkpoint to resume from
@@ -124,11 +127,15 @@ class Run(Generic[Config]):
         self, policy: Policy, loss: Any, source: object, parts: Mapping[str, checkpoint.Stateful]
     ) -> None:
         """Restore `parts` if resuming. They are all that a checkpoint needs from an algorithm."""
-        self._policy, self._loss = policy, loss
+        self._policy = policy
+        self._evaluator = Evaluator(
+            self._evaluation_env, self._evaluation_seed, policy, loss, self.path, self.constraint
+        )
         self._source = CollectorState(source, self.buffer) if hasattr(source, "env") else None
         self._parts: dict[str, checkpoint.Stateful] = {**parts, "episodes": self._tracker}
-        if self._source is not None:
-            self._parts["source"] = self._source
+        self._ledger = CostLedger(self.spaces.costs) if self.spaces.costs and self._source else None
+        optional = {"source": self._source, "costs": self._ledger, "constraint": self.constraint}
+        self._parts |= {name: part for name, part in optional.items() if part is not None}
         self._parts |= {"run": self, "metrics": self.metrics, "random": self._random}
         if self._saved is None:
             if self.buffer is not None:
@@ -150,18 +157,19 @@ class Run(Generic[Config]):
 
     def collect(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
         try:
-            return next(batches)
+            batch = next(batches)
         except EnvError:
             if self._source is not None:
                 self._source.failed = True
             raise
+        if not batch.is_empty():
+            self._track(batch)
+        return batch
 
     def advance(self, batch: TensorDictBase) -> None:
         """Count a batch that has been stored and learned from, and do whatever has come due."""
         config, before = self.config, self.step
         self.step += batch.numel() * config.frames_per_decision
-        for total, decisions in () if batch.is_empty() else self._tracker.finished_in(batch):
-            self.metrics.record({"train/return": total, "train/length": decisions})
 
         def due(period: int) -> bool:
             return period > 0 and self.step // period > before // period
@@ -170,7 +178,7 @@ class Run(Generic[Config]):
         if evaluating:
             self._evaluate()
         if evaluating or due(config.log_every):
-            self.metrics.write_row(self.step)
+            self._write_row()
         self._progress.show(self.step, self.metrics.latest, important=evaluating)
         crowded = self.buffer is not None and not self.buffer.can_take(batch.numel())
         if due(config.checkpoint_every) or crowded or self.done or self.signals.received:
@@ -188,10 +196,12 @@ class Run(Generic[Config]):
         self._progress.close()
         if config.eval_episodes and self._evaluated_at != self.step:  # resumed at its last step
             self._evaluate()
-            self.metrics.write_row(self.step)
+            self._write_row()
             self.save()
-        outputs = {"policy": self.path / POLICY_FILE, "curves": folder.curves}
-        outputs |= {"metrics": folder.metrics} | ({"buffer": folder.buffer} if self.buffer else {})
+        outputs = {"policy": self.path / POLICY_FILE}
+        outputs |= {"best": self._evaluator.best_file} if self._evaluator.best else {}
+        outputs |= {"curves": folder.curves, "metrics": folder.metrics}
+        outputs |= {"buffer": folder.buffer} if self.buffer else {}
         lines = {name: str(path) for name, path in outputs.items()}
         with self.signals.at_once():
             self._policy.save(self.path)
@@ -206,6 +216,11 @@ class Run(Generic[Config]):
         if self._evaluated_at == self.step:
             mean, spread = (self.metrics.latest[f"eval/{key}"] for key in ("return", "return_std"))
             summary += f" Return {mean:.1f}, with standard deviation {spread:.1f}."
+            final = {key.removeprefix("eval/"): x for key, x in self.metrics.latest.items()}
+            if self.constraint is not None:
+                summary += "\n" + verdict(self.constraint, final, self._evaluator.best)
+            elif "cost" in final:
+                summary += f" Cost {final['cost']:.1f}."
         print(summary, *(f"  {name:8}{text}" for name, text in lines.items()), sep="\n")
 
     def state_dict(self) -> dict[str, Any]:
@@ -213,11 +228,13 @@ class Run(Generic[Config]):
             "step": self.step,
             "reused_frames": self.reused_frames,
             "evaluated_at": self._evaluated_at,
+            "best": self._evaluator.best,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.reused_frames = state["step"], state["reused_frames"]
         self._evaluated_at = state["evaluated_at"]
+        self._evaluator.best = state.get("best")
 
     def _open_folder(self) -> None:
         resuming = self.config.resume is not None
@@ -237,36 +254,32 @@ class Run(Generic[Config]):
             self.config.write(folder.path)
 
     def _make_env(self, seed: int, count: int) -> SimulatorEnv:
-        env = make_env(
-            str(self.config.env),
-            seed,
-            num_envs=count,
-            action_repeat=self.config.action_repeat or 1,
-            max_episode_steps=self.config.max_episode_steps,
-        )
+        env = make_env(str(self.config.env), seed, num_envs=count, **self.config.env_options())
         self._cleanup.callback(env.close)
         return env
 
-    def _evaluate(self) -> None:
-        if not self.config.eval_episodes:
-            return
-        diagnostic: dict[str, Any] = {}
-        if hasattr(self._loss, "estimate_value"):
-            diagnostic = {"value": self._estimate_value, "discount": float(self._loss.discount)}
-        # The same episodes every time, and no trace in the streams that training draws from.
-        with self._random.forked(self._evaluation_seed):
-            self._evaluation_env.set_seed(self._evaluation_seed)
-            episodes = self.config.eval_episodes
-            results = evaluate(self._evaluation_env, self._policy, episodes, **diagnostic)
-        self.metrics.record({f"eval/{name}": value for name, value in results.items()})
-        self._evaluated_at = self.step
+    def _track(self, batch: TensorDictBase) -> None:
+        finished = self._tracker.finished_in(batch)
+        for total, decisions, *costs in finished:
+            self.metrics.record({"train/return": total, "train/length": decisions})
+            self.metrics.record(per_cost("train/cost", costs))
+        if self._ledger is not None:
+            self._ledger.add(batch)
+        if self.constraint is not None:
+            frames = batch.numel() * self.config.frames_per_decision
+            self.constraint.update(batch, [episode[2:] for episode in finished], frames)
+            self.metrics.record(per_cost("train/multiplier", self.constraint.multipliers))
 
-    def _estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        observation, action = observation.to(self.config.device), action.to(self.config.device)
-        value: Tensor = self._loss.estimate_value(
-            self._policy.module.normalizer(observation), action
-        )
-        return value
+    def _write_row(self) -> None:
+        if self._ledger is not None:
+            self.metrics.record(self._ledger.metrics(self.step))
+        self.metrics.write_row(self.step)
+
+    def _evaluate(self) -> None:
+        if self.config.eval_episodes:
+            results = self._evaluator(self.config.eval_episodes, self.step)
+            self.metrics.record({f"eval/{name}": value for name, value in results.items()})
+            self._evaluated_at = self.step
 
 
 def _check_device(name: str) -> None:

@@ -74,7 +74,9 @@ def _record(run_dir: Path, path: Path, seed: int) -> None:
     torch.set_num_threads(1)
     config, policy = read_config(run_dir), load_policy(run_dir)
     simulator = make_simulator(config["env"], seed, render=True)
-    stream = EpisodeStream(simulator, seed, config["action_repeat"], config["max_episode_steps"])
+    simulator.declare_costs(policy.spaces.costs)
+    options = (config.get(name) for name in ("max_episode_steps", "reset_cost"))
+    stream = EpisodeStream(simulator, seed, config["action_repeat"], *options)
     # Software rendering is slow, so frames are skipped.
     decisions_per_second = simulator.frames_per_second / config["action_repeat"]
     stride = max(round(decisions_per_second / FRAMES_PER_SECOND), 1)

@@ -50,7 +50,7 @@ class FlatSuiteTask(gymnasium.Env):
 
 
 def learn(kind, config, turns, **options):
-    env = gymnasium.make(config.env) if config.discrete else FlatSuiteTask(config.env)
+    env = gymnasium.make(config.env) if "-v" in config.env else FlatSuiteTask(config.env)
     options = {"tau": config.polyak, "policy_kwargs": {"net_arch": list(config.hidden)}, **options}
     model = kind(
         "MlpPolicy",

@@ -1,0 +1,82 @@
+"""The settings that turn an algorithm into its Lagrangian version."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from tdrl.errors import TdrlError
+from tdrl.objectives import Constraint, ReturnScale
+from tdrl.spaces import Spaces
+from tdrl.training.settings import Fraction, OptionalCount, Range
+
+if TYPE_CHECKING:
+    from tdrl.algorithms.base import AlgorithmConfig as _Config
+else:  # inherited fields would replace the defaults of the algorithm that this is mixed into
+    _Config = object
+
+_GAINS = {
+    ("fast", "pid"): (1.0, 0.1, 0.5),
+    ("fast", "ascent"): (0.0, 0.05, 0.0),
+    ("paper", "pid"): (0.1, 0.01, 0.01),
+    ("paper", "ascent"): (0.0, 0.035, 0.0),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostLimits(_Config):
+    """Listed first among a config's bases."""
+
+    default_env: ClassVar[str] = "SafetyPointCircle1-v0"
+    paper: ClassVar[dict[str, Any]] = {
+        "multiplier": "ascent",
+        "multiplier_period": 20_000,
+        "cost_margin": 0.0,
+    }
+
+    cost_limit: Annotated[tuple[float, ...], Range()] = (25.0,)
+    """The most that an episode may cost on average; one limit per cost."""
+    cost_margin: Fraction = 0.1
+    """Aim this share below the limit, since the cost swings around its aim."""
+    multiplier: Literal["pid", "ascent"] = "pid"
+    """How the Lagrange multipliers follow the measured cost."""
+    multiplier_gains: Annotated[tuple[float, float, float] | None, Range(0)] = None
+    """Proportional, integral and derivative. Unset, they follow from --multiplier."""
+    multiplier_period: OptionalCount = None
+    """The frames that the gains take as their unit of time. Unset: a hundredth of --steps."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.cost_limit, int | float):
+            object.__setattr__(self, "cost_limit", (self.cost_limit,))
+        super().__post_init__()
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        if not spaces.costs:
+            raise TdrlError(
+                f"{self.env} gives no costs, so {self.algorithm} has nothing to limit. Use "
+                f"{self.algorithm.removesuffix('-lag')}, or have step() give a cost as a sixth "
+                'value or as info["cost"]. If it does so rarely, give the env a `num_costs`.'
+            )
+        if len(self.cost_limit) != spaces.costs:
+            raise TdrlError(
+                f"--cost-limit takes one limit per cost: {self.env} has {spaces.costs}, and "
+                f"{len(self.cost_limit)} were given."
+            )
+        return replace(
+            super().with_spaces(spaces),
+            multiplier_gains=self.multiplier_gains or _GAINS[self.preset, self.multiplier],
+            multiplier_period=self.multiplier_period or max(self.steps // 100, 1),
+        )
+
+    def constraint(self) -> Constraint:
+        return Constraint(
+            self.cost_limit,
+            self.multiplier_gains or _GAINS[self.preset, self.multiplier],
+            self.multiplier_period or 20_000,
+            margin=self.cost_margin,
+            # The published PID gains are per unit of cost.
+            relative=(self.preset, self.multiplier) != ("paper", "pid"),
+            scale=self.multiplier_scale(),
+            device=self.device,
+        )
+
+    def multiplier_scale(self) -> ReturnScale | None:
+        return None

@@ -1,0 +1,153 @@
+"""The settings and the assembly that all off-policy algorithms share."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from torch import nn
+from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
+
+from tdrl.algorithms.base import AlgorithmConfig
+from tdrl.buffers import EpisodicBuffer, PrioritizedSampler, UniformSampler
+from tdrl.buffers.episodic import buffer_folder
+from tdrl.envs.registry import is_suite_task
+from tdrl.errors import TdrlError
+from tdrl.learners import TracedLearner
+from tdrl.modules import Actor, Explorer, Policy
+from tdrl.objectives import Constraint
+from tdrl.spaces import Spaces
+from tdrl.training import Run
+from tdrl.training.off_policy import Replay, Schedule
+from tdrl.training.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    OptionalCountOrZero,
+    Positive,
+    Range,
+)
+
+
+@dataclass(frozen=True)
+class Agent:
+    explorer: Explorer
+    learner: TracedLearner
+    constraint: Constraint | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(AlgorithmConfig):
+    paper: ClassVar[dict[str, Any]] = {
+        "num_envs": 1,
+        "steps_per_batch": 1,
+        "action_repeat": 1,
+        "warmup": 10_000,
+        "batch_size": 256,
+        "n_step": 1,
+        "lr": 3e-4,
+        "lr_schedule": "constant",
+        "polyak": 0.005,
+        "hidden": (256, 256),
+        "normalize": False,
+    }
+
+    warmup: OptionalCountOrZero = 2_000
+    """Frames of random actions before learning starts; data from --buffer counts."""
+    buffer: str | None = None
+    """An earlier run or buffer whose data this run starts with. It is left unchanged."""
+    steps_per_batch: Count = 5
+    """Decisions per env between two blocks of updates."""
+    updates_per_step: Positive = 1.0
+    """Updates per decision."""
+    batch_size: Count = 128
+    """Rows per update."""
+    n_step: Count = 1
+    """Rewards summed before bootstrapping."""
+    priority_alpha: Fraction = 0.0
+    """The exponent of prioritised replay; 0 samples uniformly."""
+    priority_beta: Fraction = 0.4
+    """The exponent of importance weights at the start; it rises to 1 over the run."""
+    polyak: Annotated[float, Range(0, 0.5, open_below=True)] = 0.01
+    """How far target networks move per update."""
+    hard_update_every: CountOrZero = 0
+    """Copy the networks to their targets after this many updates instead; 0 uses --polyak."""
+
+    def build(self, spaces: Spaces) -> Agent:
+        raise NotImplementedError
+
+    def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> Replay:
+        """What the loop stores to and samples from."""
+        return buffer
+
+    def sampling(self) -> dict[str, Any]:
+        """How the buffer is to be read."""
+        prioritized = self.priority_alpha > 0
+        sampler = (
+            PrioritizedSampler(self.priority_alpha, self.priority_beta)
+            if prioritized
+            else UniformSampler()
+        )
+        return {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
+
+    def target_updater(self, loss: LossModule, target_every: int = 1) -> SoftUpdate | HardUpdate:
+        if not self.hard_update_every:
+            return SoftUpdate(loss, tau=self.polyak)
+        interval = max(self.hard_update_every // target_every, 1)
+        return HardUpdate(loss, value_network_update_interval=interval)
+
+    def schedules(self, optimizer: torch.optim.Optimizer, buffer: EpisodicBuffer) -> list[Schedule]:
+        def anneal_beta(progress: float) -> None:
+            buffer.sampler.beta = self.priority_beta + (1 - self.priority_beta) * progress
+
+        return [*self.lr_schedules(optimizer), *([anneal_beta] if self.priority_alpha else [])]
+
+    def with_env(self) -> Self:
+        config = replace(self, buffer=self.buffer and str(buffer_folder(self.buffer)))
+        if self.buffer is not None and self.resume is None:
+            earlier = EpisodicBuffer.open(self.buffer)
+            # A file's word is not enough to import a module, so a factory has to be named again.
+            if self.env is None and (earlier.env is None or ":" in earlier.env):
+                raise TdrlError(f"Say with --env which env the data in {self.buffer} is from.")
+            config = replace(
+                config,
+                env=self.env or earlier.env,
+                action_repeat=self.action_repeat or earlier.action_repeat,
+            )
+        resolved = super(OffPolicyConfig, config).with_env()
+        if config.action_repeat is None and is_suite_task(str(resolved.env)):
+            return replace(resolved, action_repeat=2)
+        return resolved
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        width = 128 if spaces.observation_size + spaces.action.size <= 48 else 256
+        return replace(super().with_spaces(spaces), hidden=self.hidden or (width, width))
+
+    @property
+    def robot(self) -> str:
+        """A Gymnasium id without its version, for the settings that papers give per task."""
+        return str(self.env).rpartition("-v")[0]
+
+    def assemble(
+        self,
+        spaces: Spaces,
+        actor: Actor,
+        loss: LossModule,
+        exploration: nn.Module,
+        *,
+        actor_every: int = 1,
+        target_every: int = 1,
+    ) -> Agent:
+        policy = Policy(spaces, actor, self.normalize)
+        explorer = Explorer(policy, exploration).to(self.device)
+        loss.to(self.device)
+        learner = TracedLearner(
+            loss,
+            torch.optim.Adam(loss.parameters(), lr=self.lr),
+            self.target_updater(loss, target_every),
+            mode=self.learner,
+            transform=policy.normalize,
+            every={"loss_actor": actor_every, "loss_alpha": actor_every},
+            target_every=target_every,
+            max_grad_norm=self.max_grad_norm,
+        )
+        return Agent(explorer, learner)

@@ -1,0 +1,148 @@
+"""The settings and the assembly that all on-policy algorithms share."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from torchrl.objectives import LossModule
+
+from tdrl.algorithms.base import AlgorithmConfig
+from tdrl.errors import TdrlError, log
+from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
+from tdrl.modules import (
+    CategoricalActor,
+    DistributionActor,
+    DistributionSampling,
+    Explorer,
+    NormalActor,
+    Policy,
+    StateValues,
+)
+from tdrl.objectives import Advantages, Constraint, ReturnScale
+from tdrl.spaces import Spaces
+from tdrl.training.rollouts import Rollouts, WholeEpisodes
+from tdrl.training.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    NotNegative,
+    OptionalCount,
+    Positive,
+)
+
+_STEPS_BETWEEN_EPISODE_COUNTS = 16
+
+
+@dataclass(frozen=True)
+class OnPolicyAgent:
+    explorer: Explorer
+    learner: EpochLearner | TrustRegionLearner
+    rollouts: Rollouts
+    constraint: Constraint | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(AlgorithmConfig):
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+    default_env: ClassVar[str] = "Hopper-v5"
+    paper: ClassVar[dict[str, Any]] = {
+        "hidden": (64, 64),
+        "activation": "tanh",
+        "initial_std": 1.0,
+        "refresh_advantages": False,
+    }
+
+    steps: Count = 1_000_000
+    num_envs: Count = 16
+    eval_every: CountOrZero = 100_000
+    checkpoint_every: CountOrZero = 100_000
+    lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    steps_per_batch: Count = 128
+    """Decisions per env in a rollout."""
+    episodes_per_batch: OptionalCount = None
+    """Learn from this many whole episodes at a time, in place of rollouts of a fixed length."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+    batch_size: OptionalCount = 128
+    """Rows per update. Unset: the whole rollout."""
+    gae_lambda: Fraction = 0.95
+    """0 trusts the critic after one step, and 1 sums the rollout's rewards."""
+    normalize_advantages: bool = True
+    """Standardise advantages over each rollout."""
+    refresh_advantages: bool = False
+    """Estimate advantages anew before each pass."""
+    scale_rewards: bool = True
+    """Divide rewards by the running deviation of their discounted sum."""
+    entropy_weight: NotNegative = 0.0
+    """Of the entropy bonus."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """Of the hidden layers."""
+    initial_std: Positive = 0.5
+    """Of continuous actions at the start, in units of half the action range."""
+    record: bool = False
+    """Keep every step in the run's buffer, for off-policy and offline runs to reuse."""
+    warmup: CountOrZero = 0
+    """Not used: an on-policy algorithm learns from its first rollout."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rollout = self.num_envs * self.steps_per_batch
+        needed = max(self.batch_size or 1, 2 if self.normalize_advantages else 1)
+        if self.episodes_per_batch is None and rollout < needed:
+            use = "--batch-size" if needed == self.batch_size else "normalising advantages, which"
+            raise TdrlError(
+                f"A rollout of --num-envs {self.num_envs} times --steps-per-batch "
+                f"{self.steps_per_batch} has {rollout} steps: too few for {use} "
+                f"{'' if needed == self.batch_size else 'takes '}{needed}."
+            )
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        if self.warmup:
+            log.info(f"--warmup is ignored: {self.algorithm} learns from its first rollout.")
+        width = 64 if spaces.observation_size + spaces.action.size <= 100 else 256
+        return replace(super().with_spaces(spaces), hidden=self.hidden or (width, width))
+
+    @property
+    def steps_per_collection(self) -> int:
+        if self.episodes_per_batch is None:
+            return self.steps_per_batch
+        return min(self.steps_per_batch, _STEPS_BETWEEN_EPISODE_COUNTS)
+
+    def build(self, spaces: Spaces) -> OnPolicyAgent:
+        constraint, shape = self.constraint(), (self.widths, self.activation)
+        costs = 0 if constraint is None else spaces.costs
+        actor: DistributionActor
+        if spaces.action.discrete:
+            actor = CategoricalActor(*spaces.specs(), *shape)
+        else:
+            actor = NormalActor(*spaces.specs(), *shape, self.initial_std)
+        critic = StateValues(spaces.observation_spec(), *shape, costs).to(self.device)
+        policy = Policy(spaces, actor, self.normalize)
+        explorer = Explorer(policy, DistributionSampling()).to(self.device)
+        advantages = Advantages(
+            critic,
+            self.discount,
+            self.gae_lambda,
+            normalize=self.normalize_advantages,
+            constraint=constraint,
+        )
+        scale = ReturnScale(self.discount, costs) if self.scale_rewards else None
+        whole = self.episodes_per_batch and WholeEpisodes(
+            self.episodes_per_batch, max(self.batch_size or 0, 2)
+        )
+        rollouts = Rollouts(policy, scale, whole or None)
+        return OnPolicyAgent(explorer, self.make_learner(actor, advantages), rollouts, constraint)
+
+    def make_learner(
+        self, actor: DistributionActor, advantages: Advantages
+    ) -> EpochLearner | TrustRegionLearner:
+        raise NotImplementedError
+
+    def epoch_learner(self, loss: LossModule, advantages: Advantages) -> EpochLearner:
+        optimizer = torch.optim.Adam(loss.to(self.device).parameters(), lr=self.lr, eps=1e-5)
+        # A trace is of one shape, and whole episodes come in many.
+        mode = "eager" if self.episodes_per_batch and not self.batch_size else self.learner
+        learner = TracedLearner(loss, optimizer, mode=mode, max_grad_norm=self.max_grad_norm)
+        return EpochLearner(
+            learner, advantages, self.epochs, self.batch_size, self.refresh_advantages
+        )

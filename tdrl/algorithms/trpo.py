@@ -1,0 +1,64 @@
+"""Trust Region Policy Optimization, with and without cost limits."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tdrl.algorithms.constrained import CostLimits
+from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.learners import TrustRegionLearner
+from tdrl.modules import DistributionActor
+from tdrl.objectives import Advantages, TRPOLoss
+from tdrl.training.settings import Count, CountOrZero, Fraction, NotNegative, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrustRegionConfig(OnPolicyConfig):
+    paper: ClassVar[dict[str, Any]] = OnPolicyConfig.paper | {
+        "num_envs": 5,
+        "steps_per_batch": 1000,
+        "batch_size": 64,
+        "discount": 0.995,
+        "cg_steps": 15,
+    }
+
+    steps_per_batch: Count = 256
+    gae_lambda: Fraction = 0.97
+    epochs: Count = 5
+    """The critic's passes over each rollout."""
+    lr: Positive = 1e-3
+    """The critic's learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    max_kl: Positive = 0.01
+    """The mean KL divergence that no step exceeds."""
+    damping: NotNegative = 0.1
+    """Added to the diagonal of the Fisher matrix."""
+    cg_steps: Count = 10
+    """Of conjugate gradient."""
+    backtracks: CountOrZero = 10
+    """How often a step is shortened before it is given up."""
+
+    def make_learner(self, actor: DistributionActor, advantages: Advantages) -> TrustRegionLearner:
+        loss = TRPOLoss(actor, advantages.critic, entropy_weight=self.entropy_weight)
+        return TrustRegionLearner(
+            loss,
+            self.epoch_learner(loss.critic_loss, advantages),
+            max_kl=self.max_kl,
+            damping=self.damping,
+            cg_steps=self.cg_steps,
+            backtracks=self.backtracks,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRPOConfig(TrustRegionConfig):
+    """Trust Region Policy Optimization, for continuous or discrete actions."""
+
+    algorithm: ClassVar[str] = "trpo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRPOLagConfig(CostLimits, TrustRegionConfig):
+    """TRPO under limits on an episode's costs."""
+
+    algorithm: ClassVar[str] = "trpo-lag"
+    paper: ClassVar[dict[str, Any]] = TrustRegionConfig.paper | CostLimits.paper

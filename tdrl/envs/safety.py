@@ -1,0 +1,188 @@
+"""Safety-Gymnasium 1.0.0 on today's MuJoCo and Gymnasium, which its own pins rule out."""
+
+import functools
+import importlib
+import importlib.util
+import itertools
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tdrl.envs.mujoco_setup import import_suite
+from tdrl.envs.simulators import GymnasiumSimulator
+from tdrl.errors import EnvError
+
+_PACKAGE, _VERSION = "safety_gymnasium", "1.0.0"
+_INSTALL = f"pip install --no-deps safety-gymnasium=={_VERSION}"
+SAFETY_TASKS = {
+    f"Safety{robot}{task}{level}-v0": robot
+    for robot, task, level in itertools.product(
+        ("Point", "Car", "Ant", "Doggo"), ("Goal", "Button", "Push", "Circle"), (1, 2)
+    )
+}
+
+
+class SafetySimulator(GymnasiumSimulator):
+    def __init__(self, name: str) -> None:
+        builder, state = _import_builder(), np.random.get_state()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # float32 bounds on a float64 box
+            env = builder(name, {"agent_name": SAFETY_TASKS[name]})
+        np.random.set_state(state)  # it drew a seed, which every reset replaces
+        # Checking each observation against unbounded boxes is slow.
+        env.task.obs_info.obs_space_dict.contains = lambda observation: True
+        super().__init__(env)
+        self.declare_costs(1)
+        self.time_limit = env.task.num_steps
+        env.reset(seed=0)
+        task = env.task
+        self.frames_per_second = 1 / (task.model.opt.timestep * task.sim_conf.frameskip_binom_n)
+        self._renderer: Any = None
+
+    def reset(self, seed: int) -> Any:
+        self._close_renderer()  # each episode has a model of its own
+        return super().reset(seed)
+
+    def render(self) -> np.ndarray:
+        import mujoco
+
+        task, options = self.env.task, mujoco.MjvOption()
+        options.geomgroup[:] = 1
+        self._renderer = self._renderer or mujoco.Renderer(task.model, 240, 320)
+        self._renderer.update_scene(task.data, "fixedfar", options)
+        frame: np.ndarray = self._renderer.render()
+        return frame
+
+    def close(self) -> None:
+        self._close_renderer()
+
+    def _close_renderer(self) -> None:
+        if self._renderer is not None:
+            self._renderer.close()
+            self._renderer = None
+
+
+class _Color(np.ndarray):
+    """Since Python 3.11, a dataclass's default has to be hashable."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+class _ScalarViews:
+    """A model whose `sensor(i).objid` is the number that the package takes it for."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def sensor(self, key: int | str) -> Any:
+        view = self._model.sensor(key)
+        scalars = {name: getattr(view, name).item() for name in ("type", "objtype", "objid")}
+        return SimpleNamespace(id=view.id, name=view.name, dim=view.dim, **scalars)
+
+    def joint(self, key: int) -> Any:
+        return SimpleNamespace(type=self._model.joint(key).type.item())
+
+
+@functools.cache
+def _import_builder() -> Any:
+    spec = importlib.util.find_spec(_PACKAGE)
+    if spec is None:
+        raise EnvError(f"Safety-Gymnasium is not installed. Install it with:\n  {_INSTALL}")
+    if (found := metadata.version(_PACKAGE)) != _VERSION:
+        raise EnvError(f"tdrl adapts Safety-Gymnasium {_VERSION}, not {found}. Run:\n  {_INSTALL}")
+    import_suite()
+    # An empty shell of the package: its __init__ needs the pinned Gymnasium.
+    sys.modules.setdefault(_PACKAGE, importlib.util.module_from_spec(spec))
+    colors = importlib.import_module(f"{_PACKAGE}.assets.color").COLOR
+    colors.update({name: color.view(_Color) for name, color in colors.items()})
+    _accept_one_element_arrays(importlib.import_module(f"{_PACKAGE}.bases.base_agent"))
+    _lighten_resets(importlib.import_module(f"{_PACKAGE}.world"))
+    layouts = importlib.import_module(f"{_PACKAGE}.utils.random_generator").RandomGenerator
+    layouts.build_layout = _build_layout
+    builder = importlib.import_module(f"{_PACKAGE}.builder")
+    builder.BaseTask._obs_lidar_pseudo = _lidar
+    return builder.Builder
+
+
+def _accept_one_element_arrays(base_agent: Any) -> None:
+    find_sensors = base_agent.BaseAgent._init_jnt_sensors
+
+    def with_scalar_views(agent: Any) -> None:
+        model = agent.engine.model
+        agent.engine.model = _ScalarViews(model)
+        find_sensors(agent)
+        agent.engine.model = model
+
+    base_agent.BaseAgent._init_jnt_sensors = with_scalar_views
+    base_agent.float = lambda value: np.asarray(value).item()
+
+
+def _lighten_resets(world: Any) -> None:
+    """Every reset parses the asset list and compiles a skybox of 800 MB."""
+    assets = world.yaml.safe_load(Path(world.BASE_DIR, "configs", "assets.yaml").read_text())
+    sky = {"@builtin": "flat", "@rgb1": ".6 .7 .8", "@rgb2": ".6 .7 .8", "@width": 8, "@height": 8}
+    assets["textures"]["skybox"] = {"@type": "skybox", **sky}
+    world.yaml = SimpleNamespace(load=lambda *_, **__: assets, FullLoader=None)
+
+
+def _build_layout(self: Any) -> dict[str, np.ndarray]:
+    """The package's rejection sampling, draw for draw, without its NumPy calls per pair.
+
+    A crowded task takes tens of thousands of draws. No object of the 32 tasks has two regions.
+    """
+    generator, drawn = self.random_generator, 0
+    state = generator.get_state()
+
+    def points() -> Iterator[list[float]]:
+        while True:
+            yield from generator.random_sample((256, 2)).tolist()
+
+    wanted = []
+    for regions, keepout in self.placements.values():
+        (region,) = regions or [self.placements_extents]
+        left, low, right, high = self.constrain_placement(region, keepout)
+        wanted.append((complex(left, low), right - left, high - low, keepout))
+    stream, placed = points(), list[tuple[complex, float]]()
+    while len(placed) < len(wanted):
+        corner, width, height, keepout = wanted[len(placed)]
+        for u, v in itertools.islice(stream, 100):
+            point, drawn = corner + complex(width * u, height * v), drawn + 2
+            for other, clearance in placed:
+                if abs(point - other) < clearance + keepout:
+                    break
+            else:
+                placed.append((point, keepout + self.placements_margin))
+                break
+        else:
+            placed.clear()
+    generator.set_state(state)
+    generator.random_sample(drawn)
+    places = (np.array([point.real, point.imag]) for point, _ in placed)
+    layout = self.layout = dict(zip(self.placements, places, strict=True))
+    return layout
+
+
+def _lidar(task: Any, positions: Any) -> np.ndarray:
+    """The package's readings in plain floats, which is faster."""
+    bins, reach = task.lidar_conf.num_bins, task.lidar_conf.max_dist
+    offsets = np.array(positions, float, ndmin=2)
+    body = task.data.body("agent")
+    axes = body.xmat.reshape(3, 3)[:, :2]
+    readings = [0.0] * bins
+    for x, y in ((offsets[:, :2] - body.xpos[:2]) @ axes[:2] - body.xpos[2] * axes[2]).tolist():
+        strength = max(reach - math.hypot(x, y), 0) / reach
+        index, part = divmod(math.atan2(y, x) % math.tau / (math.tau / bins), 1)
+        for side, share in ((0, 1), (1, part), (-1, 1 - part)):
+            at = (int(index) + side) % bins
+            readings[at] = max(readings[at], share * strength)
+    return np.array(readings)

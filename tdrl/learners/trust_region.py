@@ -1,0 +1,106 @@
+"""TRPO's policy step."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.distributions import Distribution, kl_divergence
+
+from tdrl.errors import DivergedError
+from tdrl.functional import conjugate_gradient
+from tdrl.learners.eager import named_tensors
+from tdrl.learners.epochs import EpochLearner
+
+
+class TrustRegionLearner:
+    """A natural-gradient step of a `TRPOLoss`'s actor (Schulman et al. 2015, appendix C).
+
+    `critic_learner` estimates the advantages, and fits the critic after the step.
+
+    Args:
+        max_kl: no step moves the policy further, in mean KL divergence over the batch.
+        damping: added to the diagonal of the Fisher matrix.
+        backtracks: how often the step is shortened by `shrink` before it is given up.
+    """
+
+    def __init__(
+        self,
+        loss: Any,
+        critic_learner: EpochLearner,
+        *,
+        max_kl: float = 0.01,
+        damping: float = 0.1,
+        cg_steps: int = 15,
+        backtracks: int = 10,
+        shrink: float = 0.8,
+    ) -> None:
+        self.loss, self.critic_learner = loss, critic_learner
+        self.optimizer = critic_learner.optimizer
+        self.max_kl, self.damping, self.cg_steps = max_kl, damping, cg_steps
+        self._fractions = [shrink**tries for tries in range(backtracks + 1)]
+        self._parameters = [p for p in loss.actor.parameters() if p.requires_grad]
+
+    def learn(self, rollout: TensorDictBase) -> dict[str, float]:
+        return self.step(self.critic_learner.rows(rollout)) | self.critic_learner.learn(rollout)
+
+    def step(self, batch: TensorDictBase) -> dict[str, float]:
+        """Move the actor, or leave it exactly as it is if no step within the bound improves it."""
+        with torch.no_grad():
+            old = self.loss.distribution(batch)
+        current = self.loss.distribution(batch)
+        objective = self.loss.surrogate(current, batch)
+        if not objective.isfinite():
+            raise DivergedError(f"loss_objective became {objective.item()}.")
+        gradient = self._gradient(objective)
+        kl_gradient = self._gradient(kl_divergence(old, current).mean(), differentiable=True)
+
+        def fisher_product(vector: Tensor) -> Tensor:
+            return self._gradient(kl_gradient @ vector) + self.damping * vector
+
+        direction = conjugate_gradient(fisher_product, -gradient, self.cg_steps)
+        curvature = float(direction @ fisher_product(direction))
+        length = math.sqrt(2 * self.max_kl / curvature) if curvature > 0 else 0.0
+        fraction, kl = self._line_search(batch, old, objective.item(), length * direction)
+        metrics = {"loss_objective": objective.item(), "entropy": old.entropy().mean().item()}
+        return metrics | {"kl": kl, "step_fraction": fraction}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"actor": named_tensors(self.loss.actor), "critic": self.critic_learner.state_dict()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensor in named_tensors(self.loss.actor).items():
+            tensor.copy_(state["actor"][name])
+        self.critic_learner.load_state_dict(state["critic"])
+
+    @torch.no_grad()
+    def _line_search(
+        self, batch: TensorDictBase, old: Distribution, before: float, step: Tensor
+    ) -> tuple[float, float]:
+        """The fraction of `step` that was taken, and its KL divergence."""
+        start = torch.cat([parameter.flatten() for parameter in self._parameters])
+        for fraction in self._fractions:
+            self._assign(start + fraction * step)
+            new = self.loss.distribution(batch)
+            kl = kl_divergence(old, new).mean().item()
+            if kl <= self.max_kl and self.loss.surrogate(new, batch).item() < before:
+                return fraction, kl
+        self._assign(start)
+        return 0.0, 0.0
+
+    def _gradient(self, scalar: Tensor, differentiable: bool = False) -> Tensor:
+        parts = torch.autograd.grad(
+            scalar,
+            self._parameters,
+            retain_graph=True,
+            create_graph=differentiable,
+            materialize_grads=True,
+        )
+        return torch.cat([part.flatten() for part in parts])
+
+    def _assign(self, vector: Tensor) -> None:
+        parts = vector.split([parameter.numel() for parameter in self._parameters])
+        for parameter, part in zip(self._parameters, parts, strict=True):
+            parameter.copy_(part.view_as(parameter))

@@ -1,0 +1,146 @@
+"""The networks of on-policy algorithms: actors with a distribution, and state values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+from torchrl.data import TensorSpec
+
+from tdrl.modules.actors import Actor
+from tdrl.modules.layers import mlp
+from tdrl.modules.specs import ActionBounds, observation_size
+
+
+class DistributionActor(Actor):
+    """Observation -> a distribution over samples, which `to_action` turns into actions."""
+
+    def distribution(self, observation: Tensor) -> Distribution:
+        raise NotImplementedError
+
+    def to_action(self, sample: Tensor) -> Tensor:
+        return sample
+
+    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """A sample and its log-probability."""
+        distribution = self.distribution(observation)
+        sample = distribution.sample()
+        return sample, distribution.log_prob(sample)
+
+    def best_action(self, observation: Tensor) -> Tensor:
+        return self.to_action(self.distribution(observation).mode)
+
+
+class NormalActor(DistributionActor):
+    """A Gaussian with a learned deviation that is the same in all states.
+
+    Samples are in units of half the action range, and are clipped only on their way to the env.
+    """
+
+    def __init__(
+        self,
+        observation_spec: TensorSpec,
+        action_spec: TensorSpec,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+        initial_std: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.settings = {"hidden": list(hidden), "activation": activation}
+        self.bounds = ActionBounds(action_spec)
+        inputs = observation_size(observation_spec)
+        self.net = _orthogonal_mlp(inputs, hidden, self.bounds.size, activation, last_gain=0.01)
+        self.log_std = nn.Parameter(torch.full((self.bounds.size,), math.log(initial_std)))
+
+    def distribution(self, observation: Tensor) -> Distribution:
+        normal = Normal(self.net(observation), self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)
+
+    def to_action(self, sample: Tensor) -> Tensor:
+        return self.bounds.from_unit(sample)
+
+    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        # At every step, building a distribution would cost as much as the network.
+        mean, log_std = self.net(observation), self.log_std
+        noise = torch.randn_like(mean)
+        log_prob = log_std.addcmul(noise, noise, value=0.5).sum(-1)
+        constant = 0.5 * math.log(math.tau) * self.bounds.size
+        return mean.addcmul(log_std.exp(), noise), -constant - log_prob
+
+    def best_action(self, observation: Tensor) -> Tensor:
+        return self.to_action(self.net(observation))
+
+
+class CategoricalActor(DistributionActor):
+    """A softmax over discrete actions."""
+
+    def __init__(
+        self,
+        observation_spec: TensorSpec,
+        action_spec: TensorSpec,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+    ) -> None:
+        super().__init__()
+        self.settings = {"hidden": list(hidden), "activation": activation}
+        inputs = observation_size(observation_spec)
+        self.net = _orthogonal_mlp(inputs, hidden, int(action_spec.n), activation, last_gain=0.01)
+
+    def distribution(self, observation: Tensor) -> Distribution:
+        return Categorical(logits=self.net(observation), validate_args=False)
+
+    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self.net(observation).log_softmax(-1)
+        choice = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(-1, True)
+        return choice.squeeze(-1), log_probs.gather(-1, choice).squeeze(-1)
+
+    def best_action(self, observation: Tensor) -> Tensor:
+        logits: Tensor = self.net(observation)
+        return logits.argmax(-1)
+
+
+class StateValues(nn.Module):
+    """Observation -> [..., 1 + costs]: the value of the reward, then of each cost.
+
+    Each has a network of its own, so that a rare cost does not disturb the reward's features.
+    """
+
+    def __init__(
+        self,
+        observation_spec: TensorSpec,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+        costs: int = 0,
+    ) -> None:
+        super().__init__()
+        inputs = observation_size(observation_spec)
+        self.nets = nn.ModuleList(
+            _orthogonal_mlp(inputs, hidden, 1, activation, last_gain=1.0) for _ in range(1 + costs)
+        )
+
+    def forward(self, observation: Tensor) -> Tensor:
+        return torch.cat([net(observation) for net in self.nets], dim=-1)
+
+
+class DistributionSampling(nn.Module):
+    """An `Explorer`'s strategy that also keeps what a policy gradient needs."""
+
+    extra_keys = ("sample", "action_log_prob")
+
+    def forward(self, actor: DistributionActor, observation: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        sample, log_prob = actor.sample(observation)
+        return actor.to_action(sample), sample, log_prob
+
+
+def _orthogonal_mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, activation: str, last_gain: float
+) -> nn.Sequential:
+    """A small last gain starts a policy out the same in all states (Andrychowicz et al. 2021)."""
+    network = mlp(inputs, hidden, outputs, activation)
+    layers = [layer for layer in network if isinstance(layer, nn.Linear)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 2**0.5)
+        nn.init.zeros_(layer.bias)
+    return network

@@ -1,0 +1,50 @@
+"""From a rollout to the advantages and value targets of a policy gradient."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.objectives.value.functional import generalized_advantage_estimate
+
+from tdrl.objectives.constraint import Constraint
+from tdrl.objectives.return_scale import signals
+
+
+class Advantages:
+    """Generalised advantage estimation (Schulman et al. 2016) by TorchRL's function.
+
+    It bootstraps through a time limit from the episode's true final observation. With a
+    `constraint`, `critic` also values each cost, and the advantages are blended into one.
+    `normalize` standardises them over the whole batch.
+    """
+
+    def __init__(
+        self,
+        critic: nn.Module,
+        discount: float = 0.99,
+        gae_lambda: float = 0.95,
+        *,
+        normalize: bool = True,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.critic, self.constraint = critic, constraint
+        self.discount, self.gae_lambda, self.normalize = discount, gae_lambda, normalize
+
+    @torch.no_grad()
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Set `advantage` and `value_target` in consecutive steps, [time] or [envs, time]."""
+        after = batch["next"]
+        value, next_value = self.critic(batch["observation"]), self.critic(after["observation"])
+        advantage, target = generalized_advantage_estimate(
+            self.discount,
+            self.gae_lambda,
+            value,
+            next_value,
+            signals(batch, costs=value.shape[-1] - 1),
+            after["done"].expand_as(value),
+            after["terminated"].expand_as(value),
+        )
+        if self.constraint is not None:
+            advantage = self.constraint.blend(advantage).unsqueeze(-1)
+        if self.normalize:
+            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+        return batch.update({"advantage": advantage, "value_target": target})

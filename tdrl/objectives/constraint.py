@@ -1,0 +1,99 @@
+"""Limits on the mean cost of an episode, held by Lagrange multipliers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tdrl.objectives.return_scale import ReturnScale
+
+_WINDOW = 16  # episodes, or more if more end together
+_ARRAYS = ("multipliers", "_integral", "_trend", "_recent")
+
+
+class Constraint:
+    """One multiplier per cost, steered by PID control on measured costs (Stooke et al. 2020).
+
+    With only an integral gain, that is gradient ascent on the multiplier.
+
+    Args:
+        limits: on each cost's sum over an episode, on average.
+        gains: proportional, integral and derivative.
+        period: the frames that the integral and the derivative take as their unit of time, so
+            that the size of a batch does not matter.
+        margin: aim this share below the limits.
+        relative: measure errors in limits, and count at most one.
+        scale: if given, multipliers are in its units, in which rewards and costs are alike.
+    """
+
+    def __init__(
+        self,
+        limits: Sequence[float],
+        gains: tuple[float, float, float] = (0.0, 0.035, 0.0),
+        period: int = 20_000,
+        *,
+        margin: float = 0.0,
+        relative: bool = True,
+        scale: ReturnScale | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.limits = np.array(limits, float)
+        self.multipliers = np.zeros(len(limits))
+        self._integral, self._trend = np.zeros((2, len(limits)))
+        self._recent = np.zeros((0, len(limits)))
+        self._gains, self._period, self._relative, self._scale = gains, period, relative, scale
+        self._aim = self.limits - margin * np.abs(self.limits)
+        self.weights = torch.eye(1 + len(limits), device=device)[0].clone()
+        """Of the reward and each cost. It changes in place, so a traced update stays current."""
+
+    def blend(self, values: Tensor) -> Tensor:
+        """[..., 1 + costs] -> [...]: (reward - multipliers . costs) / (1 + sum of multipliers)."""
+        return (values * self.weights).sum(-1)
+
+    def update(self, batch: TensorDictBase, episode_costs: Sequence[Any], frames: int) -> None:
+        """Take in a batch of `frames` frames, and the costs of the episodes that ended in it."""
+        if self._scale is not None:
+            self._scale.observe(batch)
+        if len(episode_costs):
+            if not len(self._recent):
+                self._trend = np.mean(episode_costs, 0)
+            kept = max(_WINDOW, len(episode_costs))
+            self._recent = np.concatenate([self._recent, episode_costs])[-kept:]
+        if len(self._recent):
+            self._steer(self._recent.mean(0), frames / self._period)
+
+    def holds(self, costs: Sequence[float]) -> bool:
+        return bool((np.array(costs) <= self.limits).all())
+
+    def _steer(self, cost: np.ndarray, periods: float) -> None:
+        error, rise = cost - self._aim, np.maximum(cost - self._trend, 0)
+        self._trend = self._trend + (cost - self._trend) * min(periods, 1)
+        if self._relative:
+            unit = np.where(self.limits != 0, np.abs(self.limits), 1)
+            error, rise = (error / unit).clip(-1, 1), (rise / unit).clip(0, 1)
+        proportional, integral, derivative = self._gains
+        self._integral = np.maximum(self._integral + integral * error * periods, 0)
+        self.multipliers = np.maximum(proportional * error + self._integral + derivative * rise, 0)
+        weights = np.array([1, *-self.multipliers]) / (1 + self.multipliers.sum())
+        if self._scale is not None:
+            weights *= self._scale.deviation[0] / self._scale.deviation
+        self.weights.copy_(torch.from_numpy(weights))
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
+        return {
+            **arrays,
+            "weights": self.weights,
+            "scale": self._scale and self._scale.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _ARRAYS:
+            setattr(self, name, np.array(state[name]))
+        self._recent = self._recent.reshape(-1, len(self.limits))
+        self.weights.copy_(state["weights"])
+        if self._scale is not None:
+            self._scale.load_state_dict(state["scale"])

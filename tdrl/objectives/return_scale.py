@@ -1,0 +1,53 @@
+"""The running size of discounted returns."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+
+def signals(batch: TensorDictBase, costs: int) -> Tensor:
+    """[..., 1 + costs]: each step's reward, and then its costs if any are wanted."""
+    after = batch.get("next")
+    return torch.cat([after.get(key) for key in ("reward", "cost")[: 1 + bool(costs)]], dim=-1)
+
+
+class ReturnScale:
+    """The deviation of running discounted sums of the reward and each cost (Engstrom et al. 2020).
+
+    Dividing by it brings values near 1 whatever the env's units are.
+    """
+
+    def __init__(self, discount: float, costs: int = 0) -> None:
+        self._discount, self._costs = discount, costs
+        self._sums = np.zeros((0, 1 + costs))
+        self._moments = np.zeros((3, 1 + costs))  # count, sum and sum of squares
+
+    @property
+    def deviation(self) -> np.ndarray:
+        """[1 + costs]; 1 for a signal that has not varied yet."""
+        count, total, squares = self._moments
+        mean, mean_square = total / np.maximum(count, 1), squares / np.maximum(count, 1)
+        variance = mean_square - mean**2
+        deviation: np.ndarray = np.sqrt(np.where(variance > 1e-9 * mean_square, variance, 1))
+        return deviation
+
+    def observe(self, batch: TensorDictBase) -> None:
+        """Take in consecutive steps, [envs, time]."""
+        shape = (-1, batch.shape[-1], 1 + self._costs)
+        steps = signals(batch, self._costs).numpy(force=True).reshape(shape).astype(np.float64)
+        decay = self._discount * ~batch["next", "done"].numpy(force=True).reshape(*shape[:2], 1)
+        sums = self._sums if len(self._sums) == len(steps) else np.zeros_like(steps[:, 0])
+        for t in range(steps.shape[1]):
+            steps[:, t] += sums
+            sums = steps[:, t] * decay[:, t]
+        self._sums = sums
+        self._moments += [(steps**power).sum((0, 1)) for power in range(3)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self._sums.tolist(), "moments": self._moments.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums, self._moments = np.array(state["sums"]), np.array(state["moments"])

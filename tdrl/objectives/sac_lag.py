@@ -1,0 +1,64 @@
+"""SAC under cost limits."""
+
+from typing import Unpack
+
+import torch
+from tensordict import TensorDictBase, TensorDictParams
+from torch import Tensor
+
+from tdrl.modules import Critic, GaussianActor
+from tdrl.objectives.actor_critic import call_with
+from tdrl.objectives.constraint import Constraint
+from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss
+from tdrl.objectives.values import Reduction, ScalarValues
+
+
+class SACLagLoss(MaxEntropyLoss):
+    """SAC whose actor maximises the `constraint`'s blend of the reward's and the costs' values.
+
+    `cost_critic` has an output per cost, and its members are averaged. It gets no entropy bonus.
+    """
+
+    cost_critic: Critic
+    cost_critic_params: TensorDictParams
+    target_cost_critic_params: TensorDictParams
+
+    def __init__(
+        self,
+        actor: GaussianActor,
+        critic: Critic,
+        cost_critic: Critic,
+        constraint: Constraint,
+        *,
+        combine: Reduction = "min",
+        **options: Unpack[EntropyOptions],
+    ) -> None:
+        super().__init__(actor, critic, ScalarValues(combine, combine), **options)
+        self.in_keys.append(("next", "cost"))
+        self.convert_to_functional(cost_critic, "cost_critic", create_target_params=True)
+        self.constraint = constraint
+
+    def _more_terms(
+        self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
+    ) -> dict[str, Tensor]:
+        cost = batch["next", "cost"]
+        with torch.no_grad():
+            ahead = self._costs(self.target_cost_critic_params, batch["next"], next_action).mean(0)
+            # The actor seeks out the critic's lowest errors, and bootstrapping would compound
+            # them into negative values of a cost that is never negative.
+            ahead = ahead.where((cost < 0).any(0), ahead.clamp(min=0))
+        prediction = self._costs(self.cost_critic_params, batch, action)
+        losses = (prediction - (cost + discount * ahead)).square().sum((0, 2))
+        if "priority_weight" in batch:
+            losses = losses * batch["priority_weight"].reshape(-1)
+        return {"loss_cost": losses.mean(), "cost_value": prediction.detach().mean()}
+
+    def _actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+        critics = self.cost_critic_params.detach()
+        costs = call_with(critics, self.cost_critic, observation, action).mean(0)
+        reward = self._policy_value(observation, action)
+        return self.constraint.blend(torch.cat([reward[:, None], costs], dim=-1))
+
+    def _costs(self, params: TensorDictBase, state: TensorDictBase, action: Tensor) -> Tensor:
+        prediction: Tensor = call_with(params, self.cost_critic, state["observation"], action)
+        return prediction

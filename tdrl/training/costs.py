@@ -1,0 +1,62 @@
+"""What a run reports about costs: totals, multipliers, and the best policy within the limits."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from tdrl.objectives import Constraint
+
+
+def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:
+    """`name` for a single cost. For several, their sum under `name`, and `name_0`, `name_1`..."""
+    values = [float(value) for value in values]
+    each = {f"{name}_{index}": value for index, value in enumerate(values)}
+    return ({name: sum(values)} if values else {}) | (each if len(values) > 1 else {})
+
+
+def costs_in(results: Mapping[str, float], name: str, count: int) -> list[float]:
+    """The inverse of `per_cost`."""
+    return [results[name if count == 1 else f"{name}_{index}"] for index in range(count)]
+
+
+class CostLedger:
+    """The cost of all training so far."""
+
+    def __init__(self, costs: int) -> None:
+        self._total = np.zeros(costs)
+
+    def add(self, batch: TensorDictBase) -> None:
+        costs = batch.get(("next", "cost")).numpy(force=True)
+        self._total += costs.reshape(-1, len(self._total)).sum(0, np.float64)
+
+    def metrics(self, frames: int) -> dict[str, float]:
+        total = per_cost("train/cumulative_cost", self._total)
+        return total | per_cost("train/cost_rate", self._total / frames)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self._total.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._total = np.array(state["total"])
+
+
+def verdict(
+    constraint: Constraint, final: Mapping[str, float], best: Mapping[str, float] | None
+) -> str:
+    """Whether the last evaluation held the limits, and which was the best that did."""
+
+    def listed(values: Iterable[float]) -> str:
+        return ", ".join(f"{value:.4g}" for value in values)
+
+    count = len(constraint.limits)
+    costs = costs_in(final, "cost", count)
+    held = "was held" if constraint.holds(costs) else "was NOT held"
+    text = f"The cost limit of {listed(constraint.limits)} {held}: the cost is {listed(costs)}."
+    if best is None:
+        return f"{text} No evaluation held it, so there is no best policy."
+    return (
+        f"{text} The best policy that held it is from step {best['step']:,.0f}, with return "
+        f"{best['return']:.1f} at cost {listed(costs_in(best, 'cost', count))}."
+    )
