@@ -11,7 +11,6 @@ from tdrl import EpisodicBuffer, TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.buffers import MixedReplay
 from tdrl.cli import launch
-from tdrl.collectors import make_collector
 from tdrl.training import Run, train_off_policy
 
 
@@ -20,8 +19,7 @@ def main(config: SACConfig) -> None:
         raise TdrlError("Give an earlier run, or its buffer, as --buffer DIR.")
     with Run(config) as run:
         config = run.config
-        env = run.make_env()
-        agent = config.build(env.spaces)
+        agent = config.build(run.spaces)
 
         today = run.open_buffer(config.capacity, **config.sampling())
         yesterday = EpisodicBuffer.open(str(config.buffer), **config.sampling())
@@ -34,7 +32,7 @@ def main(config: SACConfig) -> None:
 
         train_off_policy(
             run,
-            make_collector(env, agent.explorer, config.steps_per_batch),
+            run.make_collector(agent.explorer, config.steps_per_batch),
             replay,
             agent.learner,
             agent.explorer,

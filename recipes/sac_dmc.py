@@ -9,7 +9,6 @@ import torch
 from tdrl import TracedLearner
 from tdrl.algorithms import SACConfig
 from tdrl.cli import launch
-from tdrl.collectors import make_collector
 from tdrl.modules import Critic, Explorer, GaussianActor, Policy, PolicySampling
 from tdrl.objectives import SACLoss
 from tdrl.training import Run, train_off_policy
@@ -18,13 +17,12 @@ from tdrl.training import Run, train_off_policy
 def main(config: SACConfig) -> None:
     with Run(config) as run:  # seeds, logs, evaluation, checkpoints, plot and video
         config = run.config
-        env = run.make_env()
-        specs = env.observation_spec, env.action_spec
+        specs = run.spaces.specs()  # of the observation and the action
 
         actor = GaussianActor(*specs, config.widths)
         widths = config.critic_hidden or config.widths
         critic = Critic(*specs, widths, members=config.critics, layer_norm=config.layer_norm)
-        policy = Policy(env.spaces, actor, config.normalize)
+        policy = Policy(run.spaces, actor, config.normalize)
         explorer = Explorer(policy, PolicySampling()).to(config.device)
 
         loss = SACLoss(actor, critic, combine=config.combine, **config.entropy_options())
@@ -40,7 +38,8 @@ def main(config: SACConfig) -> None:
         )
 
         buffer = run.open_buffer(config.capacity, config.buffer, **config.sampling())
-        collector = make_collector(env, explorer, config.steps_per_batch)  # TorchRL's Collector
+        # TorchRL's Collector, or with --workers or --broker a RabbitMQCollector
+        collector = run.make_collector(explorer, config.steps_per_batch)
         train_off_policy(
             run,
             collector,

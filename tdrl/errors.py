@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable
 
 log = logging.getLogger("tdrl")
@@ -21,6 +22,18 @@ class StorageError(TdrlError):
 
 class DivergedError(TdrlError):
     """A loss term or a weight is no longer finite."""
+
+
+class BrokerError(TdrlError):
+    """The broker, the learner or the workers cannot be reached, or do not match."""
+
+
+class MessageError(TdrlError):
+    """Data cannot be sent, or what was received is not what it should be."""
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"(://[^:/@\s]*):\S*@", r"\1@", text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

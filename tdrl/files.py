@@ -13,6 +13,12 @@ import torch
 from tdrl.errors import StorageError
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TDRL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tdrl"
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash at any moment, `path` holds either its old content or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
@@ -48,7 +54,11 @@ def check_format(path: Path, header: object, kind: str, version: int) -> None:
 
 
 def save_tree(path: Path, tree: dict[str, Any], kind: str, version: int) -> None:
-    """Store nested dicts and lists of tensors and JSON values as one safetensors file."""
+    write_atomically(path, tree_to_bytes(tree, {"format": kind, "version": version}))
+
+
+def tree_to_bytes(tree: dict[str, Any], header: dict[str, Any]) -> bytes:
+    """Nested dicts and lists of tensors and JSON values as one safetensors file."""
     tensors: dict[str, torch.Tensor] = {}
 
     def encode(node: Any, name: str) -> Any:
@@ -62,9 +72,13 @@ def save_tree(path: Path, tree: dict[str, Any], kind: str, version: int) -> None
         return node
 
     text = json.dumps(encode(tree, ""))
-    header = {"format": kind, "version": version, "crc32": _checksum(text, tensors)}
-    metadata = {"header": json.dumps(header), "tree": text}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    header = {**header, "crc32": _checksum(text, tensors)}
+    return safetensors.torch.save(tensors, {"header": json.dumps(header), "tree": text})
+
+
+def tree_from_bytes(content: bytes) -> dict[str, Any]:
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return _decode(header["__metadata__"]["tree"], safetensors.torch.load(content))
 
 
 def load_tree(path: Path, kind: str, version: int) -> dict[str, Any]:
@@ -80,6 +94,10 @@ def load_tree(path: Path, kind: str, version: int) -> dict[str, Any]:
     text = metadata.get("tree", "")
     if header.get("crc32") != _checksum(text, tensors):
         raise StorageError(f"{path} is damaged: its checksum does not match.")
+    return _decode(text, tensors)
+
+
+def _decode(text: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     tree: dict[str, Any] = json.loads(
         text, object_hook=lambda node: tensors[node["$tensor"]] if "$tensor" in node else node
     )

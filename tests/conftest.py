@@ -3,7 +3,13 @@ import os
 import numpy as np
 import pytest
 import torch
+import trustme
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
+
+from tdrl.collectors import PrivateBroker
+from tdrl.collectors.rabbitmq.broker import free_ports
+from tests.distributed import install_rabbitmq
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run in parallel, and so do their children
 torch.set_num_threads(1)
@@ -22,6 +28,28 @@ settings.load_profile("seeded")
 def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(tmp_path_factory):
+    with FileLock(tmp_path_factory.getbasetemp().parent / "rabbitmq.lock"):
+        if not install_rabbitmq():
+            pytest.skip("RabbitMQ is missing, and there is no apt or conda to install it with")
+
+
+@pytest.fixture(scope="session")
+def broker(rabbitmq, tmp_path_factory):
+    """A node with RabbitMQ 4's limit on a message. `tls` is its TLS port and its authority."""
+    folder, authority, (port,) = tmp_path_factory.mktemp("tls"), trustme.CA(), free_ports(1)
+    certificate = authority.issue_cert("127.0.0.1")
+    files = {"cacertfile": authority.cert_pem, "keyfile": certificate.private_key_pem}
+    settings = [f"listeners.ssl.1 = 127.0.0.1:{port}", f"max_message_size = {16 * 2**20}"]
+    for name, content in {**files, "certfile": certificate.cert_chain_pems[0]}.items():
+        content.write_to_path(folder / name)
+        settings.append(f"ssl_options.{name} = {folder / name}")
+    with PrivateBroker(settings="\n".join([*settings, "ssl_options.verify = verify_none"])) as node:
+        node.tls = port, folder / "cacertfile"
+        yield node
 
 
 def pytest_sessionfinish(session):

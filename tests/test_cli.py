@@ -122,6 +122,7 @@ def run_recipe(monkeypatch, name, *flags):
 )
 def test_every_recipe_trains(monkeypatch, name):
     settings = {"steps": 50, "max_episode_steps": 20, "learner": "eager", "run_dir": "run"}
+    settings["workers"] = 0
     if "offline" in name or "reuse" in name:
         settings["buffer"] = small_run("sac", "earlier", steps=40, max_episode_steps=20)
     expected = {"train/loss_qvalue", "eval/return", "eval/value_estimate"}

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 
 import gymnasium
@@ -180,3 +181,29 @@ class CostlyReach(Reach):
     def step(self, action):
         *outcome, _ = super().step(action)
         return *outcome, {"cost": abs(self.velocity(action))}
+
+
+class Tagged(Counter):
+    """A counter env with an identity of its own in any process. A step takes `seconds`."""
+
+    num_costs, seconds = 0, 0.001
+
+    def __init__(self):
+        super().__init__(identity=int.from_bytes(os.urandom(3)), length=7)
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+class Sleepy(Tagged):
+    seconds = 0.01
+
+
+class Wide(Counter):
+    """An episode of 21 MB."""
+
+    observation_space = Box(0, np.inf, (525_000,), np.float32)
+
+    def observe(self):
+        return np.arange(525_000, dtype=np.float32) + self.t

@@ -173,8 +173,10 @@ class OfflineConfig(ActorCriticConfig):
     def with_env(self) -> Self:
         if self.buffer is None:
             raise TdrlError(f"{self.algorithm} learns from earlier data: give --buffer DIR.")
-        if self.warmup or self.updates_per_step != 1:
-            raise TdrlError("--warmup and --updates-per-step do not apply to an offline run.")
+        if self.warmup or self.updates_per_step != 1 or self.distributed:
+            raise TdrlError(
+                "--warmup, --updates-per-step and workers do not apply to an offline run."
+            )
         config = super().with_env()
         if self.resume is not None:
             return config

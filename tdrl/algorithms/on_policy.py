@@ -9,6 +9,7 @@ from torchrl.objectives import LossModule
 from tdrl.algorithms.base import AlgorithmConfig
 from tdrl.errors import TdrlError, log
 from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
+from tdrl.learners.team import Team
 from tdrl.modules import (
     CategoricalActor,
     DistributionActor,
@@ -20,7 +21,7 @@ from tdrl.modules import (
 )
 from tdrl.objectives import Advantages, Constraint, ReturnScale
 from tdrl.spaces import Spaces
-from tdrl.training.rollouts import Rollouts, WholeEpisodes
+from tdrl.training.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.training.settings import (
     Count,
     CountOrZero,
@@ -61,6 +62,10 @@ class OnPolicyConfig(AlgorithmConfig):
     """Decisions per env in a rollout."""
     episodes_per_batch: OptionalCount = None
     """Learn from this many whole episodes at a time, in place of rollouts of a fixed length."""
+    batches_per_rollout: OptionalCount = None
+    """Batches of --num-envs envs that make up a rollout. Unset: one per local worker."""
+    max_policy_lag: CountOrZero = 2
+    """Leave out a worker's batch if more updates than this were made since its policy."""
     epochs: Count = 10
     """Passes over each rollout."""
     batch_size: OptionalCount = 128
@@ -86,7 +91,7 @@ class OnPolicyConfig(AlgorithmConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        rollout = self.num_envs * self.steps_per_batch
+        rollout = self.num_envs * self.steps_per_batch * self._batches
         needed = max(self.batch_size or 1, 2 if self.normalize_advantages else 1)
         if self.episodes_per_batch is None and rollout < needed:
             use = "--batch-size" if needed == self.batch_size else "normalising advantages, which"
@@ -99,8 +104,18 @@ class OnPolicyConfig(AlgorithmConfig):
     def with_spaces(self, spaces: Spaces) -> Self:
         if self.warmup:
             log.info(f"--warmup is ignored: {self.algorithm} learns from its first rollout.")
+        if Team.current.size > 1 and (self.episodes_per_batch or self.distributed):
+            raise TdrlError(
+                "Several on-policy learners must all update at the same moments, which rules out "
+                "--episodes-per-batch and workers."
+            )
         width = 64 if spaces.observation_size + spaces.action.size <= 100 else 256
-        return replace(super().with_spaces(spaces), hidden=self.hidden or (width, width))
+        config = replace(super().with_spaces(spaces), hidden=self.hidden or (width, width))
+        return replace(config, batches_per_rollout=self._batches)
+
+    @property
+    def _batches(self) -> int:
+        return self.batches_per_rollout or max(self.workers, 1)
 
     @property
     def steps_per_collection(self) -> int:
@@ -127,10 +142,10 @@ class OnPolicyConfig(AlgorithmConfig):
             constraint=constraint,
         )
         scale = ReturnScale(self.discount, costs) if self.scale_rewards else None
-        whole = self.episodes_per_batch and WholeEpisodes(
-            self.episodes_per_batch, max(self.batch_size or 0, 2)
-        )
-        rollouts = Rollouts(policy, scale, whole or None)
+        gather: JoinedBatches | WholeEpisodes = JoinedBatches(self._batches)
+        if self.episodes_per_batch:
+            gather = WholeEpisodes(self.episodes_per_batch, max(self.batch_size or 0, 2))
+        rollouts = Rollouts(policy, scale, gather, self.max_policy_lag)
         return OnPolicyAgent(explorer, self.make_learner(actor, advantages), rollouts, constraint)
 
     def make_learner(

@@ -19,6 +19,7 @@ class TrustRegionConfig(OnPolicyConfig):
         "batch_size": 64,
         "discount": 0.995,
         "cg_steps": 15,
+        "max_kl": 0.01,
     }
 
     steps_per_batch: Count = 256
@@ -54,6 +55,11 @@ class TRPOConfig(TrustRegionConfig):
     """Trust Region Policy Optimization, for continuous or discrete actions."""
 
     algorithm: ClassVar[str] = "trpo"
+
+    # With no multiplier that has to keep up, it can look further, explore more and step wider.
+    discount: Fraction = 0.995
+    initial_std: Positive = 1.0
+    max_kl: Positive = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from tdrl.buffers.manifest import MANIFEST_FILE, Field, Manifest
 from tdrl.buffers.prioritized import PrioritizedSampler
 from tdrl.buffers.ring import OverwrittenError, Ring
 from tdrl.buffers.samplers import EpisodeSampler, UniformSampler
-from tdrl.buffers.schema import Steps
+from tdrl.buffers.schema import Steps, source_of
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.writer import EpisodeWriter
 from tdrl.errors import StorageError
@@ -148,6 +148,10 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         self, tensordicts: TensorDictBase, *, source: str = "", update_priority: bool | None = None
     ) -> torch.Tensor:
         """Add consecutive steps, [time] or [envs, time]. Each collector needs its own `source`."""
+        if worker := source_of(tensordicts):
+            # A worker may vanish, and its unfinished episodes would then block eviction.
+            self._writer.journal.end_older_than(self.capacity * 3 // 4 - tensordicts.numel())
+            source += worker
         rows = self._written(self._writer.extend(self._inverted(tensordicts), source))
         if update_priority is not False and self.priority_key in tensordicts:
             self.update_tensordict_priority(

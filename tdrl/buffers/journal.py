@@ -108,6 +108,13 @@ class Journal:
             with self._all_or_nothing([stream]):
                 self._finish(stream, Ending.TRUNCATED)
 
+    def end_older_than(self, rows: int) -> None:
+        """Truncate the open episodes that began more than this many rows ago."""
+        manifest = self.ring.manifest
+        for stream, episode in list(manifest.open_episodes.items()):
+            if manifest.head - episode.first > rows:
+                self.end(stream)
+
     def end_abandoned(self) -> None:
         """Truncate what an earlier writer left open. By itself this is no reason to commit."""
         for stream in list(self.ring.manifest.open_episodes):

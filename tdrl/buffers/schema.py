@@ -14,6 +14,7 @@ from tdrl.errors import StorageError
 _FLAGS = ("done", "terminated", "truncated", "is_init")
 # Bookkeeping of collectors and samplers, which the buffer works out for itself.
 _NOT_STORED = {*_FLAGS, "collector", "episode", "index", "row", "td_error", "priority_weight"}
+_NOT_STORED |= {"sample", "action_log_prob"}  # an on-policy explorer's, of no use to a later run
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
 
 
@@ -95,6 +96,13 @@ class Steps:
                 raise StorageError(
                     f"{_name(key)} is not finite at step {step} of env {env}; nothing was stored."
                 )
+
+
+def source_of(batch: TensorDictBase) -> str:
+    """The worker whose episodes a batch continues; empty for a local collector."""
+    labels = batch.get("collector", None)
+    source = None if labels is None else labels.get("source", None)
+    return "" if source is None else f"worker {source.flatten()[0].item()}"
 
 
 def _collect(batch: TensorDictBase, prefix: Key, found: dict[Key, np.ndarray]) -> None:

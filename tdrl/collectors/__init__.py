@@ -2,5 +2,15 @@
 
 from tdrl.collectors.local import CollectorState, make_collector
 from tdrl.collectors.offline import NoCollection
+from tdrl.collectors.rabbitmq.broker import PrivateBroker
+from tdrl.collectors.rabbitmq.collector import RabbitMQCollector
+from tdrl.collectors.rabbitmq.worker import work
 
-__all__ = ["CollectorState", "NoCollection", "make_collector"]
+__all__ = [
+    "CollectorState",
+    "NoCollection",
+    "PrivateBroker",
+    "RabbitMQCollector",
+    "make_collector",
+    "work",
+]

@@ -58,7 +58,7 @@ class GymnasiumSimulator(Simulator):
         super().__init__(env)
         self.spaces = gymnasium_spaces(env.observation_space, env.action_space)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
-        self.time_limit = env.spec and env.spec.max_episode_steps
+        self.time_limit = env.spec.max_episode_steps if env.spec else None
         self.may_hide_costs = not all(map(_is_gymnasiums_own, _layers(env)))
         if env.has_wrapper_attr("num_costs"):
             self.declare_costs(int(env.get_wrapper_attr("num_costs")))

@@ -19,6 +19,7 @@ from filelock import FileLock
 from torch import Tensor, fx
 
 from tdrl.errors import log
+from tdrl.files import cache_folder
 
 Compiled = Callable[[list[Tensor]], list[Tensor]]
 
@@ -32,12 +33,6 @@ _OPTIONS = {
 
 class CompileError(Exception):
     """The message completes "not compiled, because ..."."""
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TDRL_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tdrl"
 
 
 def compile_graph(graph: fx.GraphModule, arguments: list[Tensor]) -> Compiled:

@@ -12,6 +12,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl.errors import DivergedError
+from tdrl.learners.team import Team
 
 Transform = Callable[[TensorDictBase], TensorDictBase]
 # Each update's scalar terms, and its `td_error` if the loss gives one.
@@ -26,6 +27,7 @@ class EagerLearner:
         every: terms that count only in every n-th update, such as `{"loss_actor": 2}`.
         target_every: updates between two steps of `target_updater`.
         max_grad_norm: clip the joint norm of all gradients to this.
+        team: the ranks over which gradients are averaged; by default, those of the present run.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class EagerLearner:
         every: Mapping[str, int] | None = None,
         target_every: int = 1,
         max_grad_norm: float | None = None,
+        team: Team | None = None,
     ) -> None:
+        self.team = team or Team.current
         self.loss = loss
         self.optimizer = optimizer
         self.target_updater = target_updater
@@ -106,6 +110,9 @@ class EagerLearner:
             total, scalars, error = self._evaluate(batch, self._resting(self.updates))
             self.optimizer.zero_grad()
             total.backward()
+            averaged = self.team.mean_gradients([parameter.grad for parameter in self.parameters])
+            for parameter, gradient in zip(self.parameters, averaged, strict=True):
+                parameter.grad = gradient
             if self.max_grad_norm is not None:
                 nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
             self.optimizer.step()

@@ -56,7 +56,8 @@ class TracedLearner(EagerLearner):
             return super()._run(batches)
         columns = {k: v for k, v in batches.items(True, True) if k != "td_error"}
         try:
-            program = self._program_for(columns, batches.shape[1:])
+            with self.team.rehearsal():
+                program = self._program_for(columns, batches.shape[1:])
         except UntraceableError as error:
             self._settle_for("eager", str(error))
             return super()._run(batches)
@@ -171,6 +172,7 @@ class _Program:
         found = iter(torch.autograd.grad(total, trained, allow_unused=True))
         gradients = [next(found) if parameter.requires_grad else None for parameter in parameters]
         with torch.no_grad():
+            gradients = learner.team.mean_gradients(gradients)
             if learner.max_grad_norm is not None:
                 norm = torch.stack([g.square().sum() for g in gradients if g is not None]).sum()
                 scale = (learner.max_grad_norm / (norm.sqrt() + 1e-6)).clamp(max=1)

@@ -37,6 +37,7 @@ class TrustRegionLearner:
         shrink: float = 0.8,
     ) -> None:
         self.loss, self.critic_learner = loss, critic_learner
+        self._mean = critic_learner.learner.team.mean  # over the ranks, if there are several
         self.optimizer = critic_learner.optimizer
         self.max_kl, self.damping, self.cg_steps = max_kl, damping, cg_steps
         self._fractions = [shrink**tries for tries in range(backtracks + 1)]
@@ -53,17 +54,17 @@ class TrustRegionLearner:
         objective = self.loss.surrogate(current, batch)
         if not objective.isfinite():
             raise DivergedError(f"loss_objective became {objective.item()}.")
-        gradient = self._gradient(objective)
+        gradient, before = self._mean(self._gradient(objective)), self._mean(objective).item()
         kl_gradient = self._gradient(kl_divergence(old, current).mean(), differentiable=True)
 
         def fisher_product(vector: Tensor) -> Tensor:
-            return self._gradient(kl_gradient @ vector) + self.damping * vector
+            return self._mean(self._gradient(kl_gradient @ vector)) + self.damping * vector
 
         direction = conjugate_gradient(fisher_product, -gradient, self.cg_steps)
         curvature = float(direction @ fisher_product(direction))
         length = math.sqrt(2 * self.max_kl / curvature) if curvature > 0 else 0.0
-        fraction, kl = self._line_search(batch, old, objective.item(), length * direction)
-        metrics = {"loss_objective": objective.item(), "entropy": old.entropy().mean().item()}
+        fraction, kl = self._line_search(batch, old, before, length * direction)
+        metrics = {"loss_objective": before, "entropy": old.entropy().mean().item()}
         return metrics | {"kl": kl, "step_fraction": fraction}
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,8 +85,8 @@ class TrustRegionLearner:
         for fraction in self._fractions:
             self._assign(start + fraction * step)
             new = self.loss.distribution(batch)
-            kl = kl_divergence(old, new).mean().item()
-            if kl <= self.max_kl and self.loss.surrogate(new, batch).item() < before:
+            kl = self._mean(kl_divergence(old, new).mean()).item()
+            if kl <= self.max_kl and self._mean(self.loss.surrogate(new, batch)).item() < before:
                 return fraction, kl
         self._assign(start)
         return 0.0, 0.0

@@ -12,6 +12,7 @@ from torchrl.objectives import LossModule
 
 from tdrl.functional import gaussian_nll
 from tdrl.learners import TracedLearner
+from tdrl.learners.team import Team
 from tdrl.model_based.ensemble import ProbabilisticEnsemble
 from tdrl.modules.layers import EnsembleLinear
 
@@ -76,7 +77,9 @@ class EnsembleFitter:
         self.batch_size, self.patience = batch_size, patience
         self.max_updates = max_updates
         loss = DynamicsLoss(model)
-        self.learner = TracedLearner(loss, torch.optim.Adam(loss.parameters(), lr), mode=mode)
+        optimizer = torch.optim.Adam(loss.parameters(), lr)
+        # Each rank fits a model of its own, since each stops when its own holdout says so.
+        self.learner = TracedLearner(loss, optimizer, mode=mode, team=Team())
 
     def fit(self, data: TensorDictBase, held_out: Tensor | None = None) -> dict[str, float]:
         """Fit flat transitions. `held_out` marks rows to validate on; by default every fifth."""

@@ -78,8 +78,7 @@ class OrnsteinUhlenbeckNoise(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], std: float = 0.2, theta: float = 0.15) -> None:
         super().__init__()
-        self.std = std
-        self.theta = theta
+        self.shape, self.std, self.theta = list(shape), std, theta
         self.register_buffer("noise", torch.zeros(shape))
 
     def forward(

@@ -75,18 +75,26 @@ class Policy(TensorDictModule):
         """A batch of raw transitions as the networks expect it."""
         return normalize_batch(self.module.normalizer, batch)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy to a file, or to `policy.safetensors` in a folder."""
+    def describe(self) -> dict[str, Any]:
+        """What `from_description` needs. The actor is None if its class is the user's own."""
         actor = self.module.actor
         kind = next((name for name, cls in _ACTORS.items() if type(actor) is cls), None)
-        content = {
-            "spaces": self.spaces.to_json(),
-            "normalize": self.normalizes,
-            "actor": kind,
-            "settings": actor.settings if kind else {},
-            "weights": self.module.state_dict(),
-        }
-        save_tree(_policy_file(path), content, _FORMAT, _VERSION)
+        settings = actor.settings if kind else {}
+        return {"normalize": self.normalizes, "actor": kind, "settings": settings}
+
+    @classmethod
+    def from_description(
+        cls, description: dict[str, Any], spaces: Spaces, actor: Actor | None = None
+    ) -> "Policy":
+        with torch.random.fork_rng(devices=[]):  # the caller's random stream must not move
+            if actor is None:
+                actor = _ACTORS[description["actor"]](*spaces.specs(), **description["settings"])
+            return cls(spaces, actor, description["normalize"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy to a file, or to `policy.safetensors` in a folder."""
+        content = {"spaces": self.spaces.to_json(), "weights": self.module.state_dict()}
+        save_tree(_policy_file(path), content | self.describe(), _FORMAT, _VERSION)
 
 
 def load_policy(
@@ -107,13 +115,9 @@ def load_policy(
     if not path.is_file():
         raise StorageError(f"There is no policy at {path}. Give the folder of a run.")
     content = load_tree(path, _FORMAT, _VERSION)
-    spaces = Spaces.from_json(content["spaces"])
-    if actor is None:
-        if content["actor"] not in _ACTORS:
-            raise StorageError(f"{path} holds a custom actor: pass one as load_policy(actor=...).")
-        with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random stream
-            actor = _ACTORS[content["actor"]](*spaces.specs(), **content["settings"])
-    policy = Policy(spaces, actor, content["normalize"])
+    if actor is None and content["actor"] not in _ACTORS:
+        raise StorageError(f"{path} holds a custom actor: pass one as load_policy(actor=...).")
+    policy = Policy.from_description(content, Spaces.from_json(content["spaces"]), actor)
     policy.module.load_state_dict(content["weights"])
     policy.requires_grad_(False)
     return policy

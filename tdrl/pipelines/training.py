@@ -4,28 +4,26 @@ from pathlib import Path
 from typing import Any
 
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig, OnPolicyConfig
-from tdrl.collectors import NoCollection, make_collector
+from tdrl.collectors import NoCollection
 from tdrl.training import Run, train_off_policy, train_on_policy
 
 
 def train(config: AlgorithmConfig) -> Path:
     """Train, or resume, and return the run's folder."""
-    run: Run[Any]
-    with Run(config) as run:
+    with Run[Any](config) as run:
         (_on_policy if isinstance(config, OnPolicyConfig) else _off_policy)(run)
     return run.path
 
 
 def _off_policy(run: Run[OffPolicyConfig]) -> None:
     config = run.config
-    env = None if config.offline else run.make_env()
     agent = config.build(run.spaces)
     run.constraint = agent.constraint
     buffer = run.open_buffer(config.capacity, config.buffer, **config.sampling())
-    if env is None:
+    if config.offline:
         source = NoCollection(config.steps_per_batch)
     else:
-        source = make_collector(env, agent.explorer, config.steps_per_batch)
+        source = run.make_collector(agent.explorer, config.steps_per_batch)
     train_off_policy(
         run,
         source,
@@ -41,13 +39,13 @@ def _off_policy(run: Run[OffPolicyConfig]) -> None:
 
 def _on_policy(run: Run[OnPolicyConfig]) -> None:
     config = run.config
-    env, agent = run.make_env(), config.build(run.spaces)
+    agent = config.build(run.spaces)
     run.constraint = agent.constraint
     if config.record:
         run.open_buffer(config.capacity)
     train_on_policy(
         run,
-        make_collector(env, agent.explorer, config.steps_per_collection),
+        run.make_collector(agent.explorer, config.steps_per_collection),
         agent.rollouts,
         agent.learner,
         agent.explorer,

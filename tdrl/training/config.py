@@ -5,19 +5,20 @@ import os
 import platform
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.envs.registry import canonical_name
-from tdrl.errors import StorageError, TdrlError
+from tdrl.errors import StorageError, TdrlError, without_passwords
 from tdrl.files import check_format, write_atomically
 from tdrl.spaces import Spaces
 from tdrl.training.settings import (
     Count,
     CountOrZero,
     OptionalCount,
+    Positive,
     Presets,
     Range,
     check_ranges,
@@ -30,6 +31,7 @@ _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm
 _FREE_ON_RESUME = {
     *("steps", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "video"),
     *("device", "threads", "learner", "run_dir", "resume"),
+    *("workers", "broker", "worker_timeout"),
 }
 
 
@@ -73,18 +75,23 @@ class RunConfig(metaclass=Presets):
     """Threads for torch. Unset: OMP_NUM_THREADS, or else 1."""
     learner: Literal["compiled", "traced", "eager"] = "compiled"
     """How updates run: traced skips the compiler, and eager suits a debugger."""
+    workers: CountOrZero = 0
+    """Local processes that collect, through --broker or a private RabbitMQ node."""
+    broker: str | None = field(default=None, repr=False)
+    """amqp[s]://user:password@host:port/vhost, where `tdrl worker` can join."""
+    worker_timeout: Positive = 120.0
+    """Seconds without a batch from any worker, after which the run saves and stops."""
     run_dir: str | None = None
     """A new or empty folder for the run. Unset: a new one under runs/."""
     resume: str | None = None
     """Continue the run in this folder, optionally with a larger --steps."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
+        for name, value in vars(self).items():
             if isinstance(value, os.PathLike):
-                object.__setattr__(self, field.name, os.fspath(value))
+                object.__setattr__(self, name, os.fspath(value))
             elif isinstance(value, list):
-                object.__setattr__(self, field.name, tuple(value))
+                object.__setattr__(self, name, tuple(value))
         if not isinstance(self.env, str | None):
             raise TdrlError("A run's env is a name; give your own as 'module:factory'.")
         check_ranges(self)
@@ -92,6 +99,10 @@ class RunConfig(metaclass=Presets):
     @property
     def frames_per_decision(self) -> int:
         return self.action_repeat or 1
+
+    @property
+    def distributed(self) -> bool:
+        return bool(self.workers or self.broker)
 
     def env_options(self) -> dict[str, Any]:
         """For `make_env`."""
@@ -124,13 +135,18 @@ class RunConfig(metaclass=Presets):
                 f"{run_dir} is a run of {saved['algorithm']}, not of {cls.algorithm}. To train "
                 "another algorithm on its data, use --buffer."
             )
-        known = {field.name for field in fields(cls)}
+        known = {setting.name for setting in fields(cls)}
         settings = {name: value for name, value in saved.items() if name in known}
         return cls(**{**settings, "run_dir": None, **changes, "resume": os.fspath(run_dir)})
 
     def check_resumes(self, run_dir: Path) -> None:
         saved = self.from_run(run_dir)
-        for name in sorted({field.name for field in fields(self)} - _FREE_ON_RESUME):
+        if saved.distributed != self.distributed:
+            raise TdrlError(
+                f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "
+                "resuming cannot change that. To go on from its data, use --buffer."
+            )
+        for name in sorted(vars(self).keys() - _FREE_ON_RESUME):
             if getattr(self, name) != getattr(saved, name):
                 raise TdrlError(
                     f"{run_dir} was started with {flag(name)} {getattr(saved, name)}, and resuming "
@@ -144,9 +160,10 @@ class RunConfig(metaclass=Presets):
             "version": _VERSION,
             "algorithm": self.algorithm,
             **asdict(self),
+            "broker": self.broker and without_passwords(self.broker),
             "packages": versions,
             "git_commit": _git_commit(),
-            "command": sys.orig_argv,
+            "command": [without_passwords(word) for word in sys.orig_argv],
         }
         write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
 

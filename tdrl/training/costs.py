@@ -1,10 +1,6 @@
-"""What a run reports about costs: totals, multipliers, and the best policy within the limits."""
+"""What a run reports about costs: their names, and whether the limits were held."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
-
-import numpy as np
-from tensordict import TensorDictBase
 
 from tdrl.objectives import Constraint
 
@@ -19,27 +15,6 @@ def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:
 def costs_in(results: Mapping[str, float], name: str, count: int) -> list[float]:
     """The inverse of `per_cost`."""
     return [results[name if count == 1 else f"{name}_{index}"] for index in range(count)]
-
-
-class CostLedger:
-    """The cost of all training so far."""
-
-    def __init__(self, costs: int) -> None:
-        self._total = np.zeros(costs)
-
-    def add(self, batch: TensorDictBase) -> None:
-        costs = batch.get(("next", "cost")).numpy(force=True)
-        self._total += costs.reshape(-1, len(self._total)).sum(0, np.float64)
-
-    def metrics(self, frames: int) -> dict[str, float]:
-        total = per_cost("train/cumulative_cost", self._total)
-        return total | per_cost("train/cost_rate", self._total / frames)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"total": self._total.tolist()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._total = np.array(state["total"])
 
 
 def verdict(

@@ -40,6 +40,7 @@ class RunFolder:
                 f"Cannot use {error.filename} for a run: {error.strerror}."
             ) from error
         self.buffer = self.path / "buffer"
+        self.broker = self.path / "broker"
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
@@ -66,7 +67,7 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Take back what a new run wrote before it failed to start."""
-        for made in (self.buffer, self.checkpoint.parent):
+        for made in (self.buffer, self.broker, self.checkpoint.parent):
             shutil.rmtree(made, ignore_errors=True)
         for name in (CONFIG_FILE, _STARTING_FILE):
             (self.path / name).unlink(missing_ok=True)

@@ -8,9 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tensordict import TensorDictBase
-
 from tdrl.errors import StorageError
 
 
@@ -34,8 +31,9 @@ class MetricsLog:
             entry[0] += value
             entry[1] += 1
 
-    def write_row(self, step: int) -> None:
-        if not self._sums:
+    def write_row(self, step: int, discard: bool = False) -> None:
+        if discard or not self._sums:
+            self._sums = {}
             return
         means = {name: total / count for name, (total, count) in sorted(self._sums.items())}
         self._sums = {}
@@ -65,39 +63,6 @@ class MetricsLog:
         self._size = min(state["size"], self.path.stat().st_size if self.path.exists() else 0)
         with self.path.open("ab") as file:
             file.truncate(self._size)
-
-
-class EpisodeTracker:
-    """Adds up each env's rewards and costs across batches of [envs, time]."""
-
-    def __init__(self) -> None:
-        self._running: list[list[float]] = []
-
-    def finished_in(self, batch: TensorDictBase) -> list[list[float]]:
-        """The return, the number of decisions and the costs of each episode that ends here."""
-        after, shape = batch.get("next"), (-1, batch.shape[-1])
-        dones = after.get("done").numpy(force=True).reshape(shape)
-        columns = [after.get("reward").numpy(force=True), np.ones(dones.shape)]
-        columns += [after.get("cost").numpy(force=True)] if "cost" in after else []
-        steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
-        sums = steps.cumsum(1)
-        counted = -np.array(self._running) if self._running else np.zeros_like(sums[:, 0])
-        finished = []
-        for env, end in zip(*dones.nonzero(), strict=True):
-            finished.append((sums[env, end] - counted[env]).tolist())
-            counted[env] = sums[env, end]
-        self._running = (sums[:, -1] - counted).tolist()
-        return finished
-
-    def forget(self, envs: list[int]) -> None:
-        for env in envs if self._running else ():
-            self._running[env] = [0.0] * len(self._running[env])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"running": self._running}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._running = state["running"]
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -53,6 +53,7 @@ def train_off_policy(
         explorer.warming_up = run.step + run.reused_frames < warmup
         for schedule in schedules:
             schedule(run.step / run.config.steps)
+        run.share_policy()
         # The first update compiles. With a checkpoint before it, a signal need not wait for that.
         compiling = not (explorer.warming_up or has_learned)
         if compiling:
@@ -62,7 +63,8 @@ def train_off_policy(
             batch = run.collect(batches)
             if not batch.is_empty():
                 replay.extend(batch)
-                explorer.policy.observe(batch)
+            for each in run.latest_batches:
+                explorer.policy.observe(each)
             updates = _updates_earned(run, batch.numel(), updates_per_step)
             if updates and not explorer.warming_up:
                 sample = replay.sample((updates, batch_size))
@@ -76,7 +78,7 @@ def train_off_policy(
 
 def _updates_earned(run: Run[Any], decisions: int, updates_per_step: float) -> int:
     """Worked out from the step, so that fractions carry over without being state."""
-    before = run.step // run.config.frames_per_decision
+    before = run.step // run.frames_per_row
     return int((before + decisions) * updates_per_step + 1e-6) - int(
         before * updates_per_step + 1e-6
     )

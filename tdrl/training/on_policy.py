@@ -34,6 +34,7 @@ def train_on_policy(
         parts["replay"] = run.buffer
     check_room(run, source)
     run.begin(explorer.policy, learner.loss, source, parts)
+    run.share_policy()
     batches, first = iter(source), True
     while not run.done:
         for schedule in schedules:
@@ -41,11 +42,13 @@ def train_on_policy(
         # The first update compiles, just after a checkpoint: a signal need not wait for that.
         with run.signals.at_once() if first else nullcontext():
             batch, first = run.collect(batches), False
-            if run.buffer is not None:  # as an off-policy run would have stored it
-                run.buffer.extend(batch.exclude("sample", "action_log_prob"))
-            rollout = rollouts(batch)
+            if run.buffer is not None:
+                run.buffer.extend(batch)
+            rollout = rollouts(batch, run.latest_batches)
             if rollout is not None:
                 metrics = learner.learn(rollout)
                 run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
+                run.metrics.record({"workers/stale": rollouts.stale} if rollouts.stale else {})
+                run.share_policy()
         run.advance(batch)
     run.finish()

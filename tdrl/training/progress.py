@@ -18,11 +18,11 @@ class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(record.getMessage(), file=sys.stderr)
 
-    def install(self) -> None:
+    def install(self, level: int) -> None:
         self._level = log.level
         if not log.hasHandlers():
             log.addHandler(self)
-            log.setLevel(logging.INFO)
+            log.setLevel(level)
             log.propagate = False  # dm_control's logging gives the root logger a handler later
 
     def uninstall(self) -> None:
@@ -33,12 +33,12 @@ class Notices(logging.Handler):
 
 
 class Progress:
-    def __init__(self, step: int, total: int) -> None:
-        self._total = total
+    def __init__(self, step: int, total: int, silent: bool = False) -> None:
+        self._total, self._silent = total, silent
         self._last = step, time.monotonic()
         self._speed = 0.0
         self._bar = None
-        if sys.stdout.isatty():
+        if sys.stdout.isatty() and not silent:
             self._bar = tqdm(
                 total=total,
                 initial=step,
@@ -56,7 +56,7 @@ class Progress:
             return
         now = time.monotonic()
         steps, seconds = step - self._last[0], now - self._last[1]
-        if steps and (important or seconds > _SECONDS_BETWEEN_LINES):
+        if steps and not self._silent and (important or seconds > _SECONDS_BETWEEN_LINES):
             if (
                 seconds > _SECONDS_BETWEEN_LINES / 2 or not self._speed
             ):  # too brief to tell otherwise

@@ -1,14 +1,15 @@
 """From collected batches to the rollouts that an on-policy learner takes."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 
+from tdrl.buffers.schema import source_of
 from tdrl.modules import Policy
 from tdrl.objectives.return_scale import ReturnScale
 
-_KEYS = ("observation", "sample", "action_log_prob")
+_KEYS = ("observation", "is_init", "sample", "action_log_prob")
 _NEXT_KEYS = ("observation", "reward", "cost", "done", "terminated")
 
 
@@ -30,18 +31,23 @@ class WholeEpisodes:
             if steps["is_init"][0]:  # an env that was restarted left its episode unfinished
                 pieces.clear()
             for end in (steps["next", "done"].flatten().nonzero().flatten() + 1).tolist():
-                self._finished.append(torch.cat([*pieces, steps[start:end]]))
+                episode = TensorDict.cat([*pieces, steps[start:end]])
+                self._finished += [episode] if episode["is_init"][0] else []
                 pieces.clear()
                 start = end
             pieces += [steps[start:]] if start < len(steps) else []
         if len(self._finished) < self._wanted or sum(map(len, self._finished)) < self._min_steps:
             return None
-        rollout, self._finished = torch.cat(self._finished), []
+        rollout, self._finished = TensorDict.cat(self._finished), []
         return rollout
+
+    def forget(self, source: str) -> None:
+        """Give up the source's episodes in progress, some of whose steps will not come."""
+        self._unfinished = {s: p for s, p in self._unfinished.items() if s.split("/")[0] != source}
 
     def state_dict(self) -> dict[str, Any]:
         unfinished = {
-            stream: [torch.cat(pieces).to_dict()] if pieces else []
+            stream: [TensorDict.cat(pieces).to_dict()] if pieces else []
             for stream, pieces in self._unfinished.items()
         }
         return {"unfinished": unfinished, "finished": [e.to_dict() for e in self._finished]}
@@ -54,31 +60,65 @@ class WholeEpisodes:
         self._finished = restored(state["finished"])
 
 
+class JoinedBatches:
+    """Holds batches back until there are `count`, and puts their envs side by side."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._held: list[TensorDictBase] = []
+
+    def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
+        self._held.append(batch.clone())
+        if len(self._held) < self._count:
+            return None
+        rollout, self._held = TensorDict.cat(self._held), []
+        return rollout
+
+    def forget(self, source: str) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"held": [batch.to_dict() for batch in self._held]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._held = [TensorDict(batch, batch["is_init"].shape[:-1]) for batch in state["held"]]
+
+
 class Rollouts:
     """Keeps the running statistics, and hands out rollouts normalised and scaled by them.
 
-    Without `whole_episodes`, each batch is a rollout.
+    Without `gather`, each batch is a rollout. A worker's batch is left out, and counted in
+    `stale`, if more than `max_lag` updates have been made since its policy.
     """
 
     def __init__(
         self,
         policy: Policy,
         scale: ReturnScale | None = None,
-        whole_episodes: WholeEpisodes | None = None,
+        gather: WholeEpisodes | JoinedBatches | None = None,
+        max_lag: int = 2,
     ) -> None:
-        self._policy, self._scale, self._whole_episodes = policy, scale, whole_episodes
+        self._policy, self._scale, self._max_lag = policy, scale, max_lag
+        self._gather = gather or JoinedBatches(1)
+        self.stale = 0
 
-    def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
-        keys = (*_KEYS, "is_init", *(("next", key) for key in _NEXT_KEYS))
-        rollout = batch.select(*keys, strict=False)
-        if self._scale is not None:
-            self._scale.observe(rollout)
-        if self._whole_episodes is not None:
-            rollout = self._whole_episodes(rollout, source)
-            if rollout is None:
-                return None
-        # This shifts the policy a little, which the log-probabilities from collection account for.
-        self._policy.observe(rollout)
+    def __call__(
+        self, batch: TensorDictBase, of_all_ranks: Sequence[TensorDictBase] = ()
+    ) -> TensorDictBase | None:
+        for each in of_all_ranks or [batch]:
+            # This shifts the policy a little, which the recorded log-probabilities account for.
+            self._policy.observe(each)
+            if self._scale is not None:
+                self._scale.observe(each)
+        source = source_of(batch)
+        if source and batch["collector", "policy_lag"].max() > self._max_lag:
+            self.stale += 1
+            self._gather.forget(source)
+            return None
+        keys = (*_KEYS, *(("next", key) for key in _NEXT_KEYS))
+        rollout = self._gather(batch.select(*keys, strict=False), source)
+        if rollout is None:
+            return None
         rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
         if self._scale is not None:
             after = rollout["next"]
@@ -89,12 +129,11 @@ class Rollouts:
         return rollout
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        scale = self._scale and self._scale.state_dict()
+        return {"scale": scale, "gather": self._gather.state_dict(), "stale": self.stale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
-
-    def _parts(self) -> dict[str, Any]:
-        parts = {"scale": self._scale, "whole_episodes": self._whole_episodes}
-        return {name: part for name, part in parts.items() if part is not None}
+        self._gather.load_state_dict(state["gather"])
+        self.stale = state["stale"]
+        if self._scale is not None:
+            self._scale.load_state_dict(state["scale"])

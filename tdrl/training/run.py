@@ -1,5 +1,6 @@
 """Everything around a training loop: its folder, logs, evaluations, checkpoints and outputs."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,24 +8,28 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import BaseCollector
 
 from tdrl.buffers import EpisodicBuffer, copy_episodes
-from tdrl.collectors import CollectorState
+from tdrl.collectors import CollectorState, RabbitMQCollector, make_collector
 from tdrl.envs import SimulatorEnv, make_env
 from tdrl.envs.episodes import derive_seed
-from tdrl.errors import DivergedError, EnvError, TdrlError, log
+from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
+from tdrl.learners.team import Team
 from tdrl.modules import Policy
 from tdrl.modules.policy import POLICY_FILE
 from tdrl.objectives import Constraint
-from tdrl.training import checkpoint
+from tdrl.training import checkpoint, ranks
 from tdrl.training.config import RunConfig
-from tdrl.training.costs import CostLedger, per_cost, verdict
 from tdrl.training.evaluator import Evaluator
 from tdrl.training.folder import RunFolder
-from tdrl.training.metrics import EpisodeTracker, MetricsLog, read_metrics
+from tdrl.training.metrics import MetricsLog, read_metrics
 from tdrl.training.plot import plot_curves
 from tdrl.training.progress import Notices, Progress
 from tdrl.training.signals import StopSignals
+from tdrl.training.summary import summary
+from tdrl.training.tracking import EpisodeTracker
 from tdrl.training.video import record_video
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -48,37 +53,45 @@ class Run(Generic[Config]):
         self.buffer: EpisodicBuffer | None = None
         self.constraint: Constraint | None = None
         """Set it before the loop, and the run keeps its multipliers current and reports on it."""
+        self.latest_batches: list[TensorDictBase] = []
+        """What `collect` last gave each rank, for statistics that all ranks must share."""
         self._evaluated_at = self._saved_at = -1
         self._begun = False
         self._saved: dict[str, Any] | None = None  # the checkpoint to resume from
         self._random = checkpoint.GlobalRandomState()
-        self._tracker = EpisodeTracker()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._cleanup = stack
-            notices = Notices()
-            notices.install()
-            self._cleanup.callback(notices.uninstall)
             self.config = self.config.with_env()
             _check_device(self.config.device)
-            self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            self.team = stack.enter_context(Team.joined(self.config.device))
+            notices = Notices()
+            notices.install(logging.WARNING if self.team.rank else logging.INFO)
+            stack.callback(notices.uninstall)
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.config.threads or 1)
             self._evaluation_seed = derive_seed(self.config.seed, _EVALUATION_STREAM)
             count = min(max(self.config.eval_episodes, 1), _MAX_EVALUATION_ENVS)
             self._evaluation_env = self._make_env(self._evaluation_seed, count)
             self.spaces = self._evaluation_env.spaces
             self.config = self.config.with_spaces(self.spaces)
-            self._open_folder()
+            if self.team.rank == 0:
+                self._open_folder()
+            self.config = ranks.follow(
+                self.config, self.team, None if self.team.rank else self.path
+            )
+            if self.team.rank:
+                self._open_folder()
             self._random.seed(derive_seed(self.config.seed, _GLOBAL_STREAM))
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
-            if not self._begun or not isinstance(error, EnvError | DivergedError):
+            if not self._begun or not isinstance(error, EnvError | BrokerError | DivergedError):
                 return
-            if isinstance(error, EnvError):  # the learner and the buffer are still sound
+            if not isinstance(error, DivergedError):  # the learner and the buffer are still sound
                 try:
                     self.save()
                 except DivergedError as cause:  # weights that are not finite upset the env
@@ -97,9 +110,37 @@ class Run(Generic[Config]):
     def done(self) -> bool:
         return self.step >= self.config.steps
 
+    @property
+    def frames_per_row(self) -> int:
+        """How far each step of a batch advances the run; every rank has such a batch."""
+        return self.config.frames_per_decision * self.team.size
+
     def make_env(self) -> SimulatorEnv:
         """The training env, closed with the run."""
         return self._make_env(self.config.seed, self.config.num_envs)
+
+    def make_collector(self, policy: nn.Module, steps_per_batch: int) -> BaseCollector:
+        """TorchRL's `Collector`, or a `RabbitMQCollector` if the run has workers or a broker."""
+        config = self.config
+        if not config.distributed:
+            return make_collector(self.make_env(), policy, steps_per_batch)
+        collector = RabbitMQCollector(
+            str(config.env),
+            policy,
+            broker=config.broker,
+            workers=config.workers,
+            num_envs=config.num_envs,
+            steps_per_batch=steps_per_batch,
+            seed=config.seed,
+            env_options=config.env_options(),
+            label=f"rank{self.team.rank}" if self.team.rank else self.path.absolute().name,
+            folder=self._folder.broker,
+            commit=self.save,
+            waiting=self._stop_if_asked,
+            timeout=config.worker_timeout,
+        )
+        self._cleanup.callback(collector.suspend)
+        return collector
 
     def open_buffer(
         self, capacity: int, start_from: str | Path | None = None, **sampling: Any
@@ -131,45 +172,56 @@ class Run(Generic[Config]):
         self._evaluator = Evaluator(
             self._evaluation_env, self._evaluation_seed, policy, loss, self.path, self.constraint
         )
-        self._source = CollectorState(source, self.buffer) if hasattr(source, "env") else None
+        self._local = CollectorState(source, self.buffer) if hasattr(source, "env") else None
+        self._workers = source if isinstance(source, RabbitMQCollector) else None
+        self._collects = self._local is not None or self._workers is not None
+        costs = self.spaces.costs * self._collects
+        self._tracker = EpisodeTracker(self.metrics, costs, self.constraint)
+        optional = {"source": self._local, "workers": self._workers, "constraint": self.constraint}
         self._parts: dict[str, checkpoint.Stateful] = {**parts, "episodes": self._tracker}
-        self._ledger = CostLedger(self.spaces.costs) if self.spaces.costs and self._source else None
-        optional = {"source": self._source, "costs": self._ledger, "constraint": self.constraint}
         self._parts |= {name: part for name, part in optional.items() if part is not None}
         self._parts |= {"run": self, "metrics": self.metrics, "random": self._random}
         if self._saved is None:
             if self.buffer is not None:
                 for episode in self.buffer.episodes() if policy.normalizes else ():
                     policy.observe(episode)
+            ranks.align(self.team, self._parts)
             self.save()
         else:
             checkpoint.restore(self._parts, self._saved)
-            self._tracker.forget(self._source.restarted if self._source else [])
+            ranks.align(self.team, self._parts)
+            self._tracker.forget(self._local.restarted if self._local else [], self.team.rank)
             self.config.write(self.path)
             self._saved_at, self._saved = self.step, None
             log.info(f"Resuming {self.path} from step {self.step:,}.")
         self._folder.mark_started()
         self._begun = True
-        self.signals = StopSignals(self.path)
+        self.signals = StopSignals(self._folder.path.parents[1] if self.team.rank else self.path)
         self._cleanup.callback(self.signals.restore)
-        self._progress = Progress(self.step, self.config.steps)
+        self._progress = Progress(self.step, self.config.steps, silent=self.team.rank > 0)
         self._cleanup.callback(self._progress.close)
+
+    def share_policy(self) -> None:
+        """Let workers have the policy as it is now. A local collector has it anyway."""
+        if self._workers is not None:
+            self._workers.update_policy_weights_()
 
     def collect(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
         try:
             batch = next(batches)
         except EnvError:
-            if self._source is not None:
-                self._source.failed = True
+            if self._local is not None:
+                self._local.failed = True
             raise
-        if not batch.is_empty():
-            self._track(batch)
+        self.latest_batches = [] if batch.is_empty() else ranks.batches_of_all(self.team, batch)
+        for rank, each in enumerate(self.latest_batches):
+            self._tracker.add(each, each.numel() * self.config.frames_per_decision, rank)
         return batch
 
     def advance(self, batch: TensorDictBase) -> None:
         """Count a batch that has been stored and learned from, and do whatever has come due."""
         config, before = self.config, self.step
-        self.step += batch.numel() * config.frames_per_decision
+        self.step += batch.numel() * self.frames_per_row
 
         def due(period: int) -> bool:
             return period > 0 and self.step // period > before // period
@@ -181,9 +233,12 @@ class Run(Generic[Config]):
             self._write_row()
         self._progress.show(self.step, self.metrics.latest, important=evaluating)
         crowded = self.buffer is not None and not self.buffer.can_take(batch.numel())
-        if due(config.checkpoint_every) or crowded or self.done or self.signals.received:
+        if due(config.checkpoint_every) or crowded or self.done:
             self.save()
-        self.signals.raise_if_received()
+        if self.team.size > 1:  # all stop after the same batch
+            heard = self.team.gather(bytes([self.signals.received or 0]))
+            self.signals.received = max(heard)[0] or None
+        self._stop_if_asked()
 
     def save(self) -> None:
         checkpoint.save_checkpoint(self._folder.checkpoint, self._parts)
@@ -191,37 +246,31 @@ class Run(Generic[Config]):
         self._policy.save(self.path)
 
     def finish(self) -> None:
-        """Write the policy, the plot and the video, and say where they are."""
+        """Send the workers away; write the policy, the plot and the video; say where they are."""
         config, folder = self.config, self._folder
         self._progress.close()
         if config.eval_episodes and self._evaluated_at != self.step:  # resumed at its last step
             self._evaluate()
             self._write_row()
             self.save()
-        outputs = {"policy": self.path / POLICY_FILE}
+        if self._workers is not None:
+            self._dismiss(self._workers)
+        if self.team.rank:
+            return
+        outputs: dict[str, str | Path] = {"policy": self.path / POLICY_FILE}
         outputs |= {"best": self._evaluator.best_file} if self._evaluator.best else {}
         outputs |= {"curves": folder.curves, "metrics": folder.metrics}
         outputs |= {"buffer": folder.buffer} if self.buffer else {}
-        lines = {name: str(path) for name, path in outputs.items()}
+        unit = "frames" if self._collects else "updates"
         with self.signals.at_once():
             self._policy.save(self.path)
             title = f"{config.algorithm} on {config.env}, seed {config.seed}"
-            unit = "frames" if self._source else "updates"
             plot_curves(read_metrics(folder.metrics), title, unit, folder.curves)
             if config.video:
                 problem = record_video(self.path, folder.video, self._evaluation_seed)
-                lines["video"] = f"none: {problem}" if problem else str(folder.video)
-        minutes, seconds = divmod(round(self.metrics.seconds), 60)
-        summary = f"Trained for {self.step:,} {unit} in {minutes} min {seconds} s."
-        if self._evaluated_at == self.step:
-            mean, spread = (self.metrics.latest[f"eval/{key}"] for key in ("return", "return_std"))
-            summary += f" Return {mean:.1f}, with standard deviation {spread:.1f}."
-            final = {key.removeprefix("eval/"): x for key, x in self.metrics.latest.items()}
-            if self.constraint is not None:
-                summary += "\n" + verdict(self.constraint, final, self._evaluator.best)
-            elif "cost" in final:
-                summary += f" Cost {final['cost']:.1f}."
-        print(summary, *(f"  {name:8}{text}" for name, text in lines.items()), sep="\n")
+                outputs["video"] = f"none: {problem}" if problem else folder.video
+        results = self._evaluated_at == self.step, self.constraint, self._evaluator.best
+        print(summary(f"{self.step:,} {unit}", self.metrics, *results, outputs))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -229,12 +278,12 @@ class Run(Generic[Config]):
             "reused_frames": self.reused_frames,
             "evaluated_at": self._evaluated_at,
             "best": self._evaluator.best,
+            "ranks": self.team.size,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.reused_frames = state["step"], state["reused_frames"]
-        self._evaluated_at = state["evaluated_at"]
-        self._evaluator.best = state.get("best")
+        self._evaluated_at, self._evaluator.best = state["evaluated_at"], state.get("best")
 
     def _open_folder(self) -> None:
         resuming = self.config.resume is not None
@@ -250,6 +299,10 @@ class Run(Generic[Config]):
             step, planned = self._saved["run"]["step"], self.config.from_run(folder.path).steps
             if self.config.steps <= step and self.config.steps != planned:
                 raise TdrlError(f"The run is already at step {step:,}: --steps must be larger.")
+            if (size := self._saved["run"].get("ranks", 1)) != self.team.size:
+                raise TdrlError(
+                    f"The run had {size} ranks, and cannot resume with {self.team.size}."
+                )
         else:
             self.config.write(folder.path)
 
@@ -258,22 +311,31 @@ class Run(Generic[Config]):
         self._cleanup.callback(env.close)
         return env
 
-    def _track(self, batch: TensorDictBase) -> None:
-        finished = self._tracker.finished_in(batch)
-        for total, decisions, *costs in finished:
-            self.metrics.record({"train/return": total, "train/length": decisions})
-            self.metrics.record(per_cost("train/cost", costs))
-        if self._ledger is not None:
-            self._ledger.add(batch)
-        if self.constraint is not None:
-            frames = batch.numel() * self.config.frames_per_decision
-            self.constraint.update(batch, [episode[2:] for episode in finished], frames)
-            self.metrics.record(per_cost("train/multiplier", self.constraint.multipliers))
+    def _stop_if_asked(self) -> None:
+        if self.signals.received:
+            if self._saved_at != self.step:
+                self.save()
+            self.signals.raise_if_received()
+
+    def _dismiss(self, workers: RabbitMQCollector) -> None:
+        """What the broker has confirmed still goes into the buffer."""
+        try:
+            for batch in workers.drain():
+                if self.buffer is not None:
+                    self.buffer.extend(batch)
+                    if not self.buffer.can_take(batch.numel()):
+                        self.save()
+        except BrokerError as error:
+            log.warning(f"{error} Its last batches wait there for --resume.")
+            self.save()
+        else:
+            workers.shutdown()
 
     def _write_row(self) -> None:
-        if self._ledger is not None:
-            self.metrics.record(self._ledger.metrics(self.step))
-        self.metrics.write_row(self.step)
+        self.metrics.record(self._tracker.cost_so_far(self.step))
+        if self._workers is not None:
+            self.metrics.record({f"workers/{k}": v for k, v in self._workers.metrics().items()})
+        self.metrics.write_row(self.step, discard=self.team.rank > 0)
 
     def _evaluate(self) -> None:
         if self.config.eval_episodes:

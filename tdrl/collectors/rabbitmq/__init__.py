@@ -1,0 +1,1 @@
+"""Collecting on other machines through a RabbitMQ broker. See docs/distributed.md."""

@@ -1,0 +1,67 @@
+"""A broker's URL, whose password is never shown."""
+
+import os
+import ssl
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import pika
+
+from tdrl.errors import BrokerError, suggest, without_passwords
+
+PASSWORD_VARIABLE = "TDRL_BROKER_PASSWORD"
+_OPTIONS = ("heartbeat", "cacertfile", "certfile", "keyfile")
+_SECONDS_TO_CONNECT = 10
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    """Without the password."""
+    password: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        """amqp[s]://user:password@host:port/vhost?option=value; the password may be left out."""
+        public = without_passwords(url.strip())
+        scheme, _, rest = url.strip().partition("://")
+        given = unquote(rest.rpartition("@")[0].partition(":")[2])
+        if scheme.lower() not in ("amqp", "amqps"):
+            raise BrokerError("A broker's URL looks like amqp://user:password@host:5672/vhost.")
+        address = cls(public, given or os.environ.get(PASSWORD_VARIABLE) or "guest")
+        address.parameters()
+        return address
+
+    def parameters(self) -> pika.ConnectionParameters:
+        try:
+            parts = urlsplit(self.url)
+            options, secure = dict(parse_qsl(parts.query)), parts.scheme == "amqps"
+            for name in options.keys() - set(_OPTIONS):
+                raise BrokerError(
+                    f"A broker's URL has no option {name!r}.{suggest(name, _OPTIONS)}"
+                )
+            if not parts.hostname:
+                raise ValueError("it names no host")
+            return pika.ConnectionParameters(
+                parts.hostname,
+                parts.port or (5671 if secure else 5672),
+                unquote(parts.path[1:]) or "/",
+                pika.PlainCredentials(unquote(parts.username or "guest"), self.password),
+                heartbeat=int(options.get("heartbeat", 15)),
+                ssl_options=pika.SSLOptions(_tls(options), parts.hostname) if secure else None,
+                socket_timeout=_SECONDS_TO_CONNECT,
+                stack_timeout=_SECONDS_TO_CONNECT,
+                blocked_connection_timeout=30,
+            )
+        except (ValueError, OSError) as error:
+            raise BrokerError(f"Cannot use the broker URL {self.url}: {error}.") from None
+
+    def __str__(self) -> str:
+        return self.url.partition("?")[0]
+
+
+def _tls(options: dict[str, str]) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=options.get("cacertfile"))
+    if "certfile" in options:
+        context.load_cert_chain(options["certfile"], options.get("keyfile"))
+    return context

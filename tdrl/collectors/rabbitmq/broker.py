@@ -1,0 +1,153 @@
+"""A RabbitMQ node of one's own: on loopback, with its own folder, ports and password."""
+
+import base64
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from tdrl.collectors.rabbitmq.address import Address
+from tdrl.collectors.rabbitmq.link import connect
+from tdrl.errors import BrokerError, log
+from tdrl.files import cache_folder
+
+_SECONDS_TO_START = 120
+
+
+def find_server() -> Path | None:
+    """The start script itself: the one on PATH is a wrapper that switches to a system user."""
+    prefixes = [Path(found).parent.parent for found in [shutil.which("rabbitmq-server")] if found]
+    prefixes += [Path("/usr"), Path(sys.prefix), cache_folder() / "rabbitmq"]
+    folders = ("lib/rabbitmq/bin", "lib/rabbitmq/sbin", "opt/rabbitmq/sbin")
+    scripts = (prefix / folder / "rabbitmq-server" for prefix in prefixes for folder in folders)
+    return next((script for script in scripts if script.is_file()), None)
+
+
+class PrivateBroker:
+    """A context in which the node runs. Its queues stay in `folder`, if one is given.
+
+    `settings` are further lines of rabbitmq.conf.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, settings: str = "") -> None:
+        server = find_server()
+        if server is None:
+            raise BrokerError(
+                "RabbitMQ is missing: apt install rabbitmq-server, or conda install -c conda-forge "
+                "rabbitmq-server; or give --broker."
+            )
+        self._server, self._settings = server, settings
+        self.keep_data = folder is not None
+        self.folder = Path(folder or tempfile.mkdtemp(prefix="tdrl-broker-")).absolute()
+        self._ports = free_ports(3)
+        self.address = Address(f"amqp://tdrl@127.0.0.1:{self._ports[0]}/", secrets.token_hex(16))
+        self._guardian: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        log.info("Starting a private RabbitMQ node.")
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if not self.keep_data:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def start(self) -> None:
+        environment, output = self._configure(), self.folder / "output.log"
+        epmd = shutil.which("epmd", path=environment["PATH"]) or "epmd"
+        script = Path(__file__).with_name("guardian.py")
+        with output.open("wb") as file:
+            self._guardian = subprocess.Popen(
+                [sys.executable, "-P", script, self.folder, epmd, self._server],
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                cwd=self.folder,
+                env=environment,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while self._guardian.poll() is None and time.monotonic() < deadline:
+            try:
+                connect(self.address).close()
+            except BrokerError:
+                time.sleep(0.2)
+            else:
+                return
+        last_lines = output.read_text(errors="replace").strip().splitlines()[-5:]
+        raise BrokerError("\n".join(["The private RabbitMQ node did not start:", *last_lines]))
+
+    def revive(self) -> None:
+        if self._guardian is not None and self._guardian.poll() is not None:
+            log.warning("The private RabbitMQ node has died; starting it again.")
+            self.stop()
+            self.start()
+
+    def stop(self) -> None:
+        if self._guardian is not None:
+            self._guardian.communicate()
+            self._guardian = None
+
+    def _configure(self) -> dict[str, str]:
+        """Write the node's files, and return its environment."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (amqp, distribution, mapper), salt = self._ports, secrets.token_bytes(4)
+        digest = salt + hashlib.sha256(salt + self.address.password.encode()).digest()
+        user = {"name": "tdrl", "password_hash": base64.b64encode(digest).decode(), "tags": ""}
+        rights = {"user": "tdrl", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"}
+        accounts = {
+            "users": [{**user, "hashing_algorithm": "rabbit_password_hashing_sha256"}],
+            "vhosts": [{"name": "/"}],
+            "permissions": [rights],
+        }
+        files = {
+            "accounts.json": json.dumps(accounts),
+            "plugins": "[].",
+            "env.conf": "",
+            "rabbitmq.conf": f"listeners.tcp.1 = 127.0.0.1:{amqp}\n"
+            f"load_definitions = accounts.json\n{self._settings}\n",
+        }
+        for name, text in files.items():
+            (self.folder / name).write_text(text)
+        paths = {
+            "HOME": "",
+            "RABBITMQ_CONFIG_FILE": "rabbitmq.conf",
+            "RABBITMQ_ADVANCED_CONFIG_FILE": "advanced.config",
+            "RABBITMQ_CONF_ENV_FILE": "env.conf",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": "plugins",
+            "RABBITMQ_MNESIA_BASE": "data",
+            "RABBITMQ_LOG_BASE": "log",
+        }
+        erlang = self._server.parents[3] / "bin"
+        return {
+            **{name: str(self.folder / path) for name, path in paths.items()},
+            "PATH": os.pathsep.join([str(erlang), os.environ.get("PATH", os.defpath)]),
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(mapper),
+            "RABBITMQ_NODENAME": "tdrl@localhost",
+            "RABBITMQ_DIST_PORT": str(distribution),
+            # Erlang's schedulers would otherwise spin while they wait, on the learner's cores.
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1} "
+            "-start_epmd false +sbwt none +sbwtdcpu none +sbwtdio none",
+        }
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]

@@ -1,0 +1,88 @@
+"""From the broker's chunks to checked batches, each once, acknowledged when they are durable."""
+
+import queue
+import time
+from collections import Counter
+
+import torch
+from tensordict import TensorDictBase
+
+from tdrl.collectors.rabbitmq import wire
+from tdrl.collectors.rabbitmq.chunks import Assembler, Parcel
+from tdrl.collectors.rabbitmq.hub import Hub, Receipt
+from tdrl.collectors.rabbitmq.ledger import Ledger
+from tdrl.errors import MessageError, log
+
+# What the broker holds for us between commits. It gives up on a delivery after 30 minutes.
+_MAX_CHUNKS, _MAX_BYTES, _MAX_SECONDS = 1_000, 64 * 2**20, 60
+
+
+class Intake:
+    """`example` has the layout of a batch; with `choices`, its actions are integers below that."""
+
+    def __init__(self, example: TensorDictBase, choices: int) -> None:
+        self.ledger = Ledger()
+        self.counts = Counter({"duplicates": 0, "malformed": 0})
+        self._shape, self._layout, self._choices = example.shape, wire.layout_of(example), choices
+        self._assembler = Assembler()
+        self._start_afresh()
+
+    @property
+    def commit_is_due(self) -> bool:
+        overdue = bool(self._held) and time.monotonic() - self._since > _MAX_SECONDS
+        return overdue or len(self._held) >= _MAX_CHUNKS or self._held_bytes >= _MAX_BYTES
+
+    def acknowledge(self, hub: Hub) -> None:
+        hub.settle(self._held)
+        self._start_afresh()
+
+    def take(self, hub: Hub, version: int, timeout: float) -> TensorDictBase | None:
+        """The batch that the next chunk completes, if there is one and it is new and sound."""
+        try:
+            delivery = hub.inbox.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        hub.link.wake()
+        receipts = [delivery.receipt]
+        try:
+            parcel = self._assembler.add(delivery.chunk, delivery.receipt)
+            for abandoned in self._assembler.evict():
+                self._set_aside(hub, abandoned.receipts, "its other chunks never came")
+            if parcel is None:
+                return None
+            receipts = parcel.receipts
+            batch = self._open(parcel, version)
+        except MessageError as error:
+            self._set_aside(hub, receipts, str(error))
+            return None
+        # A duplicate waits for the commit too: its first copy may not be durable yet.
+        self._held += receipts
+        self._held_bytes += sum(map(len, parcel.parts.values()))
+        return batch
+
+    def _open(self, parcel: Parcel, version: int) -> TensorDictBase | None:
+        if self.ledger.has(parcel.sender, parcel.number):
+            self.counts["duplicates"] += 1
+            return None
+        message = wire.decode(parcel.payload, self._layout)
+        batch, collected_by = message.data, message.info.get("version")
+        if batch.shape != self._shape or type(collected_by) is not int or collected_by < 0:
+            raise MessageError("it has another batch size, or no policy version")
+        for key, value in batch.items(True, True):
+            if value.is_floating_point() and not value.isfinite().all():
+                raise MessageError(f"its {key} is not finite")
+        if self._choices and not ((batch["action"] >= 0) & (batch["action"] < self._choices)).all():
+            raise MessageError("its actions are outside the env's choices")
+        source = self.ledger.enter(parcel.sender, parcel.number, batch.numel())
+        labels = {"source": source, "policy_lag": max(version - collected_by, 0)}
+        return batch.set("collector", {k: torch.full(self._shape, v) for k, v in labels.items()})
+
+    def _set_aside(self, hub: Hub, receipts: list[Receipt], reason: str) -> None:
+        self.counts["malformed"] += 1
+        if self.counts["malformed"] <= 5:
+            log.warning(f"A message was set aside, because {reason}.")
+        hub.settle(receipts, accepted=False)
+
+    def _start_afresh(self) -> None:
+        self._held: list[Receipt] = []
+        self._held_bytes, self._since = 0, time.monotonic()

@@ -1,0 +1,45 @@
+"""Which batches each worker has delivered, so that none counts twice."""
+
+from typing import Any
+
+_MAX_MISSING = 100
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._workers: dict[str, dict[str, Any]] = {}
+        self._sources = 0
+
+    @property
+    def steps(self) -> list[int]:
+        """Per worker, in the order in which they were first heard."""
+        return [entry["steps"] for entry in self._workers.values()]
+
+    def has(self, worker: int, number: int) -> bool:
+        entry = self._workers.get(str(worker))
+        return entry is not None and number < entry["next"] and number not in entry["missing"]
+
+    def enter(self, worker: int, number: int, steps: int) -> int:
+        """The batch's source, which only batches that directly follow each other share."""
+        fresh = {"next": 0, "missing": [], "steps": 0, "source": None}
+        entry = self._workers.setdefault(str(worker), fresh)
+        entry["steps"] += steps
+        if number < entry["next"]:
+            entry["missing"].remove(number)
+            return self._new_source()
+        if number > entry["next"] or entry["source"] is None:
+            skipped = range(entry["next"], number)[-_MAX_MISSING:]
+            entry["missing"] = [*entry["missing"], *skipped][-_MAX_MISSING:]
+            entry["source"] = self._new_source()
+        entry["next"] = number + 1
+        return int(entry["source"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"workers": self._workers, "sources": self._sources}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._workers, self._sources = state["workers"], state["sources"]
+
+    def _new_source(self) -> int:
+        self._sources += 1
+        return self._sources

@@ -1,0 +1,103 @@
+"""Several learners under `torchrun`, who keep the same weights by averaging their gradients."""
+
+import ipaddress
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from tdrl.errors import TdrlError
+
+
+class Team:
+    """Outside `torchrun` it is a team of one, and every method gives back what it is given."""
+
+    current: ClassVar["Team"]
+    """The team that learners made from now on belong to."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.rehearsing = False
+
+    @classmethod
+    @contextmanager
+    def joined(cls, device: str = "cpu") -> Iterator["Team"]:
+        """The team that torchrun's variables describe."""
+        size = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+        if size == cls.current.size:  # alone, or joined already
+            yield cls.current
+            return
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise TdrlError("Several learners need an address: give torchrun --master-addr.")
+        with suppress(ValueError):  # gloo would look the host's name up to choose an interface
+            address = os.environ["MASTER_ADDR"].replace("localhost", "127.0.0.1")
+            if ipaddress.ip_address(address).is_loopback:
+                os.environ.setdefault(
+                    "GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"
+                )
+        if device == "cuda":
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(minutes=30))
+        alone, cls.current = cls.current, cls(dist.get_rank(), size)
+        try:
+            yield cls.current
+        finally:
+            cls.current = alone
+            dist.destroy_process_group()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Nothing is averaged inside, so a rank may try an update out without the others."""
+        self.rehearsing = True
+        try:
+            yield
+        finally:
+            self.rehearsing = False
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return tensor if self.size == 1 else _mean_over_ranks(tensor.detach())
+
+    def mean_gradients(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """In one exchange, which a trace records as one operation."""
+        if self.size == 1:
+            return list(gradients)
+        present = [gradient for gradient in gradients if gradient is not None]
+        flat = self.mean(torch.cat([gradient.flatten() for gradient in present]))
+        parts = iter(flat.split([gradient.numel() for gradient in present]))
+        return [None if g is None else next(parts).view_as(g) for g in gradients]
+
+    def gather(self, payload: bytes) -> list[bytes]:
+        """Every rank's bytes. torch's own exchange of objects would unpickle them."""
+        if self.size == 1:
+            return [payload]
+        lengths = [torch.zeros((), dtype=torch.long) for _ in range(self.size)]
+        dist.all_gather(lengths, torch.tensor(len(payload)))
+        padded = bytearray(payload.ljust(int(max(lengths)) + 1))
+        own = torch.frombuffer(padded, dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own)
+        return [
+            part[:length].numpy().tobytes() for part, length in zip(parts, lengths, strict=True)
+        ]
+
+
+Team.current = Team()
+
+
+@torch.library.custom_op("tdrl::mean_over_ranks", mutates_args=())
+def _mean_over_ranks(tensor: Tensor) -> Tensor:
+    total = tensor.clone()
+    if Team.current.rehearsing:
+        return total
+    dist.all_reduce(total)
+    return total / Team.current.size
+
+
+_mean_over_ranks.register_fake(lambda tensor: torch.empty_like(tensor))
