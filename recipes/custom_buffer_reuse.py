@@ -37,7 +37,7 @@ def main(config: SACConfig) -> None:
             agent.learner,
             agent.explorer,
             warmup=(config.warmup or 0) - len(yesterday) * yesterday.action_repeat,
-            batch_size=config.batch_size,
+            batch_size=config.draws_per_update,
             updates_per_step=config.updates_per_step,
             schedules=config.schedules(agent.learner.optimizer, today),
         )

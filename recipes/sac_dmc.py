@@ -9,7 +9,7 @@ import torch
 from tdrl import TracedLearner
 from tdrl.algorithms import SACConfig
 from tdrl.cli import launch
-from tdrl.modules import Critic, Explorer, GaussianActor, Policy, PolicySampling
+from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling
 from tdrl.objectives import SACLoss
 from tdrl.training import Run, train_off_policy
 
@@ -17,22 +17,24 @@ from tdrl.training import Run, train_off_policy
 def main(config: SACConfig) -> None:
     with Run(config) as run:  # seeds, logs, evaluation, checkpoints, plot and video
         config = run.config
-        specs = run.spaces.specs()  # of the observation and the action
+        plan = config.blueprint(run.spaces)  # adds an encoder for images, memory or agents
 
-        actor = GaussianActor(*specs, config.widths)
-        widths = config.critic_hidden or config.widths
-        critic = Critic(*specs, widths, members=config.critics, layer_norm=config.layer_norm)
-        policy = Policy(run.spaces, actor, config.normalize)
+        actor = plan.actor(GaussianActor, config.widths)
+        critic = plan.critic(
+            config.critic_widths, members=config.critics, layer_norm=config.layer_norm
+        )
+        policy = Policy(run.spaces, actor, config.normalize, plan.encoder)
         explorer = Explorer(policy, PolicySampling()).to(config.device)
 
         loss = SACLoss(actor, critic, combine=config.combine, **config.entropy_options())
-        optimizer = torch.optim.Adam(loss.to(config.device).parameters(), lr=config.lr)
+        parameters = [*loss.to(config.device).parameters(), *plan.encoder_parameters]
+        optimizer = torch.optim.Adam(parameters, lr=config.lr)
         learner = TracedLearner(
             loss,
             optimizer,
             config.target_updater(loss),  # TorchRL's SoftUpdate
             mode=config.learner,
-            transform=policy.normalize,
+            transform=config.transform(policy),  # normalises, and encodes
             every={"loss_actor": config.actor_every, "loss_alpha": config.actor_every},
             max_grad_norm=config.max_grad_norm,
         )
@@ -47,7 +49,7 @@ def main(config: SACConfig) -> None:
             learner,
             explorer,
             warmup=config.warmup or 0,
-            batch_size=config.batch_size,
+            batch_size=config.draws_per_update,
             updates_per_step=config.updates_per_step,
             schedules=config.schedules(optimizer, buffer),
         )

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,42 @@ class Feature:
     shape: tuple[int, ...]
     categories: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
+    image: bool = False
+
+    @classmethod
+    def of_array(cls, path: tuple[str | int, ...], shape: tuple[int, ...], dtype: Any) -> Self:
+        """Bytes in two dimensions of 5 or more, with or without channels, are an image."""
+        grid = len(shape) in (2, 3) and min(cls(path, shape).image_shape[1:]) >= 5
+        return cls(path, shape, image=grid and str(dtype).endswith("uint8"))
 
     @property
     def size(self) -> int:
         return sum(self.categories) or math.prod(self.shape)
 
+    @property
+    def channels_last(self) -> bool:
+        return len(self.shape) == 3 and self.shape[2] <= min(self.shape[0], 4)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """Channels, height and width."""
+        return (self.shape[2], *self.shape[:2]) if self.channels_last else (1, *self.shape)[-3:]
+
     def encode(self, observation: Any) -> np.ndarray:
-        """[..., size], where ... is any batch shape that the observation has."""
+        """[..., size] or [..., *image_shape], where ... is any batch shape that it has."""
         for key in self.path:
             observation = observation[key]
         value = np.asarray(observation)
-        if value.shape == self.shape and not self.categories:
+        if value.shape == self.shape and not (self.categories or self.image):
             return value.ravel()
         batch = value.shape[: max(value.ndim - len(self.shape), 0)]
         if value.shape != (*batch, *self.shape):
-            if value.size != math.prod(self.shape):
+            if self.image or value.size != math.prod(self.shape):
                 raise ValueError(f"{self.name} has shape {value.shape}, not {self.shape}")
             batch = ()
+        if self.image:
+            value = np.moveaxis(value, -1, -3) if self.channels_last else value
+            return np.array(value, np.uint8, order="C").reshape(*batch, *self.image_shape)
         value = value.reshape(*batch, -1)
         if not self.categories:
             return value
@@ -51,7 +70,10 @@ class Feature:
 
 @dataclass(frozen=True)
 class ActionSpace:
-    """A box from `low` to `high` (flattened), or `choices` integers counted from `start`."""
+    """A box from `low` to `high` (flattened), or `choices` integers counted from `start`.
+
+    With `parts`, it is several such choices at once, counted from `starts`.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -59,30 +81,40 @@ class ActionSpace:
     high: tuple[float, ...] = ()
     choices: int = 0
     start: int = 0
+    parts: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
 
     @property
     def discrete(self) -> bool:
         return self.choices > 0
 
     @property
+    def kind(self) -> str:
+        return "discrete" if self.discrete else "multi-discrete" if self.parts else "continuous"
+
+    @property
     def size(self) -> int:
         """The number of choices, or of continuous dimensions."""
-        return self.choices or len(self.low)
+        return self.choices or sum(self.parts) or len(self.low)
 
     def to_env(self, action: np.ndarray) -> Any:
-        """A flat action, or a choice counted from 0, as the env itself takes it."""
+        """A flat action, or choices counted from 0, as the env itself takes it."""
         if self.discrete:
             return (action.item() if action.ndim == 0 else action) + self.start
-        # Clipping in the env's dtype: a float32 bound can lie just outside a float64 one.
-        clipped = np.minimum(np.maximum(action.astype(self.dtype), self._low), self._high)
-        return clipped.reshape((*action.shape[:-1], *self.shape))
+        if self.parts:
+            own = (action + self.starts).astype(self.dtype)
+        else:  # clipping in the env's dtype: a float32 bound can lie just outside a float64 one
+            own = np.minimum(np.maximum(action.astype(self.dtype), self._low), self._high)
+        return own.reshape((*action.shape[:-1], *self.shape))
 
     def random(self, generator: np.random.Generator) -> np.ndarray:
-        """A uniform action for `to_env`; within [-1, 1] where the box has no bound."""
-        if self.discrete:
-            return np.asarray(generator.integers(self.choices))
-        bounds = np.nan_to_num([self.low, self.high], posinf=1, neginf=-1)
-        return np.asarray(generator.uniform(*bounds))
+        """A uniform action for `to_env`; within a range of 2 where the box has no bound."""
+        if self.discrete or self.parts:
+            return np.asarray(generator.integers(self.choices or self.parts))
+        low = np.where(np.isfinite(self.low), self.low, np.minimum(self.high, 1) - 2)
+        return np.asarray(
+            generator.uniform(low, np.where(np.isfinite(self.high), self.high, low + 2))
+        )
 
     @cached_property
     def _low(self) -> np.ndarray:
@@ -95,34 +127,106 @@ class ActionSpace:
 
 @dataclass(frozen=True)
 class Spaces:
-    """How raw observations become flat float32 vectors, and what the actions are."""
+    """How raw observations become a flat float32 vector and images, and what the actions are."""
 
     features: tuple[Feature, ...]
     action: ActionSpace
     costs: int = 0
     """How many costs each step has beside its reward."""
+    agents: tuple[str | int, ...] = ()
+    """If there are any, each feature's path starts with its agent. All have the same actions."""
+    frame_stack: int = 1
+    """How many of the latest images are joined along their channels."""
+
+    @cached_property
+    def vectors(self) -> list[list[Feature]]:
+        """The features that are not images: of each agent, or of the only one."""
+        flat = [feature for feature in self.features if not feature.image]
+        return [[f for f in flat if f.path[0] == agent] for agent in self.agents] or [flat]
+
+    @cached_property
+    def images(self) -> dict[str, Feature]:
+        found = [feature for feature in self.features if feature.image]
+        return {f"pixels_{index}" if index else "pixels": f for index, f in enumerate(found)}
+
+    @cached_property
+    def observation_size(self) -> int:
+        return max(sum(feature.size for feature in features) for features in self.vectors)
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The entries that a policy sees."""
+        return (*["observation"] * (self.observation_size > 0), *self.images)
 
     @property
-    def observation_size(self) -> int:
-        return sum(feature.size for feature in self.features)
+    def agent_shape(self) -> tuple[int, ...]:
+        return (len(self.agents),) if self.agents else ()
+
+    def encode(self, observation: Any) -> dict[str, np.ndarray]:
+        """A raw observation under `keys`, with single images."""
+        entries = {"observation": self.flatten(observation)} if self.observation_size else {}
+        for key, feature in self.images.items():
+            entries[key] = feature.encode(observation)
+        return entries
+
+    def stack(
+        self, entries: dict[str, np.ndarray], before: dict[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """The images of `entries` joined to the stacks `before`; an episode's first is repeated."""
+        stacks = {}
+        for key in self.images if self.frame_stack > 1 else ():
+            new, old = entries[key], before.get(key)
+            if old is None or old.shape[:-3] != new.shape[:-3]:
+                old = np.concatenate([new] * self.frame_stack, axis=-3)
+            stacks[key] = np.concatenate([old[..., new.shape[-3] :, :, :], new], axis=-3)
+        return stacks
 
     def flatten(self, observation: Any) -> np.ndarray:
-        parts = [feature.encode(observation) for feature in self.features]
-        return np.concatenate(parts, axis=-1, dtype=np.float32)
+        """[..., size]; or [agents, size], with zeros for a shorter or missing observation."""
+        if not self.agents:
+            parts = [feature.encode(observation) for feature in self.vectors[0]]
+            return np.concatenate(parts, axis=-1, dtype=np.float32)
+        table = np.zeros((len(self.agents), self.observation_size), np.float32)
+        for row, agent, features in zip(table, self.agents, self.vectors, strict=True):
+            if agent in observation:
+                own = np.concatenate([feature.encode(observation) for feature in features])
+                row[: len(own)] = own
+        return table
+
+    def to_env(self, action: np.ndarray) -> Any:
+        if not self.agents:
+            return self.action.to_env(action)
+        return {agent: self.action.to_env(action[i, ...]) for i, agent in enumerate(self.agents)}
+
+    def random_action(self, generator: np.random.Generator) -> np.ndarray:
+        actions = [self.action.random(generator) for _ in self.agents or [None]]
+        return np.stack(actions) if self.agents else actions[0]
 
     def feature_at(self, index: int) -> Feature:
-        """The feature that holds element `index` of the flat observation."""
-        ends = np.cumsum([feature.size for feature in self.features])
-        return self.features[int(np.searchsorted(ends, index, side="right"))]
+        """The feature that holds element `index` of the flattened observation."""
+        features = self.vectors[index // self.observation_size]
+        ends = np.cumsum([feature.size for feature in features])
+        return features[int(np.searchsorted(ends, index % self.observation_size, side="right"))]
 
     def observation_spec(self, batch: tuple[int, ...] = ()) -> Composite:
-        return Composite(observation=Unbounded((*batch, self.observation_size)), shape=batch)
+        spec = Composite(shape=batch)
+        if self.observation_size:
+            spec["observation"] = Unbounded((*batch, *self.agent_shape, self.observation_size))
+        for key, feature in self.images.items():
+            channels, *sides = feature.image_shape
+            spec[key] = Bounded(
+                0, 255, (*batch, channels * self.frame_stack, *sides), dtype=torch.uint8
+            )
+        return spec
 
     def action_spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
-        if self.action.discrete:
-            return Categorical(self.action.choices, batch)
-        shape = (*batch, self.action.size)
-        low, high = torch.tensor(self.action.low), torch.tensor(self.action.high)
+        batch, action = (*batch, *self.agent_shape), self.action
+        if action.discrete:
+            return Categorical(action.choices, batch)
+        if action.parts:
+            return MultiCategorical(list(action.parts), (*batch, len(action.parts)))
+        shape = (*batch, action.size)
+        low, high = torch.tensor(action.low), torch.tensor(action.high)
         return Bounded(low.expand(shape).clone(), high.expand(shape).clone(), shape)
 
     def specs(self) -> tuple[Composite, TensorSpec]:
@@ -138,4 +242,5 @@ class Spaces:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
         features = tuple(Feature(**frozen(feature)) for feature in data["features"])
-        return cls(features, ActionSpace(**frozen(data["action"])), data.get("costs", 0))
+        action = ActionSpace(**frozen(data["action"]))
+        return cls(**{**frozen(data), "features": features, "action": action})

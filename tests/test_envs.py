@@ -166,7 +166,7 @@ def test_names_may_differ_in_case_and_separator():
         ("Hopper-v9", "Hopper-v5"),
         ("no_such_module:make", "Cannot import"),
         ("tests.toys:Reech", "Did you mean Reach"),
-        ("builtins:object", "must return a single Gymnasium env"),
+        ("builtins:object", "must return a Gymnasium env"),
     ],
 )
 def test_a_wrong_name_is_explained(name, message):

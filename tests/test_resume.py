@@ -84,6 +84,32 @@ def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch):
     assert_identical(resume(algorithm, tmp_path / "resumed"), whole)
 
 
+GUESS, TEAM = {"env": "tests.own_envs:Guess"}, {"env": "tests.own_envs:spread"}
+PPO = {"num_envs": 4, "steps_per_batch": 8, "epochs": 2, "record": True}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("sac", GUESS | {"env_kwargs": {"view": "both"}, "frame_stack": 2, "image_shift": 1}),
+        ("sac", GUESS | {"env_kwargs": {"view": "cue"}, "recurrent": "lstm", "burn_in": 2}),
+        ("ppo", GUESS | PPO | {"env_kwargs": {"view": "image"}, "recurrent": "gru"}),
+        ("dqn", TEAM | {"share_parameters": False}),
+        ("ppo", TEAM | PPO | {"subprocess_envs": True}),
+        ("sac", {"env": "tests.own_envs:three_reaches"}),
+    ],
+)
+def test_images_memory_and_agents_resume_exactly(algorithm, settings, tmp_path, monkeypatch):
+    settings = SHORT | {"updates_per_step": 0.1} | settings
+    if algorithm == "ppo":
+        del settings["updates_per_step"]
+    whole = small_run(algorithm, tmp_path / "whole", **settings)
+    crash_at(monkeypatch, 170)
+    with pytest.raises(Crash):
+        small_run(algorithm, tmp_path / "resumed", **settings)
+    assert_identical(resume(algorithm, tmp_path / "resumed"), whole)
+
+
 WRAPPING = {"steps": 1600, "warmup": 100, "updates_per_step": 0.05, "capacity": 200}
 WRAPPING |= {"max_episode_steps": 30, "action_repeat": 1, "priority_alpha": 0.6, "n_step": 2}
 

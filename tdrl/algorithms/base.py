@@ -1,28 +1,29 @@
 """The settings that all algorithms share, and which algorithm takes which env."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Self
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 
-from tdrl.errors import TdrlError
+from tdrl.algorithms.support import KNOWN, needs_of, require
+from tdrl.modules import Blueprint, Networks
 from tdrl.objectives import Constraint
 from tdrl.spaces import Spaces
 from tdrl.training import RunConfig
 from tdrl.training.off_policy import Schedule
 from tdrl.training.settings import Count, Fraction, Positive, Range, Widths
 
-_KNOWN: dict[str, type["AlgorithmConfig"]] = {}
+_CAPACITY_WITH_IMAGES = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(RunConfig):
-    actions: ClassVar[tuple[str, ...]] = ("continuous",)
+    supports: ClassVar[set[str]] = {"continuous", "images", "encoder"}
     offline: ClassVar[bool] = False
 
     capacity: Count = 1_000_000
-    """Decisions that the buffer holds."""
+    """Decisions that the buffer holds. With images, the default is 100,000."""
     discount: Fraction = 0.99
     """Per decision."""
     hidden: Widths = None
@@ -35,20 +36,30 @@ class AlgorithmConfig(RunConfig):
     """How the learning rate falls to 0 over the run."""
     max_grad_norm: Annotated[float | None, Range(0, open_below=True)] = None
     """Clip the joint norm of the gradients."""
+    recurrent: Literal["gru", "lstm"] | None = None
+    """Give the policy a memory."""
+    memory_size: Count = 64
+    """Its width."""
+    sequence_length: Count = 8
+    """With --recurrent, the consecutive steps that gradients flow through."""
+    share_parameters: bool = True
+    """Several agents use the same networks, which are told each one's number."""
 
     def __init_subclass__(cls) -> None:
         if "algorithm" in vars(cls):
-            _KNOWN[cls.algorithm] = cls
+            KNOWN[cls.algorithm] = cls
 
     def with_spaces(self, spaces: Spaces) -> Self:
-        has = "discrete" if spaces.action.discrete else "continuous"
-        if has not in self.actions:
-            able = [name for name, c in _KNOWN.items() if has in c.actions and not c.offline]
-            raise TdrlError(
-                f"{self.env} has {has} actions, and {self.algorithm} needs {self.actions[0]} ones. "
-                f"For {has} actions, use: {', '.join(able)}."
-            )
+        require(type(self), needs_of(spaces, self.recurrent is not None))
+        if spaces.images and self.capacity == AlgorithmConfig.capacity and self.resume is None:
+            return replace(self, capacity=_CAPACITY_WITH_IMAGES)
         return self
+
+    def blueprint(self, spaces: Spaces, own: Networks | None = None) -> Blueprint:
+        if own is not None and own.encoder is not None:
+            require(type(self), [*needs_of(spaces, self.recurrent is not None), "encoder"])
+        memory: dict[str, Any] = {"recurrent": self.recurrent, "memory_size": self.memory_size}
+        return Blueprint(spaces, own, separate=not self.share_parameters, **memory)
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -49,19 +49,20 @@ class CostLimits(_Config):
         super().__post_init__()
 
     def with_spaces(self, spaces: Spaces) -> Self:
+        config = super().with_spaces(spaces)
         if not spaces.costs:
             raise TdrlError(
-                f"{self.env} gives no costs, so {self.algorithm} has nothing to limit. Use "
+                f"{self.env_name} gives no costs, so {self.algorithm} has nothing to limit. Use "
                 f"{self.algorithm.removesuffix('-lag')}, or have step() give a cost as a sixth "
                 'value or as info["cost"]. If it does so rarely, give the env a `num_costs`.'
             )
         if len(self.cost_limit) != spaces.costs:
             raise TdrlError(
-                f"--cost-limit takes one limit per cost: {self.env} has {spaces.costs}, and "
+                f"--cost-limit takes one limit per cost: {self.env_name} has {spaces.costs}, and "
                 f"{len(self.cost_limit)} were given."
             )
         return replace(
-            super().with_spaces(spaces),
+            config,
             multiplier_gains=self.multiplier_gains or _GAINS[self.preset, self.multiplier],
             multiplier_period=self.multiplier_period or max(self.steps // 100, 1),
         )

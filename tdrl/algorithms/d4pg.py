@@ -7,6 +7,7 @@ from tdrl.algorithms.families import DeterministicConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
+from tdrl.modules import Blueprint
 from tdrl.objectives import CategoricalValues, D4PGLoss, TruncatedQuantiles
 from tdrl.objectives.values import Values
 from tdrl.spaces import Spaces
@@ -43,18 +44,18 @@ class D4PGConfig(DeterministicConfig):
 
     def with_spaces(self, spaces: Spaces) -> Self:
         check_dropped(self.drop_per_critic, self.quantiles)
-        limit = 150.0 * self.frames_per_decision if is_suite_task(str(self.env)) else 1000.0
+        limit = 150.0 * self.frames_per_decision if is_suite_task(self.env_name) else 1000.0
         support = self.support or (-limit, limit)
         if support[0] >= support[1]:
             raise TdrlError("--support takes the lowest return and then a higher one.")
         return replace(super().with_spaces(spaces), support=support)
 
-    def build(self, spaces: Spaces) -> Agent:
+    def make_agent(self, plan: Blueprint) -> Agent:
         values: Values = TruncatedQuantiles(self.drop_per_critic)
         outputs = self.quantiles
         if self.distribution == "categorical" and self.support is not None:
             values, outputs = CategoricalValues(*self.support, self.atoms), self.atoms
-        actor = self.actor(spaces)
-        loss = D4PGLoss(actor, self.critic(spaces, outputs), values, discount=self.discount)
-        noise = self.exploration(spaces)
-        return self.assemble(spaces, actor, loss, noise, actor_every=self.actor_every)
+        actor = self.actor(plan)
+        loss = D4PGLoss(actor, self.critic(plan, outputs), values, discount=self.discount)
+        noise = self.exploration(plan)
+        return self.assemble(plan, actor, loss, noise, actor_every=self.actor_every)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from tdrl.algorithms.families import DeterministicConfig
 from tdrl.algorithms.off_policy import Agent
+from tdrl.modules import Blueprint
 from tdrl.objectives import DDPGLoss
-from tdrl.spaces import Spaces
 from tdrl.training.settings import Count
 
 
@@ -20,8 +20,8 @@ class DDPGConfig(DeterministicConfig):
     critics: Count = 1
     """Members of the critic ensemble; several are averaged."""
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor = self.actor(spaces)
-        loss = DDPGLoss(actor, self.critic(spaces), discount=self.discount)
-        noise = self.exploration(spaces)
-        return self.assemble(spaces, actor, loss, noise, actor_every=self.actor_every)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor = self.actor(plan)
+        loss = DDPGLoss(actor, self.critic(plan), discount=self.discount)
+        noise = self.exploration(plan)
+        return self.assemble(plan, actor, loss, noise, actor_every=self.actor_every)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.off_policy import Agent, OffPolicyConfig
-from tdrl.modules import EpsilonGreedy, QNetwork
+from tdrl.errors import TdrlError
+from tdrl.modules import Blueprint, EpsilonGreedy, QNetwork
 from tdrl.objectives import DQNLoss
-from tdrl.spaces import Spaces
 from tdrl.training.settings import Count, Fraction, Positive
 
 
@@ -16,7 +16,7 @@ class DQNConfig(OffPolicyConfig):
 
     algorithm: ClassVar[str] = "dqn"
     default_env: ClassVar[str] = "CartPole-v1"
-    actions: ClassVar[tuple[str, ...]] = ("discrete",)
+    supports: ClassVar[set[str]] = {"discrete", "images", "encoder", "memory", "agents"}
     paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {
         "steps_per_batch": 16,
         "updates_per_step": 0.25,
@@ -49,8 +49,10 @@ class DQNConfig(OffPolicyConfig):
     error: Literal["l2", "smooth_l1"] = "l2"
     """Squared error, or Huber's."""
 
-    def build(self, spaces: Spaces) -> Agent:
-        network = QNetwork(*spaces.specs(), self.widths, self.dueling)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        if plan.own.critics:
+            raise TdrlError("dqn has one network. Give it as the actor.")
+        network = plan.actor(QNetwork, self.widths, self.dueling)
         loss = DQNLoss(network, discount=self.discount, double=self.double, error=self.error)
         exploration = EpsilonGreedy(self.epsilon_start, self.epsilon_end, self.epsilon_steps)
-        return self.assemble(spaces, network, loss, exploration)
+        return self.assemble(plan, network, loss, exploration)

@@ -10,6 +10,7 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.transfer import room_for
 from tdrl.errors import TdrlError
 from tdrl.modules import (
+    Blueprint,
     Critic,
     DeterministicActor,
     GaussianActor,
@@ -42,10 +43,16 @@ class ActorCriticConfig(OffPolicyConfig):
     actor_every: Count = 1
     """Critic updates per actor update."""
 
-    def critic(self, spaces: Spaces, outputs: int = 1, members: int | None = None) -> Critic:
-        return Critic(
-            *spaces.specs(),
-            self.critic_hidden or self.widths,
+    @property
+    def critic_widths(self) -> tuple[int, ...]:
+        return self.critic_hidden or self.widths
+
+    def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:
+        if plan.own.critics:
+            check_subset(getattr(self, "subset", None), len(plan.own.critics))
+            return plan.own_critic(plan.own.critics, outputs)
+        return plan.critic(
+            self.critic_widths,
             members=members or self.critics,
             outputs=outputs,
             layer_norm=self.layer_norm,
@@ -76,8 +83,8 @@ class MaxEntropyConfig(ActorCriticConfig):
     def fast_entropy(self, dimensions: int) -> float:
         return -0.5 * dimensions
 
-    def actor(self, spaces: Spaces) -> GaussianActor:
-        return GaussianActor(*spaces.specs(), self.widths)
+    def actor(self, plan: Blueprint) -> GaussianActor:
+        return plan.actor(GaussianActor, self.widths)
 
     def entropy_options(self) -> EntropyOptions:
         return {
@@ -121,13 +128,13 @@ class DeterministicConfig(ActorCriticConfig):
     noise_theta: Fraction = 0.15
     """How fast Ornstein-Uhlenbeck noise returns to 0."""
 
-    def actor(self, spaces: Spaces) -> DeterministicActor:
-        return DeterministicActor(*spaces.specs(), self.widths)
+    def actor(self, plan: Blueprint) -> DeterministicActor:
+        return plan.actor(DeterministicActor, self.widths)
 
-    def exploration(self, spaces: Spaces) -> nn.Module:
+    def exploration(self, plan: Blueprint) -> nn.Module:
         if self.noise == "gaussian":
             return GaussianNoise(self.noise_std)
-        shape = (self.num_envs, spaces.action.size)
+        shape = (self.num_envs, plan.spaces.action.size)
         return OrnsteinUhlenbeckNoise(shape, self.noise_std, self.noise_theta)
 
 

@@ -5,10 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.algorithms.families import OfflineConfig
 from tdrl.algorithms.off_policy import Agent
-from tdrl.modules import DeterministicActor, GaussianNoise
+from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.modules.layers import mlp
 from tdrl.objectives import IQLLoss
-from tdrl.spaces import Spaces
 from tdrl.training.settings import Fraction, NotNegative, Range
 
 
@@ -28,14 +27,15 @@ class IQLConfig(OfflineConfig):
     inverse_temperature: NotNegative = 3.0
     """How strongly the actor favours advantageous actions; 0 only clones."""
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor = DeterministicActor(*spaces.specs(), self.widths)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor = plan.actor(DeterministicActor, self.widths)
+        critics = [plan.own_critic([network], 1) for network in plan.own.critics]
         loss = IQLLoss(
             actor,
-            [self.critic(spaces, members=1) for _ in range(self.critics)],
-            mlp(spaces.observation_size, self.critic_hidden or self.widths, 1),
+            critics or [self.critic(plan, members=1) for _ in range(self.critics)],
+            mlp(plan.features.observation_size, self.critic_widths, 1),
             discount=self.discount,
             expectile=self.expectile,
             inverse_temperature=self.inverse_temperature,
         )
-        return self.assemble(spaces, actor, loss, GaussianNoise(0), actor_every=self.actor_every)
+        return self.assemble(plan, actor, loss, GaussianNoise(0), actor_every=self.actor_every)

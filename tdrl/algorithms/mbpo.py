@@ -18,7 +18,7 @@ from tdrl.model_based import (
     known_termination,
 )
 from tdrl.model_based.terminations import never
-from tdrl.modules import PolicySampling
+from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import REDQLoss, SACLoss
 from tdrl.spaces import Spaces
 from tdrl.training import Run
@@ -32,6 +32,7 @@ class MBPOConfig(SampleEfficientConfig):
     """MBPO: SAC or REDQ on short rollouts of a learned model, for continuous actions."""
 
     algorithm: ClassVar[str] = "mbpo"
+    supports: ClassVar[set[str]] = {"continuous"}
     paper: ClassVar[dict[str, Any]] = SampleEfficientConfig.paper | {
         "models": 7,
         "elites": 5,
@@ -90,13 +91,13 @@ class MBPOConfig(SampleEfficientConfig):
         horizon = self.horizon or ((1, 15) if paper and self.robot == "Hopper" else (1, 1))
         return replace(super(MBPOConfig, config).with_spaces(spaces), horizon=horizon)
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor, critic, options = self.actor(spaces), self.critic(spaces), self.entropy_options()
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor, critic, options = self.actor(plan), self.critic(plan), self.entropy_options()
         if self.subset is None:
             loss: SACLoss | REDQLoss = SACLoss(actor, critic, **options)
         else:
             loss = REDQLoss(actor, critic, subset=self.subset, **options)
-        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
 
     def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
         termination = self._termination_function()
@@ -140,7 +141,7 @@ class MBPOConfig(SampleEfficientConfig):
             raise TdrlError("--termination must be auto, learned, never or module:function.")
         if self.reset_cost is not None:
             return never
-        env = str(self.env)
+        env = self.env_name
         known = (
             never if is_suite_task(env) and not env.startswith("lqr") else known_termination(env)
         )

@@ -1,6 +1,7 @@
 """The settings and the assembly that all off-policy algorithms share."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -8,12 +9,14 @@ from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
 from tdrl.algorithms.base import AlgorithmConfig
-from tdrl.buffers import EpisodicBuffer, PrioritizedSampler, UniformSampler
+from tdrl.buffers import EpisodicBuffer, PrioritizedSampler, SequenceSampler, UniformSampler
 from tdrl.buffers.episodic import buffer_folder
+from tdrl.buffers.samplers import EpisodeSampler
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.learners import TracedLearner
-from tdrl.modules import Actor, Explorer, Policy
+from tdrl.learners.eager import Transform
+from tdrl.modules import Actor, Blueprint, Explorer, Networks, Policy
 from tdrl.objectives import Constraint
 from tdrl.spaces import Spaces
 from tdrl.training import Run
@@ -71,8 +74,15 @@ class OffPolicyConfig(AlgorithmConfig):
     """How far target networks move per update."""
     hard_update_every: CountOrZero = 0
     """Copy the networks to their targets after this many updates instead; 0 uses --polyak."""
+    burn_in: CountOrZero = 8
+    """With --recurrent, the steps before a sequence that only warm the memory up."""
+    image_shift: OptionalCountOrZero = None
+    """Shift replayed images at random by up to this many pixels. Unset: 4 with --pixels, or 0."""
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces, own: Networks | None = None) -> Agent:
+        return self.make_agent(self.blueprint(spaces, own))
+
+    def make_agent(self, plan: Blueprint) -> Agent:
         raise NotImplementedError
 
     def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> Replay:
@@ -81,13 +91,26 @@ class OffPolicyConfig(AlgorithmConfig):
 
     def sampling(self) -> dict[str, Any]:
         """How the buffer is to be read."""
-        prioritized = self.priority_alpha > 0
-        sampler = (
-            PrioritizedSampler(self.priority_alpha, self.priority_beta)
-            if prioritized
-            else UniformSampler()
-        )
+        sampler: EpisodeSampler
+        if self.recurrent:
+            sampler = SequenceSampler(self.sequence_length, self.burn_in)
+        elif self.priority_alpha:
+            sampler = PrioritizedSampler(self.priority_alpha, self.priority_beta)
+        else:
+            sampler = UniformSampler()
         return {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
+
+    @property
+    def draws_per_update(self) -> int:
+        """Rows, or with memory the sequences that hold about as many."""
+        return (
+            max(self.batch_size // self.sequence_length, 1) if self.recurrent else self.batch_size
+        )
+
+    def transform(self, policy: Policy) -> Transform:
+        """From replayed rows to what the loss takes."""
+        shift = 4 * self.pixels if self.image_shift is None else self.image_shift
+        return partial(policy.prepare, shift=shift, burn_in=self.burn_in)
 
     def target_updater(self, loss: LossModule, target_every: int = 1) -> SoftUpdate | HardUpdate:
         if not self.hard_update_every:
@@ -110,26 +133,33 @@ class OffPolicyConfig(AlgorithmConfig):
                 raise TdrlError(f"Say with --env which env the data in {self.buffer} is from.")
             config = replace(
                 config,
-                env=self.env or earlier.env,
+                env=earlier.env if self.env is None else self.env,
                 action_repeat=self.action_repeat or earlier.action_repeat,
             )
         resolved = super(OffPolicyConfig, config).with_env()
-        if config.action_repeat is None and is_suite_task(str(resolved.env)):
+        if config.action_repeat is None and is_suite_task(resolved.env_name):
             return replace(resolved, action_repeat=2)
         return resolved
 
     def with_spaces(self, spaces: Spaces) -> Self:
+        config = super().with_spaces(spaces)
+        if self.priority_alpha and (self.recurrent or spaces.agents):
+            raise TdrlError(
+                "Prioritised replay takes neither memory nor agents: --priority-alpha 0."
+            )
+        if self.recurrent and self.n_step > self.sequence_length:
+            raise TdrlError("--n-step must be at most --sequence-length.")
         width = 128 if spaces.observation_size + spaces.action.size <= 48 else 256
-        return replace(super().with_spaces(spaces), hidden=self.hidden or (width, width))
+        return replace(config, hidden=self.hidden or (width, width))
 
     @property
     def robot(self) -> str:
         """A Gymnasium id without its version, for the settings that papers give per task."""
-        return str(self.env).rpartition("-v")[0]
+        return self.env_name.rpartition("-v")[0]
 
     def assemble(
         self,
-        spaces: Spaces,
+        plan: Blueprint,
         actor: Actor,
         loss: LossModule,
         exploration: nn.Module,
@@ -137,15 +167,15 @@ class OffPolicyConfig(AlgorithmConfig):
         actor_every: int = 1,
         target_every: int = 1,
     ) -> Agent:
-        policy = Policy(spaces, actor, self.normalize)
+        policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
         explorer = Explorer(policy, exploration).to(self.device)
         loss.to(self.device)
         learner = TracedLearner(
             loss,
-            torch.optim.Adam(loss.parameters(), lr=self.lr),
+            torch.optim.Adam([*loss.parameters(), *plan.encoder_parameters], lr=self.lr),
             self.target_updater(loss, target_every),
             mode=self.learner,
-            transform=policy.normalize,
+            transform=self.transform(policy),
             every={"loss_actor": actor_every, "loss_alpha": actor_every},
             target_every=target_every,
             max_grad_norm=self.max_grad_norm,

@@ -15,9 +15,10 @@ from tdrl.modules import (
     DistributionActor,
     DistributionSampling,
     Explorer,
+    MultiCategoricalActor,
+    Networks,
     NormalActor,
     Policy,
-    StateValues,
 )
 from tdrl.objectives import Advantages, Constraint, ReturnScale
 from tdrl.spaces import Spaces
@@ -44,7 +45,7 @@ class OnPolicyAgent:
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AlgorithmConfig):
-    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")
+    supports: ClassVar[set[str]] = AlgorithmConfig.supports | {"discrete", "multi-discrete"}
     default_env: ClassVar[str] = "Hopper-v5"
     paper: ClassVar[dict[str, Any]] = {
         "hidden": (64, 64),
@@ -84,6 +85,8 @@ class OnPolicyConfig(AlgorithmConfig):
     """Of the hidden layers."""
     initial_std: Positive = 0.5
     """Of continuous actions at the start, in units of half the action range."""
+    central_critic: bool = True
+    """With several agents, the critic sees what all of them observe."""
     record: bool = False
     """Keep every step in the run's buffer, for off-policy and offline runs to reuse."""
     warmup: CountOrZero = 0
@@ -102,6 +105,13 @@ class OnPolicyConfig(AlgorithmConfig):
             )
 
     def with_spaces(self, spaces: Spaces) -> Self:
+        config = super().with_spaces(spaces)
+        if (
+            self.recurrent
+            and not self.episodes_per_batch
+            and self.steps_per_batch % self.sequence_length
+        ):
+            raise TdrlError("--steps-per-batch must be a multiple of --sequence-length.")
         if self.warmup:
             log.info(f"--warmup is ignored: {self.algorithm} learns from its first rollout.")
         if Team.current.size > 1 and (self.episodes_per_batch or self.distributed):
@@ -110,8 +120,9 @@ class OnPolicyConfig(AlgorithmConfig):
                 "--episodes-per-batch and workers."
             )
         width = 64 if spaces.observation_size + spaces.action.size <= 100 else 256
-        config = replace(super().with_spaces(spaces), hidden=self.hidden or (width, width))
-        return replace(config, batches_per_rollout=self._batches)
+        return replace(
+            config, hidden=self.hidden or (width, width), batches_per_rollout=self._batches
+        )
 
     @property
     def _batches(self) -> int:
@@ -123,16 +134,18 @@ class OnPolicyConfig(AlgorithmConfig):
             return self.steps_per_batch
         return min(self.steps_per_batch, _STEPS_BETWEEN_EPISODE_COUNTS)
 
-    def build(self, spaces: Spaces) -> OnPolicyAgent:
-        constraint, shape = self.constraint(), (self.widths, self.activation)
-        costs = 0 if constraint is None else spaces.costs
+    def build(self, spaces: Spaces, own: Networks | None = None) -> OnPolicyAgent:
+        plan, constraint = self.blueprint(spaces, own), self.constraint()
+        shape, costs = (self.widths, self.activation), 0 if constraint is None else spaces.costs
         actor: DistributionActor
-        if spaces.action.discrete:
-            actor = CategoricalActor(*spaces.specs(), *shape)
+        if spaces.action.kind == "continuous":
+            actor = plan.actor(NormalActor, *shape, self.initial_std)
         else:
-            actor = NormalActor(*spaces.specs(), *shape, self.initial_std)
-        critic = StateValues(spaces.observation_spec(), *shape, costs).to(self.device)
-        policy = Policy(spaces, actor, self.normalize)
+            actor = plan.actor(
+                MultiCategoricalActor if spaces.action.parts else CategoricalActor, *shape
+            )
+        critic = plan.state_values(*shape, costs=costs, central=self.central_critic).to(self.device)
+        policy = Policy(spaces, actor, self.normalize, plan.encoder)
         explorer = Explorer(policy, DistributionSampling()).to(self.device)
         advantages = Advantages(
             critic,
@@ -140,11 +153,14 @@ class OnPolicyConfig(AlgorithmConfig):
             self.gae_lambda,
             normalize=self.normalize_advantages,
             constraint=constraint,
+            encoder=plan.encoder,
         )
         scale = ReturnScale(self.discount, costs) if self.scale_rewards else None
         gather: JoinedBatches | WholeEpisodes = JoinedBatches(self._batches)
         if self.episodes_per_batch:
-            gather = WholeEpisodes(self.episodes_per_batch, max(self.batch_size or 0, 2))
+            gather = WholeEpisodes(
+                self.episodes_per_batch, max(self.batch_size or 0, self.sequence_length)
+            )
         rollouts = Rollouts(policy, scale, gather, self.max_policy_lag)
         return OnPolicyAgent(explorer, self.make_learner(actor, advantages), rollouts, constraint)
 
@@ -154,10 +170,17 @@ class OnPolicyConfig(AlgorithmConfig):
         raise NotImplementedError
 
     def epoch_learner(self, loss: LossModule, advantages: Advantages) -> EpochLearner:
-        optimizer = torch.optim.Adam(loss.to(self.device).parameters(), lr=self.lr, eps=1e-5)
+        encoder = advantages.encoder
+        parameters = [
+            *loss.to(self.device).parameters(),
+            *(encoder.parameters() if encoder else ()),
+        ]
+        optimizer = torch.optim.Adam(parameters, lr=self.lr, eps=1e-5)
         # A trace is of one shape, and whole episodes come in many.
         mode = "eager" if self.episodes_per_batch and not self.batch_size else self.learner
-        learner = TracedLearner(loss, optimizer, mode=mode, max_grad_norm=self.max_grad_norm)
+        options = {"transform": encoder and encoder.minibatch, "max_grad_norm": self.max_grad_norm}
+        learner = TracedLearner(loss, optimizer, mode=mode, **options)
+        length = self.sequence_length if self.recurrent else None
         return EpochLearner(
-            learner, advantages, self.epochs, self.batch_size, self.refresh_advantages
+            learner, advantages, self.epochs, self.batch_size, self.refresh_advantages, length
         )

@@ -39,6 +39,7 @@ class PPOConfig(ClippedConfig):
     """Proximal Policy Optimization, for continuous or discrete actions."""
 
     algorithm: ClassVar[str] = "ppo"
+    supports: ClassVar[set[str]] = ClippedConfig.supports | {"memory", "agents"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
-from tdrl.modules import PolicySampling
+from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import REDQLoss
-from tdrl.spaces import Spaces
 from tdrl.training.settings import Count, Positive
 
 
@@ -34,8 +33,8 @@ class REDQConfig(SampleEfficientConfig):
         super().__post_init__()
         check_subset(self.subset, self.critics)
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor, critic = self.actor(spaces), self.critic(spaces)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor, critic = self.actor(plan), self.critic(plan)
         options = self.entropy_options()
         loss = REDQLoss(actor, critic, subset=self.subset, combine=self.combine, **options)
-        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Literal
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
-from tdrl.modules import PolicySampling
+from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
-from tdrl.spaces import Spaces
 from tdrl.training.settings import Count, CountOrZero, Positive
 
 
@@ -30,11 +29,12 @@ class SACConfig(SoftConfig):
     """Soft Actor-Critic, for continuous actions."""
 
     algorithm: ClassVar[str] = "sac"
+    supports: ClassVar[set[str]] = SoftConfig.supports | {"memory", "agents"}
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor = self.actor(spaces)
-        loss = SACLoss(actor, self.critic(spaces), combine=self.combine, **self.entropy_options())
-        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor = self.actor(plan)
+        loss = SACLoss(actor, self.critic(plan), combine=self.combine, **self.entropy_options())
+        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +54,17 @@ class SACLagConfig(CostLimits, SoftConfig):
     def multiplier_scale(self) -> ReturnScale | None:
         return ReturnScale(self.discount, len(self.cost_limit)) if self.preset == "fast" else None
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor, constraint = self.actor(spaces), self.constraint()
-        critics = self.critic(spaces), self.critic(spaces, spaces.costs, self.cost_critics)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor, constraint = self.actor(plan), self.constraint()
+        shape = {"members": self.cost_critics, "outputs": plan.spaces.costs}
+        costs = plan.critic(self.critic_widths, layer_norm=self.layer_norm, **shape)
         loss = SACLagLoss(
-            actor, *critics, constraint, combine=self.combine, **self.entropy_options()
+            actor,
+            self.critic(plan),
+            costs,
+            constraint,
+            combine=self.combine,
+            **self.entropy_options(),
         )
-        agent = self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        agent = self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
         return replace(agent, constraint=constraint)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.families import DeterministicConfig, SmoothedTargets
 from tdrl.algorithms.off_policy import Agent
+from tdrl.modules import Blueprint
 from tdrl.objectives import TD3Loss
-from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class TD3Config(SmoothedTargets, DeterministicConfig):
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one target."""
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor = self.actor(spaces)
-        loss = TD3Loss(actor, self.critic(spaces), combine=self.combine, **self.smoothing())
-        return self.assemble(spaces, actor, loss, self.exploration(spaces), **self.delays())
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor = self.actor(plan)
+        loss = TD3Loss(actor, self.critic(plan), combine=self.combine, **self.smoothing())
+        return self.assemble(plan, actor, loss, self.exploration(plan), **self.delays())

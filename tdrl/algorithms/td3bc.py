@@ -5,9 +5,8 @@ from typing import ClassVar
 
 from tdrl.algorithms.families import OfflineConfig, SmoothedTargets
 from tdrl.algorithms.off_policy import Agent
-from tdrl.modules import DeterministicActor, GaussianNoise
+from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.objectives import TD3BCLoss
-from tdrl.spaces import Spaces
 from tdrl.training.settings import NotNegative
 
 
@@ -20,7 +19,7 @@ class TD3BCConfig(SmoothedTargets, OfflineConfig):
     bc_alpha: NotNegative = 2.5
     """The weight of the value against behaviour cloning; 0 only clones."""
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor = DeterministicActor(*spaces.specs(), self.widths)
-        loss = TD3BCLoss(actor, self.critic(spaces), bc_alpha=self.bc_alpha, **self.smoothing())
-        return self.assemble(spaces, actor, loss, GaussianNoise(0), **self.delays())
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor = plan.actor(DeterministicActor, self.widths)
+        loss = TD3BCLoss(actor, self.critic(plan), bc_alpha=self.bc_alpha, **self.smoothing())
+        return self.assemble(plan, actor, loss, GaussianNoise(0), **self.delays())

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
-from tdrl.modules import PolicySampling
+from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import TQCLoss
 from tdrl.spaces import Spaces
 from tdrl.training.settings import Count, OptionalCountOrZero
@@ -36,8 +36,8 @@ class TQCConfig(MaxEntropyConfig):
         check_dropped(drop, self.quantiles)
         return replace(super().with_spaces(spaces), drop_per_critic=drop)
 
-    def build(self, spaces: Spaces) -> Agent:
-        actor, critic = self.actor(spaces), self.critic(spaces, outputs=self.quantiles)
+    def make_agent(self, plan: Blueprint) -> Agent:
+        actor, critic = self.actor(plan), self.critic(plan, outputs=self.quantiles)
         drop = self.drop_per_critic or 0
         loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.entropy_options())
-        return self.assemble(spaces, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)

@@ -13,6 +13,8 @@ from tdrl.training.settings import Count, CountOrZero, Fraction, NotNegative, Po
 
 @dataclass(frozen=True, kw_only=True)
 class TrustRegionConfig(OnPolicyConfig):
+    # An encoder that the critic also trains would move the policy outside its trust region.
+    supports: ClassVar[set[str]] = OnPolicyConfig.supports - {"images", "encoder"}
     paper: ClassVar[dict[str, Any]] = OnPolicyConfig.paper | {
         "num_envs": 5,
         "steps_per_batch": 1000,

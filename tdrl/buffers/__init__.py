@@ -4,7 +4,7 @@ from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.mixed import MixedReplay
 from tdrl.buffers.prioritized import PrioritizedSampler
-from tdrl.buffers.samplers import SliceSampler, UniformSampler
+from tdrl.buffers.samplers import SequenceSampler, SliceSampler, UniformSampler
 from tdrl.buffers.transfer import copy_episodes, merge_buffers
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "EpisodicBuffer",
     "MixedReplay",
     "PrioritizedSampler",
+    "SequenceSampler",
     "SliceSampler",
     "UniformSampler",
     "copy_episodes",

@@ -32,7 +32,8 @@ class EpisodicBuffer(TensorDictReplayBuffer):
     Args:
         env, action_repeat: recorded, so that another env's run can refuse the data.
         sampling: `batch_size`; `sampler` (uniform if None); `n_step` and its `discount`;
-            `frame_stack`; and TorchRL's `transform` and `priority_key`.
+            `frame_stack`, with `stacked_input` if the images that are added are such stacks
+            already; and TorchRL's `transform` and `priority_key`.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         n_step: int = 1,
         discount: float = 0.99,
         frame_stack: int = 1,
+        stacked_input: bool = False,
         transform: Any = None,
         priority_key: str = "td_error",
     ) -> None:
@@ -104,6 +106,7 @@ class EpisodicBuffer(TensorDictReplayBuffer):
             priority_key=priority_key,
         )
         self._ring = ring
+        self._frames_added = frame_stack if stacked_input else 1
         self._reading = {"n_step": n_step, "discount": discount, "frame_stack": frame_stack}
         # A script that just ends keeps its data.
         self._finalizer = weakref.finalize(self, journal.close) if journal else None
@@ -133,7 +136,7 @@ class EpisodicBuffer(TensorDictReplayBuffer):
 
     def declare(self, example: TensorDictBase) -> None:
         """Take the schema from `env.fake_tensordict()`, and check the disk before any step."""
-        steps = Steps.from_tensordict(example, envs=example.numel())
+        steps = Steps.from_tensordict(self._newest_frames(example), envs=example.numel())
         if self.fields:
             steps.check(self.fields)
             self._writer.journal.check_space()
@@ -288,7 +291,15 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         return batch, tensors
 
     def _inverted(self, data: TensorDictBase) -> TensorDictBase:
-        return self._transform.inv(data) if len(self._transform) else data
+        return self._newest_frames(self._transform.inv(data) if len(self._transform) else data)
+
+    def _newest_frames(self, data: TensorDictBase) -> TensorDictBase:
+        if self._frames_added > 1:
+            data = data.copy()
+            for entries in (data, data["next"]):
+                for key in [key for key, _ in entries.items() if key.startswith("pixels")]:
+                    entries.set(key, entries[key].chunk(self._frames_added, dim=-3)[-1])
+        return data
 
     def _written(self, rows: torch.Tensor) -> torch.Tensor:
         self._storage.written(rows.numpy())

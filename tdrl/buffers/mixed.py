@@ -39,6 +39,8 @@ class MixedReplay:
         *leading, rows = size if isinstance(size, tuple) else (size,)
         self._dim = len(leading)
         parts = [replay.sample((*leading, count)) for replay, count in self._split(rows)]
+        if not all(("next", "cost") in part for part in parts):  # a model imagines no costs
+            parts = [part.exclude(("next", "cost")) for part in parts]
         for key, neutral in _SAMPLER_KEYS.items():
             model = next((part.get(key) for part in parts if key in part), None)
             for part in parts:

@@ -103,6 +103,40 @@ class SliceSampler(EpisodeSampler):
             )
 
 
+class SequenceSampler(EpisodeSampler):
+    """`burn_in` + `length` steps around a random one, for memory; episodes may be of any length.
+
+    Where its episode falls short, a sequence repeats that episode's first or last step. `is_init`
+    marks where the state is to be zero, and `mask` the real steps after the burn-in.
+    """
+
+    def __init__(self, length: int, burn_in: int = 0, seed: int | None = None) -> None:
+        super().__init__(seed)
+        if length < 1 or burn_in < 0:
+            raise ValueError(f"Cannot sample sequences of {burn_in} + {length} steps.")
+        self.length, self.burn_in = length, burn_in
+
+    def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        count, size = int(np.prod(batch_size)), self.burn_in + self.length
+        link, line = storage.ring.link.array, [self._any_steps(storage.ring, count)]
+        for _ in range(size):
+            line.insert(0, storage.step_back(line[0]))
+        for _ in range(self.length):
+            following = link.take(line[-1])
+            line.append(np.where(link.take(following) >= 0, following, line[-1]))
+        # With one step more on either side, to tell repeats from real steps.
+        starts = self.generator.integers(self.length, size=(count, 1))
+        places = starts + np.arange(size + 2)
+        rows = np.take_along_axis(np.stack(line, axis=1), places, axis=1)
+        own, side = rows[:, 1:-1], places[:, 1:-1] - size
+        as_before, as_after = own == rows[:, :-2], own == rows[:, 2:]
+        mask = ~((side < 0) & as_after) & ~((side > 0) & as_before)
+        mask[:, : self.burn_in] = False
+        shape = (*batch_size, size)
+        is_init = ((side <= 0) & as_before).reshape(*shape, 1)
+        return own.reshape(shape), {"is_init": is_init, "mask": mask.reshape(shape)}
+
+
 def draw_until(count: int, propose: Callable[[int], np.ndarray], ring: Ring) -> np.ndarray:
     """Rejection sampling: `propose(missing)` returns the draws that it accepted."""
     accepted = propose(count)

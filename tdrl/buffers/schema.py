@@ -14,7 +14,7 @@ from tdrl.errors import StorageError
 _FLAGS = ("done", "terminated", "truncated", "is_init")
 # Bookkeeping of collectors and samplers, which the buffer works out for itself.
 _NOT_STORED = {*_FLAGS, "collector", "episode", "index", "row", "td_error", "priority_weight"}
-_NOT_STORED |= {"sample", "action_log_prob"}  # an on-policy explorer's, of no use to a later run
+_NOT_STORED |= {"sample", "action_log_prob", "recurrent_state"}  # of no use to a later policy
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
 
 

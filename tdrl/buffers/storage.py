@@ -70,11 +70,13 @@ class EpisodeStorage(LazyMemmapStorage):
         arrays: dict[Key, np.ndarray] = {}
         last = self._look_ahead(rows, n_step, discount, arrays) if n_step > 1 else rows
         following = link.take(last).astype(np.intp)
+        has_images = ("pixels",) in ring.fields
         for field in ring.manifest.fields:
             key, column = field.key, ring.fields[field.key].array
             if field.kind == "observation":
-                arrays[key] = self._frames(column, rows, frame_stack)
-                arrays["next", *key] = self._frames(column, following, frame_stack)
+                count = frame_stack if key[0].startswith("pixels") or not has_images else 1
+                arrays[key] = self._frames(column, rows, count)
+                arrays["next", *key] = self._frames(column, following, count)
             elif key not in arrays:
                 arrays[key] = column.take(last if key[0] == "next" else rows, axis=0)
         ending = link.take(following)[:, None]
@@ -92,6 +94,16 @@ class EpisodeStorage(LazyMemmapStorage):
                 branch = branch.setdefault(name, {})
             branch[key[-1]] = torch.from_numpy(array.reshape(shape + array.shape[1:]))
         return TensorDict._new_unsafe(tree, torch.Size(shape))  # the shapes are known
+
+    def step_back(self, rows: np.ndarray) -> np.ndarray:
+        """The row before each in its episode, or the row itself where that begins."""
+        link, owner = self.ring.link.array, self.ring.owner.array
+        if self._previous is None:
+            self._previous = np.zeros(self.ring.manifest.ring, np.int32)
+            self.written(self.step_rows())
+        before = self._previous.take(rows)
+        linked = (link.take(before) == rows) & (owner.take(before) == owner.take(rows))
+        return np.where(linked & self.ring.in_window(before), before, rows)
 
     def written(self, rows: np.ndarray) -> None:
         if self._previous is not None:
@@ -124,14 +136,8 @@ class EpisodeStorage(LazyMemmapStorage):
         """The last `count` observations, oldest first, padded with the episode's first one."""
         if count == 1:
             return column.take(rows, axis=0)
-        link, owner = self.ring.link.array, self.ring.owner.array
-        if self._previous is None:
-            self._previous = np.zeros(self.ring.manifest.ring, np.int32)
-            self.written(self.step_rows())
         history = [rows]
         for _ in range(count - 1):
-            row, before = history[0], self._previous.take(history[0])
-            linked = (link.take(before) == row) & (owner.take(before) == owner.take(row))
-            history.insert(0, np.where(linked & self.ring.in_window(before), before, row))
+            history.insert(0, self.step_back(history[0]))
         frames = column.take(np.stack(history, axis=1), axis=0)
         return frames.reshape(len(rows), -1, *column.shape[2:])

@@ -1,5 +1,7 @@
 """Reading a setting's value as people type it."""
 
+import ast
+import json
 import re
 from contextlib import suppress
 from decimal import Decimal
@@ -20,6 +22,10 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
         if only is None or (isinstance(only, str) and only.lower() == "none"):
             return None
         hint = next(option for option in get_args(hint) if option is not NoneType)
+    if get_origin(hint) is dict:
+        if not isinstance(value, dict | list):
+            raise TdrlError(f"{name} takes a table of names and values, not {value!r:.60}.")
+        return value if isinstance(value, dict) else read_kwargs(value)
     if get_origin(hint) is tuple:
         kinds, values = get_args(hint), value if isinstance(value, list | tuple) else [value]
         if kinds[-1] is not Ellipsis and len(values) != len(kinds):
@@ -41,6 +47,27 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
             readers: dict[Any, Any] = {int: _whole, float: _real, bool: _switch, str: str}
             return readers[hint](value if hint is str else text)
     raise TdrlError(f"{name} takes {_NEEDS.get(hint, hint)}, not {value!r:.60}.")
+
+
+def read_kwargs(words: list[str]) -> dict[str, Any]:
+    """`KEY=VALUE` pairs, or a JSON object. A value is JSON or a Python literal, or else text."""
+    kwargs = {}
+    for word in map(str, words):
+        key, equals, text = word.partition("=")
+        if isinstance(table := _literal(word), dict):
+            kwargs |= table
+        elif equals and key.isidentifier():
+            kwargs[key] = _literal(text)
+        else:
+            raise TdrlError(f"--env-kwargs takes KEY=VALUE, not {word!r:.60}.")
+    return kwargs
+
+
+def _literal(text: str) -> Any:
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return read(text)
+    return text
 
 
 def as_count(text: str) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tdrl.cli.reporting import Parser, short_errors
+from tdrl.cli.values import read_kwargs
 from tdrl.errors import TdrlError, log
 
 
@@ -20,6 +21,7 @@ def worker_command(arguments: list[str]) -> None:
     add("--broker", required=True, metavar="URL", help="amqp[s]://user:password@host:port/vhost")
     add("--run", default="", help="the start of the run's name, if the broker has several runs")
     add("--env", help="module:factory, if the run's env is not one that tdrl knows by name")
+    add("--env-kwargs", nargs="*", default=[], metavar="KEY=VALUE", help="as the run has them")
     add("--policy", help="module:function that builds the run's own policy for an env")
     add("--processes", type=int, default=1, metavar="N", help="workers to start (default: 1)")
     add("--patience", type=float, default=600, metavar="SECONDS", help="(default: 600)")
@@ -50,7 +52,7 @@ def _work(options: argparse.Namespace, parent: int | None = None) -> None:
     log.propagate = False
     with short_errors():
         own = {name: getattr(options, name) for name in ("env", "policy", "patience")}
-        work(options.broker, options.run, **own)
+        work(options.broker, options.run, env_kwargs=read_kwargs(options.env_kwargs), **own)
 
 
 def _supervise(options: argparse.Namespace) -> None:

@@ -6,21 +6,26 @@ from contextlib import suppress
 import numpy as np
 
 from tdrl.envs.simulators import Simulator
+from tdrl.envs.sources import Supply
 
 # An env may name a cost only in the steps that have one, so one step is not enough to tell.
 _MAX_STEPS, _MAX_SECONDS = 1_000, 0.5
 
 
-def count_costs(simulator: Simulator) -> int:
-    """Play the start of an episode at random, on a simulator that is then of no further use."""
-    generator, state = np.random.default_rng(0), np.random.get_state()
-    deadline = time.monotonic() + _MAX_SECONDS
+def count_costs(first: Simulator, supply: Supply) -> int:
+    """As `first` declares, or as a spare env shows in the start of a random episode."""
+    if not first.may_hide_costs:
+        return first.spaces.costs
+    generator, state, spare = np.random.default_rng(0), np.random.get_state(), None
     with suppress(Exception):  # the env's faults are reported where it is really used
-        simulator.reset(0)
+        spare = supply.take(0)
+        spare.reset(0)
+        deadline = time.monotonic() + _MAX_SECONDS
         for _ in range(_MAX_STEPS):
-            action = simulator.spaces.action.random(generator)
-            ended = any(simulator.step(simulator.spaces.action.to_env(action))[2:])
-            if ended or simulator.cost is not None or time.monotonic() > deadline:
+            ended = any(spare.step(spare.spaces.to_env(spare.spaces.random_action(generator)))[2:])
+            if ended or spare.cost is not None or time.monotonic() > deadline:
                 break
+        if spare.env is not first.env:
+            spare.close()
     np.random.set_state(state)
-    return 0 if simulator.cost is None else int(np.size(simulator.cost))
+    return 0 if spare is None or spare.cost is None else int(np.size(spare.cost))

@@ -1,6 +1,7 @@
 """A simulator run as a stream of seeded, checked and replayable episodes."""
 
 import math
+import zlib
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError, log
+from tdrl.spaces import Spaces
 
 # An episode is restored by repeating its actions; past this many, it is given up instead.
 MAX_REPLAYED_DECISIONS = 100_000
@@ -18,10 +20,15 @@ def derive_seed(seed: int, *branch: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
 
 
+def env_seeds(seed: int, count: int) -> list[int]:
+    return [seed, *(derive_seed(seed, 1, index) for index in range(1, count))]
+
+
 class EpisodeStream:
     """Adds flat observations, action repeat, a time limit and a reset cost to a simulator.
 
     Each episode has a seed of its own, so its number and its actions are its whole state.
+    With `pixels`, it observes rendered frames, as `spaces` then say.
     """
 
     def __init__(
@@ -31,11 +38,15 @@ class EpisodeStream:
         action_repeat: int,
         max_episode_steps: int | None,
         reset_cost: float | None = None,
+        spaces: Spaces | None = None,
+        pixels: bool = False,
     ) -> None:
-        self.simulator = simulator
-        self.observation = np.zeros(simulator.spaces.observation_size, np.float32)
+        self.simulator, self.spaces = simulator, spaces or simulator.spaces
+        self.entries: dict[str, np.ndarray] = {}
+        self._pixels = pixels
+        self._flat_shape = (*self.spaces.agent_shape, self.spaces.observation_size)
         self._action_repeat = action_repeat
-        self.cost = self._no_cost = np.zeros(simulator.spaces.costs, np.float32)
+        self.cost = self._no_cost = np.zeros(self.spaces.costs, np.float32)
         self._max_frames = max_episode_steps or math.inf
         self._reset_cost = reset_cost
         self._warned_of_cost = False
@@ -56,17 +67,19 @@ class EpisodeStream:
         self._episode += 1
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self._episode) if self._episode else self._seed
+        self.entries = {}
         self._observe(self.simulator.reset(seed))
 
-    def step(self, action: np.ndarray) -> tuple[float, bool, bool]:
-        """Return reward, terminated and truncated; `observation` and `cost` hold the rest."""
+    def prepare(self, action: np.ndarray) -> None:
+        """Announces the next `step`, which a stream in another process can start on."""
+
+    def step(self, action: np.ndarray) -> tuple[Any, bool, bool]:
+        """Return reward, terminated and truncated; `entries` and `cost` hold the rest."""
         if len(self._actions) < MAX_REPLAYED_DECISIONS:
             self._actions.append(action)
         total, self.cost = 0.0, self._no_cost
         for _ in range(self._action_repeat):
-            raw, reward, terminated, truncated = self.simulator.step(
-                self.simulator.spaces.action.to_env(action)
-            )
+            raw, reward, terminated, truncated = self.simulator.step(self.spaces.to_env(action))
             self.frames += 1
             total += reward
             if self.simulator.cost is not None:
@@ -78,17 +91,18 @@ class EpisodeStream:
                 break
             if terminated or truncated:
                 break
-        if not abs(total) < 3e38:  # finite as a float32
+        summed = float(np.sum(total)) if self.spaces.agents else total
+        if not abs(summed) < 3e38:  # finite as a float32
             raise self._fault(f"its reward is {total}")
         self._observe(raw)
-        self._return += total
+        self._return += summed
         return total, terminated, truncated
 
     def snapshot(self) -> dict[str, Any]:
         return {
             "episode": self._episode,
             "actions": torch.from_numpy(np.array(self._actions)),
-            "observation": torch.from_numpy(self.observation),
+            "observation": torch.from_numpy(self._fingerprint()),
             "return": self._return,
         }
 
@@ -100,13 +114,24 @@ class EpisodeStream:
             ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].numpy())
         except EnvError:
             return False
-        arrived = np.array_equal(self.observation, snapshot["observation"].numpy())
+        arrived = np.array_equal(self._fingerprint(), snapshot["observation"].numpy())
         return arrived and not ended and self._return == snapshot["return"]
 
     def skip(self, snapshot: dict[str, Any]) -> None:
         """Start the episode after the snapshot's."""
         self._episode = snapshot["episode"]
         self.reset()
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def _fingerprint(self) -> np.ndarray:
+        """The vector, and a checksum of each image."""
+        vector = self.entries.get("observation", np.zeros(0, np.float32))
+        sums = [
+            zlib.crc32(self.entries[key].tobytes()) for key in self.spaces.images if self.entries
+        ]
+        return np.append(vector, sums) if sums else vector
 
     def _charge(self, given: Any) -> None:
         if not self.cost.size:
@@ -126,18 +151,24 @@ class EpisodeStream:
         self.cost = self.cost + cost
 
     def _observe(self, raw: Any) -> None:
+        spaces = self.spaces
+        if self._pixels:
+            raw = self.simulator.picture(spaces.features[0].shape[0])
         try:
-            observation = self.simulator.spaces.flatten(raw)
+            entries = spaces.encode(raw)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise self._fault(f"its observation does not fit its space ({error})") from error
-        if observation.shape != self.observation.shape:
-            raise self._fault(f"its observation has the wrong shape, {observation.shape}")
-        finite = np.isfinite(observation)
-        if not finite.all():
-            index = int(finite.argmin())
-            name = self.simulator.spaces.feature_at(index).name
-            raise self._fault(f"its {name} holds {observation[index]}")
-        self.observation = observation
+        vector = entries.get("observation")
+        if vector is not None:
+            if vector.shape != self._flat_shape:
+                raise self._fault(f"its observation has the wrong shape, {vector.shape}")
+            finite = np.isfinite(vector)
+            if not finite.all():
+                index = int(finite.argmin())
+                raise self._fault(f"its {spaces.feature_at(index).name} holds {vector.flat[index]}")
+        if spaces.images or spaces.agents:
+            entries |= spaces.stack(entries, self.entries) | self.simulator.agent_flags()
+        self.entries = entries
 
     def _fault(self, what: str) -> EnvError:
         return EnvError(f"The env failed at step {self.frames} of episode {self._episode}: {what}.")

@@ -6,11 +6,20 @@ import importlib
 import importlib.util
 import logging
 import os
+import subprocess
 import sys
 import warnings
 from types import ModuleType
 from typing import Any
 
+from tdrl.errors import EnvError
+
+NO_GL = (
+    "there is no OpenGL library to render with. "
+    "On Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri"
+)
+# Creating a context is not enough: GLFW without a display only warns.
+_PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).close()"
 _GL_LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}
 
 
@@ -35,6 +44,34 @@ def import_suite() -> ModuleType:
     # dm_control logs MuJoCo's notices through absl, and both suites' own models draw this one.
     logging.getLogger("absl").addFilter(lambda record: "'settotalmass'" not in record.getMessage())
     return suite
+
+
+def working_backend() -> str | None:
+    """Tried in a child process, since a broken GL stack aborts."""
+    chosen = os.environ.get("MUJOCO_GL")
+    usual = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl"]}.get(sys.platform, ["glfw"])
+    for backend in [chosen] if chosen else usual:
+        environment = {**os.environ, "MUJOCO_GL": backend}
+        environment.pop("PYOPENGL_PLATFORM", None)
+        probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
+        if probe.returncode == 0:
+            return backend
+    return None
+
+
+@functools.cache
+def enable_rendering() -> None:
+    """Choose a GL backend for this process, unless dm_control has chosen and it is too late."""
+    if "dm_control._render" not in sys.modules and (backend := working_backend()):
+        os.environ["MUJOCO_GL"] = backend
+    import_suite()
+
+
+def cannot_render(error: Exception) -> EnvError:
+    late = "MuJoCo was loaded without a renderer. Set MUJOCO_GL=egl before Python starts"
+    return EnvError(
+        f"The env cannot render ({error!s:.100}): {late if working_backend() else NO_GL}."
+    )
 
 
 def tolerate_missing_renderer(physics: Any) -> None:

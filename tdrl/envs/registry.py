@@ -1,11 +1,11 @@
-"""From an env's name to a simulator."""
+"""From an env's name to what builds it."""
 
 import importlib
 import importlib.util
-import inspect
 import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,8 @@ import gymnasium
 
 from tdrl.envs.mujoco_setup import import_suite, tolerate_missing_renderer
 from tdrl.envs.safety import SAFETY_TASKS, SafetySimulator
-from tdrl.envs.simulators import DmEnvSimulator, Simulator, adapt
+from tdrl.envs.simulators import DmEnvSimulator, Simulator
 from tdrl.errors import EnvError, suggest
-
-EnvSource = str | Callable[..., Any]
 
 
 def suite_tasks() -> dict[str, tuple[str, str]]:
@@ -25,6 +23,11 @@ def suite_tasks() -> dict[str, tuple[str, str]]:
 
 def canonical_name(name: str) -> str:
     """The registered spelling of `name`, ignoring letter case and `_` for `-`."""
+    if name.startswith("object:"):
+        raise EnvError(
+            f"This run's env was given as an object, {name[7:]}. Give it again, from Python: "
+            "train(config.from_run(folder, env=...))."
+        )
     if ":" in name or name in gymnasium.registry:
         return name
     known = [*suite_tasks(), *gymnasium.registry, *SAFETY_TASKS]
@@ -42,36 +45,36 @@ def is_suite_task(name: str) -> bool:
     return ":" not in name and name not in gymnasium.registry and name in suite_tasks()
 
 
-def make_simulator(source: EnvSource, seed: int, render: bool = False) -> Simulator:
-    render_mode = {"render_mode": "rgb_array"} if render else {}
-    if isinstance(source, str):
-        name = canonical_name(source)
-        if is_suite_task(name):
-            return DmEnvSimulator(_load_suite_task(name, seed), built_with_seed=seed)
-        if name in SAFETY_TASKS:
-            return SafetySimulator(name)
-        if ":" not in name:
-            return adapt(_make_gymnasium(name, **render_mode))
-        source = import_function(name)
-    if not callable(source):
-        raise EnvError(f"Give an env's name or a function that builds one, not {source!r}.")
-    accepted = inspect.signature(source).parameters
-    offered = {"seed": seed, **render_mode}
-    return adapt(source(**{key: value for key, value in offered.items() if key in accepted}))
+def factory_of(name: str) -> Any:
+    """What builds the env; or the env itself, if a module holds one under that name."""
+    name = canonical_name(name)
+    if is_suite_task(name):
+        return partial(_load_suite_task, name)
+    if name in SAFETY_TASKS:
+        return lambda: SafetySimulator(name)
+    return import_function(name) if ":" in name else _gymnasium_factory(name)
+
+
+def _gymnasium_factory(name: str) -> Callable[..., Any]:
+    def make(render_mode: str | None = None, **options: Any) -> Any:
+        rendering = {"render_mode": render_mode} if render_mode else {}
+        return _make_gymnasium(name, **rendering, **options)
+
+    return make
 
 
 def _loosely(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
-def _load_suite_task(name: str, seed: int) -> Any:
+def _load_suite_task(name: str, seed: int, **task_kwargs: Any) -> Simulator:
     domain, task = suite_tasks()[name]
     # The lqr tasks have no time limit of their own; 30 s is the suite's usual 1,000 steps.
     limit = {"time_limit": 30} if domain == "lqr" else {}
-    env = import_suite().load(domain, task, task_kwargs={"random": seed, **limit})
+    env = import_suite().load(domain, task, task_kwargs={"random": seed, **limit, **task_kwargs})
     if name == "quadruped-escape":  # its reset sends new terrain to the renderer
         tolerate_missing_renderer(env.physics)
-    return env
+    return DmEnvSimulator(env, built_with_seed=seed)
 
 
 def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
@@ -98,9 +101,7 @@ def import_function(name: str) -> Callable[..., Any]:
     except (ImportError, ValueError) as error:
         raise EnvError(f"Cannot import the module of {name!r}: {error}.") from error
     if attribute in gymnasium.registry and not hasattr(module, attribute):
-        return lambda render_mode=None: _make_gymnasium(
-            attribute, **({"render_mode": render_mode} if render_mode else {})
-        )
+        return _gymnasium_factory(attribute)
     factory: Callable[..., Any] | None = getattr(module, attribute, None)
     if factory is None:
         names = [name for name, value in vars(module).items() if callable(value)]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.envs.mujoco_setup import import_suite
+from tdrl.envs.mujoco_setup import cannot_render, import_suite
 from tdrl.envs.simulators import GymnasiumSimulator
 from tdrl.errors import EnvError
 
@@ -55,7 +55,10 @@ class SafetySimulator(GymnasiumSimulator):
 
         task, options = self.env.task, mujoco.MjvOption()
         options.geomgroup[:] = 1
-        self._renderer = self._renderer or mujoco.Renderer(task.model, 240, 320)
+        try:
+            self._renderer = self._renderer or mujoco.Renderer(task.model, 240, 320)
+        except (mujoco.FatalError, AttributeError) as error:
+            raise cannot_render(error) from error
         self._renderer.update_scene(task.data, "fixedfar", options)
         frame: np.ndarray = self._renderer.render()
         return frame

@@ -1,7 +1,7 @@
 """One interface over Gymnasium envs, dm_envs and TorchRL envs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +9,14 @@ import dm_env
 import gymnasium
 import numpy as np
 import torch
-from dm_control.rl.control import PhysicsError
-from gymnasium import spaces as gym_spaces
-from torchrl.data import Bounded, Categorical, OneHot, Unbounded
+from PIL import Image
+from torchrl.data import OneHot
 from torchrl.envs import EnvBase
 
+from tdrl.envs.foreign_spaces import dm_spaces, gymnasium_spaces, torchrl_spaces
+from tdrl.envs.mujoco_setup import cannot_render
 from tdrl.errors import EnvError
-from tdrl.spaces import ActionSpace, Feature, Spaces
-
-Path = tuple[str | int, ...]
-_SUPPORTED_ACTIONS = "tdrl takes a box of floats or one discrete choice."
+from tdrl.spaces import Spaces
 
 
 class Simulator(ABC):
@@ -40,7 +38,7 @@ class Simulator(ABC):
         """Start the episode that `seed` determines, and return its first observation."""
 
     @abstractmethod
-    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
         """Return observation, reward, terminated and truncated."""
 
     def declare_costs(self, count: int) -> None:
@@ -48,6 +46,16 @@ class Simulator(ABC):
 
     def render(self) -> np.ndarray | None:
         return None
+
+    def picture(self, size: int) -> np.ndarray:
+        """[size, size, 3], as an observation."""
+        frame = self.render()
+        if frame is None:
+            raise EnvError("--pixels needs an env that renders. A factory can take render_mode.")
+        return np.asarray(Image.fromarray(frame).resize((size, size), Image.Resampling.BOX))
+
+    def agent_flags(self) -> dict[str, np.ndarray]:
+        return {}
 
     def close(self) -> None:
         self.env.close()
@@ -93,7 +101,7 @@ class DmEnvSimulator(Simulator):
         # Some tasks draw their model from the generator first, and the episode from what follows.
         self._as_built: tuple[int | None, Any]
         self._as_built = built_with_seed, self._generator and self._generator.get_state()
-        self.spaces = Spaces(tuple(_dm_features(env.observation_spec())), _dm_action(env))
+        self.spaces = dm_spaces(env)
         if hasattr(env, "control_timestep"):
             self.frames_per_second = 1 / env.control_timestep()
 
@@ -107,28 +115,32 @@ class DmEnvSimulator(Simulator):
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         try:
             step = self.env.step(action)
-        except PhysicsError as error:
+        except RuntimeError as error:
+            if type(error).__name__ != "PhysicsError":  # by name: importing it would load MuJoCo
+                raise
             raise EnvError(f"The simulation became unstable: {error}") from error
         terminated = step.last() and bool(step.discount == 0)
         return step.observation, _scalar(step.reward), terminated, step.last() and not terminated
 
-    def render(self) -> np.ndarray | None:
+    def render(self, height: int = 240, width: int = 320) -> np.ndarray | None:
         physics = getattr(self.env, "physics", None)
         if physics is None:
             return None
-        frame: np.ndarray = physics.render(240, 320, camera_id=0 if physics.model.ncam else -1)
+        try:
+            frame: np.ndarray = physics.render(height, width, 0 if physics.model.ncam else -1)
+        except RuntimeError as error:
+            raise cannot_render(error) from error
         return frame
+
+    def picture(self, size: int) -> np.ndarray:
+        frame = self.render(size, size)
+        return super().picture(size) if frame is None else frame
 
 
 class TorchRLSimulator(Simulator):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
-        if env.batch_size:
-            raise EnvError(
-                f"The factory returned an EnvBase with batch size {list(env.batch_size)}. "
-                "Return a single env, and batch it with --num-envs."
-            )
-        self.spaces = Spaces(tuple(_torchrl_features(env)), _torchrl_action(env))
+        self.spaces = torchrl_spaces(env)
         for specs in (env.observation_spec, env.full_reward_spec):
             if "cost" in specs:
                 self.declare_costs(specs["cost"].shape.numel())
@@ -157,23 +169,6 @@ class TorchRLSimulator(Simulator):
         return after, float(after[self._reward_key]), terminated, truncated
 
 
-def adapt(env: object) -> Simulator:
-    if isinstance(env, gymnasium.Env):
-        return GymnasiumSimulator(env)
-    if isinstance(env, dm_env.Environment):
-        return DmEnvSimulator(env)
-    if isinstance(env, EnvBase):
-        return TorchRLSimulator(env)
-    raise EnvError(
-        f"The factory returned a {type(env).__name__}. It must return a single Gymnasium env, "
-        "a dm_env or a TorchRL EnvBase; --num-envs does the batching."
-    )
-
-
-def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Spaces:
-    return Spaces(tuple(_gym_features(observation)), _gym_action(action))
-
-
 def _layers(env: Any) -> list[Any]:
     return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
@@ -184,85 +179,3 @@ def _is_gymnasiums_own(layer: object) -> bool:
 
 def _scalar(reward: Any) -> float:
     return float(reward.item() if isinstance(reward, np.ndarray) else reward)
-
-
-def _box(shape: tuple[int, ...], dtype: Any, low: Any, high: Any) -> ActionSpace:
-    if not np.issubdtype(dtype, np.floating):
-        raise EnvError(f"The env's actions are a box of {np.dtype(dtype)}; {_SUPPORTED_ACTIONS}")
-    low, high = (tuple(np.broadcast_to(bound, shape).ravel().tolist()) for bound in (low, high))
-    return ActionSpace(tuple(shape), np.dtype(dtype).name, low, high)
-
-
-def _gym_features(space: gymnasium.Space[Any], path: Path = ()) -> Iterator[Feature]:
-    if isinstance(space, gym_spaces.Dict):
-        for key in sorted(space.spaces):
-            yield from _gym_features(space[key], (*path, key))
-    elif isinstance(space, gym_spaces.Tuple):
-        for index, part in enumerate(space.spaces):
-            yield from _gym_features(part, (*path, index))
-    elif isinstance(space, gym_spaces.Discrete):
-        yield Feature(path, (), (int(space.n),), (int(space.start),))
-    elif isinstance(space, gym_spaces.MultiDiscrete):
-        sizes, starts = (tuple(array.ravel().tolist()) for array in (space.nvec, space.start))
-        yield Feature(path, space.shape, sizes, starts)
-    elif isinstance(space, gym_spaces.Box | gym_spaces.MultiBinary):
-        yield Feature(path, space.shape)
-    else:
-        raise EnvError(f"The env observes a {type(space).__name__}, which has no fixed size.")
-
-
-def _gym_action(space: gymnasium.Space[Any]) -> ActionSpace:
-    if isinstance(space, gym_spaces.Discrete):
-        return ActionSpace((), "int64", choices=int(space.n), start=int(space.start))
-    if isinstance(space, gym_spaces.Box):
-        return _box(space.shape, space.dtype, space.low, space.high)
-    raise EnvError(f"The env's action space is {space}; {_SUPPORTED_ACTIONS}")
-
-
-def _dm_features(spec: Any, path: Path = ()) -> Iterator[Feature]:
-    if isinstance(spec, Mapping | list | tuple):
-        for key, part in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
-            yield from _dm_features(part, (*path, key))
-    elif isinstance(spec, dm_env.specs.DiscreteArray):
-        yield Feature(path, (), (int(spec.num_values),), (0,))
-    else:
-        yield Feature(path, tuple(spec.shape))
-
-
-def _dm_action(env: dm_env.Environment) -> ActionSpace:
-    spec = env.action_spec()
-    if isinstance(spec, dm_env.specs.DiscreteArray):
-        return ActionSpace((), "int64", choices=int(spec.num_values))
-    if isinstance(spec, dm_env.specs.Array):
-        low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
-        return _box(spec.shape, spec.dtype, low, high)
-    raise EnvError(f"The env's action spec is {spec}; {_SUPPORTED_ACTIONS}")
-
-
-def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
-    specs = {
-        (key,) if isinstance(key, str) else key: spec
-        for key, spec in env.observation_spec.items(True, True)
-        if key != "cost"
-    }
-    # With an "observation" entry, the others are bookkeeping such as a step count.
-    paths = [path for path in specs if path[0] == "observation"] or list(specs)
-    for path in sorted(paths):
-        shape = tuple(specs[path].shape)
-        if type(specs[path]) is Categorical and specs[path].dtype != torch.bool:
-            count = specs[path].shape.numel()
-            yield Feature(path, shape, (int(specs[path].n),) * count, (0,) * count)
-        else:
-            yield Feature(path, shape)
-
-
-def _torchrl_action(env: EnvBase) -> ActionSpace:
-    spec = env.action_spec
-    if (type(spec) is OneHot and spec.ndim == 1) or (
-        type(spec) is Categorical and spec.shape.numel() == 1
-    ):
-        return ActionSpace((), "int64", choices=int(spec.n))
-    if isinstance(spec, Bounded | Unbounded):
-        dtype = spec.zero().cpu().numpy().dtype
-        return _box(tuple(spec.shape), dtype, spec.space.low.cpu(), spec.space.high.cpu())
-    raise EnvError(f"The env's action spec is {type(spec).__name__}; {_SUPPORTED_ACTIONS}")

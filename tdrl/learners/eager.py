@@ -130,7 +130,7 @@ class EagerLearner:
         self, batch: TensorDictBase, resting: frozenset[str]
     ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
         """The sum to minimise, the scalars to report, and the `td_error` of each row."""
-        batch = batch.exclude("td_error")
+        batch, shape = batch.exclude("td_error"), batch.shape
         if self.transform is not None:
             batch = self.transform(batch)
         outputs = {
@@ -143,7 +143,7 @@ class EagerLearner:
             raise ValueError(f"No output of the loss is named loss*: it gave {sorted(outputs)}.")
         # Other outputs may need a resting term's forward pass, which a trace could otherwise drop.
         reported = losses if resting else outputs
-        error = batch.get("td_error", None)
+        error = batch.get("td_error", None) if batch.shape == shape else None  # or not row for row
         if error is not None:
             error = error.detach().reshape(*batch.shape, -1).amax(-1)
         total = torch.stack(list(losses.values())).sum()

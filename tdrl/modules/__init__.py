@@ -1,7 +1,9 @@
 """Networks, and the policy that wraps them for acting and saving."""
 
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.blueprint import Blueprint, Networks
 from tdrl.modules.critics import Critic
+from tdrl.modules.encoder import Encoder
 from tdrl.modules.exploration import (
     EpsilonGreedy,
     Explorer,
@@ -15,21 +17,26 @@ from tdrl.modules.stochastic import (
     CategoricalActor,
     DistributionActor,
     DistributionSampling,
+    MultiCategoricalActor,
     NormalActor,
     StateValues,
 )
 
 __all__ = [
     "Actor",
+    "Blueprint",
     "CategoricalActor",
     "Critic",
     "DeterministicActor",
     "DistributionActor",
     "DistributionSampling",
+    "Encoder",
     "EpsilonGreedy",
     "Explorer",
     "GaussianActor",
     "GaussianNoise",
+    "MultiCategoricalActor",
+    "Networks",
     "NormalActor",
     "ObservationNormalizer",
     "OrnsteinUhlenbeckNoise",

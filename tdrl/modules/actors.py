@@ -17,6 +17,8 @@ class Actor(nn.Module):
 
     settings: dict[str, Any]
     """The constructor's arguments after the two specs, with which a saved policy is rebuilt."""
+    is_custom = False
+    """Whether its `net` is the user's own."""
 
     def best_action(self, observation: Tensor) -> Tensor:
         raise NotImplementedError

@@ -16,6 +16,9 @@ class Critic(nn.Module):
     `outputs` is 1 for a plain value, or the number of quantiles or atoms.
     """
 
+    is_batched = True
+    """Whether each weight has the members along its first dimension."""
+
     def __init__(
         self,
         observation_spec: TensorSpec,

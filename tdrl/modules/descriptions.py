@@ -30,7 +30,7 @@ _MAX_WIDTH, _MAX_LAYERS = 8_192, 32
 def describe_explorer(explorer: Explorer) -> dict[str, Any] | None:
     """None if a part of it is of the user's own making."""
     kind, policy = type(explorer.strategy), explorer.policy.describe()
-    if kind not in _STRATEGIES or policy["actor"] is None:
+    if kind not in _STRATEGIES or policy["custom"]:
         return None
     arguments = [getattr(explorer.strategy, name) for name in _STRATEGIES[kind]]
     return {"policy": policy, "strategy": kind.__name__, "arguments": arguments}
@@ -40,6 +40,7 @@ def rebuild_explorer(description: dict[str, Any], spaces: Spaces) -> Explorer:
     try:
         kind = {kind.__name__: kind for kind in _STRATEGIES}[description["strategy"]]
         settings = [*description["policy"]["settings"].values(), *description["arguments"]]
+        settings.append([description["policy"]["blueprint"].get("memory_size", 0)])
         for sizes in (value for value in settings if isinstance(value, list)):
             if len(sizes) > _MAX_LAYERS or max(sizes, default=0) > _MAX_WIDTH:
                 raise ValueError(f"past {_MAX_LAYERS} layers of {_MAX_WIDTH:,} units")

@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
+from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
 
 
@@ -21,28 +22,35 @@ class Explorer(TensorDictModuleBase):
 
     def __init__(self, policy: Policy, strategy: nn.Module) -> None:
         super().__init__()
-        self.in_keys = ["observation", "is_init"]
+        self.in_keys = [*policy.spaces.keys, "is_init"]
         self.out_keys = ["action", *getattr(strategy, "extra_keys", ())]
+        self.out_keys += ["recurrent_state"] if policy.memory else []
+        self.carry = Carry(policy.memory.state_size) if policy.memory else None
         self.policy = policy
         self.strategy = strategy
         self.step = 0
         self.warming_up = False
         # At every step, module look-ups and hooks would add up. The weight tells the device.
         normalizer, actor = policy.module.normalizer, policy.module.actor
-        self._parts = normalizer.forward, actor, strategy.forward, next(actor.parameters())
+        plain = None if policy.module.encoder else normalizer.forward
+        self._parts = plain, actor, strategy.forward, next(actor.parameters())
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if torch.is_grad_enabled():  # a collector has turned it off already
             with torch.no_grad():
                 return self.forward(tensordict)
         normalizer, actor, strategy, weight = self._parts
-        raw = tensordict.get("observation")
-        observation = normalizer(raw if weight.is_cpu else raw.to(weight.device))
+        raw, state = tensordict.get(self.in_keys[0]), None
+        if normalizer is None:
+            observation, state = self.policy.features(tensordict, self.carry)
+        else:
+            observation = normalizer(raw if weight.is_cpu else raw.to(weight.device))
         if self.warming_up:
             action = actor.random_action(observation)
         else:
             action = strategy(actor, observation, tensordict.get("is_init", None), self.step)
         outputs = action if isinstance(action, tuple) else (action,)
+        outputs += () if state is None else (state,)
         for key, value in zip(self.out_keys, outputs, strict=True):
             tensordict.set(key, value if weight.is_cpu else value.to(raw.device))
         return tensordict

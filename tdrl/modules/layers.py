@@ -1,6 +1,7 @@
 """Multi-layer perceptrons, single or as a batched ensemble."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -75,3 +76,16 @@ def ensemble_mlp(
             layers.append(EnsembleLayerNorm(members, width))
         layers.append(activation())
     return nn.Sequential(*layers, EnsembleLinear(members, sizes[-1], outputs))
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Without gradients, and with a user's dropout or batch norm at rest."""
+    modes = {module: module.training for module in network.modules()}
+    try:
+        with torch.no_grad():
+            network.eval()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

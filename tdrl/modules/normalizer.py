@@ -49,6 +49,6 @@ class ObservationNormalizer(nn.Module):
 def normalize_batch(normalizer: nn.Module, batch: TensorDictBase) -> TensorDictBase:
     """A shallow copy of a batch of transitions, with both observations normalised."""
     batch = batch.copy()
-    for key in ("observation", ("next", "observation")):
+    for key in ("observation", ("next", "observation")) if "observation" in batch else ():
         batch.set(key, normalizer(batch.get(key).float()))
     return batch

@@ -55,7 +55,9 @@ class NormalActor(DistributionActor):
         self.log_std = nn.Parameter(torch.full((self.bounds.size,), math.log(initial_std)))
 
     def distribution(self, observation: Tensor) -> Distribution:
-        normal = Normal(self.net(observation), self.log_std.exp(), validate_args=False)
+        normal = Normal(
+            self.net(observation), self._log_std(observation).exp(), validate_args=False
+        )
         return Independent(normal, 1, validate_args=False)
 
     def to_action(self, sample: Tensor) -> Tensor:
@@ -63,7 +65,7 @@ class NormalActor(DistributionActor):
 
     def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         # At every step, building a distribution would cost as much as the network.
-        mean, log_std = self.net(observation), self.log_std
+        mean, log_std = self.net(observation), self._log_std(observation)
         noise = torch.randn_like(mean)
         log_prob = log_std.addcmul(noise, noise, value=0.5).sum(-1)
         constant = 0.5 * math.log(math.tau) * self.bounds.size
@@ -71,6 +73,11 @@ class NormalActor(DistributionActor):
 
     def best_action(self, observation: Tensor) -> Tensor:
         return self.to_action(self.net(observation))
+
+    def _log_std(self, observation: Tensor) -> Tensor:
+        if self.log_std.ndim == 1:
+            return self.log_std
+        return observation[..., : len(self.log_std)] @ self.log_std  # a row per agent
 
 
 class CategoricalActor(DistributionActor):
@@ -99,6 +106,41 @@ class CategoricalActor(DistributionActor):
     def best_action(self, observation: Tensor) -> Tensor:
         logits: Tensor = self.net(observation)
         return logits.argmax(-1)
+
+
+class MultiCategoricalActor(DistributionActor):
+    """Several discrete choices at once, each with a softmax of its own."""
+
+    outputs: Tensor
+    excluded: Tensor
+
+    def __init__(
+        self,
+        observation_spec: TensorSpec,
+        action_spec: TensorSpec,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+    ) -> None:
+        super().__init__()
+        self.settings = {"hidden": list(hidden), "activation": activation}
+        sizes = action_spec.nvec.reshape(-1, action_spec.shape[-1])[0, :, None]
+        inputs, total = observation_size(observation_spec), int(sizes.sum())
+        self.net = _orthogonal_mlp(inputs, hidden, total, activation, last_gain=0.01)
+        # The parts side by side, each padded to the largest with choices that never happen.
+        choices = torch.arange(int(sizes.max()))
+        self.register_buffer("outputs", (sizes.cumsum(0) - sizes + choices).clamp(max=total - 1))
+        self.register_buffer("excluded", choices >= sizes)
+
+    def distribution(self, observation: Tensor) -> Distribution:
+        parts = Categorical(logits=self._logits(observation), validate_args=False)
+        return Independent(parts, 1, validate_args=False)
+
+    def best_action(self, observation: Tensor) -> Tensor:
+        return self._logits(observation).argmax(-1)
+
+    def _logits(self, observation: Tensor) -> Tensor:
+        logits: Tensor = self.net(observation)[..., self.outputs]
+        return logits.masked_fill(self.excluded, -1e4)
 
 
 class StateValues(nn.Module):

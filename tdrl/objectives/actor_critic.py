@@ -9,6 +9,9 @@ from torchrl.objectives import LossModule
 
 from tdrl.objectives.values import Values
 
+Members = Tensor | slice | None
+"""Some members of a critic ensemble, or all of them."""
+
 
 class ActorCriticLoss(LossModule):
     """Reads `observation`, `action` and, under `next`, `observation`, `reward` and `terminated`.
@@ -53,7 +56,12 @@ class ActorCriticLoss(LossModule):
                 discount = discount ** batch["steps_to_next_obs"].reshape(-1, 1)
             next_action, bonus = self._next_action(next_observation)
             reward = batch["next", "reward"].reshape(-1, 1) + discount * bonus
-            next_prediction = self._predict(self._target_critics(), next_observation, next_action)
+            next_prediction = self._predict(
+                self.target_critic_params.data,
+                next_observation,
+                next_action,
+                self._target_members(),
+            )
         prediction = self._predict(self.critic_params, observation, action)
         losses, priority = self.values.regress(prediction, next_prediction, reward, discount)
         if "priority_weight" in batch:
@@ -61,7 +69,7 @@ class ActorCriticLoss(LossModule):
         tensordict.set("td_error", priority.detach().reshape(tensordict.shape))
 
         q_value = self.values.for_policy(prediction.detach()).mean()
-        terms = self._policy_terms(observation, action)
+        terms = self._policy_terms(observation.detach(), action)  # an encoder learns from critics
         terms |= self._more_terms(batch, action, next_action, discount)
         return TensorDict(loss_qvalue=losses.mean(), q_value=q_value, **terms)
 
@@ -83,18 +91,23 @@ class ActorCriticLoss(LossModule):
         """Of further critics, which share the Bellman step's action and discount."""
         return {}
 
-    def _target_critics(self) -> TensorDictBase:
-        return self.target_critic_params
+    def _target_members(self) -> Members:
+        return None
 
-    def _policy_critics(self) -> TensorDictBase:
-        return self.critic_params.detach()
+    def _policy_members(self) -> Members:
+        return None
 
     def _policy_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        return self.values.for_policy(self._predict(self._policy_critics(), observation, action))
+        critics, members = self.critic_params.detach(), self._policy_members()
+        return self.values.for_policy(self._predict(critics, observation, action, members))
 
-    def _predict(self, params: TensorDictBase, observation: Tensor, action: Tensor) -> Tensor:
+    def _predict(
+        self, params: TensorDictBase, observation: Tensor, action: Tensor, members: Members = None
+    ) -> Tensor:
+        if members is not None and self.critic.is_batched:  # the others need not be computed
+            params, members = params.apply(lambda weights: weights[members]), None
         prediction: Tensor = call_with(params, self.critic, observation, action)
-        return prediction
+        return prediction if members is None else prediction[members]
 
 
 def call_with(params: TensorDictBase, network: nn.Module, *inputs: Tensor) -> Any:

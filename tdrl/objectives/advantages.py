@@ -5,6 +5,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
+from tdrl.modules import Encoder
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.return_scale import signals
 
@@ -25,26 +26,33 @@ class Advantages:
         *,
         normalize: bool = True,
         constraint: Constraint | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
-        self.critic, self.constraint = critic, constraint
+        self.critic, self.constraint, self.encoder = critic, constraint, encoder
         self.discount, self.gae_lambda, self.normalize = discount, gae_lambda, normalize
 
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Set `advantage` and `value_target` in consecutive steps, [time] or [envs, time]."""
-        after = batch["next"]
-        value, next_value = self.critic(batch["observation"]), self.critic(after["observation"])
+        steps = self.encoder.rollout(batch) if self.encoder else batch
+        after = steps["next"]
+        value, next_value = self.critic(steps["observation"]), self.critic(after["observation"])
         advantage, target = generalized_advantage_estimate(
             self.discount,
             self.gae_lambda,
             value,
             next_value,
-            signals(batch, costs=value.shape[-1] - 1),
+            signals(steps, costs=value.shape[-1] - 1),
             after["done"].expand_as(value),
             after["terminated"].expand_as(value),
+            time_dim=batch.ndim - 1,
         )
         if self.constraint is not None:
             advantage = self.constraint.blend(advantage).unsqueeze(-1)
+        acted = steps["mask"].unsqueeze(-1) if "mask" in steps else None
         if self.normalize:
-            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+            counted = advantage if acted is None else advantage[acted]
+            advantage = (advantage - counted.mean()) / (counted.std(correction=0) + 1e-8)
+        if acted is not None:  # nothing is learned from an agent that has left
+            advantage, target = advantage * acted, target.where(acted, value)
         return batch.update({"advantage": advantage, "value_target": target})

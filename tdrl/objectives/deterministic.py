@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdrl.modules import Critic, DeterministicActor
@@ -70,8 +69,8 @@ class SmoothedTwinLoss(DeterministicLoss):
         noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
         return (action + noise).clamp(-1, 1), bonus
 
-    def _policy_critics(self) -> TensorDictBase:
-        return self.critic_params.detach().apply(lambda weights: weights[:1])
+    def _policy_members(self) -> slice:
+        return slice(1)
 
 
 class TD3Loss(SmoothedTwinLoss):

@@ -4,7 +4,6 @@ import math
 from typing import TypedDict, Unpack
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdrl.modules import Critic, GaussianActor
@@ -117,6 +116,6 @@ class REDQLoss(MaxEntropyLoss):
             raise ValueError(f"Cannot draw a subset of {subset} from {critic.members} critics.")
         self.subset = subset
 
-    def _target_critics(self) -> TensorDictBase:
+    def _target_members(self) -> Tensor:
         order = torch.rand(self.critic.members, device=self.discount.device).argsort()
-        return self.target_critic_params.data.apply(lambda weights: weights[order[: self.subset]])
+        return order[: self.subset]

@@ -36,15 +36,16 @@ class ReturnScale:
 
     def observe(self, batch: TensorDictBase) -> None:
         """Take in consecutive steps, [envs, time]."""
-        shape = (-1, batch.shape[-1], 1 + self._costs)
-        steps = signals(batch, self._costs).numpy(force=True).reshape(shape).astype(np.float64)
-        decay = self._discount * ~batch["next", "done"].numpy(force=True).reshape(*shape[:2], 1)
+        steps = signals(batch, self._costs).numpy(force=True).astype(np.float64)
+        envs, length = batch.shape[:-1].numel(), batch.shape[-1]
+        steps = steps.reshape(envs, length, -1, 1 + self._costs)  # the third is of agents
+        decay = self._discount * ~batch["next", "done"].numpy(force=True).reshape(envs, -1, 1, 1)
         sums = self._sums if len(self._sums) == len(steps) else np.zeros_like(steps[:, 0])
         for t in range(steps.shape[1]):
             steps[:, t] += sums
             sums = steps[:, t] * decay[:, t]
         self._sums = sums
-        self._moments += [(steps**power).sum((0, 1)) for power in range(3)]
+        self._moments += [(steps**power).sum((0, 1, 2)) for power in range(3)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"sums": self._sums.tolist(), "moments": self._moments.tolist()}

@@ -13,8 +13,9 @@ from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.transfer import new_buffer
-from tdrl.envs.registry import canonical_name, make_simulator
-from tdrl.envs.simulators import gymnasium_spaces
+from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tdrl.envs.registry import canonical_name
+from tdrl.envs.sources import make_simulator
 from tdrl.errors import StorageError, TdrlError, log
 from tdrl.spaces import Spaces
 
@@ -37,7 +38,9 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
     simulator = make_simulator(name, seed=0)
     simulator.close()
     spaces, stored = simulator.spaces, fields["observation",]
-    if fields["action",].shape != (() if spaces.action.discrete else (spaces.action.size,)):
+    if spaces.agents:
+        raise TdrlError("A Minari dataset has one agent, and this env has several.")
+    if fields["action",].shape != tuple(spaces.action_spec().shape):
         raise StorageError(f"The actions in {buffer.path} are not those of {name}.")
     # Minari can rebuild the env only if the data is in that env's own terms.
     native = buffer.action_repeat == 1 and name in gymnasium.registry
@@ -125,19 +128,22 @@ def _minari_episodes(minari: Any, buffer: EpisodicBuffer, spaces: Spaces) -> Ite
 
 def _transitions(episode: Any, spaces: Spaces) -> TensorDictBase:
     steps = len(episode.rewards)
-    observations = spaces.flatten(episode.observations).reshape(steps + 1, -1)
+    observed = spaces.encode(episode.observations)
     actions: np.ndarray
     if spaces.action.discrete:
         actions = np.asarray(episode.actions, np.int64).reshape(steps) - spaces.action.start
+    elif spaces.action.parts:
+        actions = np.asarray(episode.actions, np.int64).reshape(steps, -1) - spaces.action.starts
     else:
         actions = np.asarray(episode.actions, np.float32).reshape(steps, -1)
     after = {
-        "observation": observations[1:],
+        **{key: value[1:] for key, value in observed.items()},
         "reward": np.asarray(episode.rewards, np.float32).reshape(steps, 1),
         "terminated": np.asarray(episode.terminations, bool).reshape(steps, 1),
         "truncated": np.asarray(episode.truncations, bool).reshape(steps, 1),
     }
-    return TensorDict({"observation": observations[:-1], "action": actions, "next": after}, [steps])
+    before = {key: value[:-1] for key, value in observed.items()}
+    return TensorDict({**before, "action": actions, "next": after}, [steps])
 
 
 def _box_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> gymnasium.spaces.Box:
@@ -150,5 +156,8 @@ def _action_space(spaces: Spaces) -> gymnasium.Space[Any]:
     action = spaces.action
     if action.discrete:
         return gymnasium.spaces.Discrete(action.choices, start=action.start)
+    if action.parts:
+        parts, starts = (np.reshape(x, action.shape) for x in (action.parts, action.starts))
+        return gymnasium.spaces.MultiDiscrete(parts, start=starts)
     low, high = (np.array(b, action.dtype).reshape(action.shape) for b in (action.low, action.high))
     return gymnasium.spaces.Box(low, high, action.shape, low.dtype.type)

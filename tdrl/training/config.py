@@ -5,12 +5,14 @@ import os
 import platform
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
+from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
+from tdrl.envs.sources import name_of
 from tdrl.errors import StorageError, TdrlError, without_passwords
 from tdrl.files import check_format, write_atomically
 from tdrl.spaces import Spaces
@@ -25,13 +27,18 @@ from tdrl.training.settings import (
     flag,
 )
 
+if TYPE_CHECKING:
+    EnvName = Any  # from Python, also an env or a factory
+else:
+    EnvName = str | None
+
 CONFIG_FILE = "config.json"
 _FORMAT, _VERSION = "tdrl run", 1
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
 _FREE_ON_RESUME = {
     *("steps", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "video"),
     *("device", "threads", "learner", "run_dir", "resume"),
-    *("workers", "broker", "worker_timeout"),
+    *("workers", "broker", "worker_timeout", "subprocess_envs"),
 }
 
 
@@ -43,8 +50,20 @@ class RunConfig(metaclass=Presets):
     paper: ClassVar[dict[str, Any]] = {}
     default_env: ClassVar[str] = "cartpole-swingup"
 
-    env: str | None = None
+    env: EnvName = None
     """A dm_control task (cheetah-run), a Gymnasium id (Hopper-v5) or module:factory."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """KEY=VALUE arguments for the env's constructor; values are read as JSON, or else as text."""
+    eval_env: EnvName = None
+    """Evaluate on another env, with the same spaces and arguments."""
+    subprocess_envs: bool = False
+    """Step each env in a process of its own; it pays from about a millisecond a step."""
+    pixels: bool = False
+    """Observe rendered frames in place of the env's own observation."""
+    pixel_size: Annotated[int, Range(8, 480)] = 84
+    """The side of those frames."""
+    frame_stack: OptionalCount = None
+    """How many of the latest images the policy sees. Unset: 3 with --pixels, or else 1."""
     steps: Count = 100_000
     """Simulator frames, summed over envs and counting action repeat; updates when offline."""
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
@@ -92,13 +111,17 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, os.fspath(value))
             elif isinstance(value, list):
                 object.__setattr__(self, name, tuple(value))
-        if not isinstance(self.env, str | None):
-            raise TdrlError("A run's env is a name; give your own as 'module:factory'.")
+        if self.distributed and not isinstance(self.env, str | None):
+            raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")
         check_ranges(self)
 
     @property
     def frames_per_decision(self) -> int:
         return self.action_repeat or 1
+
+    @property
+    def env_name(self) -> str:
+        return name_of(self.env)
 
     @property
     def distributed(self) -> bool:
@@ -110,14 +133,24 @@ class RunConfig(metaclass=Presets):
             "action_repeat": self.action_repeat or 1,
             "max_episode_steps": self.max_episode_steps,
             "reset_cost": self.reset_cost,
+            "kwargs": self.env_kwargs,
+            "pixels": self.pixel_size if self.pixels else None,
+            "frame_stack": self.frame_stack or 1,
+            "subprocess": self.subprocess_envs,
         }
 
     def with_env(self) -> Self:
         """With the settings filled in that are needed to build the env."""
         threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
+        if self.pixels:
+            enable_rendering()  # looking a name up loads MuJoCo
+        sources = self.default_env if self.env is None else self.env, self.eval_env
+        env, eval_env = (canonical_name(s) if isinstance(s, str) else s for s in sources)
         return replace(
             self,
-            env=canonical_name(self.env or self.default_env),
+            env=env,
+            eval_env=eval_env,
+            frame_stack=self.frame_stack or (3 if self.pixels else 1),
             action_repeat=self.action_repeat or 1,
             threads=self.threads or (int(threads) if threads.isdigit() else 0) or 1,
         )
@@ -141,17 +174,26 @@ class RunConfig(metaclass=Presets):
 
     def check_resumes(self, run_dir: Path) -> None:
         saved = self.from_run(run_dir)
+        saved = replace(saved, frame_stack=saved.frame_stack or 1)
         if saved.distributed != self.distributed:
             raise TdrlError(
                 f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "
                 "resuming cannot change that. To go on from its data, use --buffer."
             )
         for name in sorted(vars(self).keys() - _FREE_ON_RESUME):
-            if getattr(self, name) != getattr(saved, name):
+            ours, theirs = (json.dumps(c.as_json()[name], sort_keys=True) for c in (self, saved))
+            if ours != theirs and getattr(self, name) != getattr(saved, name):
                 raise TdrlError(
                     f"{run_dir} was started with {flag(name)} {getattr(saved, name)}, and resuming "
                     "cannot change that. To go on from its data with other settings, use --buffer."
                 )
+
+    def as_json(self) -> dict[str, Any]:
+        """The settings without passwords, and with a label for whatever is an object."""
+        envs = {n: name_of(v) for n in ("env", "eval_env") if (v := getattr(self, n)) is not None}
+        settings = vars(self) | envs | {"broker": self.broker and without_passwords(self.broker)}
+        plain: dict[str, Any] = json.loads(json.dumps(settings, default=name_of))
+        return plain
 
     def write(self, run_dir: Path) -> None:
         versions = {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES}
@@ -159,8 +201,7 @@ class RunConfig(metaclass=Presets):
             "format": _FORMAT,
             "version": _VERSION,
             "algorithm": self.algorithm,
-            **asdict(self),
-            "broker": self.broker and without_passwords(self.broker),
+            **self.as_json(),
             "packages": versions,
             "git_commit": _git_commit(),
             "command": [without_passwords(word) for word in sys.orig_argv],

@@ -1,6 +1,7 @@
 """Deterministic episodes, and how the critic's estimates compare with their returns."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ ValueFunction = Callable[[Tensor, Tensor], Tensor]
 
 class _Episode:
     def __init__(self) -> None:
-        self.observations: list[np.ndarray] = []
+        self.observations: list[Any] = []
         self.actions: list[np.ndarray] = []
         self.rewards: list[float] = []
         self.cost: np.ndarray = np.zeros(())
@@ -60,18 +61,21 @@ def _play(
     current, played = [_Episode() for _ in streams], []
     env.reset()
     while any(left):
-        observations = torch.from_numpy(np.array([stream.observation for stream in streams]))
-        actions = _act(policy, observations).numpy()
+        inputs = {key: np.array([s.entries[key] for s in streams]) for key in env.spaces.keys}
+        inputs["is_init"] = np.array([[stream.frames == 0] for stream in streams])
+        actions = policy(TensorDict(inputs, [len(streams)]))["action"].numpy()
+        for index in np.flatnonzero(left):
+            streams[index].prepare(actions[index, ...])
         for index, (stream, episode) in enumerate(zip(streams, current, strict=True)):
             if not left[index]:
                 continue
-            episode.observations.append(stream.observation)
+            episode.observations.append(stream.entries.get("observation"))
             episode.actions.append(actions[index, ...])
             reward, episode.terminated, truncated = stream.step(actions[index, ...])
-            episode.rewards.append(reward)
+            episode.rewards.append(float(np.sum(reward)) if env.spaces.agents else reward)
             episode.cost = episode.cost + stream.cost
             if episode.terminated or truncated:
-                episode.observations.append(stream.observation)
+                episode.observations.append(stream.entries.get("observation"))
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
                 if left[index]:

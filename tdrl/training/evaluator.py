@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tdrl.envs import SimulatorEnv
 from tdrl.modules import Policy
+from tdrl.modules.layers import evaluating
 from tdrl.modules.policy import BEST_POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.training.checkpoint import GlobalRandomState
@@ -36,11 +37,12 @@ class Evaluator:
 
     def __call__(self, episodes: int, step: int) -> dict[str, float]:
         diagnostic: dict[str, Any] = {}
-        if hasattr(self._loss, "estimate_value"):
+        if hasattr(self._loss, "estimate_value") and self._policy.module.encoder is None:
             diagnostic = {"value": self._estimate_value, "discount": float(self._loss.discount)}
         with GlobalRandomState().forked(self._seed):
             self._env.set_seed(self._seed)
-            results = evaluate(self._env, self._policy, episodes, **diagnostic)
+            with evaluating(self._policy):
+                results = evaluate(self._env, self._policy, episodes, **diagnostic)
         costs = costs_in(results, "cost", self._env.spaces.costs)
         allowed = self._constraint is None or self._constraint.holds(costs)
         if allowed and (self.best is None or results["return"] >= self.best["return"]):

@@ -88,7 +88,7 @@ class RunFolder:
 
 
 def _new_folder(config: RunConfig) -> Path:
-    env = re.sub(r"[^\w-]+", "_", str(config.env))[-60:]
+    env = re.sub(r"[^\w-]+", "_", config.env_name)[-60:]
     name = f"{config.algorithm}_{env}_seed{config.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         path = Path("runs", name if attempt == 1 else f"{name}_{attempt}")

@@ -9,9 +9,6 @@ from tdrl.buffers.schema import source_of
 from tdrl.modules import Policy
 from tdrl.objectives.return_scale import ReturnScale
 
-_KEYS = ("observation", "is_init", "sample", "action_log_prob")
-_NEXT_KEYS = ("observation", "reward", "cost", "done", "terminated")
-
 
 class WholeEpisodes:
     """Holds steps back until there are `episodes` finished episodes, of `min_steps` in all.
@@ -115,8 +112,7 @@ class Rollouts:
             self.stale += 1
             self._gather.forget(source)
             return None
-        keys = (*_KEYS, *(("next", key) for key in _NEXT_KEYS))
-        rollout = self._gather(batch.select(*keys, strict=False), source)
+        rollout = self._gather(batch.exclude("collector", "action"), source)
         if rollout is None:
             return None
         rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -15,6 +16,7 @@ from tdrl.buffers import EpisodicBuffer, copy_episodes
 from tdrl.collectors import CollectorState, RabbitMQCollector, make_collector
 from tdrl.envs import SimulatorEnv, make_env
 from tdrl.envs.episodes import derive_seed
+from tdrl.envs.sources import is_env
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.learners.team import Team
 from tdrl.modules import Policy
@@ -73,8 +75,13 @@ class Run(Generic[Config]):
             torch.set_num_threads(self.config.threads or 1)
             self._evaluation_seed = derive_seed(self.config.seed, _EVALUATION_STREAM)
             count = min(max(self.config.eval_episodes, 1), _MAX_EVALUATION_ENVS)
-            self._evaluation_env = self._make_env(self._evaluation_seed, count)
+            own = self.config.eval_env is not None
+            source = self.config.eval_env if own else self.config.env
+            count = 1 if own and is_env(source) else count
+            self._evaluation_env = self._make_env(source, self._evaluation_seed, count, not own)
             self.spaces = self._evaluation_env.spaces
+            if self._evaluation_env.members and not own:
+                self.config = replace(self.config, num_envs=self._evaluation_env.members)
             self.config = self.config.with_spaces(self.spaces)
             if self.team.rank == 0:
                 self._open_folder()
@@ -117,7 +124,10 @@ class Run(Generic[Config]):
 
     def make_env(self) -> SimulatorEnv:
         """The training env, closed with the run."""
-        return self._make_env(self.config.seed, self.config.num_envs)
+        env = self._make_env(self.config.env, self.config.seed, self.config.num_envs)
+        if env.spaces != self.spaces:
+            raise TdrlError("--eval-env must have the observations, actions and costs of --env.")
+        return env
 
     def make_collector(self, policy: nn.Module, steps_per_batch: int) -> BaseCollector:
         """TorchRL's `Collector`, or a `RabbitMQCollector` if the run has workers or a broker."""
@@ -125,7 +135,7 @@ class Run(Generic[Config]):
         if not config.distributed:
             return make_collector(self.make_env(), policy, steps_per_batch)
         collector = RabbitMQCollector(
-            str(config.env),
+            config.env_name,
             policy,
             broker=config.broker,
             workers=config.workers,
@@ -147,10 +157,11 @@ class Run(Generic[Config]):
     ) -> EpisodicBuffer:
         """The run's buffer: reopened, or new with a copy of the data in `start_from`."""
         config, example = self.config, self._evaluation_env.fake_tensordict()
+        sampling |= {"frame_stack": self.spaces.frame_stack, "stacked_input": True}
         if self._saved is not None:
             self.buffer = EpisodicBuffer.open(self._folder.buffer, write=True, **sampling)
         else:
-            origin: dict[str, Any] = {"env": config.env, "action_repeat": config.action_repeat}
+            origin: dict[str, Any] = {"env": config.env_name, "action_repeat": config.action_repeat}
             self.buffer = EpisodicBuffer(self._folder.buffer, capacity, **origin, **sampling)
         # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
         self._cleanup.callback(self.buffer.close, commit=False)
@@ -264,7 +275,7 @@ class Run(Generic[Config]):
         unit = "frames" if self._collects else "updates"
         with self.signals.at_once():
             self._policy.save(self.path)
-            title = f"{config.algorithm} on {config.env}, seed {config.seed}"
+            title = f"{config.algorithm} on {config.env_name}, seed {config.seed}"
             plot_curves(read_metrics(folder.metrics), title, unit, folder.curves)
             if config.video:
                 problem = record_video(self.path, folder.video, self._evaluation_seed)
@@ -306,8 +317,9 @@ class Run(Generic[Config]):
         else:
             self.config.write(folder.path)
 
-    def _make_env(self, seed: int, count: int) -> SimulatorEnv:
-        env = make_env(str(self.config.env), seed, num_envs=count, **self.config.env_options())
+    def _make_env(self, source: Any, seed: int, count: int, copies: bool = False) -> SimulatorEnv:
+        options = self.config.env_options()
+        env = make_env(source, seed, num_envs=count, copies_only=copies, **options)
         self._cleanup.callback(env.close)
         return env
 

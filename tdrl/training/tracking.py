@@ -22,7 +22,8 @@ class EpisodeTracker:
     def add(self, batch: TensorDictBase, frames: int, rank: int = 0) -> None:
         after, shape = batch.get("next"), (-1, batch.shape[-1])
         dones = after.get("done").numpy(force=True).reshape(shape)
-        columns = [after.get("reward").numpy(force=True), np.ones(dones.shape)]
+        rewards = after.get("reward").numpy(force=True).reshape(*dones.shape, -1)
+        columns = [rewards.sum(-1), np.ones(dones.shape)]
         columns += [after.get("cost").numpy(force=True)] if len(self._total_cost) else []
         steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
         sums, source = steps.cumsum(1), f"{rank}/{source_of(batch)}"

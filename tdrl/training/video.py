@@ -6,16 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from tdrl.envs.mujoco_setup import NO_GL, working_backend
 from tdrl.errors import TdrlError
 
 SECONDS, FRAMES_PER_SECOND = 10, 20
 _TIMEOUT = 300
-# Creating a context is not enough: GLFW without a display only warns.
-_PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).close()"
-_NO_GL = (
-    "there is no OpenGL library to render with. "
-    "On Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri"
-)
 
 
 def record_video(run_dir: Path, path: Path, seed: int) -> str | None:
@@ -23,7 +18,7 @@ def record_video(run_dir: Path, path: Path, seed: int) -> str | None:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     environment.setdefault("SDL_VIDEODRIVER", "dummy")
     environment.setdefault("SDL_AUDIODRIVER", "dummy")
-    backend = _working_backend() if "mujoco" in sys.modules else "disable"
+    backend = working_backend() if "mujoco" in sys.modules else "disable"
     environment["MUJOCO_GL"] = backend or "disable"
     environment.pop("PYOPENGL_PLATFORM", None)
     code = f"from {__name__} import _main; _main()"
@@ -37,19 +32,7 @@ def record_video(run_dir: Path, path: Path, seed: int) -> str | None:
     if child.returncode == 0:
         return None
     last_line = (child.stderr.strip().splitlines() or ["the renderer crashed"])[-1]
-    return _NO_GL if backend is None and last_line != _NO_FRAMES else last_line
-
-
-def _working_backend() -> str | None:
-    chosen = os.environ.get("MUJOCO_GL")
-    usual = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl"]}.get(sys.platform, ["glfw"])
-    for backend in [chosen] if chosen else usual:
-        environment = {**os.environ, "MUJOCO_GL": backend}
-        environment.pop("PYOPENGL_PLATFORM", None)
-        probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
-        if probe.returncode == 0:
-            return backend
-    return None
+    return NO_GL if backend is None and last_line != _NO_FRAMES else last_line
 
 
 _NO_FRAMES = "the env renders nothing; a factory can take render_mode and pass it to its env"
@@ -65,18 +48,21 @@ def _main() -> None:
 def _record(run_dir: Path, path: Path, seed: int) -> None:
     import imageio.v2 as imageio
     import torch
+    from tensordict import TensorDict
 
     from tdrl.envs.episodes import EpisodeStream
-    from tdrl.envs.registry import make_simulator
+    from tdrl.envs.sources import make_simulator
     from tdrl.modules import load_policy
     from tdrl.training.config import read_config
 
     torch.set_num_threads(1)
     config, policy = read_config(run_dir), load_policy(run_dir)
-    simulator = make_simulator(config["env"], seed, render=True)
-    simulator.declare_costs(policy.spaces.costs)
-    options = (config.get(name) for name in ("max_episode_steps", "reset_cost"))
-    stream = EpisodeStream(simulator, seed, config["action_repeat"], *options)
+    name = config.get("eval_env") or config["env"]
+    if name.startswith("object:"):
+        raise TdrlError("the renderer's process needs the env by name, as module:factory")
+    simulator = make_simulator(name, seed, True, config.get("env_kwargs"))
+    limits = config["action_repeat"], config["max_episode_steps"], config.get("reset_cost")
+    stream = EpisodeStream(simulator, seed, *limits, policy.spaces, config.get("pixels", False))
     # Software rendering is slow, so frames are skipped.
     decisions_per_second = simulator.frames_per_second / config["action_repeat"]
     stride = max(round(decisions_per_second / FRAMES_PER_SECOND), 1)
@@ -87,7 +73,7 @@ def _record(run_dir: Path, path: Path, seed: int) -> None:
             frames.append(simulator.render())
             if frames[-1] is None:
                 raise TdrlError(_NO_FRAMES)
-        action = policy.module(torch.from_numpy(stream.observation)).numpy()
+        action = policy(TensorDict(stream.entries))["action"].numpy()
         if any(stream.step(action)[1:]):
             break
     simulator.close()

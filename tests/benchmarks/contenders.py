@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tdrl.algorithms import ALGORITHMS
-from tdrl.envs.registry import make_simulator
+from tdrl.envs.sources import make_simulator
 from tdrl.pipelines import train
 from tdrl.training import Run
 

@@ -114,7 +114,7 @@ class RabbitMQCollector(BaseCollector):
             self._hub = Hub(self._address, self.name, self._queue_length, self._answer)
             self._cleanup.callback(self._hub.link.close)
             self._cleanup.callback(self._workers.stop)
-            self._workers.start(self._address, self.name, self._job.env, self._policy_factory)
+            self._workers.start(self._address, self.name, self._job, self._policy_factory)
             if self._private is None:
                 log.info(f"To join: tdrl worker --broker {self._address} --run {self.name}")
         return self._hub
@@ -195,7 +195,7 @@ class RabbitMQCollector(BaseCollector):
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 step = self.policy(env.fake_tensordict()).exclude("reward")
             example = step.unsqueeze(1).expand(*step.shape, self._job.steps_per_batch)
-            self._intake = Intake(example, env.spaces.action.choices)
+            self._intake = Intake(example, env.spaces.action.choices or env.spaces.action.parts)
         env.close()
 
     def _share(self) -> None:

@@ -20,7 +20,7 @@ _MAX_CHUNKS, _MAX_BYTES, _MAX_SECONDS = 1_000, 64 * 2**20, 60
 class Intake:
     """`example` has the layout of a batch; with `choices`, its actions are integers below that."""
 
-    def __init__(self, example: TensorDictBase, choices: int) -> None:
+    def __init__(self, example: TensorDictBase, choices: int | tuple[int, ...]) -> None:
         self.ledger = Ledger()
         self.counts = Counter({"duplicates": 0, "malformed": 0})
         self._shape, self._layout, self._choices = example.shape, wire.layout_of(example), choices
@@ -71,7 +71,8 @@ class Intake:
         for key, value in batch.items(True, True):
             if value.is_floating_point() and not value.isfinite().all():
                 raise MessageError(f"its {key} is not finite")
-        if self._choices and not ((batch["action"] >= 0) & (batch["action"] < self._choices)).all():
+        action = batch["action"]
+        if self._choices and ((action < 0) | (action >= torch.tensor(self._choices))).any():
             raise MessageError("its actions are outside the env's choices")
         source = self.ledger.enter(parcel.sender, parcel.number, batch.numel())
         labels = {"source": source, "policy_lag": max(version - collected_by, 0)}

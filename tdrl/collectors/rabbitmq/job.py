@@ -1,6 +1,7 @@
 """What a worker is to do, as plain data. It can name only what tdrl itself has listed."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
@@ -9,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from tdrl.envs import SimulatorEnv, make_env
+from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name, import_function
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
@@ -60,18 +62,27 @@ class Job:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def make_env(self, own_name: str | None, seed: int) -> SimulatorEnv:
+    def make_env(
+        self, own_name: str | None, own_kwargs: Mapping[str, Any], seed: int
+    ) -> SimulatorEnv:
         if own_name is None and ":" in self.env:
             raise BrokerError(
                 f"The run's env is {self.env!r:.200}, and a worker imports nothing that a message "
                 "names. If you trust it, give it to the worker as --env."
             )
+        if (theirs := self.env_options.get("kwargs") or {}) != own_kwargs:
+            raise BrokerError(
+                f"The run's env has the arguments {theirs!r:.200}. They could name code to run, so "
+                "give the worker the same as --env-kwargs."
+            )
+        if self.env_options.get("pixels"):
+            enable_rendering()
         name = canonical_name(own_name or self.env)
         # A factory's module may lie elsewhere on this machine.
         if name.rpartition(":")[2] != self.env.rpartition(":")[2]:
             raise BrokerError(f"This worker's env is {name}, and the run's is {self.env!r:.200}.")
         options = {key: self.env_options[key] for key in _SHARED_OPTIONS if key in self.env_options}
-        env = make_env(name, seed, num_envs=self.num_envs, **options)
+        env = make_env(name, seed, num_envs=self.num_envs, kwargs=own_kwargs, **options)
         if _spaces(env) != self.spaces:
             raise BrokerError(
                 f"{name} has other observations, actions or costs here than in the run. "
@@ -91,7 +102,7 @@ class Job:
         return rebuild_explorer(self.explorer, env.spaces)
 
 
-_SHARED_OPTIONS = ("action_repeat", "max_episode_steps", "reset_cost")
+_SHARED_OPTIONS = ("action_repeat", "max_episode_steps", "reset_cost", "pixels", "frame_stack")
 
 
 def shared_weights(policy: nn.Module) -> TensorDictBase:

@@ -1,10 +1,12 @@
 """The workers that a learner starts on its own machine."""
 
+import json
 import os
 import subprocess
 import sys
 
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
+from tdrl.collectors.rabbitmq.job import Job
 
 
 class LocalWorkers:
@@ -18,12 +20,14 @@ class LocalWorkers:
     def gone(self) -> bool:
         return self._process is not None and self._process.poll() is not None
 
-    def start(self, address: Address, run: str, env: str, policy: str | None) -> None:
+    def start(self, address: Address, run: str, job: Job, policy: str | None) -> None:
         if not self._count:
             return
-        flags = {"broker": address.url, "run": run, "env": env, "policy": policy}
+        flags = {"broker": address.url, "run": run, "env": job.env, "policy": policy}
         flags |= {"processes": str(self._count), "patience": "inf"}
         given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        kwargs = job.env_options.get("kwargs") or {}
+        given += ["--env-kwargs", *(f"{key}={json.dumps(value)}" for key, value in kwargs.items())]
         secret = {PASSWORD_VARIABLE: address.password}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tdrl", "worker", "--attached", *given],

@@ -1,7 +1,7 @@
 """A worker: it takes the newest weights, collects a batch, delivers it, and so on."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -27,6 +27,7 @@ def work(
     run: str = "",
     *,
     env: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     policy: str | None = None,
     patience: float = 600,
     confirmed: Callable[[TensorDictBase], object] | None = None,
@@ -47,7 +48,7 @@ def work(
         name = uplink.find_run(run)
         job = Job.from_json(_read(uplink.ask(want="job")).info)
         seeds = [derive_seed(job.seed, _WORKER_STREAM, identity, use) for use in range(3)]
-        own_env = job.make_env(env, seeds[0])
+        own_env = job.make_env(env, env_kwargs or {}, seeds[0])
         cleanup.callback(own_env.close)
         torch.manual_seed(seeds[1])
         np.random.seed(seeds[2])

@@ -1,0 +1,41 @@
+"""`tdrl check`."""
+
+import statistics
+
+from tdrl.cli.reporting import Parser
+from tdrl.cli.values import read_kwargs, read_value
+
+
+def check_command(arguments: list[str]) -> None:
+    parser = Parser(prog="tdrl check", description="Try an env out, and say what fits it.")
+    parser.add_argument("env", metavar="ENV", help="a name, or module:factory")
+    parser.add_argument("--env-kwargs", "--env_kwargs", nargs="*", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--steps", default="2000", help="at most, in up to 10 s (default: 2000)")
+    options = parser.parse_args(arguments)
+    steps, kwargs = read_value("--steps", int, options.steps), read_kwargs(options.env_kwargs)
+
+    from tdrl.algorithms.support import algorithms_for
+    from tdrl.envs.checking import try_out
+
+    trial = try_out(options.env, max(steps, 1), kwargs=kwargs)
+    spaces, action = trial.spaces, trial.spaces.action
+    lines = {"observation": f"{spaces.observation_size} numbers"}
+    lines |= {key: f"{f.name}, an image of {list(f.shape)}" for key, f in spaces.images.items()}
+    bounds = (
+        f"{len(action.low)} from {min(action.low, default=0):g} to {max(action.high, default=0):g}"
+    )
+    lines["action"] = f"{action.kind}: {action.choices or list(action.parts) or bounds}"
+    lines |= {"agents": ", ".join(map(str, spaces.agents))} if spaces.agents else {}
+    lines["costs"] = str(spaces.costs or "none")
+    lines["speed"] = f"{trial.steps / max(trial.seconds, 1e-9):,.0f} steps/s"
+    if trial.lengths:
+        lines["episodes"] = (
+            f"{min(trial.lengths)} to {max(trial.lengths)} steps; "
+            f"acting at random returns {statistics.mean(trial.returns):.4g}"
+        )
+    lines["algorithms"] = ", ".join(algorithms_for(spaces))
+    print(*(f"{name:13}{text}" for name, text in lines.items()), sep="\n")
+    print(*(f"Problem: {text}" for text in trial.problems.values()), sep="\n", end="")
+    print("" if trial.problems else "No problems found.")
+    if trial.problems:
+        raise SystemExit(1)

@@ -1,0 +1,59 @@
+"""PettingZoo's parallel envs. Only the user's own factory imports PettingZoo."""
+
+from typing import Any
+
+import numpy as np
+
+from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tdrl.envs.simulators import Simulator
+from tdrl.errors import EnvError
+from tdrl.spaces import Feature, Spaces
+
+
+class ParallelSimulator(Simulator):
+    """The episode lasts until no agent is left. One that has left keeps its last observation."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        if hasattr(env, "agent_iter"):
+            raise EnvError("This PettingZoo env takes turns. Use its parallel_env in its place.")
+        agents = tuple(env.possible_agents)
+        own = [gymnasium_spaces(env.observation_space(a), env.action_space(a)) for a in agents]
+        for agent, spaces in zip(agents, own, strict=True):
+            if spaces.action != own[0].action:
+                raise EnvError(
+                    f"{agents[0]} and {agent} have different action spaces. Pad them to the same "
+                    "one, as SuperSuit's pad_action_space_v0 does."
+                )
+            if spaces.images:
+                raise EnvError("Several agents cannot observe images; give them vectors.")
+        features = [
+            Feature(**{**vars(feature), "path": (agent, *feature.path)})
+            for agent, spaces in zip(agents, own, strict=True)
+            for feature in spaces.features
+        ]
+        self.spaces = Spaces(tuple(features), own[0].action, agents=agents)
+        self.frames_per_second = getattr(env, "metadata", {}).get("render_fps") or 10
+
+    def reset(self, seed: int) -> Any:
+        self._latest = dict(self.env.reset(seed=seed)[0])
+        self._terminated: set[Any] = set()
+        return self._latest
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        acting = {agent: action[agent] for agent in self.env.agents}
+        observations, rewards, terminations, _, _ = self.env.step(acting)
+        self._latest |= observations
+        self._terminated |= {agent for agent, ended in terminations.items() if ended}
+        self._terminated -= set(self.env.agents)
+        reward = np.array([float(rewards.get(agent, 0)) for agent in self.spaces.agents])
+        over, by_task = not self.env.agents, self._terminated >= acting.keys()
+        return self._latest, reward, over and by_task, over and not by_task
+
+    def agent_flags(self) -> dict[str, np.ndarray]:
+        groups = {"alive": self.env.agents, "agent_terminated": self._terminated}
+        agents = self.spaces.agents
+        return {key: np.array([[a in group] for a in agents]) for key, group in groups.items()}
+
+    def render(self) -> np.ndarray | None:
+        return self.env.render() if getattr(self.env, "render_mode", "") == "rgb_array" else None

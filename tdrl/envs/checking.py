@@ -1,0 +1,124 @@
+"""A brief trial of an env, for the usual mistakes."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tdrl.envs.making import make_env
+from tdrl.envs.simulators import Simulator
+from tdrl.errors import EnvError
+from tdrl.spaces import Spaces
+
+
+@dataclass
+class Trial:
+    spaces: Spaces
+    steps: int = 0
+    seconds: float = 0.0
+    lengths: list[int] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    """The first example of each kind."""
+
+
+def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any) -> Trial:
+    """Act at random for that many steps, or seconds if they are over first."""
+    env = make_env(source, num_envs=1, **options)
+    stream: Any = env.streams[0]
+    trial = Trial(env.spaces)
+    _watch(stream.simulator, trial)
+    try:
+        _play(stream, trial, steps, seconds)
+        _check_seeds(stream, trial)
+    except EnvError as error:
+        trial.problems["failure"] = str(error)
+    except Exception as error:
+        trial.problems["failure"] = f"The env raised {error!r:.300}."
+    finally:
+        env.close()
+    return trial
+
+
+def _watch(simulator: Simulator, trial: Trial) -> None:
+    """Have each raw observation compared with its space; the time that takes does not count."""
+    env, reset, step = simulator.env, simulator.reset, simulator.step
+
+    def check(raw: Any) -> Any:
+        started, pairs = time.perf_counter(), []
+        if simulator.spaces.agents:
+            pairs = [(env.observation_space(agent), own) for agent, own in raw.items()]
+        elif isinstance(env, gymnasium.Env):
+            pairs = [(env.observation_space, raw)]
+        for space, value in pairs:
+            if found := _outside(space, value, "observation"):
+                trial.problems.setdefault(
+                    "bounds", f"Outside its space at step {trial.steps}: {found}."
+                )
+        trial.seconds -= time.perf_counter() - started
+        return raw
+
+    def checked_step(action: Any) -> Any:
+        raw, *rest = step(action)
+        return check(raw), *rest
+
+    vars(simulator).update(reset=lambda seed: check(reset(seed)), step=checked_step)
+
+
+def _outside(space: Any, value: Any, name: str) -> str | None:
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        keys = space.spaces if isinstance(space, gymnasium.spaces.Dict) else range(len(space))
+        found = (_outside(space[key], value[key], f"{name}[{key!r}]") for key in keys)
+        return next(filter(None, found), None)
+    if isinstance(space, gymnasium.spaces.Box) and np.shape(value) == space.shape:
+        own = np.asarray(value, space.dtype if space.dtype.kind == "f" else float)  # type: ignore[union-attr]
+        for index in np.flatnonzero((own < space.low) | (own > space.high)):
+            low, high = space.low.flat[index], space.high.flat[index]
+            return f"{name} holds {own.flat[index]:g}, where the bounds are {low:g} to {high:g}"
+    return None
+
+
+def _play(stream: Any, trial: Trial, steps: int, seconds: float) -> None:
+    generator, started, total = np.random.default_rng(0), time.perf_counter(), 0.0
+    stream.reset()
+    try:
+        while trial.steps < steps and time.perf_counter() < started + seconds:
+            trial.steps += 1
+            reward, *flags = stream.step(trial.spaces.random_action(generator))
+            total += float(np.sum(reward))
+            if any(flags):
+                trial.lengths.append(stream.frames)
+                trial.returns.append(total)
+                total = 0.0
+                stream.reset()
+    finally:
+        trial.seconds += time.perf_counter() - started
+    limit = stream.simulator.time_limit
+    if not trial.lengths and limit is None:
+        trial.problems["endless"] = (
+            f"No episode ended in {trial.steps:,} steps. If none does, set --max-episode-steps."
+        )
+
+
+def _check_seeds(stream: Any, trial: Trial) -> None:
+    def trajectory() -> list[bytes]:
+        generator = np.random.default_rng(1)
+        stream.reseed(1)
+        stream.reset()
+        seen = [value.tobytes() for value in stream.entries.values()]
+        for _ in range(20):
+            reward, *flags = stream.step(trial.spaces.random_action(generator))
+            seen += [np.asarray(value).tobytes() for value in (reward, *stream.entries.values())]
+            if any(flags):
+                break
+        return seen
+
+    seconds = trial.seconds
+    if trajectory() != trajectory():
+        trial.problems["seeds"] = (
+            "The same seed and actions gave two different episodes, so runs will neither repeat "
+            "nor resume exactly. In Gymnasium: super().reset(seed=seed), then self.np_random."
+        )
+    trial.seconds = seconds

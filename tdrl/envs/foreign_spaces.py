@@ -1,0 +1,130 @@
+"""Reading the spaces of Gymnasium, dm_env and TorchRL."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import dm_env
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces as gym_spaces
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
+from torchrl.envs import EnvBase
+
+from tdrl.errors import EnvError
+from tdrl.spaces import ActionSpace, Feature, Spaces
+
+Path = tuple[str | int, ...]
+MAX_DEPTH = 32
+_SUPPORTED_ACTIONS = "tdrl takes a Box of floats, a Discrete, a MultiDiscrete or a MultiBinary."
+
+
+def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Spaces:
+    return Spaces(tuple(_gym_features(observation)), _gym_action(action))
+
+
+def dm_spaces(env: dm_env.Environment) -> Spaces:
+    return Spaces(tuple(_dm_features(env.observation_spec())), _dm_action(env))
+
+
+def torchrl_spaces(env: EnvBase) -> Spaces:
+    return Spaces(tuple(_torchrl_features(env)), _torchrl_action(env))
+
+
+def _several(shape: tuple[int, ...], dtype: Any, sizes: Any, starts: Any = 0) -> ActionSpace:
+    parts, firsts = (tuple(np.broadcast_to(x, shape).ravel().tolist()) for x in (sizes, starts))
+    return ActionSpace(tuple(shape), np.dtype(dtype).name, parts=parts, starts=firsts)
+
+
+def _box(shape: tuple[int, ...], dtype: Any, low: Any, high: Any) -> ActionSpace:
+    if not np.issubdtype(dtype, np.floating):
+        raise EnvError(f"The env's actions are a box of {np.dtype(dtype)}; {_SUPPORTED_ACTIONS}")
+    low, high = (tuple(np.broadcast_to(bound, shape).ravel().tolist()) for bound in (low, high))
+    return ActionSpace(tuple(shape), np.dtype(dtype).name, low, high)
+
+
+def _gym_features(space: gymnasium.Space[Any], path: Path = ()) -> Iterator[Feature]:
+    if len(path) > MAX_DEPTH:
+        raise EnvError(f"The env's observation is nested deeper than {MAX_DEPTH} levels.")
+    if isinstance(space, gym_spaces.Dict):
+        for key in sorted(space.spaces):
+            yield from _gym_features(space[key], (*path, key))
+    elif isinstance(space, gym_spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from _gym_features(part, (*path, index))
+    elif isinstance(space, gym_spaces.Discrete):
+        yield Feature(path, (), (int(space.n),), (int(space.start),))
+    elif isinstance(space, gym_spaces.MultiDiscrete):
+        sizes, starts = (tuple(array.ravel().tolist()) for array in (space.nvec, space.start))
+        yield Feature(path, space.shape, sizes, starts)
+    elif isinstance(space, gym_spaces.Box | gym_spaces.MultiBinary):
+        yield Feature.of_array(path, space.shape, space.dtype)
+    else:
+        raise EnvError(
+            f"The env observes a {type(space).__name__}, which has no fixed layout. Pad it into a "
+            "Box, or use Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
+        )
+
+
+def _gym_action(space: gymnasium.Space[Any]) -> ActionSpace:
+    if isinstance(space, gym_spaces.Discrete):
+        return ActionSpace((), "int64", choices=int(space.n), start=int(space.start))
+    if isinstance(space, gym_spaces.Box):
+        return _box(space.shape, space.dtype, space.low, space.high)
+    if isinstance(space, gym_spaces.MultiDiscrete):
+        return _several(space.shape, space.dtype, space.nvec, space.start)
+    if isinstance(space, gym_spaces.MultiBinary):
+        return _several(space.shape, space.dtype, 2)
+    raise EnvError(f"The env's action space is {space}; {_SUPPORTED_ACTIONS}")
+
+
+def _dm_features(spec: Any, path: Path = ()) -> Iterator[Feature]:
+    if isinstance(spec, Mapping | list | tuple):
+        for key, part in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
+            yield from _dm_features(part, (*path, key))
+    elif isinstance(spec, dm_env.specs.DiscreteArray):
+        yield Feature(path, (), (int(spec.num_values),), (0,))
+    else:
+        yield Feature.of_array(path, tuple(spec.shape), spec.dtype)
+
+
+def _dm_action(env: dm_env.Environment) -> ActionSpace:
+    spec = env.action_spec()
+    if isinstance(spec, dm_env.specs.DiscreteArray):
+        return ActionSpace((), "int64", choices=int(spec.num_values))
+    if isinstance(spec, dm_env.specs.Array):
+        low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
+        return _box(spec.shape, spec.dtype, low, high)
+    raise EnvError(f"The env's action spec is {spec}; {_SUPPORTED_ACTIONS}")
+
+
+def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
+    specs = {
+        (key,) if isinstance(key, str) else key: spec
+        for key, spec in env.observation_spec.items(True, True)
+        if key != "cost"
+    }
+    # With an "observation" or "pixels" entry, the others are bookkeeping such as a step count.
+    paths = [path for path in specs if path[0] in ("observation", "pixels")] or list(specs)
+    for path in sorted(paths):
+        shape = tuple(specs[path].shape)
+        if type(specs[path]) is Categorical and specs[path].dtype != torch.bool:
+            count = specs[path].shape.numel()
+            yield Feature(path, shape, (int(specs[path].n),) * count, (0,) * count)
+        else:
+            yield Feature.of_array(path, shape, specs[path].dtype)
+
+
+def _torchrl_action(env: EnvBase) -> ActionSpace:
+    spec = env.action_spec
+    if (type(spec) is OneHot and spec.ndim == 1) or (
+        type(spec) is Categorical and spec.shape.numel() == 1
+    ):
+        return ActionSpace((), "int64", choices=int(spec.n))
+    if type(spec) in (Categorical, MultiCategorical, Binary):
+        sizes = spec.nvec.cpu() if type(spec) is MultiCategorical else spec.space.n
+        return _several(tuple(spec.shape), "int64", 2 if type(spec) is Binary else sizes)
+    if isinstance(spec, Bounded | Unbounded):
+        dtype = spec.zero().cpu().numpy().dtype
+        return _box(tuple(spec.shape), dtype, spec.space.low.cpu(), spec.space.high.cpu())
+    raise EnvError(f"The env's action spec is {type(spec).__name__}; {_SUPPORTED_ACTIONS}")

@@ -1,0 +1,111 @@
+"""An episode stream in a process of its own, for envs that are slow to step."""
+
+import multiprocessing
+import signal
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdrl.envs.episodes import EpisodeStream
+from tdrl.errors import EnvError, TdrlError
+from tdrl.files import tree_from_bytes, tree_to_bytes
+from tdrl.spaces import Spaces
+
+
+class RemoteStream:
+    """Stands in for the `EpisodeStream` that `build` makes. `prepare` lets all step at once."""
+
+    def __init__(self, build: Callable[[], EpisodeStream], spaces: Spaces) -> None:
+        if "fork" not in multiprocessing.get_all_start_methods():
+            raise EnvError("--subprocess-envs needs fork, which this system lacks. Use --workers.")
+        context = multiprocessing.get_context("fork")
+        self.spaces, self._pending = spaces, False
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(build, theirs, self._pipe), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+
+    def prepare(self, action: np.ndarray) -> None:
+        self._send("step", torch.from_numpy(np.array(action)))
+
+    def step(self, action: np.ndarray) -> tuple[Any, bool, bool]:
+        reward, terminated, truncated = self._receive()
+        return np.array(reward) if self.spaces.agents else reward, terminated, truncated
+
+    def reset(self) -> None:
+        self._call("reset")
+
+    def reseed(self, seed: int) -> None:
+        self._call("reseed", seed)
+
+    def snapshot(self) -> Any:
+        return self._call("snapshot")
+
+    def replay(self, snapshot: dict[str, Any]) -> Any:
+        return self._call("replay", snapshot)
+
+    def skip(self, snapshot: dict[str, Any]) -> None:
+        self._call("skip", snapshot)
+
+    def close(self) -> None:
+        with suppress(EnvError):
+            self._send("close")
+        self._process.join(5)
+        self._process.kill()
+        self._pipe.close()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        self._send(method, *arguments)
+        return self._receive()
+
+    def _send(self, method: str, *arguments: Any) -> None:
+        if self._pending:  # another env failed before this one's step was read
+            with suppress(EnvError):
+                self._receive()
+        with suppress(OSError):  # the next read says so
+            self._pipe.send_bytes(tree_to_bytes({"method": method, "arguments": arguments}, {}))
+        self._pending = True
+
+    def _receive(self) -> Any:
+        self._pending = False
+        try:
+            reply = tree_from_bytes(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise EnvError("An env's process has died.") from None
+        if "error" in reply:
+            raise EnvError(reply["error"])
+        self.entries = {key: value.numpy() for key, value in reply["entries"].items()}
+        self.cost, self.frames = np.array(reply["cost"], np.float32), reply["frames"]
+        return reply["result"]
+
+
+def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> None:
+    parents_end.close()  # so that the parent's death ends the pipe
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent still needs a snapshot
+    torch.set_num_threads(1)
+    stream, method = None, ""
+    with suppress(EOFError, OSError):
+        while method != "close":
+            request = tree_from_bytes(pipe.recv_bytes())
+            method, arguments = request["method"], request["arguments"]
+            try:
+                stream = stream or build()
+                if method == "step":
+                    reward, *flags = stream.step(arguments[0].numpy())
+                    result = [np.asarray(reward).tolist(), *map(bool, flags)]
+                else:
+                    result = getattr(stream, method)(*arguments)
+                entries = {key: torch.from_numpy(value) for key, value in stream.entries.items()}
+                reply = {"entries": entries, "cost": stream.cost.tolist(), "frames": stream.frames}
+                reply["result"] = result
+            except Exception as error:
+                reply = {
+                    "error": str(error) if isinstance(error, TdrlError) else traceback.format_exc()
+                }
+            pipe.send_bytes(tree_to_bytes(reply, {}))

@@ -1,0 +1,128 @@
+"""From an env's entries to the one vector of features that actors and critics take."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from tdrl.errors import TdrlError
+from tdrl.modules.agents import by_agent
+from tdrl.modules.images import image_network, random_shift
+from tdrl.modules.layers import evaluating
+from tdrl.modules.memory import Memory
+from tdrl.spaces import Feature, Spaces
+
+
+class Encoder(nn.Module):
+    """Images pass a convolutional network, agents get their number, and memory comes last.
+
+    `own` takes the place of the convolutions. It gets the env's one entry as a tensor with one
+    batch dimension, or several as a dict; images as floats from -0.5 to 0.5.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        recurrent: str | None = None,
+        memory_size: int = 64,
+        own: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings = {"recurrent": recurrent, "memory_size": memory_size}
+        self.spaces, self.own = spaces, own
+        specs = spaces.observation_spec()
+        images = {key: image_network(*specs[key].shape) for key in spaces.images if own is None}
+        self.images = nn.ModuleDict(images)
+        self.size = self._measure(specs.zero([2]))
+        self.memory = Memory(recurrent, self.size, memory_size) if recurrent else None
+        self.size += memory_size if recurrent else 0
+
+    @property
+    def output_spaces(self) -> Spaces:
+        """What the networks after it are built for."""
+        return replace(self.spaces, features=(Feature((), (self.size,)),), agents=(), frame_stack=1)
+
+    def forward(self, entries: Mapping[str, Tensor], shift: int = 0) -> Tensor:
+        """The features before memory, of any batch shape; `shift` augments the images."""
+        first = entries[self.spaces.keys[0]]
+        batch = first.shape[: -1 if self.spaces.observation_size else -3]
+        rows = {
+            key: entries[key].reshape(-1, *entries[key].shape[len(batch) :])
+            for key in self.spaces.keys
+        }
+        for key in self.spaces.images:
+            rows[key] = (random_shift(rows[key], shift) if shift else rows[key]) / 255 - 0.5
+        if self.own is not None:
+            x = self.own(rows if len(rows) > 1 else next(iter(rows.values())))
+        else:
+            x = torch.cat(
+                [self.images[k](v) if k in self.images else v for k, v in rows.items()], -1
+            )
+        features: Tensor = x.reshape(*batch, x.shape[-1])
+        if self.spaces.agents:
+            numbers = torch.eye(batch[-1], device=x.device).expand(*batch, -1)
+            return torch.cat([numbers, features], dim=-1)
+        return features
+
+    def transitions(
+        self, batch: TensorDictBase, shift: int = 0, burn_in: int = 0
+    ) -> TensorDictBase:
+        """Replayed steps with features as their observations; with memory, sequences of [B, T].
+
+        Rows that must not count are replaced by others, so that no loss has to know about masks.
+        """
+        x = self(batch, shift)
+        with torch.no_grad():
+            following = self(batch["next"], shift)
+        batch = batch.exclude(*self.spaces.images, *(("next", key) for key in self.spaces.images))
+        if self.memory is not None:
+            x, states = self.memory.unroll(x, batch["is_init"], burn_in=burn_in)
+            batch, following = batch[:, burn_in:].copy(), following[:, burn_in:]
+            # An n-step row's next observation follows the state of n - 1 steps later.
+            last = torch.arange(x.shape[1], device=x.device)[:, None].expand(*batch.shape, 1)
+            last = last + batch.get("steps_to_next_obs", 1) - 1
+            batch["mask"] = batch["mask"] & (last[..., 0] < x.shape[1])
+            before = states.gather(1, last.clamp(max=x.shape[1] - 1).expand_as(states))
+            following = self.memory(following, before)[0].detach()
+        batch = batch.set("observation", x).set(("next", "observation"), following)
+        if self.spaces.agents:
+            batch = by_agent(batch, len(self.spaces.agents))
+        return _without_masked_rows(batch.reshape(-1)) if "mask" in batch else batch
+
+    @torch.no_grad()
+    def rollout(self, steps: TensorDictBase) -> TensorDictBase:
+        """Collected steps with features as their observations, from the states that they had."""
+        x, following = self(steps), self(steps["next"])
+        if self.memory is not None:
+            x, state = self.memory(x, steps["recurrent_state"])
+            following = self.memory(following, state)[0]
+        steps = steps.copy().set("observation", x).set(("next", "observation"), following)
+        return by_agent(steps, len(self.spaces.agents)) if self.spaces.agents else steps
+
+    def minibatch(self, rows: TensorDictBase) -> TensorDictBase:
+        """An on-policy loss's input, flat unless there are agents; with memory, from [B, T]."""
+        x = self(rows)
+        if self.memory is not None:
+            x = self.memory.unroll(x, rows["is_init"], rows["recurrent_state"][:, 0])[0]
+        rows = rows.select("sample", "action_log_prob", "advantage", "value_target")
+        rows.set("observation", x).batch_size = x.shape[:-1]
+        return rows if self.spaces.agents else rows.reshape(-1)
+
+    def _measure(self, example: Any) -> int:
+        try:
+            with evaluating(self):
+                return int(self(example).shape[-1])
+        except (RuntimeError, TypeError, AttributeError) as error:
+            shapes = {key: list(value.shape) for key, value in example.items()}
+            raise TdrlError(
+                f"The encoder must turn {shapes} into [2, features]: {error}"
+            ) from error
+
+
+def _without_masked_rows(rows: TensorDictBase) -> TensorDictBase:
+    mask = rows["mask"]
+    valid_first = (~mask).long().argsort(stable=True)
+    return rows[valid_first[torch.arange(len(mask), device=mask.device) % mask.sum().clamp(min=1)]]
