@@ -10,8 +10,18 @@ if TYPE_CHECKING:
     from tdrl.envs import make_env
     from tdrl.learners import TracedLearner
     from tdrl.modules import load_policy
+    from tdrl.pipelines import train
+    from tdrl.results import Result
 
-__all__ = ["EpisodicBuffer", "TdrlError", "TracedLearner", "load_policy", "make_env"]
+__all__ = [
+    "EpisodicBuffer",
+    "Result",
+    "TdrlError",
+    "TracedLearner",
+    "load_policy",
+    "make_env",
+    "train",
+]
 
 # Imported on first use: TorchRL takes seconds to load, and `tdrl --help` does not need it.
 _HOMES = {
@@ -19,6 +29,8 @@ _HOMES = {
     "TracedLearner": "tdrl.learners",
     "load_policy": "tdrl.modules",
     "make_env": "tdrl.envs",
+    "Result": "tdrl.results",
+    "train": "tdrl.pipelines",
 }
 
 

@@ -1,9 +1,12 @@
 """The errors that a user can put right, and the channel for notices."""
 
 import difflib
+import importlib.util
 import logging
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("tdrl")
 
@@ -32,8 +35,30 @@ class MessageError(TdrlError):
     """Data cannot be sent, or what was received is not what it should be."""
 
 
-def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^:/@\s]*):\S*@", r"\1@", text)
+def require_package(package: str, purpose: str, install: str | None = None) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise TdrlError(
+            f"{purpose} needs a package that is missing: pip install {install or package}"
+        )
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the warnings and notices of torch's compilers and exporters."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def without_passwords(text: str, one_url: bool = False) -> str:
+    """In prose a URL ends at a space. In `one_url`, a password may have spaces too."""
+    password = ".*" if one_url else r"\S*"
+    return re.sub(rf"(?is)(amqps?://[^:/]*):{password}@", r"\1@", text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -38,11 +38,11 @@ def small_config(algorithm, **settings):
 
 
 def small_run(algorithm, run_dir, **settings):
-    return train(small_config(algorithm, run_dir=run_dir, **settings))
+    return train(small_config(algorithm, run_dir=run_dir, **settings)).path
 
 
 def resume(algorithm, run_dir, **changes):
-    return train(ALGORITHMS[algorithm].from_run(run_dir, **changes))
+    return train(ALGORITHMS[algorithm].from_run(run_dir, **changes)).path
 
 
 def small_flags(**settings):

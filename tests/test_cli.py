@@ -52,11 +52,14 @@ def refusal(capsys, command):
         ("train sac --steps many", "--steps takes a whole number, not 'many'"),
         ("train sac --steps", "--steps takes one value"),
         ("train sac Hopper-v5", "belongs to no flag"),
-        ("train sac --cost-limit 5", "a flag of: sac-lag, ppo-lag, trpo-lag"),
+        ("train sac --cost-limit 5", "a setting of: sac-lag, ppo-lag, trpo-lag"),
         ("train ppo-lag --env Pendulum-v1", "gives no costs"),
         ("train sac-lag --env tests.toys:SpendTwice --cost-limit 5", "one limit per cost"),
         ("train ppo --num-envs 2 --steps-per-batch 8", "16 steps: too few for --batch-size 128"),
-        ("train a2c --num-envs 1 --steps-per-batch 1", "too few for normalising advantages"),
+        (
+            "train a2c --preset paper --num-envs 1 --steps-per-batch 1",
+            "too few for normalising advantages",
+        ),
         ("train sac --steps 0", "--steps must be at least 1"),
         ("train sac --lr nan", "--lr must be above 0"),
         ("train sac --discount 1.5", "at most 1"),
@@ -118,7 +121,8 @@ def run_recipe(monkeypatch, name, *flags):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.stem for p in ROOT.glob("recipes/*.py")} - {"custom_loop"})
+    "name",
+    sorted({p.stem for p in ROOT.glob("recipes/*.py")} - {"custom_loop", "custom_optuna_search"}),
 )
 def test_every_recipe_trains(monkeypatch, name):
     settings = {"steps": 50, "max_episode_steps": 20, "learner": "eager", "run_dir": "run"}

@@ -142,7 +142,7 @@ def test_the_ledger_admits_each_batch_once_and_joins_only_neighbours(arrivals):
     assert sorted(admitted) == sorted(set(arrivals))
 
 
-@pytest.mark.parametrize(("typed", "password"), [("p%40ss", "p@ss"), ("p@s/s:#", "p@s/s:#")])
+@pytest.mark.parametrize(("typed", "password"), [("p%40ss", "p@ss"), ("p@s/s :#", "p@s/s :#")])
 def test_an_address_keeps_its_password_to_itself(typed, password):
     address = Address.parse(f"AMQP://ann:{typed}@127.0.0.1:1/lab?heartbeat=3")
     parameters = address.parameters()

@@ -16,6 +16,7 @@ from tdrl.algorithms.td3 import TD3Config
 from tdrl.algorithms.td3bc import TD3BCConfig
 from tdrl.algorithms.tqc import TQCConfig
 from tdrl.algorithms.trpo import TRPOConfig, TRPOLagConfig
+from tdrl.errors import TdrlError, suggest
 
 ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
     config.algorithm: config
@@ -25,6 +26,18 @@ ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
         *(SACLagConfig, PPOLagConfig, TRPOLagConfig),
     )
 }
+
+
+def config_class(name: str) -> type[AlgorithmConfig]:
+    """Letter case and `_` for `-` do not matter."""
+    kind = ALGORITHMS.get(name.strip().lower().replace("_", "-"))
+    if kind is None:
+        raise TdrlError(
+            f"Unknown algorithm {name!r:.60}.{suggest(name, ALGORITHMS)} "
+            f"Choose one of: {', '.join(ALGORITHMS)}."
+        )
+    return kind
+
 
 __all__ = [
     "ALGORITHMS",
@@ -49,4 +62,5 @@ __all__ = [
     "TQCConfig",
     "TRPOConfig",
     "TRPOLagConfig",
+    "config_class",
 ]

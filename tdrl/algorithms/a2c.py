@@ -7,7 +7,7 @@ from tdrl.algorithms.on_policy import OnPolicyConfig
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import A2CLoss, Advantages
-from tdrl.training.settings import Count, NotNegative, OptionalCount, Range
+from tdrl.training.settings import Count, NotNegative, OptionalCount, Positive, Range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +19,15 @@ class A2CConfig(OnPolicyConfig):
     paper: ClassVar[dict[str, Any]] = OnPolicyConfig.paper | {
         "steps_per_batch": 5,
         "lr": 7e-4,
+        "normalize_advantages": True,
         "entropy_weight": 0.01,
     }
 
     steps_per_batch: Count = 16
     epochs: Count = 1
+    lr: Positive = 2e-3
+    # Once a small rollout shows nothing to improve, standardising would magnify its noise.
+    normalize_advantages: bool = False
     batch_size: OptionalCount = None
     max_grad_norm: Annotated[float | None, Range(0, open_below=True)] = 0.5
     critic_weight: NotNegative = 0.5

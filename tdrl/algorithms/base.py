@@ -12,9 +12,7 @@ from tdrl.objectives import Constraint
 from tdrl.spaces import Spaces
 from tdrl.training import RunConfig
 from tdrl.training.off_policy import Schedule
-from tdrl.training.settings import Count, Fraction, Positive, Range, Widths
-
-_CAPACITY_WITH_IMAGES = 100_000
+from tdrl.training.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +20,8 @@ class AlgorithmConfig(RunConfig):
     supports: ClassVar[set[str]] = {"continuous", "images", "encoder"}
     offline: ClassVar[bool] = False
 
-    capacity: Count = 1_000_000
-    """Decisions that the buffer holds. With images, the default is 100,000."""
+    capacity: OptionalCount = None
+    """Decisions that the buffer holds. Unset: 1,000,000, or 100,000 with images."""
     discount: Fraction = 0.99
     """Per decision."""
     hidden: Widths = None
@@ -51,9 +49,7 @@ class AlgorithmConfig(RunConfig):
 
     def with_spaces(self, spaces: Spaces) -> Self:
         require(type(self), needs_of(spaces, self.recurrent is not None))
-        if spaces.images and self.capacity == AlgorithmConfig.capacity and self.resume is None:
-            return replace(self, capacity=_CAPACITY_WITH_IMAGES)
-        return self
+        return replace(self, capacity=self.capacity or (100_000 if spaces.images else 1_000_000))
 
     def blueprint(self, spaces: Spaces, own: Networks | None = None) -> Blueprint:
         if own is not None and own.encoder is not None:

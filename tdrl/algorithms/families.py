@@ -190,8 +190,7 @@ class OfflineConfig(ActorCriticConfig):
         data = EpisodicBuffer.open(str(config.buffer))
         if not len(data):
             raise TdrlError(f"{data.path} is empty, so there is nothing to learn from.")
-        default = self.capacity == OffPolicyConfig.capacity
-        return replace(config, capacity=room_for(data)) if default else config
+        return replace(config, capacity=self.capacity or room_for(data))
 
 
 def check_dropped(drop_per_critic: int, quantiles: int) -> None:

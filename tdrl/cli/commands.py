@@ -6,29 +6,38 @@ from collections.abc import Sequence
 from tdrl.cli.buffer import buffer_command
 from tdrl.cli.check import check_command
 from tdrl.cli.reporting import short_errors
+from tdrl.cli.results import eval_command, export_command, plot_command, report_command
 from tdrl.cli.train import train_command
 from tdrl.cli.worker import worker_command
 from tdrl.errors import TdrlError, suggest
 
 _USAGE = """\
-usage: tdrl COMMAND ...
+usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more
 
-  train ALGO [flags]    train a policy; `tdrl train ALGO --help` lists the flags
-  train --resume DIR    continue a run
-  check ENV             try an env out, and say which algorithms fit
-  worker --broker URL   collect for a run on another machine
+  train ALGO [flags]           train a policy, or with --resume DIR go on with one
+  check ENV                    try an env out, and say which algorithms fit
+  eval | export RUN            play a policy's episodes; write it as ONNX or torch.export
+  plot | report RUN...         compare runs: curves; a page with tables and videos
   buffer info | merge | export | import
-                        work on replay buffers"""
+  worker --broker URL          collect for a run on another machine"""
+_COMMANDS = {
+    "train": train_command,
+    "check": check_command,
+    "eval": eval_command,
+    "export": export_command,
+    "plot": plot_command,
+    "report": report_command,
+    "buffer": buffer_command,
+    "worker": worker_command,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    commands = {"train": train_command, "buffer": buffer_command, "worker": worker_command}
-    commands |= {"check": check_command}
     with short_errors():
         if command in ("-h", "--help"):
             print(_USAGE)
-        elif command in commands:
-            commands[command](rest)
+        elif command in _COMMANDS:
+            _COMMANDS[command](rest)
         else:
-            raise TdrlError(f"Unknown command {command!r}.{suggest(command, commands)}\n{_USAGE}")
+            raise TdrlError(f"Unknown command {command!r}.{suggest(command, _COMMANDS)}\n{_USAGE}")

@@ -19,7 +19,7 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
     """`value`, which is text or what a config file held, as the type `hint`."""
     if get_origin(hint) in (Union, UnionType):
         only = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if only is None or (isinstance(only, str) and only.lower() == "none"):
+        if only is None or (isinstance(only, str) and only.lower() in ("none", "null")):
             return None
         hint = next(option for option in get_args(hint) if option is not NoneType)
     if get_origin(hint) is dict:
@@ -27,6 +27,8 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
             raise TdrlError(f"{name} takes a table of names and values, not {value!r:.60}.")
         return value if isinstance(value, dict) else read_kwargs(value)
     if get_origin(hint) is tuple:
+        if isinstance(value, str) and get_args(hint)[0] is not str:  # "256, 256"
+            value = re.split(r"[,\s]+", value.strip("()[] "))
         kinds, values = get_args(hint), value if isinstance(value, list | tuple) else [value]
         if kinds[-1] is not Ellipsis and len(values) != len(kinds):
             raise TdrlError(f"{name} takes {len(kinds)} values, not {len(values)}.")
@@ -54,16 +56,16 @@ def read_kwargs(words: list[str]) -> dict[str, Any]:
     kwargs = {}
     for word in map(str, words):
         key, equals, text = word.partition("=")
-        if isinstance(table := _literal(word), dict):
+        if isinstance(table := literal(word), dict):
             kwargs |= table
         elif equals and key.isidentifier():
-            kwargs[key] = _literal(text)
+            kwargs[key] = literal(text)
         else:
             raise TdrlError(f"--env-kwargs takes KEY=VALUE, not {word!r:.60}.")
     return kwargs
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text)

@@ -12,10 +12,12 @@ from tdrl.envs.sources import Supply
 _MAX_STEPS, _MAX_SECONDS = 1_000, 0.5
 
 
-def count_costs(first: Simulator, supply: Supply) -> int:
-    """As `first` declares, or as a spare env shows in the start of a random episode."""
+def count_costs(first: Simulator, supply: Supply, known: int | None = None) -> int:
+    """As `first` declares, as is `known`, or as a spare env shows in the start of an episode."""
     if not first.may_hide_costs:
         return first.spaces.costs
+    if known is not None:
+        return known
     generator, state, spare = np.random.default_rng(0), np.random.get_state(), None
     with suppress(Exception):  # the env's faults are reported where it is really used
         spare = supply.take(0)

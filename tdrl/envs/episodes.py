@@ -1,6 +1,7 @@
 """A simulator run as a stream of seeded, checked and replayable episodes."""
 
 import math
+import random
 import zlib
 from typing import Any
 
@@ -44,6 +45,8 @@ class EpisodeStream:
         self.simulator, self.spaces = simulator, spaces or simulator.spaces
         self.entries: dict[str, np.ndarray] = {}
         self._pixels = pixels
+        self.seeds_globals = False
+        """Whether each episode also seeds the generators of the process."""
         self._flat_shape = (*self.spaces.agent_shape, self.spaces.observation_size)
         self._action_repeat = action_repeat
         self.cost = self._no_cost = np.zeros(self.spaces.costs, np.float32)
@@ -58,15 +61,18 @@ class EpisodeStream:
 
     def reseed(self, seed: int) -> None:
         self._seed = seed
-        self._episode = -1
+        self.episode = -1
         self.frames = 0
         self._return = 0.0
         self._actions: list[np.ndarray] = []
 
     def reset(self) -> None:
-        self._episode += 1
+        self.episode += 1
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
-        seed = derive_seed(self._seed, 0, self._episode) if self._episode else self._seed
+        seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
+        if self.seeds_globals:
+            for branch, reseed in enumerate((random.seed, np.random.seed, torch.manual_seed)):
+                reseed(derive_seed(seed, 7, branch))
         self.entries = {}
         self._observe(self.simulator.reset(seed))
 
@@ -86,7 +92,7 @@ class EpisodeStream:
                 self._charge(self.simulator.cost)
             truncated = truncated or self.frames >= self._max_frames
             if terminated and self._reset_cost is not None:
-                raw = self.simulator.reset(derive_seed(self._seed, 0, self._episode, self.frames))
+                raw = self.simulator.reset(derive_seed(self._seed, 0, self.episode, self.frames))
                 total, terminated = total - self._reset_cost, False
                 break
             if terminated or truncated:
@@ -100,7 +106,7 @@ class EpisodeStream:
 
     def snapshot(self) -> dict[str, Any]:
         return {
-            "episode": self._episode,
+            "episode": self.episode,
             "actions": torch.from_numpy(np.array(self._actions)),
             "observation": torch.from_numpy(self._fingerprint()),
             "return": self._return,
@@ -108,7 +114,7 @@ class EpisodeStream:
 
     def replay(self, snapshot: dict[str, Any]) -> bool:
         """Repeat the snapshot's episode, and tell whether it led to the same place."""
-        self._episode = snapshot["episode"] - 1
+        self.episode = snapshot["episode"] - 1
         try:
             self.reset()
             ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].numpy())
@@ -119,7 +125,7 @@ class EpisodeStream:
 
     def skip(self, snapshot: dict[str, Any]) -> None:
         """Start the episode after the snapshot's."""
-        self._episode = snapshot["episode"]
+        self.episode = snapshot["episode"]
         self.reset()
 
     def close(self) -> None:
@@ -171,4 +177,4 @@ class EpisodeStream:
         self.entries = entries
 
     def _fault(self, what: str) -> EnvError:
-        return EnvError(f"The env failed at step {self.frames} of episode {self._episode}: {what}.")
+        return EnvError(f"The env failed at step {self.frames} of episode {self.episode}: {what}.")

@@ -29,6 +29,7 @@ def make_env(
     frame_stack: int = 1,
     subprocess: bool = False,
     copies_only: bool = False,
+    costs: int | None = None,
 ) -> SimulatorEnv:
     """Build an `EnvBase` with flat float32 observations, and uint8 images.
 
@@ -47,6 +48,7 @@ def make_env(
         frame_stack: how many of the latest images are joined along their channels.
         subprocess: step each env in a process of its own.
         copies_only: leave an env that is given as an instance untouched.
+        costs: how many a Gymnasium env has, if it does not say. If None, a spare env is tried out.
     """
     if not 0 <= seed < 2**32:
         raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
@@ -65,7 +67,7 @@ def make_env(
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
     apart = subprocess and not (supply.is_instance or members)
     simulators = [first, *(supply.take(own) for own in seeds[1:] if not apart)]
-    spaces = replace(first.spaces, costs=count_costs(first, supply))
+    spaces = replace(first.spaces, costs=count_costs(first, supply, costs))
     if pixels:
         if spaces.agents:
             raise EnvError("Several agents cannot observe images; leave out --pixels.")

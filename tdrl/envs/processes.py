@@ -5,6 +5,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,15 @@ class RemoteStream:
             raise EnvError("--subprocess-envs needs fork, which this system lacks. Use --workers.")
         context = multiprocessing.get_context("fork")
         self.spaces, self._pending = spaces, False
+        self._episode = -1
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
             target=_serve, args=(build, theirs, self._pipe), daemon=True
         )
         self._process.start()
         theirs.close()
+        # At exit multiprocessing runs this, and only then waits for a child that ignores SIGTERM.
+        self._kill = Finalize(self, self._process.kill, exitpriority=0)
 
     def prepare(self, action: np.ndarray) -> None:
         self._send("step", torch.from_numpy(np.array(action)))
@@ -45,10 +49,13 @@ class RemoteStream:
         self._call("reseed", seed)
 
     def snapshot(self) -> Any:
-        return self._call("snapshot")
+        try:
+            return self._call("snapshot")
+        except EnvError:  # its process is dead, and the run must still be able to save
+            return {"episode": self._episode}
 
     def replay(self, snapshot: dict[str, Any]) -> Any:
-        return self._call("replay", snapshot)
+        return "actions" in snapshot and self._call("replay", snapshot)
 
     def skip(self, snapshot: dict[str, Any]) -> None:
         self._call("skip", snapshot)
@@ -57,7 +64,8 @@ class RemoteStream:
         with suppress(EnvError):
             self._send("close")
         self._process.join(5)
-        self._process.kill()
+        self._kill()
+        self._process.join()
         self._pipe.close()
 
     def _call(self, method: str, *arguments: Any) -> Any:
@@ -82,12 +90,14 @@ class RemoteStream:
             raise EnvError(reply["error"])
         self.entries = {key: value.numpy() for key, value in reply["entries"].items()}
         self.cost, self.frames = np.array(reply["cost"], np.float32), reply["frames"]
+        self._episode = reply["episode"]
         return reply["result"]
 
 
 def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> None:
     parents_end.close()  # so that the parent's death ends the pipe
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent still needs a snapshot
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs a snapshot
+        signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)
     stream, method = None, ""
     with suppress(EOFError, OSError):
@@ -96,6 +106,7 @@ def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> N
             method, arguments = request["method"], request["arguments"]
             try:
                 stream = stream or build()
+                stream.seeds_globals = True  # all forks would draw the same numbers otherwise
                 if method == "step":
                     reward, *flags = stream.step(arguments[0].numpy())
                     result = [np.asarray(reward).tolist(), *map(bool, flags)]
@@ -103,7 +114,7 @@ def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> N
                     result = getattr(stream, method)(*arguments)
                 entries = {key: torch.from_numpy(value) for key, value in stream.entries.items()}
                 reply = {"entries": entries, "cost": stream.cost.tolist(), "frames": stream.frames}
-                reply["result"] = result
+                reply |= {"result": result, "episode": stream.episode}
             except Exception as error:
                 reply = {
                     "error": str(error) if isinstance(error, TdrlError) else traceback.format_exc()

@@ -128,6 +128,8 @@ def _accept_one_element_arrays(base_agent: Any) -> None:
 
     base_agent.BaseAgent._init_jnt_sensors = with_scalar_views
     base_agent.float = lambda value: np.asarray(value).item()
+    # Faster than its own, which is called for each hazard at each step.
+    base_agent.BaseAgent.dist_xy = lambda agent, pos: math.dist(pos[:2], agent.pos[:2])
 
 
 def _lighten_resets(world: Any) -> None:

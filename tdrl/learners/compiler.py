@@ -5,20 +5,18 @@ An AOTInductor package loads in milliseconds and runs with no Python between its
 """
 
 import hashlib
-import logging
 import os
 import platform
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 from torch import Tensor, fx
 
-from tdrl.errors import log
+from tdrl.errors import log, quiet
 from tdrl.files import cache_folder
 
 Compiled = Callable[[list[Tensor]], list[Tensor]]
@@ -71,7 +69,7 @@ def _build(graph: fx.GraphModule, arguments: list[Tensor], package: Path) -> Non
 
     log.info("Compiling the update. This takes about half a minute, once for these shapes.")
     partial = package.with_suffix(".partial.pt2")
-    with _quiet(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with quiet(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         program = torch.export.export(graph, tuple(a.clone() for a in arguments), strict=False)
         _inductor.aoti_compile_and_package(
             program, package_path=str(partial), inductor_configs=dict(_OPTIONS)
@@ -101,15 +99,3 @@ def _processor() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as info:
         return next((line for line in info if line.startswith(("flags", "Features"))), "")
     return platform.processor()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)

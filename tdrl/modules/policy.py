@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -198,6 +199,14 @@ def load_policy(
         raise StorageError(f"The weights in {path} do not fit: {error!s:.400}") from error
     policy.requires_grad_(False).eval()
     return policy
+
+
+def stored_costs(run_dir: str) -> int | None:
+    """How many costs a run's env has, if the run has saved a policy."""
+    with suppress(StorageError):
+        spaces = load_tree(_policy_file(Path(run_dir).expanduser()), _FORMAT, _VERSION)["spaces"]
+        return int(spaces.get("costs", 0))
+    return None
 
 
 def _policy_file(path: str | os.PathLike[str]) -> Path:

@@ -1,29 +1,54 @@
 """Any algorithm, from its config to a finished run."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import nn
 
-from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig, OnPolicyConfig
+from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig, OnPolicyConfig, config_class
 from tdrl.collectors import NoCollection
+from tdrl.errors import TdrlError, suggest
 from tdrl.modules import Networks
+from tdrl.results import Result
 from tdrl.training import Run, train_off_policy, train_on_policy
+from tdrl.training.outputs import Callback
 
 
 def train(
-    config: AlgorithmConfig,
+    algorithm: str | AlgorithmConfig,
     *,
     encoder: nn.Module | None = None,
     actor: nn.Module | None = None,
     critic: nn.Module | Sequence[nn.Module] | None = None,
-) -> Path:
-    """Train, or resume, and return the run's folder. Modules that you give are trained in place."""
-    own = Networks(encoder, actor, critic)
-    with Run[Any](config) as run:
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
+) -> Result:
+    """Train, or with `resume=folder` go on.
+
+    Args:
+        algorithm: a name with `settings`, which are those of the flags; or a whole config.
+        encoder, actor, critic: modules of your own, which are trained in place.
+        callbacks: each gets every row of metrics.jsonl, and can return true to end the run.
+    """
+    config, own = _config(algorithm, settings), Networks(encoder, actor, critic)
+    with Run[Any](config, callbacks) as run:
         (_on_policy if isinstance(config, OnPolicyConfig) else _off_policy)(run, own)
-    return run.path
+    return Result(run.path)
+
+
+def _config(algorithm: str | AlgorithmConfig, settings: dict[str, Any]) -> AlgorithmConfig:
+    kind = config_class(algorithm) if isinstance(algorithm, str) else type(algorithm)
+    known = [field.name for field in fields(kind)]
+    for name in sorted(settings.keys() - known):
+        raise TdrlError(f"{kind.algorithm} has no setting {name!r}.{suggest(name, known)}")
+    if not isinstance(algorithm, str):
+        return replace(algorithm, **settings)
+    return (
+        kind.from_run(settings["resume"], **settings)
+        if settings.get("resume")
+        else kind(**settings)
+    )
 
 
 def _off_policy(run: Run[OffPolicyConfig], own: Networks) -> None:
@@ -56,7 +81,7 @@ def _on_policy(run: Run[OnPolicyConfig], own: Networks) -> None:
         run.open_buffer(config.capacity)
     train_on_policy(
         run,
-        run.make_collector(agent.explorer, config.steps_per_collection),
+        run.make_collector(agent.explorer, config.steps_per_collection, queue_length=1),
         agent.rollouts,
         agent.learner,
         agent.explorer,

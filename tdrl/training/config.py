@@ -3,8 +3,8 @@
 import json
 import os
 import platform
-import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +16,7 @@ from tdrl.envs.sources import name_of
 from tdrl.errors import StorageError, TdrlError, without_passwords
 from tdrl.files import check_format, write_atomically
 from tdrl.spaces import Spaces
+from tdrl.training.provenance import git
 from tdrl.training.settings import (
     Count,
     CountOrZero,
@@ -24,6 +25,7 @@ from tdrl.training.settings import (
     Presets,
     Range,
     check_ranges,
+    counts,
     flag,
 )
 
@@ -35,11 +37,15 @@ else:
 CONFIG_FILE = "config.json"
 _FORMAT, _VERSION = "tdrl run", 1
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
-_FREE_ON_RESUME = {
-    *("steps", "eval_every", "eval_episodes", "checkpoint_every", "log_every", "video"),
+RECORD_KEYS = ("format", "version", "packages", "git_commit", "command")
+"""What config.json holds beside the algorithm and its settings."""
+NO_EFFECT_ON_LEARNING = {
+    *("eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "experiment"),
+    *("video", "video_every", "video_episodes", "video_seconds", "video_format"),
     *("device", "threads", "learner", "run_dir", "resume"),
-    *("workers", "broker", "worker_timeout", "subprocess_envs"),
+    *("broker", "worker_timeout", "subprocess_envs"),
 }
+FREE_ON_RESUME = NO_EFFECT_ON_LEARNING | {"steps", "workers"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +92,20 @@ class RunConfig(metaclass=Presets):
     """Steps between checkpoints; 0 saves only when it must."""
     log_every: Count = 1_000
     """Steps between rows of metrics.jsonl."""
+    logger: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where rows and videos also go. W&B logs offline with WANDB_MODE=offline, or without a key."""
+    experiment: str | None = None
+    """The run's group in W&B. Unset: its group's folder, or else its algorithm and env."""
     video: bool = True
     """Record the final policy, where rendering is possible."""
+    video_every: CountOrZero = 0
+    """Steps between further videos; 0 leaves only the final one."""
+    video_episodes: Count = 1
+    """Episodes per video."""
+    video_seconds: Positive = 10.0
+    """Of the start of each episode."""
+    video_format: Literal["mp4", "gif"] = "mp4"
+    """The files' format."""
     device: str = "cpu"
     """Where the networks live: cpu, cuda, cuda:1, mps."""
     threads: OptionalCount = None
@@ -111,6 +129,10 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, os.fspath(value))
             elif isinstance(value, list):
                 object.__setattr__(self, name, tuple(value))
+            elif isinstance(value, float) and value.is_integer() and counts(type(self), name):
+                object.__setattr__(self, name, int(value))  # steps=1e6
+        if isinstance(self.logger, str):
+            object.__setattr__(self, "logger", (self.logger,))
         if self.distributed and not isinstance(self.env, str | None):
             raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")
         check_ranges(self)
@@ -118,6 +140,11 @@ class RunConfig(metaclass=Presets):
     @property
     def frames_per_decision(self) -> int:
         return self.action_repeat or 1
+
+    @property
+    def thread_count(self) -> int:
+        threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
+        return self.threads or (int(threads) if threads.isdigit() else 0) or 1
 
     @property
     def env_name(self) -> str:
@@ -129,19 +156,10 @@ class RunConfig(metaclass=Presets):
 
     def env_options(self) -> dict[str, Any]:
         """For `make_env`."""
-        return {
-            "action_repeat": self.action_repeat or 1,
-            "max_episode_steps": self.max_episode_steps,
-            "reset_cost": self.reset_cost,
-            "kwargs": self.env_kwargs,
-            "pixels": self.pixel_size if self.pixels else None,
-            "frame_stack": self.frame_stack or 1,
-            "subprocess": self.subprocess_envs,
-        }
+        return env_options(vars(self))
 
     def with_env(self) -> Self:
         """With the settings filled in that are needed to build the env."""
-        threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
         if self.pixels:
             enable_rendering()  # looking a name up loads MuJoCo
         sources = self.default_env if self.env is None else self.env, self.eval_env
@@ -152,7 +170,7 @@ class RunConfig(metaclass=Presets):
             eval_env=eval_env,
             frame_stack=self.frame_stack or (3 if self.pixels else 1),
             action_repeat=self.action_repeat or 1,
-            threads=self.threads or (int(threads) if threads.isdigit() else 0) or 1,
+            threads=self.thread_count,
         )
 
     def with_spaces(self, spaces: Spaces) -> Self:
@@ -180,7 +198,7 @@ class RunConfig(metaclass=Presets):
                 f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "
                 "resuming cannot change that. To go on from its data, use --buffer."
             )
-        for name in sorted(vars(self).keys() - _FREE_ON_RESUME):
+        for name in sorted(vars(self).keys() - FREE_ON_RESUME):
             ours, theirs = (json.dumps(c.as_json()[name], sort_keys=True) for c in (self, saved))
             if ours != theirs and getattr(self, name) != getattr(saved, name):
                 raise TdrlError(
@@ -191,22 +209,40 @@ class RunConfig(metaclass=Presets):
     def as_json(self) -> dict[str, Any]:
         """The settings without passwords, and with a label for whatever is an object."""
         envs = {n: name_of(v) for n in ("env", "eval_env") if (v := getattr(self, n)) is not None}
-        settings = vars(self) | envs | {"broker": self.broker and without_passwords(self.broker)}
+        settings = (
+            vars(self)
+            | envs
+            | {"broker": self.broker and without_passwords(self.broker, one_url=True)}
+        )
         plain: dict[str, Any] = json.loads(json.dumps(settings, default=name_of))
         return plain
 
     def write(self, run_dir: Path) -> None:
         versions = {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES}
+        commit = git("rev-parse", "HEAD")
         document = {
             "format": _FORMAT,
             "version": _VERSION,
             "algorithm": self.algorithm,
             **self.as_json(),
             "packages": versions,
-            "git_commit": _git_commit(),
-            "command": [without_passwords(word) for word in sys.orig_argv],
+            "git_commit": commit and commit.decode().strip(),
+            "command": [without_passwords(word, one_url=True) for word in sys.orig_argv],
         }
         write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
+
+
+def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For `make_env`, from a config's fields or from config.json."""
+    return {
+        "action_repeat": settings["action_repeat"] or 1,
+        "max_episode_steps": settings["max_episode_steps"],
+        "reset_cost": settings.get("reset_cost"),
+        "kwargs": settings.get("env_kwargs"),
+        "pixels": settings["pixel_size"] if settings.get("pixels") else None,
+        "frame_stack": settings.get("frame_stack") or 1,
+        "subprocess": settings.get("subprocess_envs", False),
+    }
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:
@@ -218,8 +254,9 @@ def read_config(run_dir: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise StorageError(f"{path} is damaged: {error}.") from error
     check_format(path, document, _FORMAT, _VERSION)
-    if not isinstance(document.get("algorithm"), str):
-        raise StorageError(f"{path} is damaged: it names no algorithm.")
+    for key, kind in {"algorithm": str, "env": str, "steps": int, "seed": int}.items():
+        if not isinstance(document.get(key), kind):
+            raise StorageError(f"{path} is damaged: it has no {key}.")
     return document
 
 
@@ -228,12 +265,3 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _git_commit() -> str | None:
-    """Of the repository that the run was started in."""
-    try:
-        result = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
-    except OSError:
-        return None
-    return result.stdout.strip() if result.returncode == 0 else None

@@ -38,7 +38,7 @@ def evaluate(
     Each env plays a fixed share of them, so that short episodes are not favoured. With `value`, a
     critic's estimate for raw observations and actions, the result also has the value diagnostic.
     """
-    played = _play(env, policy, episodes)
+    played = play(env, policy, episodes)
     returns = [sum(episode.rewards) for episode in played]
     results = {
         "return": float(np.mean(returns)),
@@ -53,7 +53,7 @@ def evaluate(
     return results
 
 
-def _play(
+def play(
     env: SimulatorEnv, policy: Callable[[TensorDictBase], TensorDictBase], episodes: int
 ) -> list[_Episode]:
     streams = env.streams

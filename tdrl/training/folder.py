@@ -44,7 +44,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
-        self.video = self.path / "videos" / "final.mp4"
+        self.videos = self.path / "videos"
 
     def has_checkpoint(self) -> bool:
         """False only for a run that never took a step; what its set-up left is cleared away."""

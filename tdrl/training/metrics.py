@@ -31,20 +31,21 @@ class MetricsLog:
             entry[0] += value
             entry[1] += 1
 
-    def write_row(self, step: int, discard: bool = False) -> None:
+    def write_row(self, step: int, discard: bool = False) -> dict[str, Any] | None:
         if discard or not self._sums:
             self._sums = {}
-            return
+            return None
         means = {name: total / count for name, (total, count) in sorted(self._sums.items())}
         self._sums = {}
         self.latest |= means
         values = {name: value if math.isfinite(value) else None for name, value in means.items()}
-        line = json.dumps({"step": step, "time": round(self.seconds, 3), **values}) + "\n"
+        row = {"step": step, "time": round(self.seconds, 3), **values}
         try:
             with self.path.open("ab") as file:
-                self._size += file.write(line.encode())
+                self._size += file.write(f"{json.dumps(row)}\n".encode())
         except OSError as error:
             raise StorageError(f"Cannot write {self.path}: {error.strerror}.") from error
+        return row
 
     def state_dict(self) -> dict[str, Any]:
         if self._size:
@@ -66,4 +67,11 @@ class MetricsLog:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """Without a last line that is still being written."""
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+        if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
+            raise ValueError("a line has no step or no time")
+    except (OSError, ValueError, RecursionError) as error:
+        raise StorageError(f"{path} is damaged: {error}.") from error
+    return rows

@@ -1,5 +1,6 @@
 """What the ranks of a run exchange besides gradients: its folder, its state and its batches."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,11 +27,16 @@ def follow(config: Any, team: Team, leaders_folder: Path | None) -> Any:
     folder = str(Path(os.fsdecode(path), "ranks", str(team.rank)))
     place = {"resume": folder, "run_dir": None} if config.resume else {"run_dir": folder}
     seed = derive_seed(config.seed, _RANK_STREAM, team.rank)
-    return replace(config, seed=seed, eval_episodes=0, video=False, **place)
+    return replace(config, seed=seed, eval_episodes=0, video=False, logger=(), **place)
+
+
+def exchange(team: Team, value: Any) -> list[Any]:
+    """Every rank's JSON value."""
+    return [json.loads(text) for text in team.gather(json.dumps(value).encode())]
 
 
 def align(team: Team, parts: Mapping[str, Stateful]) -> None:
-    """Take over rank 0's state. Each rank began with its own weights, or its own checkpoint."""
+    """Take over rank 0's state: at the start, or if a kill came between two ranks' checkpoints."""
     if team.size > 1:
         shared = {name: part for name, part in parts.items() if name not in _OWN_PARTS}
         states = {} if team.rank else {name: part.state_dict() for name, part in shared.items()}

@@ -6,6 +6,7 @@ from typing import Any
 from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers.schema import source_of
+from tdrl.errors import log
 from tdrl.modules import Policy
 from tdrl.objectives.return_scale import ReturnScale
 
@@ -110,6 +111,11 @@ class Rollouts:
         source = source_of(batch)
         if source and batch["collector", "policy_lag"].max() > self._max_lag:
             self.stale += 1
+            if self.stale == 10:
+                log.warning(
+                    "Workers' batches are being left out for their age. Raise "
+                    "--batches-per-rollout to the number of workers, or raise --max-policy-lag."
+                )
             self._gather.forget(source)
             return None
         rollout = self._gather(batch.exclude("collector", "action"), source)

@@ -1,7 +1,7 @@
 """Everything around a training loop: its folder, logs, evaluations, checkpoints and outputs."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,19 +20,18 @@ from tdrl.envs.sources import is_env
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.learners.team import Team
 from tdrl.modules import Policy
-from tdrl.modules.policy import POLICY_FILE
+from tdrl.modules.policy import stored_costs
 from tdrl.objectives import Constraint
 from tdrl.training import checkpoint, ranks
 from tdrl.training.config import RunConfig
 from tdrl.training.evaluator import Evaluator
 from tdrl.training.folder import RunFolder
-from tdrl.training.metrics import MetricsLog, read_metrics
-from tdrl.training.plot import plot_curves
+from tdrl.training.loggers import require_loggers
+from tdrl.training.metrics import MetricsLog
+from tdrl.training.outputs import Callback, Outputs, headline
 from tdrl.training.progress import Notices, Progress
 from tdrl.training.signals import StopSignals
-from tdrl.training.summary import summary
 from tdrl.training.tracking import EpisodeTracker
-from tdrl.training.video import record_video
 
 Config = TypeVar("Config", bound=RunConfig)
 # Branches of the run's seed; the training envs have 0 and 1.
@@ -47,8 +46,9 @@ class Run(Generic[Config]):
     which calls `begin`, `collect` and `advance` for each batch, and `finish`.
     """
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, callbacks: Sequence[Callback] = ()) -> None:
+        self.config, self._callbacks = config, callbacks
+        self._ended_early = False
         self.step = 0
         self.reused_frames = 0
         """Frames of earlier data that the buffer started with."""
@@ -59,12 +59,14 @@ class Run(Generic[Config]):
         """What `collect` last gave each rank, for statistics that all ranks must share."""
         self._evaluated_at = self._saved_at = -1
         self._begun = False
+        self._costs = stored_costs(config.resume) if config.resume else None
         self._saved: dict[str, Any] | None = None  # the checkpoint to resume from
         self._random = checkpoint.GlobalRandomState()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._cleanup = stack
+            require_loggers(self.config.logger)
             self.config = self.config.with_env()
             _check_device(self.config.device)
             self.team = stack.enter_context(Team.joined(self.config.device))
@@ -115,7 +117,7 @@ class Run(Generic[Config]):
 
     @property
     def done(self) -> bool:
-        return self.step >= self.config.steps
+        return self.step >= self.config.steps or self._ended_early
 
     @property
     def frames_per_row(self) -> int:
@@ -129,7 +131,9 @@ class Run(Generic[Config]):
             raise TdrlError("--eval-env must have the observations, actions and costs of --env.")
         return env
 
-    def make_collector(self, policy: nn.Module, steps_per_batch: int) -> BaseCollector:
+    def make_collector(
+        self, policy: nn.Module, steps_per_batch: int, queue_length: int = 4
+    ) -> BaseCollector:
         """TorchRL's `Collector`, or a `RabbitMQCollector` if the run has workers or a broker."""
         config = self.config
         if not config.distributed:
@@ -142,18 +146,19 @@ class Run(Generic[Config]):
             num_envs=config.num_envs,
             steps_per_batch=steps_per_batch,
             seed=config.seed,
-            env_options=config.env_options(),
+            env_options=config.env_options() | {"costs": self.spaces.costs},
             label=f"rank{self.team.rank}" if self.team.rank else self.path.absolute().name,
             folder=self._folder.broker,
             commit=self.save,
             waiting=self._stop_if_asked,
             timeout=config.worker_timeout,
+            queue_length=queue_length,
         )
         self._cleanup.callback(collector.suspend)
         return collector
 
     def open_buffer(
-        self, capacity: int, start_from: str | Path | None = None, **sampling: Any
+        self, capacity: int | None, start_from: str | Path | None = None, **sampling: Any
     ) -> EpisodicBuffer:
         """The run's buffer: reopened, or new with a copy of the data in `start_from`."""
         config, example = self.config, self._evaluation_env.fake_tensordict()
@@ -162,7 +167,9 @@ class Run(Generic[Config]):
             self.buffer = EpisodicBuffer.open(self._folder.buffer, write=True, **sampling)
         else:
             origin: dict[str, Any] = {"env": config.env_name, "action_repeat": config.action_repeat}
-            self.buffer = EpisodicBuffer(self._folder.buffer, capacity, **origin, **sampling)
+            self.buffer = EpisodicBuffer(
+                self._folder.buffer, capacity or 10**6, **origin, **sampling
+            )
         # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
         self._cleanup.callback(self.buffer.close, commit=False)
         self.buffer.declare(example)
@@ -200,13 +207,20 @@ class Run(Generic[Config]):
             self.save()
         else:
             checkpoint.restore(self._parts, self._saved)
-            ranks.align(self.team, self._parts)
-            self._tracker.forget(self._local.restarted if self._local else [], self.team.rank)
+            if len(set(ranks.exchange(self.team, self.step))) > 1:
+                log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
+                ranks.align(self.team, self._parts)
+            restarted = ranks.exchange(self.team, self._local.restarted if self._local else [])
+            for rank, envs in enumerate(restarted):
+                self._tracker.forget(envs, rank)
             self.config.write(self.path)
             self._saved_at, self._saved = self.step, None
             log.info(f"Resuming {self.path} from step {self.step:,}.")
         self._folder.mark_started()
         self._begun = True
+        own = self.config, self._folder, self.step, self._evaluation_seed
+        with self._random.forked(0):  # loggers may draw from the global generators
+            self._outputs = Outputs(*own, self._callbacks, self._cleanup)
         self.signals = StopSignals(self._folder.path.parents[1] if self.team.rank else self.path)
         self._cleanup.callback(self.signals.restore)
         self._progress = Progress(self.step, self.config.steps, silent=self.team.rank > 0)
@@ -244,12 +258,18 @@ class Run(Generic[Config]):
             self._write_row()
         self._progress.show(self.step, self.metrics.latest, important=evaluating)
         crowded = self.buffer is not None and not self.buffer.can_take(batch.numel())
-        if due(config.checkpoint_every) or crowded or self.done:
+        # All ranks save, and stop, after the same batch.
+        heard = self.team.gather(bytes([self.signals.received or 0, self._ended_early, crowded]))
+        signal, ended, crowded = map(max, zip(*heard, strict=True))
+        self._ended_early = bool(ended)
+        filming = due(config.video_every) and not self.done
+        if due(config.checkpoint_every) or crowded or filming or self.done:
             self.save()
-        if self.team.size > 1:  # all stop after the same batch
-            heard = self.team.gather(bytes([self.signals.received or 0]))
-            self.signals.received = max(heard)[0] or None
-        self._stop_if_asked()
+        if filming and config.video:
+            self._outputs.record_video(self.step)
+        if signal:
+            self.signals.note(signal)
+            self._stop_if_asked()
 
     def save(self) -> None:
         checkpoint.save_checkpoint(self._folder.checkpoint, self._parts)
@@ -258,9 +278,10 @@ class Run(Generic[Config]):
 
     def finish(self) -> None:
         """Send the workers away; write the policy, the plot and the video; say where they are."""
-        config, folder = self.config, self._folder
         self._progress.close()
-        if config.eval_episodes and self._evaluated_at != self.step:  # resumed at its last step
+        if (
+            self.config.eval_episodes and self._evaluated_at != self.step
+        ):  # ended early, or resumed at its end
             self._evaluate()
             self._write_row()
             self.save()
@@ -268,20 +289,12 @@ class Run(Generic[Config]):
             self._dismiss(self._workers)
         if self.team.rank:
             return
-        outputs: dict[str, str | Path] = {"policy": self.path / POLICY_FILE}
-        outputs |= {"best": self._evaluator.best_file} if self._evaluator.best else {}
-        outputs |= {"curves": folder.curves, "metrics": folder.metrics}
-        outputs |= {"buffer": folder.buffer} if self.buffer else {}
-        unit = "frames" if self._collects else "updates"
+        unit, best = "frames" if self._collects else "updates", self._evaluator.best
         with self.signals.at_once():
             self._policy.save(self.path)
-            title = f"{config.algorithm} on {config.env_name}, seed {config.seed}"
-            plot_curves(read_metrics(folder.metrics), title, unit, folder.curves)
-            if config.video:
-                problem = record_video(self.path, folder.video, self._evaluation_seed)
-                outputs["video"] = f"none: {problem}" if problem else folder.video
-        results = self._evaluated_at == self.step, self.constraint, self._evaluator.best
-        print(summary(f"{self.step:,} {unit}", self.metrics, *results, outputs))
+            places = self._outputs.finish(self.step, unit, has_best=best is not None)
+        results = self._evaluated_at == self.step, self.constraint, best
+        print(headline(f"{self.step:,} {unit}", self.metrics, *results), *places, sep="\n")
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -318,9 +331,11 @@ class Run(Generic[Config]):
             self.config.write(folder.path)
 
     def _make_env(self, source: Any, seed: int, count: int, copies: bool = False) -> SimulatorEnv:
-        options = self.config.env_options()
+        # Probing for costs is timed, so it is done once in a run's life.
+        options = self.config.env_options() | {"costs": self._costs}
         env = make_env(source, seed, num_envs=count, copies_only=copies, **options)
         self._cleanup.callback(env.close)
+        self._costs = env.spaces.costs
         return env
 
     def _stop_if_asked(self) -> None:
@@ -347,7 +362,8 @@ class Run(Generic[Config]):
         self.metrics.record(self._tracker.cost_so_far(self.step))
         if self._workers is not None:
             self.metrics.record({f"workers/{k}": v for k, v in self._workers.metrics().items()})
-        self.metrics.write_row(self.step, discard=self.team.rank > 0)
+        if row := self.metrics.write_row(self.step, discard=self.team.rank > 0):
+            self._ended_early |= self._outputs.add_row(row)
 
     def _evaluate(self) -> None:
         if self.config.eval_episodes:

@@ -49,6 +49,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def counts(kind: type, name: str) -> bool:
+    hint = get_type_hints(kind)[name]
+    return int in (hint, *get_args(hint))
+
+
 def check_ranges(config: Any) -> None:
     hints = get_type_hints(type(config), include_extras=True)
     for field in fields(config):

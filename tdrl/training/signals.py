@@ -49,9 +49,12 @@ class StopSignals:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def _handle(self, number: int, _: object) -> None:
+    def note(self, number: int) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
+
+    def _handle(self, number: int, _: object) -> None:
+        self.note(number)
         # Launchers such as `timeout` and `uv run` deliver one request twice.
         if self._at_once or time.monotonic() - self._received_at > 1:
             self.raise_if_received()

@@ -23,7 +23,7 @@ class Address:
     @classmethod
     def parse(cls, url: str) -> "Address":
         """amqp[s]://user:password@host:port/vhost?option=value; the password may be left out."""
-        public = without_passwords(url.strip())
+        public = without_passwords(url.strip(), one_url=True)
         scheme, _, rest = url.strip().partition("://")
         given = unquote(rest.rpartition("@")[0].partition(":")[2])
         if scheme.lower() not in ("amqp", "amqps"):

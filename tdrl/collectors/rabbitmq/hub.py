@@ -50,7 +50,7 @@ class Hub:
         self._run, self._queue_length, self._answer = run, queue_length, answer
         self._exchange = exchange_of(run)
         self._data, self._rejected = f"{self._exchange}.data", f"{self._exchange}.rejected"
-        self.inbox: queue.Queue[Delivery] = queue.Queue(2)
+        self.inbox: queue.Queue[Delivery] = queue.Queue(min(queue_length, 2))
         self.depth = 0
         self._settled: queue.SimpleQueue[tuple[Receipt, bool]] = queue.SimpleQueue()
         self._requests: dict[str, bytes] = {}
@@ -89,13 +89,15 @@ class Hub:
         requests = f"{self._exchange}.requests"
         channel.queue_declare(requests, exclusive=True, arguments={"x-message-ttl": 5_000})
         channel.queue_declare(self._rejected, durable=True, arguments={"x-max-length": 100} | _WEEK)
-        if not self._admitting:
+        if not self._data:
             return
         aside = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": self._rejected}
         classic = {"x-queue-type": "classic"}  # a new quorum queue does not survive a SIGKILL
         channel.queue_declare(
             self._data, durable=True, arguments=_BOUNDED | aside | classic | _WEEK
         )
+        if not self._admitting:
+            return
         channel.exchange_declare(self._exchange, durable=True, auto_delete=True)
         channel.queue_bind(self._data, self._exchange, "data")
         channel.queue_bind(requests, self._exchange, "request")

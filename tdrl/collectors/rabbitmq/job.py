@@ -102,7 +102,14 @@ class Job:
         return rebuild_explorer(self.explorer, env.spaces)
 
 
-_SHARED_OPTIONS = ("action_repeat", "max_episode_steps", "reset_cost", "pixels", "frame_stack")
+_SHARED_OPTIONS = (
+    "action_repeat",
+    "max_episode_steps",
+    "reset_cost",
+    "pixels",
+    "frame_stack",
+    "costs",
+)
 
 
 def shared_weights(policy: nn.Module) -> TensorDictBase:

@@ -1,0 +1,98 @@
+"""Settings from a TOML, YAML or JSON file."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tdrl.cli.values import literal
+from tdrl.errors import TdrlError
+
+MAX_BYTES, MAX_DEPTH = 2**16, 16
+_BARE_COUNT = re.compile(r"^(\s*[\w-]+\s*=\s*)(\d[\d_.]*[kKmM])(?=\s*(?:#|$))", re.MULTILINE)
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Its keys in lower case with underscores; values may still be text."""
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml", ".json"):
+        raise TdrlError(f"{path} must end in .toml, .yaml, .yml or .json.")
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"a config file may have {MAX_BYTES:,} bytes at most")
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        # JSON is YAML too, and YAML's parser also takes the 100k that people put in it.
+        table = _toml(text) if suffix == ".toml" else _yaml(text, is_json=suffix == ".json")
+        if not isinstance(table, dict):
+            raise ValueError("it must hold names and their values")
+        return _unique(
+            [(key.strip().lower().lstrip("-").replace("-", "_"), v) for key, v in table.items()]
+        )
+    except OSError as error:
+        raise TdrlError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise TdrlError(f"Cannot read {path}: {' '.join(str(error).split())[:300]}.") from error
+
+
+def _toml(text: str) -> Any:
+    try:
+        table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
+    except RecursionError:
+        raise _too_deep() from None
+    level: list[Any] = [table]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in inner for value in values if isinstance(value, dict | list)]
+    if level:
+        raise _too_deep()
+    return table
+
+
+def _yaml(text: str, is_json: bool) -> Any:
+    """Built from the parser's events, so that no tag runs code and no alias multiplies."""
+    stack: list[list[Any]] = [[]]
+    for event in yaml.parse(text.replace("\t", " ") if is_json else text, yaml.BaseLoader):
+        if isinstance(event, yaml.AliasEvent):
+            raise ValueError(f"line {event.start_mark.line + 1} has an alias; write its value out")
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append([])
+            if len(stack) > MAX_DEPTH + 1:
+                raise _too_deep()
+        elif isinstance(event, yaml.CollectionEndEvent):
+            items = stack.pop()
+            is_table = isinstance(event, yaml.MappingEndEvent)
+            pairs = list(zip(map(str, items[::2]), items[1::2], strict=False))
+            stack[-1].append(_unique(pairs) if is_table else items)
+        elif isinstance(event, yaml.ScalarEvent):
+            value = event.value
+            if is_json:  # JSON writes a character past U+FFFF as two escapes
+                value = value.encode("utf-16", "surrogatepass").decode("utf-16")
+            is_setting = len(stack) == 2 and value not in ("", "~", "null")  # its type is known
+            stack[-1].append(value if event.style or is_setting else _plain(value))
+    if len(stack[0]) > 1:
+        raise ValueError("it has several documents")
+    return stack[0][0] if stack[0] else {}
+
+
+def _plain(text: str) -> Any:
+    words = {"": None, "~": None, "null": None, "true": True, "false": False}
+    return words[text.lower()] if text.lower() in words else literal(text)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{key} is set twice")
+        table[key] = value
+    return table
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"a config file may nest {MAX_DEPTH} levels deep at most")

@@ -1,0 +1,107 @@
+"""`tdrl eval`, `plot`, `report` and `export`."""
+
+import io
+from pathlib import Path
+
+from tdrl.cli.reporting import Parser
+from tdrl.cli.values import read_value
+from tdrl.errors import TdrlError, log
+
+_RUNS = "a run, or a folder of runs"
+_BEST = "the policy that did best in training's evaluations, not the last"
+
+
+def eval_command(arguments: list[str]) -> None:
+    parser = Parser(prog="tdrl eval", description="Play new episodes, with 95% intervals.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
+    parser.add_argument("--best", action="store_true", help=_BEST)
+    parser.add_argument("--episodes", "--eval-episodes", default="20", help="(default: 20)")
+    parser.add_argument("--seed", default="0", help="of the episodes (default: 0)")
+    parser.add_argument("--env", help="another env with the same spaces")
+    options = parser.parse_args(arguments)
+    episodes, seed = (read_value(f"--{n}", int, getattr(options, n)) for n in ("episodes", "seed"))
+    if episodes < 1 or seed < 0:
+        raise TdrlError("--episodes must be at least 1, and --seed at least 0.")
+
+    import torch
+
+    from tdrl.results.evaluating import evaluate_run
+    from tdrl.results.runs import find_runs
+
+    torch.set_num_threads(1)
+    for run in find_runs(options.runs):
+        if not run.finished:
+            log.warning(f"{run.path} is unfinished; its policy is that of its last checkpoint.")
+        estimates = evaluate_run(run, episodes, seed, options.best, options.env)
+        which = "best" if options.best else "last"
+        print(f"{run.path}: the {which} policy's means over {episodes} episodes (95% interval)")
+        print(*(f"  {name:8}{estimate}" for name, estimate in estimates.items()), sep="\n")
+
+
+def plot_command(arguments: list[str]) -> None:
+    parser = Parser(prog="tdrl plot", description="Plot return and cost, with bands over seeds.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
+    parser.add_argument("--x", choices=("frames", "minutes"), default="frames")
+    parser.add_argument(
+        "-o", "--out", type=Path, default=Path("curves.png"), help="PNG, SVG or PDF"
+    )
+    options = parser.parse_args(arguments)
+    _check_suffix(options.out, ".png", ".svg", ".pdf")
+
+    from tdrl.files import write_atomically
+    from tdrl.results.curves import plot_experiments
+    from tdrl.results.runs import experiments, find_runs
+
+    figure = plot_experiments(experiments(find_runs(options.runs)), options.x)
+    figure.savefig(picture := io.BytesIO(), format=options.out.suffix[1:].lower())
+    write_atomically(_with_folder(options.out), picture.getvalue())
+    print(f"Wrote {options.out}")
+
+
+def report_command(arguments: list[str]) -> None:
+    parser = Parser(prog="tdrl report", description="Write an HTML page, and Markdown beside it.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
+    parser.add_argument("-o", "--out", type=Path, default=Path("report.html"))
+    options = parser.parse_args(arguments)
+    _check_suffix(options.out, ".html")
+
+    from tdrl.results.report import write_report
+    from tdrl.results.runs import experiments, find_runs
+
+    print(write_report(experiments(find_runs(options.runs)), _with_folder(options.out)))
+    print(f"\nWrote {options.out} and {options.out.with_suffix('.md')}")
+
+
+def export_command(arguments: list[str]) -> None:
+    parser = Parser(prog="tdrl export", description="Write a policy for use without tdrl.")
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--best", action="store_true", help=_BEST)
+    parser.add_argument("--format", choices=("onnx", "torch"), help="(default: by --out, or onnx)")
+    parser.add_argument("-o", "--out", type=Path, help="(default: RUN/policy.onnx or .pt2)")
+    options = parser.parse_args(arguments)
+    suffixes = {"onnx": [".onnx"], "torch": [".pt2"], None: [".onnx", ".pt2"]}[options.format]
+
+    from tdrl.results import Result
+    from tdrl.results.exporting import export_policy
+
+    run = Result(options.run)
+    path = options.out or run.path / f"{'best' if options.best else 'policy'}{suffixes[0]}"
+    _check_suffix(path, *suffixes)
+    interface = export_policy(run.policy(best=options.best), _with_folder(path))
+    print(f"Wrote {path}", *(f"  in   {n}: {x}" for n, x in interface["inputs"].items()), sep="\n")
+    print(*(f"  out  {name}" for name in interface["outputs"]), sep="\n")
+    if run.config["action_repeat"] > 1:
+        print(f"Repeat each action for {run.config['action_repeat']} frames, as in training.")
+
+
+def _check_suffix(path: Path, *suffixes: str) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise TdrlError(f"--out must end in {' or '.join(suffixes)}, and {path} does not.")
+
+
+def _with_folder(path: Path) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TdrlError(f"Cannot write {path}: {error.strerror}.") from error
+    return path

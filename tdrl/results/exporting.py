@@ -1,0 +1,128 @@
+"""A policy as a pure function of tensors, for ONNX and `torch.export`."""
+
+import copy
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdrl.errors import TdrlError, quiet, require_package
+from tdrl.files import write_atomically
+from tdrl.modules import Policy
+from tdrl.spaces import Feature
+
+_FORMAT = {"format": "tdrl export", "version": 1}
+
+
+class PurePolicy(nn.Module):
+    """Takes each array of the raw observation, then what it carries, each with a batch dimension.
+
+    Gives the env's own action, then what to carry to the next step. `is_init` clears that.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(policy.module).cpu().eval().requires_grad_(False)
+        self.spaces = spaces = policy.spaces
+        self.examples = {_input_name(spaces.features, f): _example(f) for f in spaces.features}
+        carried = {"state": torch.zeros(2, policy.memory.state_size)} if policy.memory else {}
+        if spaces.frame_stack > 1:
+            stacks = spaces.observation_spec().zero([2])
+            carried |= {f"{key}_stack": stacks[key] for key in spaces.images}
+        self.carried = list(carried)
+        self.examples |= carried | ({"is_init": torch.ones(2, dtype=torch.bool)} if carried else {})
+        self.outputs = ["action", *(f"next_{name}" for name in carried)]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        spaces, given = self.spaces, dict(zip(self.examples, inputs, strict=True))
+        raw, entries, after = dict(zip(spaces.features, inputs, strict=False)), {}, {}
+        if spaces.observation_size:
+            rows = [torch.cat([_flat(f, raw[f]) for f in own], -1) for own in spaces.vectors]
+            rows = [nn.functional.pad(r, (0, spaces.observation_size - r.shape[-1])) for r in rows]
+            entries["observation"] = torch.stack(rows, 1) if spaces.agents else rows[0]
+        for key, feature in spaces.images.items():
+            image = raw[feature].permute(0, 3, 1, 2) if feature.channels_last else raw[feature]
+            entries[key] = image = image.reshape(-1, *feature.image_shape)
+            if spaces.frame_stack > 1:
+                moved = torch.cat([given[f"{key}_stack"][:, image.shape[1] :], image], 1).float()
+                first = torch.cat([image] * spaces.frame_stack, 1).float()
+                entries[key] = first.where(given["is_init"].view(-1, 1, 1, 1), moved)
+                after[f"{key}_stack"] = entries[key].to(torch.uint8)
+        x = self.network.perceive(entries)
+        if "state" in given:
+            kept = given["state"] * (1 - given["is_init"].float()[:, None])
+            x, after["state"] = self.network.encoder.memory(x, kept)
+        action = self._to_env(self.network.actor.best_action(x))
+        return (action, *(after[name] for name in self.carried)) if self.carried else action
+
+    def _to_env(self, action: Tensor) -> Tensor:
+        space = self.spaces.action
+        dtype = getattr(torch, space.dtype)
+        if space.discrete:
+            return action + space.start
+        if space.parts:
+            action = (action + torch.tensor(space.starts)).to(dtype)
+        else:
+            low, high = (torch.tensor(bound, dtype=dtype) for bound in (space.low, space.high))
+            action = action.to(dtype).maximum(low).minimum(high)
+        return action.reshape(-1, *self.spaces.agent_shape, *space.shape)
+
+
+def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
+    """Write ONNX to `.onnx`, or `torch.export` to `.pt2`. Returns its interface."""
+    if path.suffix not in (".onnx", ".pt2"):
+        raise TdrlError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
+    for package in ("onnx", "onnxscript") if path.suffix == ".onnx" else ():
+        require_package(package, "Exporting to ONNX", install="onnx onnxscript")
+    pure = PurePolicy(policy)
+    examples, batch = tuple(pure.examples.values()), torch.export.Dim("batch")
+    shapes = (tuple({0: batch} for _ in examples),)
+    inputs = {
+        name: f"{x.numpy().dtype}[{', '.join(map(str, ['batch', *x.shape[1:]]))}]"
+        for name, x in pure.examples.items()
+    }
+    interface = {**_FORMAT, "inputs": inputs, "outputs": pure.outputs}
+    with quiet():
+        program = torch.export.export(pure.eval(), examples, dynamic_shapes=shapes)
+        if path.suffix == ".pt2":
+            program.example_inputs = None  # they would be stored as a pickle
+            torch.export.save(
+                program, file := io.BytesIO(), extra_files={"tdrl.json": json.dumps(interface)}
+            )
+            content = file.getvalue()
+        else:
+            names: dict[str, Any] = {"input_names": list(inputs), "output_names": pure.outputs}
+            converted: Any = torch.onnx.export(
+                program, dynamic_shapes=shapes, verbose=False, **names
+            )
+            for node in converted.model.graph:  # stack traces, with this machine's paths
+                node.metadata_props.clear()
+            converted.model.metadata_props["tdrl"] = json.dumps(interface)
+            content = converted.model_proto.SerializeToString()
+    write_atomically(path, content)
+    return interface
+
+
+def _input_name(features: tuple[Feature, ...], feature: Feature) -> str:
+    def plain(one: Feature) -> str:
+        return re.sub(r"\W", "_", "_".join(map(str, ("observation", *one.path))), flags=re.ASCII)
+
+    clash = sum(plain(other) == plain(feature) for other in features) > 1
+    return plain(feature) + f"_{features.index(feature)}" * clash
+
+
+def _example(feature: Feature) -> Tensor:
+    dtype = torch.uint8 if feature.image else torch.long if feature.categories else torch.float32
+    return torch.zeros(2, *feature.shape, dtype=dtype)
+
+
+def _flat(feature: Feature, value: Tensor) -> Tensor:
+    value = value.reshape(-1, len(feature.categories) or feature.size)
+    if not feature.categories:
+        return value
+    parts = zip(value.split(1, -1), feature.starts, feature.categories, strict=True)
+    return torch.cat([(part - start == torch.arange(n)).float() for part, start, n in parts], -1)

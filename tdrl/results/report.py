@@ -1,0 +1,85 @@
+"""One self-contained HTML page about some runs, and its tables in Markdown."""
+
+import base64
+import io
+from html import escape
+from pathlib import Path
+
+from tdrl.files import write_atomically
+from tdrl.results import tables
+from tdrl.results.curves import band, plot_experiments
+from tdrl.results.runs import Experiment
+
+_MAX_VIDEO_BYTES = 10 * 2**20
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 70rem; margin: 2rem auto;
+  padding: 0 1rem }
+.table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #d9dee5 }
+img, video { max-width: 100% } figure { display: inline-block; margin: 0 1rem 1rem 0; width: 320px;
+  vertical-align: top } p, figcaption { color: #566173 }
+"""
+_METHOD = (
+    "Of each finished run's last evaluation. IQM is the mean of the middle half of the runs, and "
+    "its interval comes from a bootstrap that redraws each env's runs. With a handful of seeds, "
+    "such an interval is too narrow."
+)
+
+
+def write_report(group: list[Experiment], page: Path) -> str:
+    """Write `page`, and a Markdown file beside it. Returns the table of scores in Markdown."""
+    sections = {
+        "Scores": tables.scores(group),
+        "Across envs": tables.across_envs(group),
+        "Settings that differ": tables.settings(group),
+        "Runs": tables.runs(group),
+    }
+    sections = {title: table for title, table in sections.items() if table}
+    parts = [f"<h2>{title}</h2>{_table(table)}" for title, table in sections.items()]
+    parts[0] += f"<p>{_METHOD}</p>"
+    if any(band(each, "return", "frames") for each in group):
+        picture = io.BytesIO()
+        plot_experiments(group).savefig(picture, format="png")
+        image = f'<img alt="Learning curves" src="{_inline(picture.getvalue(), "image/png")}">'
+        caption = "<p>Lines are means over seeds, and bands go from the lowest to the highest.</p>"
+        parts.insert(1 + ("Across envs" in sections), f"<h2>Curves</h2>{image}{caption}")
+    if videos := "".join(map(_video, group)):
+        parts.append(f"<h2>Videos</h2>{videos}")
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += f"<title>tdrl report</title><style>{_STYLE}</style>"
+    html = f'<!doctype html><html lang="en">{head}<h1>tdrl report</h1>\n' + "\n".join(parts)
+    text = "\n\n".join(
+        f"## {title}\n\n{tables.markdown(table)}" for title, table in sections.items()
+    )
+    write_atomically(page, f"{html}\n</html>\n".encode(errors="replace"))
+    write_atomically(page.with_suffix(".md"), f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
+    return tables.markdown(sections["Scores"])
+
+
+def _table(table: tables.Table) -> str:
+    rows = (
+        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        for tag, row in zip(["th", *["td"] * len(table)], table, strict=False)
+    )
+    return f'<div class="table"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
+
+
+def _video(experiment: Experiment) -> str:
+    """Of its first run that has one, so that no seed is picked."""
+    for run in experiment.runs:
+        for path in (run.path / "videos" / name for name in ("final.mp4", "final.gif")):
+            if path.is_file() and path.stat().st_size <= _MAX_VIDEO_BYTES:
+                if path.suffix == ".gif":
+                    media = (
+                        f'<img alt="An episode" src="{_inline(path.read_bytes(), "image/gif")}">'
+                    )
+                else:
+                    source = _inline(path.read_bytes(), "video/mp4")
+                    media = f'<video controls loop muted src="{source}"></video>'
+                caption = escape(f"{experiment.label} on {experiment.env}: {run.name}")
+                return f"<figure>{media}<figcaption>{caption}</figcaption></figure>"
+    return ""
+
+
+def _inline(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

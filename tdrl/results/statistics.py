@@ -1,0 +1,47 @@
+"""Estimates with 95% intervals."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+_RESAMPLES = 5_000
+
+
+class Estimate(NamedTuple):
+    """`low` and `high` are None where one value is all there is."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        low, high = self.low, self.high
+        interval = "" if low is None or high is None else f" ({number(low)} to {number(high)})"
+        return number(self.value) + interval
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def mean_with_interval(values: Sequence[float]) -> Estimate:
+    """By Student's t."""
+    mean = float(np.mean(values))
+    if len(values) < 2:
+        return Estimate(mean)
+    half = float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def interquartile_mean(tasks: Sequence[Sequence[float]]) -> Estimate:
+    """Of all runs' scores, with a bootstrap that redraws each task's runs (Agarwal et al. 2021)."""
+    value = float(stats.trim_mean(np.concatenate(tasks), 0.25))
+    if min(map(len, tasks)) < 2:
+        return Estimate(value)
+    generator = np.random.default_rng(0)
+    drawn = np.hstack([generator.choice(scores, (_RESAMPLES, len(scores))) for scores in tasks])
+    return Estimate(
+        value, *np.percentile(stats.trim_mean(drawn, 0.25, axis=1), [2.5, 97.5]).tolist()
+    )

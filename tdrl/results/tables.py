@@ -1,0 +1,103 @@
+"""The tables of a report, as rows of plain text."""
+
+import re
+import statistics
+from collections import defaultdict
+
+from tdrl.envs.registry import is_suite_task
+from tdrl.results.runs import Experiment, differing
+from tdrl.results.statistics import interquartile_mean, number
+
+Table = list[list[str]]
+"""Its first row is the header."""
+
+
+def scores(group: list[Experiment]) -> Table:
+    rows = [
+        [
+            "Env",
+            "Experiment",
+            "Seeds",
+            "Steps",
+            "Return: IQM (95% interval)",
+            "Mean",
+            "Cost",
+            "Minutes",
+        ]
+    ]
+    for each in group:
+        runs, figures = each.finished, [""] * 4
+        if runs:
+            returns, costs = _finals(each), _finals(each, "eval/cost")
+            minutes = statistics.median(run.metrics[-1]["time"] for run in runs) / 60
+            figures = [str(interquartile_mean([returns])), number(statistics.mean(returns))]
+            figures += [number(statistics.mean(costs)) if costs else "", f"{minutes:.1f}"]
+        left_out = f", and {len(each.runs) - len(runs)} left out" * (len(each.runs) > len(runs))
+        rows.append(
+            [
+                each.env,
+                each.label,
+                f"{len(runs)}{left_out}",
+                f"{each.settings['steps']:,}",
+                *figures,
+            ]
+        )
+    return _without_empty_columns(rows)
+
+
+def across_envs(group: list[Experiment]) -> Table:
+    """For the experiments that finished on all of several envs; empty if there are none."""
+    by_label: dict[str, dict[str, list[float]]] = defaultdict(dict)
+    pooled: dict[str, list[float]] = defaultdict(list)
+    for each in group:
+        pooled[each.env] += _finals(each)
+        if each.finished:
+            by_label[each.label][each.env] = _finals(each)
+    same_scale = all(map(is_suite_task, pooled))
+    title = "Return" if same_scale else "Score, from each env's worst run (0) to its best (1)"
+    rows = [["Experiment", "Envs", f"{title}: IQM (95% interval)"]]
+    for label, tasks in by_label.items():
+        if len(tasks) == len(pooled) > 1:
+            scaled = [
+                own if same_scale else _rescale(own, pooled[env]) for env, own in tasks.items()
+            ]
+            rows.append([label, str(len(tasks)), str(interquartile_mean(scaled))])
+    return rows if len(rows) > 1 else []
+
+
+def settings(group: list[Experiment]) -> Table:
+    rows = [[key, *(str(each.settings.get(key, "")) for each in group)] for key in differing(group)]
+    return [["Setting", *(f"{each.label} on {each.env}" for each in group)], *rows] if rows else []
+
+
+def runs(group: list[Experiment]) -> Table:
+    rows = [["Run", "Env", "Experiment", "Seed", "Step", "Return", "Cost", "Note"]]
+    for each in group:
+        for run in each.runs:
+            finals = (run.last(f"eval/{key}") for key in ("return", "cost"))
+            note = "" if run in each.finished else "no evaluation" if run.finished else "unfinished"
+            rows.append([run.name, each.env, each.label, str(run.config["seed"]), f"{run.step:,}"])
+            rows[-1] += [*("" if value is None else number(value) for value in finals), note]
+    return _without_empty_columns(rows)
+
+
+def markdown(table: Table) -> str:
+    def cell(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$!#@])", r"\\\1", " ".join(text.split()))
+
+    lines = [f"| {' | '.join(map(cell, row))} |" for row in table]
+    return "\n".join([lines[0], "|---" * len(table[0]) + "|", *lines[1:]])
+
+
+def _finals(experiment: Experiment, key: str = "eval/return") -> list[float]:
+    return [value for run in experiment.finished if (value := run.last(key)) is not None]
+
+
+def _rescale(values: list[float], everyone: list[float]) -> list[float]:
+    low, high = min(everyone), max(everyone)
+    return [(value - low) / (high - low) if high > low else 1.0 for value in values]
+
+
+def _without_empty_columns(rows: Table) -> Table:
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*columns, strict=True)]
