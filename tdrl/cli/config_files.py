@@ -59,7 +59,8 @@ def _yaml(text: str, is_json: bool) -> Any:
     stack: list[list[Any]] = [[]]
     for event in yaml.parse(text.replace("\t", " ") if is_json else text, yaml.BaseLoader):
         if isinstance(event, yaml.AliasEvent):
-            raise ValueError(f"line {event.start_mark.line + 1} has an alias; write its value out")
+            line = getattr(event.start_mark, "line", 0) + 1
+            raise ValueError(f"line {line} has an alias; write its value out")
         if isinstance(event, yaml.CollectionStartEvent):
             stack.append([])
             if len(stack) > MAX_DEPTH + 1:

@@ -53,7 +53,7 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
 
 def read_kwargs(words: list[str]) -> dict[str, Any]:
     """`KEY=VALUE` pairs, or a JSON object. A value is JSON or a Python literal, or else text."""
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
     for word in map(str, words):
         key, equals, text = word.partition("=")
         if isinstance(table := literal(word), dict):

@@ -69,11 +69,11 @@ def _watch(simulator: Simulator, trial: Trial) -> None:
 
 def _outside(space: Any, value: Any, name: str) -> str | None:
     if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
-        keys = space.spaces if isinstance(space, gymnasium.spaces.Dict) else range(len(space))
-        found = (_outside(space[key], value[key], f"{name}[{key!r}]") for key in keys)
+        parts = space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces)
+        found = (_outside(part, value[key], f"{name}[{key!r}]") for key, part in parts)
         return next(filter(None, found), None)
     if isinstance(space, gymnasium.spaces.Box) and np.shape(value) == space.shape:
-        own = np.asarray(value, space.dtype if space.dtype.kind == "f" else float)  # type: ignore[union-attr]
+        own = np.asarray(value, space.dtype if space.dtype.kind == "f" else float)
         for index in np.flatnonzero((own < space.low) | (own > space.high)):
             low, high = space.low.flat[index], space.high.flat[index]
             return f"{name} holds {own.flat[index]:g}, where the bounds are {low:g} to {high:g}"

@@ -71,8 +71,9 @@ class EpisodeStream:
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
         if self.seeds_globals:
-            for branch, reseed in enumerate((random.seed, np.random.seed, torch.manual_seed)):
-                reseed(derive_seed(seed, 7, branch))
+            random.seed(derive_seed(seed, 7, 0))
+            np.random.seed(derive_seed(seed, 7, 1))
+            torch.manual_seed(derive_seed(seed, 7, 2))
         self.entries = {}
         self._observe(self.simulator.reset(seed))
 

@@ -73,14 +73,14 @@ class Blueprint:
             actor.net = PerAgent(actor.net, len(self.spaces.agents))
             if isinstance(actor, NormalActor):
                 actor.log_std.data = actor.log_std.data.repeat(len(self.spaces.agents), 1)
-        return actor  # type: ignore[no-any-return]
+        return actor
 
     def critic(self, hidden: Sequence[int], **settings: Any) -> Critic:
         """Of action values, from tdrl's own networks."""
         critic: Any = Critic(*self.features.specs(), hidden, **settings)
         if self.separate:
             critic.net = PerAgent(critic.net, len(self.spaces.agents))
-        return critic  # type: ignore[no-any-return]
+        return critic
 
     def own_critic(self, networks: Sequence[nn.Module], outputs: int) -> Critic:
         sizes = [self.features.observation_size, self.features.action.size]
@@ -88,13 +88,15 @@ class Blueprint:
         critic.net, critic.is_batched = _Members(networks, sizes), False
         for index, network in enumerate(networks):
             _check(network, "critic", sizes if critic.net.apart[index] else [sum(sizes)], outputs)
-        return critic  # type: ignore[no-any-return]
+        return critic
 
-    def state_values(self, *shape: Any, costs: int = 0, central: bool = False) -> nn.Module:
+    def state_values(
+        self, hidden: Sequence[int], activation: str, costs: int = 0, central: bool = False
+    ) -> nn.Module:
         agents = len(self.spaces.agents)
         size = self.features.observation_size * (1 + agents * central)
         spec = replace(self.features, features=(Feature((), (size,)),)).observation_spec()
-        values: Any = StateValues(spec, *shape, costs)
+        values: Any = StateValues(spec, hidden, activation, costs)
         if len(self.own.critics) > 1 + costs:
             raise TdrlError(
                 "An on-policy algorithm takes one critic, and then one per limited cost."

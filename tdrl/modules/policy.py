@@ -77,8 +77,9 @@ class Policy(TensorDictModule):
 
     def reset(self) -> None:
         """Forget the episode so far: the memory's state, and the frames that `act` has stacked."""
-        # Not submodules, since they are no part of what is saved.
-        vars(self).update(_carry=self.memory and Carry(self.memory.state_size), _frames={})
+        self._frames: dict[str, np.ndarray] = {}
+        # Not a submodule, since it is no part of what is saved.
+        object.__setattr__(self, "_carry", self.memory and Carry(self.memory.state_size))
 
     def features(self, entries: Any, carry: Carry | None) -> tuple[Tensor, Tensor | None]:
         """What the actor takes, and the memory's state before this step. `carry` moves on."""

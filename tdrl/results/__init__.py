@@ -1,5 +1,7 @@
 """Working with runs after training: reading, evaluating, comparing and exporting them."""
 
+from tdrl.results.evaluating import evaluate_run
+from tdrl.results.exporting import export_policy
 from tdrl.results.runs import Result
 
-__all__ = ["Result"]
+__all__ = ["Result", "evaluate_run", "export_policy"]

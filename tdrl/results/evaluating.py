@@ -27,7 +27,8 @@ def evaluate_run(
         env or config.get("eval_env") or config["env"],
         derive_seed(seed, _FRESH_STREAM),
     )
-    options = env_options(config) | {"costs": None if env else policy.spaces.costs}
+    options = env_options(config)
+    options["costs"] = None if env else policy.spaces.costs
     simulators = make_env(name, own_seed, num_envs=min(episodes, _MAX_ENVS), **options)
     try:
         ours, theirs = simulators.spaces, policy.spaces

@@ -64,7 +64,7 @@ def play(
         inputs = {key: np.array([s.entries[key] for s in streams]) for key in env.spaces.keys}
         inputs["is_init"] = np.array([[stream.frames == 0] for stream in streams])
         actions = policy(TensorDict(inputs, [len(streams)]))["action"].numpy()
-        for index in np.flatnonzero(left):
+        for index in np.flatnonzero(left).tolist():
             streams[index].prepare(actions[index, ...])
         for index, (stream, episode) in enumerate(zip(streams, current, strict=True)):
             if not left[index]:

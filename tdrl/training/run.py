@@ -331,8 +331,8 @@ class Run(Generic[Config]):
             self.config.write(folder.path)
 
     def _make_env(self, source: Any, seed: int, count: int, copies: bool = False) -> SimulatorEnv:
-        # Probing for costs is timed, so it is done once in a run's life.
-        options = self.config.env_options() | {"costs": self._costs}
+        options = self.config.env_options()
+        options["costs"] = self._costs  # probing for them is timed, so it is done once per run
         env = make_env(source, seed, num_envs=count, copies_only=copies, **options)
         self._cleanup.callback(env.close)
         self._costs = env.spaces.costs

@@ -16,6 +16,9 @@ FOREVER = 10**8
 
 
 def paper(algorithm, warmup, **settings):
+    if algorithm.startswith("ppo"):  # SB3 cannot refresh advantages
+        preset = {"preset": "fast" if "fast" in algorithm else "paper", "refresh_advantages": False}
+        return ALGORITHMS["ppo"](steps=FOREVER, eval_every=0, threads=1, **preset | settings)
     if algorithm == "dqn":  # with annealing over; SB3 always clips DQN's gradients
         settings |= {"env": "CartPole-v1", "epsilon_steps": 1, "max_grad_norm": 10}
     settings = {"env": "walker-walk", "steps": FOREVER, "warmup": warmup, **settings}
@@ -70,10 +73,17 @@ def learn(kind, config, turns, **options):
 def run_sb3(algorithm, warmup, turns):
     import sb3_contrib
     import stable_baselines3 as sb3
+    from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import VecNormalize
 
     config = paper(algorithm, warmup)
-    if algorithm == "sac":
+    if algorithm.startswith("ppo"):
+        envs = VecNormalize(make_vec_env(config.default_env, config.num_envs))
+        sizes = {"n_steps": config.steps_per_batch, "batch_size": config.batch_size}
+        model = sb3.PPO("MlpPolicy", envs, config.lr, n_epochs=config.epochs, device="cpu", **sizes)
+        model.learn(FOREVER, callback=lambda *_: turns(model.num_timesteps) or True)
+    elif algorithm == "sac":
         learn(sb3.SAC, config, turns)
     elif algorithm == "td3":
         learn(sb3.TD3, config, turns, action_noise=NormalActionNoise(np.zeros(6), np.full(6, 0.1)))

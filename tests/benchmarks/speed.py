@@ -1,6 +1,6 @@
 """Steps per second of the whole training loop, beside other libraries on the same settings.
 
-    uv run --group bench python -m tests.benchmarks.speed [sac td3 tqc dqn]
+    uv run --group bench python -m tests.benchmarks.speed [sac td3 tqc dqn ppo]
 
 Each contender trains in a process of its own, with one thread on the same core. They take turns,
 so that a drift in the machine's speed hits all alike. Start-up and compilation are not timed.
@@ -19,19 +19,21 @@ LINE_UPS = {
     "td3": ["tdrl", "sb3"],
     "tqc": ["tdrl", "sb3"],
     "dqn": ["tdrl", "sb3"],
+    "ppo": ["tdrl", "sb3"],
+    "ppo-fast": ["tdrl", "sb3"],
 }
-STEPS_PER_TURN = {"sac": 100, "td3": 160, "tqc": 12, "dqn": 2000}
+STEPS_PER_TURN = {"sac": 100, "td3": 160, "tqc": 12, "dqn": 2000, "ppo": 2048, "ppo-fast": 2048}
 WARMUP = 960  # a whole number of every contender's batches
 
 
 class Turns:
     """In a contender: called with the step count, it times each turn and waits for the next."""
 
-    def __init__(self, steps):
-        self.steps, self.started = steps, None
+    def __init__(self, steps, warmup):
+        self.steps, self.warmup, self.started = steps, warmup, None
 
     def __call__(self, step):
-        if step <= WARMUP or (step - WARMUP) % self.steps:
+        if step <= self.warmup or (step - self.warmup) % self.steps:
             return
         speed = self.steps / (time.perf_counter() - self.started) if self.started else 0
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -86,7 +88,8 @@ def main():
         from tests.benchmarks.contenders import CONTENDERS
 
         algorithm = options.algorithms[0]
-        CONTENDERS[options.contender](algorithm, WARMUP, Turns(STEPS_PER_TURN[algorithm]))
+        warmup = 2048 if algorithm.startswith("ppo") else WARMUP  # there, the first rollout
+        CONTENDERS[options.contender](algorithm, warmup, Turns(STEPS_PER_TURN[algorithm], warmup))
         return
     print("| Algorithm | Library | Steps/s | tdrl's ratio to it | Peak MB |\n|---|---|---|---|---|")
     for algorithm in options.algorithms:
