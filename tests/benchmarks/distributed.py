@@ -103,12 +103,12 @@ def memory(folder, minutes=20):
             for process in (learner, *family):
                 role = "workers" if "worker" in process.cmdline() else "broker"
                 role = "learner" if process is learner else role
-                sizes[role] = sizes.get(role, 0) + process.memory_full_info().pss // 2**20
+                sizes[role] = sizes.get(role, 0) + process.memory_info().rss // 2**20
             print(f"minute {minute}, step {metrics(folder)[-1]['step']:,}, MB: {sizes}", flush=True)
     finally:
         learner.terminate()
         learner.wait()
-    print("left behind:", [process.name() for process in family if process.is_running()])
+    print("left behind:", psutil.wait_procs(family, timeout=5)[1])
 
 
 def cut(broker, folder):
