@@ -185,6 +185,16 @@ def test_a_group_outlives_a_failure_and_resumes_as_a_whole(tmp_path):
     assert [metrics(run)[-1]["step"] for run in group.glob("*_seed4")] == [400, 400]
 
 
+def test_a_group_shares_the_cores_by_each_runs_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr("tdrl.cli.groups.cores", lambda: 8)
+    monkeypatch.setattr("tdrl.cli.groups.run_group", lambda *arguments: jobs.append(arguments[-1]))
+    jobs = []
+    for threads in ("1", "4", "16"):
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        main(["train", "dqn", "--seeds", "9", "--run-dir", str(tmp_path / threads)])
+    assert jobs == [8, 2, 1]
+
+
 def test_ctrl_c_saves_every_seed(tmp_path, capsys):
     flags = small_flags(**TINY, steps=10**8, run_dir=tmp_path / "g", log_every=100)
     child = start_python("-m", "tdrl", "train", "sac", *flags, "--seeds", 3, "--jobs", 2)

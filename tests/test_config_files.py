@@ -64,6 +64,7 @@ def test_counts(number, form):
         ("a.yaml", "lr: 1\nLR: 2", "lr is set twice"),
         ("a.yaml", "a: &a [1]\nb: [*a, *a]", "line 2 has an alias"),
         ("a.yaml", "#" * 70_000, "65,536 bytes"),
+        ("a.toml", "", "names and their values"),
         ("a.ini", "", "must end in"),
     ],
     ids=lambda value: value[:20],

@@ -79,15 +79,27 @@ def test_subprocesses_give_the_same_steps(factory):
     assert same(*batches)
 
 
-def test_a_subprocess_that_dies_is_reported():
+def test_a_subprocess_that_dies_is_reported_and_the_run_resumes(tmp_path):
     class Fatal(toys.Counter):
         num_costs = 0
 
         def step(self, action):
-            os._exit(1)
+            return os._exit(1) if self.episode == 2 else super().step(action)
 
-    with pytest.raises(TdrlError, match="process has died"):
-        make_env(Fatal, subprocess=True).rollout(2)
+    options = {"subprocess_envs": True, "num_envs": 2, "eval_episodes": 1}
+    with pytest.raises(TdrlError, match=r"(?s)process has died.*checkpoint of step 20"):
+        small_run("sac", tmp_path, env=Fatal, **options)
+    assert train("sac", resume=tmp_path, env=Fatal, steps=30).finished
+
+
+def test_subprocesses_do_not_share_the_global_generator():
+    class Noisy(toys.Counter):
+        def observe(self):
+            return np.random.rand(3)
+
+    env = make_env(Noisy, num_envs=2, subprocess=True)
+    assert len(env.reset()["observation"].unique()) == 6
+    env.close()
 
 
 def test_nested_observations_keep_their_order():

@@ -49,6 +49,14 @@ def test_a_scripted_policy_scores_as_on_the_pinned_stack():
     assert (total, cost) == (pytest.approx(37.92, abs=0.05), pytest.approx(248, abs=1))
 
 
+def test_repeated_actions_observe_the_same_frames():
+    def steps(repeat):
+        env = make_env("SafetyPointGoal1-v0", action_repeat=repeat, max_episode_steps=10)
+        return env.rollout(99, lambda td: td.set("action", env.action_spec.one()))
+
+    assert steps(4)["next", "observation"].equal(steps(1)["next", "observation"][[3, 7, 9]])
+
+
 def test_building_a_task_leaves_numpys_generator_alone():
     before = np.random.get_state()[1:3]
     make_env("safetypointgoal1_v0").rollout(2)

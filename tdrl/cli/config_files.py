@@ -26,10 +26,11 @@ def read_config_file(path: Path) -> dict[str, Any]:
         if len(content) > MAX_BYTES:
             raise ValueError(f"a config file may have {MAX_BYTES:,} bytes at most")
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
         # JSON is YAML too, and YAML's parser also takes the 100k that people put in it.
         table = _toml(text) if suffix == ".toml" else _yaml(text, is_json=suffix == ".json")
-        if not isinstance(table, dict):
+        if not table or not isinstance(table, dict):
             raise ValueError("it must hold names and their values")
         return _unique(
             [(key.strip().lower().lstrip("-").replace("-", "_"), v) for key, v in table.items()]

@@ -85,7 +85,9 @@ class EpisodeStream:
         if len(self._actions) < MAX_REPLAYED_DECISIONS:
             self._actions.append(action)
         total, self.cost = 0.0, self._no_cost
+        last = min(self.frames + self._action_repeat, self._max_frames) - 1
         for _ in range(self._action_repeat):
+            self.simulator.observes = self.frames >= last
             raw, reward, terminated, truncated = self.simulator.step(self.spaces.to_env(action))
             self.frames += 1
             total += reward

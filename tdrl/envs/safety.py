@@ -45,10 +45,17 @@ class SafetySimulator(GymnasiumSimulator):
         task = env.task
         self.frames_per_second = 1 / (task.model.opt.timestep * task.sim_conf.frameskip_binom_n)
         self._renderer: Any = None
+        self._observe, task.obs = task.obs, lambda: None  # it is slow, and not always needed
 
     def reset(self, seed: int) -> Any:
         self._close_renderer()  # each episode has a model of its own
-        return super().reset(seed)
+        super().reset(seed)
+        return self._observe()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        _, reward, terminated, truncated = super().step(action)
+        wanted = self.observes or terminated or truncated
+        return self._observe() if wanted else None, reward, terminated, truncated
 
     def render(self) -> np.ndarray:
         import mujoco

@@ -27,6 +27,8 @@ class Simulator(ABC):
     time_limit: int | None = None
     cost: Any = None
     """What the last step gave as its cost or costs, if anything."""
+    observes = True
+    """False while an action repeats: unless the episode ends, `step` may then observe None."""
     may_hide_costs = False
     """Whether only stepping it can tell if it has costs."""
 

@@ -14,16 +14,15 @@ from torchrl.collectors import BaseCollector
 
 from tdrl.buffers import EpisodicBuffer, copy_episodes
 from tdrl.collectors import CollectorState, RabbitMQCollector, make_collector
-from tdrl.envs import SimulatorEnv, make_env
+from tdrl.envs import SimulatorEnv
 from tdrl.envs.episodes import derive_seed
-from tdrl.envs.sources import is_env
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.learners.team import Team
 from tdrl.modules import Policy
-from tdrl.modules.policy import stored_costs
 from tdrl.objectives import Constraint
 from tdrl.training import checkpoint, ranks
 from tdrl.training.config import RunConfig
+from tdrl.training.envs import RunEnvs
 from tdrl.training.evaluator import Evaluator
 from tdrl.training.folder import RunFolder
 from tdrl.training.loggers import require_loggers
@@ -32,11 +31,10 @@ from tdrl.training.outputs import Callback, Outputs, headline
 from tdrl.training.progress import Notices, Progress
 from tdrl.training.signals import StopSignals
 from tdrl.training.tracking import EpisodeTracker
+from tdrl.training.workers import dismiss, hire
 
 Config = TypeVar("Config", bound=RunConfig)
-# Branches of the run's seed; the training envs have 0 and 1.
-_GLOBAL_STREAM, _EVALUATION_STREAM = 2, 3
-_MAX_EVALUATION_ENVS = 10
+_GLOBAL_STREAM = 2  # a branch of the run's seed
 
 
 class Run(Generic[Config]):
@@ -59,7 +57,6 @@ class Run(Generic[Config]):
         """What `collect` last gave each rank, for statistics that all ranks must share."""
         self._evaluated_at = self._saved_at = -1
         self._begun = False
-        self._costs = stored_costs(config.resume) if config.resume else None
         self._saved: dict[str, Any] | None = None  # the checkpoint to resume from
         self._random = checkpoint.GlobalRandomState()
 
@@ -75,15 +72,10 @@ class Run(Generic[Config]):
             stack.callback(notices.uninstall)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.config.threads or 1)
-            self._evaluation_seed = derive_seed(self.config.seed, _EVALUATION_STREAM)
-            count = min(max(self.config.eval_episodes, 1), _MAX_EVALUATION_ENVS)
-            own = self.config.eval_env is not None
-            source = self.config.eval_env if own else self.config.env
-            count = 1 if own and is_env(source) else count
-            self._evaluation_env = self._make_env(source, self._evaluation_seed, count, not own)
-            self.spaces = self._evaluation_env.spaces
-            if self._evaluation_env.members and not own:
-                self.config = replace(self.config, num_envs=self._evaluation_env.members)
+            self._envs = RunEnvs(self.config, stack)
+            self.spaces = self._envs.spaces
+            if self._envs.vector_size:
+                self.config = replace(self.config, num_envs=self._envs.vector_size)
             self.config = self.config.with_spaces(self.spaces)
             if self.team.rank == 0:
                 self._open_folder()
@@ -126,33 +118,24 @@ class Run(Generic[Config]):
 
     def make_env(self) -> SimulatorEnv:
         """The training env, closed with the run."""
-        env = self._make_env(self.config.env, self.config.seed, self.config.num_envs)
-        if env.spaces != self.spaces:
-            raise TdrlError("--eval-env must have the observations, actions and costs of --env.")
-        return env
+        return self._envs.training(self.config)
 
     def make_collector(
         self, policy: nn.Module, steps_per_batch: int, queue_length: int = 4
     ) -> BaseCollector:
         """TorchRL's `Collector`, or a `RabbitMQCollector` if the run has workers or a broker."""
-        config = self.config
-        if not config.distributed:
+        if not self.config.distributed:
             return make_collector(self.make_env(), policy, steps_per_batch)
-        collector = RabbitMQCollector(
-            config.env_name,
+        collector = hire(
+            self.config,
             policy,
-            broker=config.broker,
-            workers=config.workers,
-            num_envs=config.num_envs,
+            self.spaces.costs,
             steps_per_batch=steps_per_batch,
-            seed=config.seed,
-            env_options=config.env_options() | {"costs": self.spaces.costs},
+            queue_length=queue_length,
             label=f"rank{self.team.rank}" if self.team.rank else self.path.absolute().name,
             folder=self._folder.broker,
             commit=self.save,
             waiting=self._stop_if_asked,
-            timeout=config.worker_timeout,
-            queue_length=queue_length,
         )
         self._cleanup.callback(collector.suspend)
         return collector
@@ -161,7 +144,7 @@ class Run(Generic[Config]):
         self, capacity: int | None, start_from: str | Path | None = None, **sampling: Any
     ) -> EpisodicBuffer:
         """The run's buffer: reopened, or new with a copy of the data in `start_from`."""
-        config, example = self.config, self._evaluation_env.fake_tensordict()
+        config, example = self.config, self._envs.evaluation.fake_tensordict()
         sampling |= {"frame_stack": self.spaces.frame_stack, "stacked_input": True}
         if self._saved is not None:
             self.buffer = EpisodicBuffer.open(self._folder.buffer, write=True, **sampling)
@@ -188,7 +171,12 @@ class Run(Generic[Config]):
         """Restore `parts` if resuming. They are all that a checkpoint needs from an algorithm."""
         self._policy = policy
         self._evaluator = Evaluator(
-            self._evaluation_env, self._evaluation_seed, policy, loss, self.path, self.constraint
+            self._envs.evaluation,
+            self._envs.evaluation_seed,
+            policy,
+            loss,
+            self.path,
+            self.constraint,
         )
         self._local = CollectorState(source, self.buffer) if hasattr(source, "env") else None
         self._workers = source if isinstance(source, RabbitMQCollector) else None
@@ -218,7 +206,7 @@ class Run(Generic[Config]):
             log.info(f"Resuming {self.path} from step {self.step:,}.")
         self._folder.mark_started()
         self._begun = True
-        own = self.config, self._folder, self.step, self._evaluation_seed
+        own = self.config, self._folder, self.step, self._envs.evaluation_seed
         with self._random.forked(0):  # loggers may draw from the global generators
             self._outputs = Outputs(*own, self._callbacks, self._cleanup)
         self.signals = StopSignals(self._folder.path.parents[1] if self.team.rank else self.path)
@@ -286,7 +274,7 @@ class Run(Generic[Config]):
             self._write_row()
             self.save()
         if self._workers is not None:
-            self._dismiss(self._workers)
+            dismiss(self._workers, self.buffer, self.save)
         if self.team.rank:
             return
         unit, best = "frames" if self._collects else "updates", self._evaluator.best
@@ -330,33 +318,11 @@ class Run(Generic[Config]):
         else:
             self.config.write(folder.path)
 
-    def _make_env(self, source: Any, seed: int, count: int, copies: bool = False) -> SimulatorEnv:
-        options = self.config.env_options()
-        options["costs"] = self._costs  # probing for them is timed, so it is done once per run
-        env = make_env(source, seed, num_envs=count, copies_only=copies, **options)
-        self._cleanup.callback(env.close)
-        self._costs = env.spaces.costs
-        return env
-
     def _stop_if_asked(self) -> None:
         if self.signals.received:
             if self._saved_at != self.step:
                 self.save()
             self.signals.raise_if_received()
-
-    def _dismiss(self, workers: RabbitMQCollector) -> None:
-        """What the broker has confirmed still goes into the buffer."""
-        try:
-            for batch in workers.drain():
-                if self.buffer is not None:
-                    self.buffer.extend(batch)
-                    if not self.buffer.can_take(batch.numel()):
-                        self.save()
-        except BrokerError as error:
-            log.warning(f"{error} Its last batches wait there for --resume.")
-            self.save()
-        else:
-            workers.shutdown()
 
     def _write_row(self) -> None:
         self.metrics.record(self._tracker.cost_so_far(self.step))
