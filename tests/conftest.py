@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.distributed import install_rabbitmq
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run in parallel, and so do their children
 torch.set_num_threads(1)
+gc.freeze()  # or every full collection walks all of torch
 
 settings.register_profile(
     "seeded",
@@ -28,6 +30,12 @@ settings.load_profile("seeded")
 def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """A plot takes longer than most small runs. Those in child processes still draw theirs."""
+    monkeypatch.setattr("tdrl.training.outputs.plot_curves", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

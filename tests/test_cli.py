@@ -110,7 +110,7 @@ def test_the_recipe_and_tdrl_train_give_the_same_run_in_fresh_processes(tmp_path
     out, err = python(ROOT / "recipes" / "sac_dmc.py", *flags, "--run-dir", "a", cwd=tmp_path)
     python("-m", "tdrl", "train", "sac", *flags, "--run-dir", "b", cwd=tmp_path, MUJOCO_GL="osmesa")
     assert differences("a", "b") == [] and metrics("a") == metrics("b")
-    assert err == ""
+    assert err == "" and imageio.imread("a/curves.png").std() > 10
     assert all(word in out for word in ("steps/s", "left", "a/curves.png", "a/buffer", "a/policy"))
 
 
@@ -126,7 +126,7 @@ def run_recipe(monkeypatch, name, *flags):
 )
 def test_every_recipe_trains(monkeypatch, name):
     settings = {"steps": 50, "max_episode_steps": 20, "learner": "eager", "run_dir": "run"}
-    settings["workers"] = 0
+    settings |= {"workers": 0, "num_envs": 4, "steps_per_batch": 5}
     if "offline" in name or "reuse" in name:
         settings["buffer"] = small_run("sac", "earlier", steps=40, max_episode_steps=20)
     expected = {"train/loss_qvalue", "eval/return", "eval/value_estimate"}

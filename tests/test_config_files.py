@@ -77,7 +77,13 @@ def test_mistakes_are_named(name, text, message, tmp_path):
 
 def test_a_runs_own_config_repeats_it(tmp_path):
     first = small_run(
-        "td3", tmp_path / "a 😀", env="Pendulum-v1", steps=60, warmup=40, experiment="😀"
+        "td3",
+        tmp_path / "a 😀",
+        env="Pendulum-v1",
+        steps=60,
+        warmup=40,
+        learner="eager",
+        experiment="😀",
     )
     main(["train", "--config", str(first / "config.json"), "--run-dir", str(tmp_path / "b")])
     assert differences(first, tmp_path / "b") == []

@@ -235,7 +235,7 @@ def test_learns_to_reach(name, env, tmp_path):
 
 
 def test_recorded_rollouts_serve_an_off_policy_run(tmp_path):
-    settings = {"env": "tests.toys:Reach", "num_envs": 4, "steps_per_batch": 16}
+    settings = {"env": "tests.toys:Reach", "num_envs": 4, "steps_per_batch": 16, "learner": "eager"}
     recorded = small_run("ppo", tmp_path / "ppo", steps=128, record=True, initial_std=3, **settings)
     actions = EpisodicBuffer.open(recorded)[:]["action"]
     assert actions.amin(0).tolist() == [0, -2] and actions.amax(0).tolist() == [5, -1]

@@ -110,7 +110,16 @@ def test_nested_observations_keep_their_order():
 
 @pytest.mark.parametrize(("algorithm", "env"), [("dqn", "Blackjack-v1"), ("ppo", "FrozenLake-v1")])
 def test_discrete_observations_train(algorithm, env, tmp_path):
-    small_run(algorithm, tmp_path, env=env, steps=128, warmup=0, num_envs=4, steps_per_batch=16)
+    small_run(
+        algorithm,
+        tmp_path,
+        env=env,
+        steps=128,
+        warmup=0,
+        num_envs=4,
+        steps_per_batch=16,
+        learner="eager",
+    )
     simulator = gymnasium.make(env)
     assert simulator.action_space.contains(load_policy(tmp_path).act(simulator.reset()[0]))
 
@@ -285,6 +294,7 @@ def test_your_own_networks_are_kept_and_trained(algorithm, outputs, make_critic,
     weights = list(nn.ModuleList([own["encoder"], own["actor"], *critics]).parameters())
     before = copy.deepcopy(weights)
     options = {"steps": 64, "warmup": 0, "num_envs": 4, "steps_per_batch": 8, "lr": 1e-5}
+    options["learner"] = "traced" if algorithm == "td3" else "eager"
     train(small_config(algorithm, env=GUESS, run_dir=tmp_path, **options), **own)
     assert all(0 < (new - old).abs().max() < 0.01 for new, old in zip(weights, before, strict=True))
     with pytest.raises(TdrlError, match="custom actor"):

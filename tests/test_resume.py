@@ -59,7 +59,6 @@ VARIANTS = {
         "horizon_steps": (0, 200),
         "refit_every": 40,
     },
-    "tqc": {"learner": "eager"},
     "ppo": {"env": "CartPole-v1", "reset_cost": 5, "max_episode_steps": 45},
     "a2c": {"env": "tests.toys:Drift", "episodes_per_batch": 5, "batch_size": None},
     "ppo-lag": {"env": "tests.toys:CostlyReach", "cost_limit": 1},
@@ -70,7 +69,9 @@ VARIANTS = {
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch):
-    settings = SHORT | VARIANTS.get(algorithm, {})
+    # Tracing three times takes most of the time, and the tracer is the same for all.
+    traced = algorithm in ("sac", "d4pg", "dqn", "mbpo", "ppo", "sac-lag")
+    settings = SHORT | {"learner": "traced" if traced else "eager"} | VARIANTS.get(algorithm, {})
     if ALGORITHMS[algorithm].offline:
         data = small_run("sac", tmp_path / "data", **{**SHORT, "warmup": 1000})
         settings |= {"buffer": data, "warmup": 0, "updates_per_step": 1, "steps_per_batch": 25}
@@ -100,7 +101,7 @@ PPO = {"num_envs": 4, "steps_per_batch": 8, "epochs": 2, "record": True}
     ],
 )
 def test_images_memory_and_agents_resume_exactly(algorithm, settings, tmp_path, monkeypatch):
-    settings = SHORT | {"updates_per_step": 0.1} | settings
+    settings = SHORT | {"updates_per_step": 0.1, "learner": "eager"} | settings
     if algorithm == "ppo":
         del settings["updates_per_step"]
     whole = small_run(algorithm, tmp_path / "whole", **settings)

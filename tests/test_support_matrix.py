@@ -36,8 +36,7 @@ COLUMNS = {
 
 
 @pytest.mark.parametrize(("algorithm", "column", "works"), cells())
-def test_a_cell(algorithm, column, works, tmp_path, request, monkeypatch):
-    monkeypatch.setattr("tdrl.training.outputs.plot_curves", lambda *_: None)
+def test_a_cell(algorithm, column, works, tmp_path, request):
     kind, env = ALGORITHMS[algorithm], Team if column == "Agents" else Guess
     kwargs = {"action": "discrete" if algorithm == "dqn" else "continuous"} | COLUMNS.get(
         column, {}
