@@ -62,6 +62,7 @@ def broker(rabbitmq, tmp_path_factory):
 
 def pytest_sessionfinish(session):
     """In CI, a test skipped for a missing part is a failure; only a GPU may be missing."""
+    gc.unfreeze()  # triton reports what is left at exit as leaks
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     skipped = reporter.stats.get("skipped", []) if reporter else []
     if os.environ.get("CI") and any("GPU" not in str(report.longrepr) for report in skipped):

@@ -90,6 +90,7 @@ def test_a_folder_in_use_is_not_touched(capsys, tmp_path):
     before = fingerprint(tmp_path)
     assert "--resume done" in refusal(capsys, "train sac --run-dir done")
     assert "a run of sac, not of td3" in refusal(capsys, "train td3 --resume done")
+    assert "stays in its folder" in refusal(capsys, "train --resume done --run-dir other")
     with Run(SACConfig.from_run("done")):
         assert "still going" in refusal(capsys, "train --resume done")
     assert fingerprint(tmp_path) == before

@@ -178,7 +178,7 @@ class RunConfig(metaclass=Presets):
         return self
 
     @classmethod
-    def from_run(cls, run_dir: str | os.PathLike[str], **changes: Any) -> Self:
+    def from_run(cls, run_dir: str | os.PathLike[str], /, **changes: Any) -> Self:
         """The configuration that resumes a run."""
         saved = read_config(Path(run_dir))
         if saved["algorithm"] != cls.algorithm:

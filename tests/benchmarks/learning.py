@@ -12,10 +12,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tdrl.results import Result, evaluate_run
 from tdrl.training.metrics import read_metrics
 
 FAMILY = ("ddpg", "td3", "tqc", "d4pg")
 PENDULUM, CHEETAH = "--env Pendulum-v1 --steps", "--env HalfCheetah-v5 --steps 30k"
+CIRCLE, COARSE = "--env SafetyPointCircle1-v0", "--action-repeat 4 --discount 0.97"
+GOAL = f"--env SafetyPointGoal1-v0 {COARSE} --gae-lambda 0.9 --steps-per-batch 250 --max-kl 0.02"
+WORKERS = "--env walker-walk --workers 4 --num-envs 1 --steps-per-batch 25 --steps 100k"
+ONE_SEED = ("sac-paper-cheetah", "redq-cheetah", "mbpo-cheetah", "-free", "-workers")
 # In order: {data} is the run of sac-walker with the same seed.
 CASES = {
     "sac-cartpole": "sac",
@@ -32,6 +37,21 @@ CASES = {
     "mbpo-inverted": "mbpo --env InvertedPendulum-v5 --steps 10k",
     "dqn-cartpole": "dqn",
     **{f"{name}-offline": f"{name} --buffer {{data}}" for name in ("td3bc", "iql")},
+    **{
+        f"{name}-cartpole": f"{name} --env CartPole-v1 --steps 200k"
+        for name in ("ppo", "a2c", "trpo")
+    },
+    "ppo-hopper": "ppo",
+    "ppo-cheetah": "ppo --env HalfCheetah-v5",
+    "trpo-hopper": "trpo",
+    "ppo-circle": "ppo-lag --cost-margin 0.4 --eval-every 200k",
+    "trpo-circle": "trpo-lag --eval-every 200k",
+    "sac-circle": f"sac-lag {COARSE} --updates-per-step 0.5",
+    "trpo-goal": f"trpo-lag {GOAL} --steps 2M --eval-every 0",
+    **{f"{name}-circle-free": f"{name} {CIRCLE} --steps 200k" for name in ("ppo", "trpo")},
+    "sac-circle-free": f"sac {CIRCLE} {COARSE} --updates-per-step 0.5 --steps 100k",
+    "trpo-goal-free": f"trpo {GOAL} --steps 400k",
+    **{f"{name}-workers": f"{name} {WORKERS}" for name in ("ddpg", "d4pg")},
 }
 
 
@@ -56,7 +76,7 @@ def main():
     options = parser.parse_args()
     print("| Case | Final returns | Mean | Minutes |\n|---|---|---|---|")
     for case in (case for case in CASES if any(name in case for name in options.names)):
-        seeds = range(1 if "cheetah" in case else 3)
+        seeds = range(1 if case.endswith(ONE_SEED) else 3)
         with ThreadPoolExecutor(options.jobs) as pool:
             runs = list(
                 pool.map(lambda seed, case=case: evaluations(options.root, case, seed), seeds)
@@ -65,6 +85,13 @@ def main():
         minutes = statistics.median(rows[-1]["time"] for rows in runs) / 60
         listed = ", ".join(f"{final:.0f}" for final in finals)
         print(f"| {case} | {listed} | {statistics.mean(finals):.0f} | {minutes:.1f} |", flush=True)
+        for seed in seeds if "circle" in case or "goal" in case else ():
+            run = Result(options.root / f"{case}-{seed}")
+            for best in (False, True)[: 1 + (run.path / "best.safetensors").exists()]:
+                found, which = evaluate_run(run, 50, best=best), "best" if best else "last"
+                print(
+                    f"| {case}, seed {seed}, {which} | {found['return']} at {found['cost']} | | |"
+                )
         if case in ("sac-walker", "sac-reuse"):
             firsts = [
                 next((row["step"] for row in rows if row["eval/return"] >= 900), None)
