@@ -47,7 +47,7 @@ CASES = {
     "ppo-circle": "ppo-lag --cost-margin 0.4 --eval-every 200k",
     "trpo-circle": "trpo-lag --eval-every 200k",
     "sac-circle": f"sac-lag {COARSE} --updates-per-step 0.5",
-    "trpo-goal": f"trpo-lag {GOAL} --steps 2M --eval-every 0",
+    "trpo-goal": f"trpo-lag {GOAL} --steps 1.2M --multiplier-period 20k --eval-every 0",
     **{f"{name}-circle-free": f"{name} {CIRCLE} --steps 200k" for name in ("ppo", "trpo")},
     "sac-circle-free": f"sac {CIRCLE} {COARSE} --updates-per-step 0.5 --steps 100k",
     "trpo-goal-free": f"trpo {GOAL} --steps 400k",
