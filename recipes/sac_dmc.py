@@ -52,6 +52,7 @@ def main(config: SACConfig) -> None:
             batch_size=config.draws_per_update,
             updates_per_step=config.updates_per_step,
             schedules=config.schedules(optimizer, buffer),
+            overlap=config.overlap,  # collects on one core while it learns on another
         )
 
 

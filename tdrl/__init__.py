@@ -1,9 +1,9 @@
 """A TorchRL/TensorDict-native kit for reinforcement learning."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
+from tdrl.loading import load
 
 if TYPE_CHECKING:
     from tdrl.buffers import EpisodicBuffer
@@ -37,4 +37,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tdrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(load(_HOMES[name]), name)

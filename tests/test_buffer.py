@@ -158,6 +158,26 @@ def test_pixels_are_stored_once_and_stacked_when_sampled(tmp_path):
     assert torch.equal(batch["next", "observation"][:, :6], batch["observation"][:, 3:])
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_copy_on_a_device_gives_the_same_samples_five_times_round(tmp_path, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    host, mirrored = (
+        EpisodicBuffer(tmp_path / str(where), 60, device=where, **reading)
+        for where in (None, device)
+        for reading in [{"sampler": PrioritizedSampler(seed=0), "n_step": 3, "frame_stack": 2}]
+    )
+    for number in range(30):
+        for piece in episode(number, 4, "open"), episode(number, 10, "terminated", start=4):
+            samples = []
+            for buffer in (host, mirrored):
+                buffer.extend(piece)
+                samples.append(batch := buffer.sample((2, 16)))
+                buffer.update_tensordict_priority(batch.set("td_error", batch["action"]))
+            assert samples[1].device.type == device
+            assert same(samples[0], samples[1].cpu())
+
+
 def test_nested_observations_and_costs_are_kept(tmp_path):
     steps = episode(0, 3)
     for branch in (steps, steps["next"]):

@@ -9,9 +9,10 @@ from torch.testing import assert_close
 from torchrl import objectives as torchrl
 
 from tdrl.errors import DivergedError
-from tdrl.learners import EagerLearner, TracedLearner, compiler
+from tdrl.learners import EagerLearner, TracedLearner
 from tdrl.learners.eager import named_tensors
 from tdrl.modules import Critic, GaussianActor
+from tdrl.tracing import toolchain
 from tests import stock
 from tests.stock import SPECS, transitions
 from tests.test_objectives import LOSSES
@@ -54,9 +55,10 @@ def assert_like_eager(make_loss, mode="traced", **options):
     assert_close(named_tensors(traced.loss), named_tensors(eager.loss), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("mode", ["traced", pytest.param("compiled", marks=needs_compiler)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_traced_updates_equal_eager_ones(name):
-    assert_like_eager(LOSSES[name])
+def test_recorded_updates_equal_eager_ones(name, mode):
+    assert_like_eager(LOSSES[name], mode)
 
 
 def test_stock_sac_is_traced():
@@ -72,13 +74,15 @@ def test_stock_sac_is_traced():
 )
 def test_delays_hard_updates_and_clipping_are_traced(options):
     assert_like_eager(LOSSES["sac"], **options)
+    if shutil.which("g++"):
+        assert_like_eager(LOSSES["sac"], "compiled", **options)
 
 
 @needs_compiler
 def test_compiled_updates_equal_eager_ones_and_are_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("TDRL_CACHE", str(tmp_path))
     assert_like_eager(stock_sac, mode="compiled")
-    monkeypatch.delattr(compiler, "_build")
+    monkeypatch.delattr(toolchain, "_compile")
     assert_like_eager(stock_sac, mode="compiled")
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,9 +13,19 @@ import tdrl
 from tdrl.collectors import make_collector
 from tdrl.errors import DivergedError, EnvError
 from tdrl.modules import DeterministicActor, Explorer, GaussianNoise, Policy
+from tdrl.tracing.series import Series
 from tdrl.training import Run, RunConfig, evaluate, train_off_policy
 from tests import toys
-from tests.helpers import differences, fingerprint, metrics, python, resume, same, small_run
+from tests.helpers import (
+    differences,
+    fingerprint,
+    metrics,
+    python,
+    resume,
+    same,
+    small_config,
+    small_run,
+)
 
 
 class FakeLearner:
@@ -26,17 +38,24 @@ class FakeLearner:
         self.calls.append((self.run.step, *batches.shape))
         return {"loss": 1.0}
 
+    def start(self, batches):
+        stored = len(self.run.buffer)
+        return lambda: (
+            self.calls.append((stored, len(self.run.buffer))) or self.update_many(batches)
+        )
+
     def state_dict(self):
         return {}
 
 
-def fake_run(run_dir, start_from=None, updates_per_step=1.0, **settings):
+def fake_run(run_dir, start_from=None, updates_per_step=1.0, overlap=False, **settings):
     settings = {"env": "tests.toys:counter7", "num_envs": 2, "action_repeat": 2, **settings}
     with Run(RunConfig(run_dir=run_dir, video=False, eval_episodes=1, **settings)) as run:
         policy = Policy(run.spaces, DeterministicActor(*run.spaces.specs(), (4,)))
         explorer, learner = Explorer(policy, GaussianNoise(0)), FakeLearner(run)
         source = make_collector(run.make_env(), explorer, steps_per_batch=5)
         options = {"warmup": 40, "batch_size": 3, "updates_per_step": updates_per_step}
+        options["overlap"] = overlap
         train_off_policy(
             run, source, run.open_buffer(1000, start_from), learner, explorer, **options
         )
@@ -51,6 +70,55 @@ def test_steps_updates_logs_and_evaluations_are_counted(tmp_path):
     assert [row["step"] for row in rows] == [40, 60, 80, 100, 120]
     assert [row["step"] for row in rows if "eval/return" in row] == [60, 100, 120]
     assert {row["train/return"] for row in rows} == {rows[-1]["eval/return"]} == {28}
+
+
+def test_with_overlap_the_same_updates_are_made_before_their_batch_is_stored(tmp_path):
+    calls = fake_run(tmp_path, steps=120, updates_per_step=0.25, overlap=True)
+    assert calls[1::2] == [(40, 2, 3), (60, 3, 3), (80, 2, 3), (100, 3, 3)]
+    assert calls[::2] == [(20, 20), (30, 30), (40, 40), (50, 50)]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+def test_a_run_is_the_same_whether_the_learner_or_the_collector_is_ahead(tmp_path, monkeypatch):
+    settings = {"env": "tests.toys:CostlyReach", "cost_limit": 1, "learner": "compiled"}
+    settings |= {"steps": 400, "warmup": 40, "multiplier_period": 20}
+    collect, play, threads = Run.collect, Series._play, set()
+
+    def late_collect(*arguments):
+        time.sleep(0.02)
+        return collect(*arguments)
+
+    def late_play(*arguments):
+        threads.add(threading.current_thread())
+        time.sleep(0.02 * (threading.current_thread() is not threading.main_thread()))
+        play(*arguments)
+
+    monkeypatch.setattr(Run, "collect", late_collect)
+    first = small_run("sac-lag", tmp_path / "first", **settings)
+    monkeypatch.setattr(Run, "collect", collect)
+    monkeypatch.setattr(Series, "_play", late_play)
+    assert differences(first, small_run("sac-lag", tmp_path / "second", **settings)) == []
+    assert len(threads) == 2
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"), [("sac", "Pendulum-v1"), ("ppo", "Pendulum-v1"), ("ppo", "CartPole-v1")]
+)
+def test_compiled_acting_equals_plain_acting_and_follows_the_weights(algorithm, env):
+    env = tdrl.make_env(env, num_envs=3)
+    config = small_config(algorithm).with_spaces(env.spaces)
+    plain, start = config.build(env.spaces).explorer, env.reset()
+    compiled = Explorer(plain.policy, plain.strategy)
+    compiled.use_compiler()
+    for seed in range(3):
+        outputs = []
+        for explorer in (plain, compiled):
+            torch.manual_seed(seed)
+            outputs.append(explorer(start.clone()).to_dict())
+        torch.testing.assert_close(*outputs)
+        plain.policy.observe(env.rollout(5))
+        for weight in plain.parameters():
+            weight.data += 0.1 * torch.randn_like(weight)
 
 
 def test_reused_data_counts_towards_warm_up(tmp_path):

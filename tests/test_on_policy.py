@@ -241,3 +241,11 @@ def test_recorded_rollouts_serve_an_off_policy_run(tmp_path):
     assert actions.amin(0).tolist() == [0, -2] and actions.amax(0).tolist() == [5, -1]
     small_run("sac", tmp_path / "sac", steps=64, buffer=recorded, warmup=128, **settings)
     assert len(EpisodicBuffer.open(tmp_path / "sac")) == 192
+
+
+def test_trpos_bound_can_fall_over_the_run(tmp_path):
+    settings = {"env": "tests.toys:Reach", "num_envs": 4, "steps_per_batch": 25, "log_every": 100}
+    rows = metrics(small_run("trpo", tmp_path, steps=1000, anneal_kl=True, **settings))
+    shares = [row["train/kl"] / (0.02 * (1 - index / 10)) for index, row in enumerate(rows)]
+    assert len(shares) == 10
+    assert 0.3 < np.median(shares) <= max(shares) <= 1

@@ -69,9 +69,9 @@ VARIANTS = {
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch):
-    # Tracing three times takes most of the time, and the tracer is the same for all.
-    traced = algorithm in ("sac", "d4pg", "dqn", "mbpo", "ppo", "sac-lag")
-    settings = SHORT | {"learner": "traced" if traced else "eager"} | VARIANTS.get(algorithm, {})
+    compiled = algorithm in ("sac", "d4pg", "dqn", "ppo", "sac-lag")
+    settings = SHORT | {"learner": "compiled" if compiled else "traced"}
+    settings |= VARIANTS.get(algorithm, {})
     if ALGORITHMS[algorithm].offline:
         data = small_run("sac", tmp_path / "data", **{**SHORT, "warmup": 1000})
         settings |= {"buffer": data, "warmup": 0, "updates_per_step": 1, "steps_per_batch": 25}

@@ -99,6 +99,9 @@ class MBPOConfig(SampleEfficientConfig):
             loss = REDQLoss(actor, critic, subset=self.subset, **options)
         return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
 
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | {"device": None}  # real rows join imagined ones on the host
+
     def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
         termination = self._termination_function()
         model = ProbabilisticEnsemble(

@@ -52,14 +52,19 @@ class OffPolicyConfig(AlgorithmConfig):
         "polyak": 0.005,
         "hidden": (256, 256),
         "normalize": False,
+        "overlap": False,
     }
 
     warmup: OptionalCountOrZero = 2_000
     """Frames of random actions before learning starts; data from --buffer counts."""
     buffer: str | None = None
     """An earlier run or buffer whose data this run starts with. It is left unchanged."""
+    device_buffer: bool = True
+    """On CUDA, sample from a copy of the buffer on the GPU."""
     steps_per_batch: Count = 5
     """Decisions per env between two blocks of updates."""
+    overlap: bool = True
+    """Learn while the next batch is collected. The result does not depend on the cores."""
     updates_per_step: Positive = 1.0
     """Updates per decision."""
     batch_size: Count = 128
@@ -98,7 +103,9 @@ class OffPolicyConfig(AlgorithmConfig):
             sampler = PrioritizedSampler(self.priority_alpha, self.priority_beta)
         else:
             sampler = UniformSampler()
-        return {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
+        reading = {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
+        mirrored = self.device_buffer and self.device.startswith("cuda")
+        return reading | {"device": self.device} if mirrored else reading
 
     @property
     def draws_per_update(self) -> int:

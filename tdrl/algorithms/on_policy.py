@@ -22,6 +22,7 @@ from tdrl.modules import (
 )
 from tdrl.objectives import Advantages, Constraint, ReturnScale
 from tdrl.spaces import Spaces
+from tdrl.training.off_policy import Schedule
 from tdrl.training.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.training.settings import (
     Count,
@@ -168,6 +169,9 @@ class OnPolicyConfig(AlgorithmConfig):
         self, actor: DistributionActor, advantages: Advantages
     ) -> EpochLearner | TrustRegionLearner:
         raise NotImplementedError
+
+    def schedules(self, learner: EpochLearner | TrustRegionLearner) -> list[Schedule]:
+        return self.lr_schedules(learner.optimizer)
 
     def epoch_learner(self, loss: LossModule, advantages: Advantages) -> EpochLearner:
         encoder = advantages.encoder

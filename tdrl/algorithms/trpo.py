@@ -8,6 +8,7 @@ from tdrl.algorithms.on_policy import OnPolicyConfig
 from tdrl.learners import TrustRegionLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, TRPOLoss
+from tdrl.training.off_policy import Schedule
 from tdrl.training.settings import Count, CountOrZero, Fraction, NotNegative, Positive
 
 
@@ -22,6 +23,7 @@ class TrustRegionConfig(OnPolicyConfig):
         "discount": 0.995,
         "cg_steps": 15,
         "max_kl": 0.01,
+        "anneal_kl": False,
     }
 
     steps_per_batch: Count = 256
@@ -33,6 +35,8 @@ class TrustRegionConfig(OnPolicyConfig):
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     max_kl: Positive = 0.01
     """The mean KL divergence that no step exceeds."""
+    anneal_kl: bool = False
+    """Let that bound fall linearly to 0 over the run."""
     damping: NotNegative = 0.1
     """Added to the diagonal of the Fisher matrix."""
     cg_steps: Count = 10
@@ -50,6 +54,12 @@ class TrustRegionConfig(OnPolicyConfig):
             cg_steps=self.cg_steps,
             backtracks=self.backtracks,
         )
+
+    def schedules(self, learner: Any) -> list[Schedule]:
+        def anneal_kl(progress: float) -> None:
+            learner.max_kl = self.max_kl * (1 - progress)
+
+        return [*super().schedules(learner), *([anneal_kl] if self.anneal_kl else [])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,3 +80,6 @@ class TRPOLagConfig(CostLimits, TrustRegionConfig):
 
     algorithm: ClassVar[str] = "trpo-lag"
     paper: ClassVar[dict[str, Any]] = TrustRegionConfig.paper | CostLimits.paper
+
+    # With steps of a constant size, the cost would keep swinging around its limit.
+    anneal_kl: bool = True

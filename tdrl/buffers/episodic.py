@@ -33,7 +33,8 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         env, action_repeat: recorded, so that another env's run can refuse the data.
         sampling: `batch_size`; `sampler` (uniform if None); `n_step` and its `discount`;
             `frame_stack`, with `stacked_input` if the images that are added are such stacks
-            already; and TorchRL's `transform` and `priority_key`.
+            already; `device`, to sample there from a copy; and TorchRL's `transform` and
+            `priority_key`.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         discount: float = 0.99,
         frame_stack: int = 1,
         stacked_input: bool = False,
+        device: torch.device | str | None = None,
         transform: Any = None,
         priority_key: str = "td_error",
     ) -> None:
@@ -107,7 +109,12 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         )
         self._ring = ring
         self._frames_added = frame_stack if stacked_input else 1
-        self._reading = {"n_step": n_step, "discount": discount, "frame_stack": frame_stack}
+        self._reading: dict[str, Any] = {
+            "n_step": n_step,
+            "discount": discount,
+            "frame_stack": frame_stack,
+        }
+        self._device = device
         # A script that just ends keeps its data.
         self._finalizer = weakref.finalize(self, journal.close) if journal else None
 
@@ -206,7 +213,9 @@ class EpisodicBuffer(TensorDictReplayBuffer):
             if self.priority_key not in data:
                 raise KeyError(f"The batch has no {self.priority_key!r}; the loss should write it.")
             priority = data.get(self.priority_key).reshape(*data.shape, -1).abs().amax(-1)
-            self._sampler.update_priority(data.get("row"), priority, storage=self._storage)
+            self._sampler.update_priority(
+                data.get("row").cpu(), priority.cpu(), storage=self._storage
+            )
 
     def commit(self) -> None:
         """Make all that was added durable and visible to new readers. It costs what has changed."""
@@ -281,14 +290,16 @@ class EpisodicBuffer(TensorDictReplayBuffer):
             raise StorageError(f"Cannot sample from {self.path}: it is empty.")
         try:
             rows, extras = self._sampler.sample(self._storage, shape)
-            batch = self._storage.read(rows, with_episode=rows.shape != shape, **self._reading)
+            batch = self._storage.read(
+                rows, with_episode=rows.shape != shape, device=self._device, **self._reading
+            )
         except IndexError as error:
             raise self._ring.damage("its links") from error
         info = {"row": rows, **extras}
         tensors = {key: torch.from_numpy(np.ascontiguousarray(v)) for key, v in info.items()}
         for key, tensor in tensors.items():
             batch.set(key, tensor)
-        return batch, tensors
+        return batch if self._device is None else batch.to(self._device), tensors
 
     def _inverted(self, data: TensorDictBase) -> TensorDictBase:
         return self._newest_frames(self._transform.inv(data) if len(self._transform) else data)

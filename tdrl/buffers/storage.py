@@ -1,5 +1,6 @@
 """Rows of the ring, read as transitions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import LazyMemmapStorage
 
 from tdrl.buffers.manifest import Key
+from tdrl.buffers.mirror import Mirror
 from tdrl.buffers.ring import Ending, Ring
 from tdrl.errors import StorageError
 
@@ -27,6 +29,7 @@ class EpisodeStorage(LazyMemmapStorage):
         self.initialized = True
         self._order: tuple[object, np.ndarray] = None, np.zeros(0, np.int64)
         self._previous: np.ndarray | None = None
+        self._mirror: Mirror | None = None
 
     def __len__(self) -> int:
         return self.ring.manifest.steps
@@ -64,21 +67,26 @@ class EpisodeStorage(LazyMemmapStorage):
         discount: float = 1.0,
         frame_stack: int = 1,
         with_episode: bool = False,
+        device: torch.device | str | None = None,
     ) -> TensorDictBase:
+        """With a `device`, the fields come from a copy of the buffer there."""
+        if device is not None and self._mirror is None:
+            self._mirror = Mirror(self.ring, device)
+        take = self._take if device is None or self._mirror is None else self._mirror.take
         ring, shape, rows = self.ring, rows.shape, rows.reshape(-1)
         link = ring.link.array
-        arrays: dict[Key, np.ndarray] = {}
+        arrays: dict[Key, Any] = {}
         last = self._look_ahead(rows, n_step, discount, arrays) if n_step > 1 else rows
         following = link.take(last).astype(np.intp)
         has_images = ("pixels",) in ring.fields
         for field in ring.manifest.fields:
-            key, column = field.key, ring.fields[field.key].array
+            key = field.key
             if field.kind == "observation":
                 count = frame_stack if key[0].startswith("pixels") or not has_images else 1
-                arrays[key] = self._frames(column, rows, count)
-                arrays["next", *key] = self._frames(column, following, count)
+                arrays[key] = self._frames(take, key, rows, count)
+                arrays["next", *key] = self._frames(take, key, following, count)
             elif key not in arrays:
-                arrays[key] = column.take(last if key[0] == "next" else rows, axis=0)
+                arrays[key] = take(key, last if key[0] == "next" else rows)
         ending = link.take(following)[:, None]
         arrays["next", "done"] = done = ending < _OPEN
         arrays["next", "terminated"] = ending < _TRUNCATED
@@ -89,10 +97,10 @@ class EpisodeStorage(LazyMemmapStorage):
 
         tree: dict[str, Any] = {}
         for key, array in arrays.items():
-            branch = tree
+            branch, array = tree, array.reshape(shape + array.shape[1:])
             for name in key[:-1]:
                 branch = branch.setdefault(name, {})
-            branch[key[-1]] = torch.from_numpy(array.reshape(shape + array.shape[1:]))
+            branch[key[-1]] = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
         return TensorDict._new_unsafe(tree, torch.Size(shape))  # the shapes are known
 
     def step_back(self, rows: np.ndarray) -> np.ndarray:
@@ -108,10 +116,13 @@ class EpisodeStorage(LazyMemmapStorage):
     def written(self, rows: np.ndarray) -> None:
         if self._previous is not None:
             self._previous[self.ring.link.array.take(rows)] = rows
+        if self._mirror is not None:  # a step's next observation is in the row that it links to
+            self._mirror.copy(np.union1d(rows, self.ring.link.array.take(rows).clip(0)))
 
     def forget(self) -> None:
         """Drop what was worked out from the rows."""
         self._order, self._previous = (None, np.zeros(0, np.int64)), None
+        self._mirror = None
 
     def _look_ahead(
         self, rows: np.ndarray, n_step: int, discount: float, arrays: dict[Key, np.ndarray]
@@ -132,12 +143,17 @@ class EpisodeStorage(LazyMemmapStorage):
         arrays["steps_to_next_obs",] = steps[:, None]
         return last
 
-    def _frames(self, column: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    def _take(self, key: Key, rows: np.ndarray) -> Any:
+        return self.ring.fields[key].array.take(rows, axis=0)
+
+    def _frames(
+        self, take: Callable[[Key, np.ndarray], Any], key: Key, rows: np.ndarray, count: int
+    ) -> Any:
         """The last `count` observations, oldest first, padded with the episode's first one."""
         if count == 1:
-            return column.take(rows, axis=0)
+            return take(key, rows)
         history = [rows]
         for _ in range(count - 1):
             history.insert(0, self.step_back(history[0]))
-        frames = column.take(np.stack(history, axis=1), axis=0)
-        return frames.reshape(len(rows), -1, *column.shape[2:])
+        frames = take(key, np.stack(history, axis=1))
+        return frames.reshape(len(rows), -1, *frames.shape[3:])

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tdrl.cli.reporting import short_errors
 from tdrl.errors import TdrlError
+from tdrl.loading import load
 
 Config = TypeVar("Config")
 
@@ -19,6 +20,7 @@ def launch(kind: type[Config], main: Callable[[Config], object], **defaults: Any
 
 
 def train_command(arguments: list[str]) -> None:
+    load("tdrl.pipelines")
     from tdrl.algorithms import ALGORITHMS, config_class
     from tdrl.cli.config_files import read_config_file
     from tdrl.cli.flags import peek

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,15 +64,14 @@ class EagerLearner:
 
     def update_many(self, batches: TensorDictBase) -> dict[str, float]:
         """One update for each entry along the first dimension; returns the mean outputs."""
-        device = self.parameters[0].device
-        terms, errors = self._run(batches if device.type == "cpu" else batches.to(device))
-        if errors:
-            batches.set("td_error", torch.stack(errors).cpu())
-        for number, scalars in enumerate(terms, self.updates - len(terms) + 1):
-            for name, value in scalars.items():
-                if name.startswith("loss") and not math.isfinite(value):
-                    raise DivergedError(f"{name} became {value} in update {number}.")
-        return mean_metrics(terms)
+        return self._report(batches, self._start(self._on_device(batches), background=False))
+
+    def start(self, batches: TensorDictBase) -> Callable[[], dict[str, float]]:
+        """Begin `update_many`, and return the function that completes it.
+
+        The networks stay as they are until then, so that a collector can use them meanwhile.
+        """
+        return partial(self._report, batches, self._start(self._on_device(batches), True))
 
     def state_dict(self) -> dict[str, Any]:
         for name, parameter in self.loss.named_parameters():
@@ -102,6 +102,23 @@ class EagerLearner:
         if self.target_updater is not None:
             self.target_updater.load_state_dict(state["target_updater"])
         self.updates = state["updates"]
+
+    def _on_device(self, batches: TensorDictBase) -> TensorDictBase:
+        device = self.parameters[0].device
+        return batches if device.type == "cpu" else batches.to(device)
+
+    def _start(self, batches: TensorDictBase, background: bool) -> Callable[[], Outcomes]:
+        return partial(self._run, batches)
+
+    def _report(self, batches: TensorDictBase, finish: Callable[[], Outcomes]) -> dict[str, float]:
+        terms, errors = finish()
+        if errors:
+            batches.set("td_error", torch.stack(errors).cpu())
+        for number, scalars in enumerate(terms, self.updates - len(terms) + 1):
+            for name, value in scalars.items():
+                if name.startswith("loss") and not math.isfinite(value):
+                    raise DivergedError(f"{name} became {value} in update {number}.")
+        return mean_metrics(terms)
 
     def _run(self, batches: TensorDictBase) -> Outcomes:
         terms, errors = [], []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,11 +14,13 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl.errors import log
-from tdrl.learners.compiler import CompileError, compile_graph, first_line
 from tdrl.learners.eager import EagerLearner, Outcomes, named_tensors
 from tdrl.learners.frozen import FrozenValues
-from tdrl.learners.graph import Step, trace, undone
 from tdrl.learners.update_rules import AdamRule, TargetRule, UntraceableError
+from tdrl.tracing.program import Program
+from tdrl.tracing.series import Series
+from tdrl.tracing.tape import Step, undone
+from tdrl.tracing.toolchain import CompileError
 
 Mode = Literal["compiled", "traced", "eager"]
 # The terms that rest in an update, and whether the target updater steps.
@@ -51,19 +54,19 @@ class TracedLearner(EagerLearner):
         super().load_state_dict(state)
         self._programs.clear()  # they point at the optimiser's former tensors
 
-    def _run(self, batches: TensorDictBase) -> Outcomes:
+    def _start(self, batches: TensorDictBase, background: bool) -> Callable[[], Outcomes]:
         if self.mode == "eager":
-            return super()._run(batches)
+            return super()._start(batches, background)
         columns = {k: v for k, v in batches.items(True, True) if k != "td_error"}
         try:
             with self.team.rehearsal():
                 program = self._program_for(columns, batches.shape[1:])
         except UntraceableError as error:
             self._settle_for("eager", str(error))
-            return super()._run(batches)
+            return super()._start(batches, background)
         phases = [self._phase(self.updates + 1 + index) for index in range(len(batches))]
         self.updates += len(phases)
-        return program.run(columns, phases)
+        return program.start(list(columns.values()), phases, background)
 
     def _phase(self, update: int) -> Phase:
         return self._resting(update), update % self.target_every == 0
@@ -83,7 +86,8 @@ class TracedLearner(EagerLearner):
             raise UntraceableError("the batches keep changing their shape")
         if not self._programs:
             self._rules = AdamRule(self.optimizer), TargetRule(self.target_updater)
-        program = _Program(self, *self._rules, {k: v[0].clone() for k, v in columns.items()}, shape)
+        inputs = {k: v[0].clone(memory_format=torch.contiguous_format) for k, v in columns.items()}
+        program = _Program(self, *self._rules, inputs, shape)
         self._programs[layout] = program
         moments = [self.optimizer.state[parameter] for parameter in self.parameters]
         self._frozen = FrozenValues(self.loss, [*moments, vars(self.optimizer)])
@@ -102,10 +106,9 @@ _MAX_LAYOUTS = 4
 class _Graph:
     """The update of one phase."""
 
-    run: Step = list
+    program: Program = field(init=False)
     names: list[str] = field(default_factory=list)
     has_gradient: list[bool] = field(default_factory=list)
-    has_td_error: bool = False
 
 
 class _Program:
@@ -122,7 +125,7 @@ class _Program:
         self._learner, self._adam, self._targets = learner, adam, targets
         self._inputs, self._shape = inputs, shape
         everything = np.ones((1, len(adam.parameters)), bool)
-        first = torch.from_numpy(adam.coefficients(everything)[0].copy())
+        first = torch.from_numpy(adam.coefficients(everything)[0])
         self._coefficients = first.to(adam.parameters[0].device)
         self._target_weight = self._coefficients.new_full((), 0.5)
 
@@ -133,29 +136,29 @@ class _Program:
         cycle = math.lcm(learner.target_every, *learner.every.values())
         phases = dict.fromkeys(learner._phase(update) for update in range(1, cycle + 1))
         self._graphs = {phase: self._record(phase) for phase in phases}
+        fed = [self._coefficients, self._target_weight, *inputs.values()]
+        self._series = Series([graph.program for graph in self._graphs.values()], fed)
 
-    def run(self, columns: dict[Any, Tensor], phases: list[Phase]) -> Outcomes:
+    def start(
+        self, columns: list[Tensor], phases: list[Phase], background: bool
+    ) -> Callable[[], Outcomes]:
         graphs = [self._graphs[phase] for phase in phases]
         active = np.array([graph.has_gradient for graph in graphs])
-        coefficients = torch.from_numpy(self._adam.coefficients(active))
+        coefficients = self._adam.coefficients(active)
         self._adam.count(active)
-        destinations = [self._coefficients, *self._inputs.values()]
-        sources = [coefficients.unbind(), *(column.unbind() for column in columns.values())]
-        outputs = []
-        # Adam's moments decay into denormal numbers at dead units, and those are very slow.
-        torch.set_flush_denormal(True)
-        try:
-            for graph, phase, *data in zip(graphs, phases, *sources, strict=True):
-                for destination, source in zip(destinations, data, strict=True):
-                    destination.copy_(source)
-                if phase[1]:
-                    self._target_weight.fill_(self._targets.next_weight())
-                outputs.append(graph.run())
-        finally:
-            torch.set_flush_denormal(False)
-        pairs = list(zip(graphs, outputs, strict=True))
-        terms = [dict(zip(graph.names, out[0].tolist(), strict=True)) for graph, out in pairs]
-        return terms, [out[1] for graph, out in pairs if graph.has_td_error]
+        weights = np.array([p[1] and self._targets.next_weight() for p in phases], np.float32)
+        data = [torch.from_numpy(coefficients), torch.from_numpy(weights), *columns]
+        finish = self._series.start([graph.program for graph in graphs], data, background)
+
+        def outcomes() -> Outcomes:
+            outputs = finish()
+            values = iter(
+                torch.cat([terms for terms, *_ in outputs]).tolist()
+            )  # one wait for a GPU
+            terms = [{name: next(values) for name in graph.names} for graph in graphs]
+            return terms, [error for _, *errors in outputs for error in errors]
+
+        return outcomes
 
     def _state(self) -> list[Tensor]:
         adam = self._adam
@@ -180,48 +183,55 @@ class _Program:
             self._adam.apply(gradients, self._coefficients)
             if phase[1]:
                 self._targets.apply(self._target_weight)
-        graph.names, graph.has_td_error = list(scalars), error is not None
+        graph.names = list(scalars)
         graph.has_gradient = [gradient is not None for gradient in gradients]
         return [torch.stack(list(scalars.values())), *([] if error is None else [error])]
 
     def _record(self, phase: Phase) -> _Graph:
-        graph = _Graph()
+        graph, problem = _Graph(), None
+        step = partial(self._step, phase, graph)
+        if self._learner.mode == "compiled":
+            try:
+                graph.program = self._checked(step, compiled=True)
+                return graph
+            except CompileError as error:
+                problem = str(error)
+        graph.program = self._checked(step, compiled=False)
+        if problem is not None:
+            self._learner._settle_for("traced", problem)
+        return graph
 
-        def eager() -> list[Tensor]:
-            return self._step(phase, graph)
-
+    def _checked(self, step: Step, compiled: bool) -> Program:
         try:
             with undone(self._state()):
-                module, arguments = trace(eager, self._state())
-            graph.run = lambda: module.forward(*arguments)
-            faithful = self._agree(eager, graph.run)
+                program = Program(step, self._coefficients.device, compiled)
+            faithful = self._agree(step, program.run)
+        except CompileError:
+            raise
         except Exception as error:
-            raise UntraceableError(f"the loss cannot be traced ({first_line(error)})") from error
+            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+            if compiled:
+                raise CompileError(f"compiling it failed ({cause})") from error
+            raise UntraceableError(f"the loss cannot be traced ({cause})") from error
+        if compiled and not faithful:
+            raise CompileError("the compiled code gave another result")
         if not faithful:
             raise UntraceableError(
                 "its trace gave another result; the loss may use NumPy or Python's random numbers"
             )
-        if self._learner.mode == "compiled":
-            try:
-                compiled = compile_graph(module, arguments)
-                if not self._agree(graph.run, lambda: compiled(arguments)):
-                    raise CompileError("the compiled code gave another result")
-                graph.run = lambda: compiled(arguments)
-            except CompileError as error:
-                self._learner._settle_for("traced", str(error))
-        return graph
+        return program
 
     def _agree(self, first: Step, second: Step) -> bool:
         """Compare terms and gradients, on other data than the trace saw, which it may hold."""
 
-        def outcome(step: Callable[[], list[Tensor]]) -> list[Tensor]:
+        def outcome(step: Step) -> list[Tensor]:
             with undone(self._state()):
                 for tensor in self._inputs.values():
                     if tensor.is_floating_point():
                         tensor.mul_(0.75)
                 for mean in self._adam.means:
                     mean.zero_()
-                terms = step()[0]
+                terms = step()[0].clone()
                 return [*terms, torch.cat([mean.flatten() for mean in self._adam.means])]
 
         # Loose, since rounding can flip a ReLU. NaN passes, to be reported as a divergence.

@@ -50,7 +50,7 @@ class AdamRule:
         table[0], table[1] = lr / (1 - beta1**steps), (1 - beta2**steps) ** -0.5
         table[2], table[3], table[4] = 1 - beta1, 1 - beta2, eps
         table[5], table[6] = decay * (1 - decoupled), 1 - lr * decay * decoupled
-        return table.transpose(1, 2, 0)
+        return table.transpose(1, 2, 0).copy()
 
     def count(self, active: np.ndarray) -> None:
         self._steps.numpy()[:] += active.sum(0)

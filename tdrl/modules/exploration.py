@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
 from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
+from tdrl.modules.stochastic import DistributionSampling
+from tdrl.tracing.function import CompiledFunction
 
 
 class Explorer(TensorDictModuleBase):
@@ -30,10 +32,19 @@ class Explorer(TensorDictModuleBase):
         self.strategy = strategy
         self.step = 0
         self.warming_up = False
+        self._compiles = False
+        self._compiled: CompiledFunction | None = None
         # At every step, module look-ups and hooks would add up. The weight tells the device.
         normalizer, actor = policy.module.normalizer, policy.module.actor
         plain = None if policy.module.encoder else normalizer.forward
         self._parts = plain, actor, strategy.forward, next(actor.parameters())
+
+    def use_compiler(self) -> None:
+        """Act through compiled code, if actor and strategy are plain ones of ours, on a CPU."""
+        normalizer, actor, _, weight = self._parts
+        ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
+        plain = ours and normalizer is not None and weight.is_cpu
+        self._compiles = plain and type(self.strategy) in (PolicySampling, DistributionSampling)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if torch.is_grad_enabled():  # a collector has turned it off already
@@ -41,6 +52,11 @@ class Explorer(TensorDictModuleBase):
                 return self.forward(tensordict)
         normalizer, actor, strategy, weight = self._parts
         raw, state = tensordict.get(self.in_keys[0]), None
+        if self._compiles and not self.warming_up:
+            self._compiled = self._compiled or CompiledFunction(self._sample, raw)
+            for key, value in zip(self.out_keys, self._compiled(raw), strict=True):
+                tensordict._set_str(key, value, validated=True, inplace=False)
+            return tensordict
         if normalizer is None:
             observation, state = self.policy.features(tensordict, self.carry)
         else:
@@ -54,6 +70,10 @@ class Explorer(TensorDictModuleBase):
         for key, value in zip(self.out_keys, outputs, strict=True):
             tensordict.set(key, value if weight.is_cpu else value.to(raw.device))
         return tensordict
+
+    def _sample(self, raw: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.strategy(self.policy.module.actor, self.policy.module.normalizer(raw))
+        return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
 class PolicySampling(nn.Module):

@@ -70,6 +70,7 @@ def _off_policy(run: Run[OffPolicyConfig], own: Networks) -> None:
         batch_size=config.draws_per_update,
         updates_per_step=config.updates_per_step,
         schedules=config.schedules(agent.learner.optimizer, buffer),
+        overlap=config.overlap,
     )
 
 
@@ -85,5 +86,5 @@ def _on_policy(run: Run[OnPolicyConfig], own: Networks) -> None:
         agent.rollouts,
         agent.learner,
         agent.explorer,
-        schedules=config.lr_schedules(agent.learner.optimizer),
+        schedules=config.schedules(agent.learner),
     )

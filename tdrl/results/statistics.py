@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 _RESAMPLES = 5_000
 
@@ -28,6 +27,8 @@ def number(value: float) -> str:
 
 def mean_with_interval(values: Sequence[float]) -> Estimate:
     """By Student's t."""
+    from scipy import stats  # a second to import, which training should not wait for
+
     mean = float(np.mean(values))
     if len(values) < 2:
         return Estimate(mean)
@@ -37,6 +38,8 @@ def mean_with_interval(values: Sequence[float]) -> Estimate:
 
 def interquartile_mean(tasks: Sequence[Sequence[float]]) -> Estimate:
     """Of all runs' scores, with a bootstrap that redraws each task's runs (Agarwal et al. 2021)."""
+    from scipy import stats
+
     value = float(stats.trim_mean(np.concatenate(tasks), 0.25))
     if min(map(len, tasks)) < 2:
         return Estimate(value)

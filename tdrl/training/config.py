@@ -42,9 +42,11 @@ RECORD_KEYS = ("format", "version", "packages", "git_commit", "command")
 NO_EFFECT_ON_LEARNING = {
     *("eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "experiment"),
     *("video", "video_every", "video_episodes", "video_seconds", "video_format"),
-    *("device", "threads", "learner", "run_dir", "resume"),
+    *("device", "device_buffer", "threads", "learner", "run_dir", "resume"),
     *("broker", "worker_timeout", "subprocess_envs"),
 }
+_IF_ABSENT = {"overlap": False, "anneal_kl": False}
+"""How a run whose config.json lacks these settings was made, and so how it goes on."""
 FREE_ON_RESUME = NO_EFFECT_ON_LEARNING | {"steps", "workers"}
 
 
@@ -187,7 +189,7 @@ class RunConfig(metaclass=Presets):
                 "another algorithm on its data, use --buffer."
             )
         known = {setting.name for setting in fields(cls)}
-        settings = {name: value for name, value in saved.items() if name in known}
+        settings = {name: value for name, value in (_IF_ABSENT | saved).items() if name in known}
         return cls(**{**settings, "run_dir": None, **changes, "resume": os.fspath(run_dir)})
 
     def check_resumes(self, run_dir: Path) -> None:

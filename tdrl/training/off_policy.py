@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any, Protocol
 
 from tensordict import TensorDictBase
+from torchrl.collectors import Collector
 
 from tdrl.errors import TdrlError
 from tdrl.modules import Explorer
@@ -25,6 +26,7 @@ class Learner(Stateful, Protocol):
     loss: Any
 
     def update_many(self, batches: TensorDictBase, /) -> dict[str, float]: ...
+    def start(self, batches: TensorDictBase, /) -> Callable[[], dict[str, float]]: ...
 
 
 def train_off_policy(
@@ -38,16 +40,28 @@ def train_off_policy(
     batch_size: int,
     updates_per_step: float = 1.0,
     schedules: Sequence[Schedule] = (),
+    overlap: bool = False,
 ) -> None:
     """Collect, store and learn until the run is done.
 
     Actions are random and nothing is learned until there are `warmup` frames, reused ones included.
     After that, each decision earns `updates_per_step` updates.
+
+    With `overlap`, a local collector's batch is collected while the updates that it earns are made,
+    on a second core if there is one. They then sample from the data before that batch. This takes a
+    learner with `start`.
     """
     parts: dict[str, Stateful] = {"learner": learner, "explorer": explorer, "replay": replay}
     check_room(run, source)
     run.begin(explorer.policy, learner.loss, source, parts)
     batches, has_learned = iter(source), False
+    # Only a local collector's batches have a size that is known beforehand.
+    ahead = source.requested_frames_per_batch if overlap and isinstance(source, Collector) else 0
+
+    def learn(sample: TensorDictBase, metrics: dict[str, float]) -> None:
+        replay.update_tensordict_priority(sample)
+        run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
+
     while not run.done:
         explorer.step = run.step
         explorer.warming_up = run.step + run.reused_frames < warmup
@@ -60,18 +74,25 @@ def train_off_policy(
             run.save()
 
         with run.signals.at_once() if compiling else nullcontext():
-            batch = run.collect(batches)
+            early = _updates_earned(run, ahead, updates_per_step) if run.step else 0
+            if early and not explorer.warming_up:
+                sample = replay.sample((early, batch_size))
+                finish = learner.start(sample)
+                try:
+                    batch = run.collect(batches)
+                finally:  # if the env fails, a whole learner is saved
+                    learn(sample, finish())
+            else:
+                batch = run.collect(batches)
             if not batch.is_empty():
                 replay.extend(batch)
             for each in run.latest_batches:
                 explorer.policy.observe(each)
             updates = _updates_earned(run, batch.numel(), updates_per_step)
-            if updates and not explorer.warming_up:
+            if updates and not (early or explorer.warming_up):
                 sample = replay.sample((updates, batch_size))
-                metrics = learner.update_many(sample)
-                replay.update_tensordict_priority(sample)
-                run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
-                has_learned = True
+                learn(sample, learner.update_many(sample))
+            has_learned |= bool(updates) and not explorer.warming_up
         run.advance(batch)
     run.finish()
 

@@ -18,7 +18,7 @@ from tdrl.envs import SimulatorEnv
 from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.learners.team import Team
-from tdrl.modules import Policy
+from tdrl.modules import Explorer, Policy
 from tdrl.objectives import Constraint
 from tdrl.training import checkpoint, ranks
 from tdrl.training.config import RunConfig
@@ -125,6 +125,8 @@ class Run(Generic[Config]):
     ) -> BaseCollector:
         """TorchRL's `Collector`, or a `RabbitMQCollector` if the run has workers or a broker."""
         if not self.config.distributed:
+            if isinstance(policy, Explorer) and self.config.learner == "compiled":
+                policy.use_compiler()
             return make_collector(self.make_env(), policy, steps_per_batch)
         collector = hire(
             self.config,

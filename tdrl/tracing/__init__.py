@@ -1,0 +1,1 @@
+"""Recording a function of tensors once, and replaying it fast. See docs/learner.md."""

@@ -1,0 +1,126 @@
+// Built once, after maths.h: the matrix product, and the loop that plays a block of updates.
+
+#if defined(__AVX512F__)
+constexpr long LANES = 16;
+#elif defined(__AVX__)
+constexpr long LANES = 8;
+#else
+constexpr long LANES = 4;
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef unsigned long long Mask;
+
+// A row of the result is summed in eight registers, from a panel of weights that fits in L1.
+constexpr long SUMS = 8, WIDTH = SUMS * LANES, DEPTH = LANES == 16 ? 32 : 64, HEIGHT = 256;
+
+INLINE Mask nonzero(const float* values, long count) {
+  Mask mask = 0;
+  long k = 0;
+#if defined(__AVX__)
+  typedef float Eight __attribute__((vector_size(32), aligned(4)));
+  for (; k + 8 <= count; k += 8)
+    mask |= (Mask)__builtin_ia32_movmskps256((Eight)(*(const Eight*)(values + k) != 0)) << k;
+#endif
+  for (; k < count; k++) mask |= (Mask)(values[k] != 0) << k;
+  return mask;
+}
+
+// Copies rows whose entries are not adjacent: read in place, they would evict each other.
+KERNEL gather(float (*__restrict tile)[HEIGHT + 16], Mask* __restrict masks,
+              const float* __restrict a, long row, long column, long height, long depth) {
+  for (long i = 0; i < height; i++) masks[i] = 0;
+  for (long k = 0; k < depth; k++)
+    for (long i = 0; i < height; i++) {
+      tile[k][i] = a[k * column + i * row];
+      masks[i] |= tile[k][i] != 0 ? (Mask)1 << k : 0;
+    }
+}
+
+KERNEL pack(float (*__restrict panel)[WIDTH], const float* __restrict b, long row, long column,
+            long depth, long width) {
+  if (width < WIDTH) __builtin_memset(panel, 0, depth * sizeof *panel);
+  long j = 0;
+  if (column == 1)
+    for (; j + LANES <= width; j += LANES)
+      for (long k = 0; k < depth; k++) *(Vector*)&panel[k][j] = *(const Vector*)(b + k * row + j);
+  typedef float Four __attribute__((vector_size(16), aligned(4)));
+  for (; j + 4 <= width; j += 4)
+    for (long k = 0; k < depth; k++) {
+      const float* at = b + k * row + j * column;
+      *(Four*)&panel[k][j] = Four{at[0], at[column], at[2 * column], at[3 * column]};
+    }
+  for (; j < width; j++)
+    for (long k = 0; k < depth; k++) panel[k][j] = b[k * row + j * column];
+}
+
+// After a ReLU, most entries of activations and of their gradients are 0, and cost nothing here.
+KERNEL accumulate(float* c, long c_row, const float* a, long row, long column, const Mask* masks,
+                  const float (*panel)[WIDTH], long height, bool first) {
+  for (long i = 0; i < height; i++, c += c_row, a += row) {
+    Vector sums[SUMS];
+#pragma GCC unroll 8
+    for (long v = 0; v < SUMS; v++) sums[v] = first ? Vector{} : ((Vector*)c)[v];
+    for (Mask left = masks[i]; left; left &= left - 1) {
+      unsigned long k = __builtin_ctzll(left);
+      float factor = a[k * column];
+#pragma GCC unroll 8
+      for (long v = 0; v < SUMS; v++) sums[v] += factor * ((const Vector*)panel[k])[v];
+    }
+#pragma GCC unroll 8
+    for (long v = 0; v < SUMS; v++) ((Vector*)c)[v] = sums[v];
+  }
+}
+
+// Up to HEIGHT rows of one member. The result's columns are adjacent.
+static void multiply(Matrices c, Matrices a, Matrices b, long height, long columns, long inner) {
+  alignas(64) float panel[DEPTH][WIDTH], tile[DEPTH][HEIGHT + 16], edge[HEIGHT][WIDTH];
+  Mask masks[HEIGHT];
+  for (long k = 0; k < inner; k += DEPTH) {
+    long depth = lesser(DEPTH, inner - k);
+    Matrices left = {a.data + k * a.column, 0, a.row, a.column};
+    if (a.column == 1) {
+      for (long i = 0; i < height; i++) masks[i] = nonzero(left.data + i * a.row, depth);
+    } else {
+      gather(tile, masks, left.data, a.row, a.column, height, depth);
+      left = {tile[0], 0, 1, HEIGHT + 16};
+    }
+    for (long j = 0; j < columns; j += WIDTH) {
+      bool full = j + WIDTH <= columns;
+      pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth,
+           lesser(WIDTH, columns - j));
+      accumulate(full ? c.data + j : edge[0], full ? c.row : WIDTH, left.data, left.row,
+                 left.column, masks, panel, height, k == 0);
+    }
+  }
+  if (long rest = columns % WIDTH)
+    for (long i = 0; i < height; i++)
+      __builtin_memcpy(c.data + i * c.row + columns - rest, edge[i], rest * sizeof(float));
+}
+
+// c = a @ b. Each sum is taken in the same order, however many threads share the rows.
+extern "C" void multiply_all(Matrices c, Matrices a, Matrices b, long members, long rows,
+                             long columns, long inner) {
+  long threads = members * rows * columns * inner < (1 << 20) ? 1 : THREADS;
+  long height = lesser(HEIGHT, (rows * members + threads - 1) / threads);
+#pragma omp parallel for collapse(2) num_threads(threads)
+  for (long m = 0; m < members; m++)
+    for (long i = 0; i < rows; i += height)
+      multiply({c.data + m * c.member + i * c.row, 0, c.row, 1},
+               {a.data + m * a.member + i * a.row, 0, a.row, a.column},
+               {b.data + m * b.member, 0, b.row, b.column},
+               lesser(height, rows - i), columns, inner);
+}
+
+// With a function, a move calls it on the table `to`. Without, it copies.
+struct Move {
+  void (*function)(void**);
+  void *to, *from;
+  long bytes;
+};
+
+extern "C" void play(const Move* moves, long count) {
+  for (const Move* move = moves; move < moves + count; move++) {
+    if (move->function) move->function((void**)move->to);
+    else __builtin_memcpy(move->to, move->from, move->bytes);
+  }
+}

@@ -1,0 +1,93 @@
+"""Building C++ into libraries, with a cache on disk."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from tdrl.files import cache_folder
+
+_FLAGS = (
+    *("-std=c++17", "-shared", "-fPIC", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-w"),
+    *("-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
+    # Sums may be reordered, or they could not use vectors. Infinity and NaN keep their meaning.
+    *("-fassociative-math", "-fno-signed-zeros"),
+    "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
+)
+
+
+class CompileError(Exception):
+    """The message completes "not compiled, because ..."."""
+
+
+def build(code: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
+    """The library of `code`, and that of runtime.cpp, whose product it calls."""
+    threads = torch.get_num_threads() if platform.system() == "Linux" else 1
+    options = (f"-DTHREADS={threads}", *(["-fopenmp"] if threads > 1 else []))
+    runtime, library = _library(_text("runtime.cpp"), options), _library(code, ())
+    slot = ctypes.c_void_p.in_dll(library, "product")
+    slot.value = ctypes.cast(runtime.multiply_all, ctypes.c_void_p).value
+    return library, runtime
+
+
+def _library(code: str, options: tuple[str, ...]) -> ctypes.CDLL:
+    code, flags = _text("maths.h") + code, (*_FLAGS, *options)
+    name = hashlib.sha256(repr((code, flags, _machine())).encode()).hexdigest()[:32]
+    path = cache_folder() / f"{name}.so"
+    try:
+        if not _is_whole(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):  # parallel seeds build it once
+                if not _is_whole(path):
+                    _compile(code, flags, path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompileError(f"its library cannot be kept or loaded ({error})") from error
+
+
+def _compile(code: str, flags: tuple[str, ...], path: Path) -> None:
+    compiler = os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
+    if shutil.which(compiler) is None:
+        raise CompileError(f"there is no C++ compiler (install {compiler} to train faster)")
+    partial = path.with_suffix(".partial")
+    command = [compiler, *flags, "-o", str(partial), "-x", "c++", "-"]
+    done = subprocess.run(command, input=code, capture_output=True, text=True)
+    if done.returncode:
+        lines = done.stderr.splitlines() or ["no message"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise CompileError(f"the compiler failed ({cause[:200]})")
+    path.with_suffix(".sha256").write_text(_digest(partial))
+    partial.replace(path)
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that was cut short would crash the process."""
+    with suppress(OSError, ValueError):
+        return path.with_suffix(".sha256").read_text() == _digest(path)
+    return False
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@functools.cache
+def _text(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
+
+
+@functools.cache
+def _machine() -> tuple[str, str]:
+    """The code is built for this processor's instructions, and a home folder may be shared."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as info:
+        features = next((line for line in info if line.startswith(("flags", "Features"))), "")
+        return platform.platform(), features
+    return platform.platform(), platform.processor()

@@ -1,0 +1,214 @@
+"""Recorded and compiled functions against torch itself."""
+
+import math
+import shutil
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from tdrl.tracing import formulas, toolchain
+from tdrl.tracing.program import Program
+from tdrl.tracing.series import Series
+from tdrl.tracing.tape import undone
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+CPU = torch.device("cpu")
+aten = torch.ops.aten
+
+
+def assert_like_torch(step, tensors, compiled=True, **tolerance):
+    """On other data than it was recorded with, and twice, since memory is reused."""
+    with undone(tensors):
+        program = Program(step, CPU, compiled)
+    for _ in range(2):
+        for tensor in tensors:
+            tensor.copy_(tensor.flatten().roll(1).view_as(tensor))
+        with undone(tensors):
+            expected = [t.detach().clone() for t in (*step(), *tensors)]
+        actual = [*program.run(), *tensors]
+        assert_close(actual, expected, equal_nan=True, **{"rtol": 1e-4, "atol": 1e-4} | tolerance)
+    return program
+
+
+def test_every_formula_agrees_with_torch_on_awkward_numbers():
+    awkward = [0, 1, -1, 0.5, 1e-20, -1e-9, 0.29, -0.31, 25, -30, 80, 200, -200, 1e30]
+    x = torch.tensor([*awkward, math.inf, -math.inf, math.nan, *torch.randn(47)])
+    y, count = torch.linspace(-3, 3, 64), torch.arange(64) % 5 - 2
+    unary = "neg abs relu floor ceil sqrt rsqrt reciprocal exp log log1p tanh sigmoid silu isnan"
+    unary += " softplus logical_not zeros_like ones_like clone"
+    binary = "add sub rsub mul div minimum maximum clamp_min clamp_max eq ne lt le gt ge"
+    binary += " logical_and logical_or tanh_backward sigmoid_backward"
+    calls = {name: lambda f: [f(x)] for name in unary.split()}
+    calls |= {name: lambda f: [f(x, y), f(count, y)] for name in binary.split()[:-2]}
+    calls |= {name: lambda f: [f(x, y)] for name in binary.split()[-2:]}
+    calls |= {name: lambda f: [f(count > 0, y > 0)] for name in ("bitwise_and", "bitwise_or")}
+    calls |= {name: lambda f: [f(y), f(count)] for name in ("sign", "sgn")}
+    calls |= {name: lambda f: [f([3])] for name in ("zeros", "ones")}
+    calls |= {name: lambda f: [f(x, [3])] for name in ("new_zeros", "new_ones")}
+    calls |= {
+        "bitwise_not": lambda f: [f(y > 0)],
+        "pow": lambda f: [f(x, p) for p in (1, 2, 3, -1)] + [f(y, 0.5), f(y.abs(), count)],
+        "clamp": lambda f: [f(x, -1, 2), f(x, None, 2), f(x, y)],
+        "lerp": lambda f: [f(y, 2 * y, weight) for weight in (0.0, 0.3, 1.0)],
+        "addcmul": lambda f: [f(y, x, y, value=0.5)],
+        "where": lambda f: [f(y > 0, x, count)],
+        "masked_fill": lambda f: [f(x, y > 0, -math.inf)],
+        "softplus_backward": lambda f: [f(y, x, 2, 20)],
+        "threshold_backward": lambda f: [f(y, x, 0)],
+        "_to_copy": lambda f: [f(y, dtype=kind) for kind in (torch.int64, torch.bool)],
+        "scalar_tensor": lambda f: [f(2.5)],
+        "full": lambda f: [f([3], 7)],
+        "full_like": lambda f: [f(x, 0.1)],
+        "new_full": lambda f: [f(count, [3], 2)],
+        "zero_": lambda f: [f(x.clone())],
+        "fill_": lambda f: [f(x.clone(), 3)],
+        "copy_": lambda f: [f(x.clone(), count)],
+    }
+    known = formulas.TESTS | formulas.ANY_TYPE | formulas.BOOL | formulas.FLOAT
+    assert {name.removesuffix("_") for name in calls} == set(known)
+
+    def step():
+        return [result for name, call in calls.items() for result in call(getattr(aten, name))]
+
+    assert assert_like_torch(step, [x, y, count], rtol=3e-6, atol=1e-30).address
+
+
+def test_functions_are_accurate_over_their_ranges():
+    x = torch.cat([torch.linspace(-87, 88, 20_001), torch.logspace(-30, 0, 5_000)])
+    functions = torch.exp, torch.tanh, lambda x: x.abs().log(), lambda x: x.abs().log1p()
+    program = Program(lambda: [f(x) for f in functions], CPU, compiled=True)
+    expected = [f(x.double()).float() for f in functions]
+    assert_close(program.run(), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_products_of_any_shape_layout_and_density(threads):
+    sizes = [(1, 1, 1), (5, 3, 7), (64, 64, 64), (300, 130, 70), (17, 65, 129), (2, 200, 128)]
+    pairs = [(torch.randn(2, m, k).relu(), torch.randn(2, k, n)) for m, k, n in sizes]
+
+    def step():
+        products = []
+        for a, b in pairs:
+            a_by_column, b_by_column = a.mT.contiguous().mT, b.mT.contiguous().mT
+            products += [a @ b, a_by_column @ b, a @ b_by_column, a[0] @ b[1, :, ::2]]
+            products += [torch.bmm(a[:1].expand_as(a), b), a[0, :, ::2] @ b[0, ::2], b.mT @ a.mT]
+        return products
+
+    alone = Program(step, CPU, compiled=True)
+    torch.set_num_threads(threads)
+    try:
+        shared = assert_like_torch(step, [tensor for pair in pairs for tensor in pair])
+    finally:
+        torch.set_num_threads(1)
+    assert shared.address
+    assert_close(shared.outputs, alone.run(), rtol=0, atol=0)
+
+
+def overwrite_part(a, b):
+    a = a.clone()
+    a[1:, ..., ::2] = b[:-1, ..., ::2] * 2
+    return a
+
+
+MOVES = [
+    lambda a, b: a * b + 1,
+    lambda a, b: (a - b).tanh(),
+    lambda a, b: torch.where(a > b, a, b.relu()),
+    lambda a, b: a.mT + b,
+    lambda a, b: a.mT.reshape(-1).view(a.shape) - b,
+    lambda a, b: a - b.mean(-1, keepdim=True),
+    lambda a, b: a * b.mean(1)[:, None],
+    lambda a, b: a + b.mean(1)[..., None] - b.mean(),
+    lambda a, b: a - b.amax(0) + b.amin((0, 2))[:, None],
+    lambda a, b: a[:1].expand_as(b) * b[:, 2:3],
+    lambda a, b: torch.cat([a[..., 3:], b[..., :3]], -1),
+    lambda a, b: torch.stack([a[1], b[0]]),
+    lambda a, b: (a @ b.mT).tanh(),
+    lambda a, b: a.softmax(-1) + b.log_softmax(1),
+    lambda a, b: a.cumsum(1) / 9 + b.flip(0),  # these stay with torch
+    lambda a, b: a * torch.rand_like(b),
+    lambda a, b: a.where((b > 1).any(1, keepdim=True), b),
+    overwrite_part,
+]
+IN_PLACE = [
+    lambda a, b: a.copy_(b.mT * 0.5),
+    lambda a, b: a.add_(b.mean(1, keepdim=True)),
+    lambda a, b: (a[0].sub_(b[1] * 1), a)[1],
+    lambda a, b: a.lerp_(b * 1, 0.25),
+]
+
+
+def scripts(moves):
+    step = st.tuples(st.integers(0, len(moves) - 1), st.integers(1, 3), st.integers(1, 4))
+    return st.lists(step, min_size=8, max_size=16)
+
+
+def perform(moves, script, values):
+    for move, first, second in script:
+        values = [*values, moves[move](values[-first], values[-second])]
+    return values
+
+
+@settings(max_examples=25)
+@given(scripts(MOVES + IN_PLACE), st.sampled_from([4, 18]), st.booleans())
+def test_random_functions_with_views_and_in_place_changes(script, side, compiled):
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, side, side) / 2 for _ in range(4)]
+    assert_like_torch(lambda: perform(MOVES + IN_PLACE, script, tensors)[-2:], tensors, compiled)
+
+
+@settings(max_examples=12)
+@given(scripts(MOVES), st.sampled_from([4, 18]))
+def test_gradients_of_random_functions(script, side):
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, side, side) / 2 for _ in range(4)]
+
+    def step():
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        last = perform(MOVES, script, leaves)[-2:]
+        total = F.smooth_l1_loss(*last, reduction="sum") + F.mse_loss(last[1], leaves[0])
+        return [total, *torch.autograd.grad(total, leaves, materialize_grads=True)]
+
+    assert_like_torch(step, tensors, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_literal_starts_afresh_and_draws_follow_torchs_stream(compiled):
+    x = torch.arange(4.0)
+
+    def step():
+        total = torch.tensor(1.0)
+        torch.rand(3)  # unused, but it moves the generator
+        total += torch.normal(x, 1.0).sum() + F.dropout(x, 0.5).sum()
+        return [total]
+
+    assert_like_torch(step, [x], compiled)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_series_takes_effect_only_when_it_is_completed(background):
+    total, factor, row = torch.zeros(3), torch.ones(()), torch.zeros(3)
+    add = Program(lambda: [total.add_(factor * row).sum()], CPU, compiled=True)
+    double = Program(lambda: [total.mul_(2).sum()], CPU, compiled=True)
+    rows = torch.arange(9.0).view(3, 3)
+    finish = Series([add, double], [row]).start([add, double, add], [rows], background)
+    assert not total.any()
+    assert [sum_.item() for (sum_,) in finish()] == [3, 6, 27]
+    assert total.tolist() == [6, 9, 12]
+
+
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    code = 'extern "C" int answer() { return 42; }'
+    monkeypatch.setenv("TDRL_CACHE", str(tmp_path / "first"))
+    toolchain.build(code)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    for path in (tmp_path / "second").glob("*.so"):
+        path.write_bytes(path.read_bytes()[:5000])
+    monkeypatch.setenv("TDRL_CACHE", str(tmp_path / "second"))
+    assert toolchain.build(code)[0].answer() == 42
+    with pytest.raises(toolchain.CompileError, match=r"compiler failed .*nonsense"):
+        toolchain.build("nonsense")
