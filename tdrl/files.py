@@ -1,7 +1,9 @@
 """Crash-safe, pickle-free files."""
 
+import codecs
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,21 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("TDRL_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tdrl"
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """A file that someone typed, with or without a byte-order mark, and with plain line ends."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+        if len(content) > max_bytes:
+            raise ValueError(f"it may have {max_bytes:,} bytes at most")
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StorageError(f"Cannot read {path}: {cause}.") from error
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

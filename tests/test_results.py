@@ -92,6 +92,57 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     assert "minutes" in (tmp_path / "c.svg").read_text()
 
 
+def test_a_page_is_filled_from_a_summary_beside_reference_scores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for env, seed, score in (
+        ("walker-walk", 1, 900),
+        ("walker-walk", 0, 700),
+        ("hopper-hop", 0, 9),
+    ):
+        fake_run(tmp_path / "runs" / f"{env}{seed}", [0, 0, score], env=env, seed=seed)
+    main(["report", "runs", "-o", "all.jsonl"])
+    assert str(tmp_path) not in (tmp_path / "all.jsonl").read_text()
+    theirs = "\ufeffENV;Groups;<A>;B\r\nWalker-Walk;easy|all;1e3;5\r\n\r\nhopper-hop;hard|all;2\r\n"
+    (tmp_path / "theirs.csv").write_text(theirs)
+    (tmp_path / "raw_speed.csv").write_text('What,Ratio\n"a, b",2\n')
+    (page := tmp_path / "page.md").write_text("Before\n")
+    command = ["report", "all.jsonl", "--beside", "theirs.csv", "--table", "raw_speed.csv"]
+    with pytest.raises(SystemExit):
+        main([*command, "-o", "page.md"])
+    assert page.read_text() == "Before\n"
+    page.write_text("Before\n<!-- made by tdrl report -->old<!-- end of tdrl report -->\nAfter")
+    main([*command, "-o", "page.md"])
+    lines = page.read_text().splitlines()
+    assert (lines[0], lines[-1]) == ("Before", "After") and "old" not in "".join(lines)
+    assert {"## Raw speed", "| a, b | 2 |", r"| Group | Envs | sac | \<A\> | B |"} < set(lines)
+    assert {"| all | 2 | 404 | 501 |  |", "| Walker-Walk | 800 | 1,000 | 5 | 700; 900 |"} < set(
+        lines
+    )
+    main(["plot", "all.jsonl"])
+    assert (tmp_path / "curves.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "task,A\nx,1", "column named env"),
+        ("a.csv", "env,A\nx,high", "A on x is 'high'"),
+        ("a.csv", "env,A\nx,1\nX,2", "lists X twice"),
+        ("a.csv", "env,A\nx,1,000", "more cells"),
+        ("a.jsonl", '{"step": 1}', "not a tdrl summary"),
+        ("a.jsonl", '{"format": "tdrl summary", "version": 2}', "Upgrade"),
+        ("a.jsonl", '{"format": "tdrl summary", "version": 1}\n[]', "damaged"),
+    ],
+)
+def test_unfit_summaries_and_references(name, content, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    fake_run(tmp_path / "run", [1, 2, 3])
+    (tmp_path / name).write_text(content)
+    with pytest.raises(SystemExit) as stop:
+        main(["report", "run", *(["--beside"] if name == "a.csv" else []), name])
+    assert message in str(stop.value) + capsys.readouterr().err
+
+
 def test_eval_reports_raw_returns_and_changes_nothing(tmp_path, capsys):
     run_dir = small_run("td3", tmp_path / "run", env="tests.toys:LateCost", steps=20)
     before = fingerprint(tmp_path)
@@ -112,7 +163,7 @@ def test_eval_reports_raw_returns_and_changes_nothing(tmp_path, capsys):
         ("plot empty", "holds none"),
         ("plot new", "nothing to plot"),
         ("eval new", "no policy"),
-        ("report new -o r.md", "must end in .html"),
+        ("report new -o r.txt", "must end in .html"),
         ("export empty", "is not a run"),
         ("export new --format torch -o p.onnx", "must end in .pt2"),
         ("train sac --logger tensorboard", "pip install tensorboard"),

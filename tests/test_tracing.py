@@ -189,6 +189,26 @@ def test_a_literal_starts_afresh_and_draws_follow_torchs_stream(compiled):
     assert_like_torch(step, [x], compiled)
 
 
+def test_copies_within_rewrites_and_batch_statistics_follow_the_data():
+    x, norm = torch.randn(5, 6), torch.nn.BatchNorm1d(6).requires_grad_(False)
+
+    def step():
+        norm(x)  # only its statistics are of use
+        return [(x > 1).any(0), x.T.softmax(-1), x[:, :3].log_softmax(-1)]
+
+    assert_like_torch(step, [x, norm.running_mean, norm.running_var])
+
+
+def test_a_series_cannot_start_before_the_last_is_completed():
+    total, row = torch.zeros(()), torch.zeros(())
+    add = Program(lambda: [total.add_(row)], CPU, compiled=True)
+    series = Series([add], [row])
+    finish = series.start([add], [torch.ones(1)], background=True)
+    with pytest.raises(RuntimeError, match="not been completed"):
+        series.start([add], [torch.ones(1)])
+    assert finish() == [[1]]
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_a_series_takes_effect_only_when_it_is_completed(background):
     total, factor, row = torch.zeros(3), torch.ones(()), torch.zeros(3)

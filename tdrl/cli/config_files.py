@@ -1,6 +1,5 @@
 """Settings from a TOML, YAML or JSON file."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
@@ -10,6 +9,7 @@ import yaml
 
 from tdrl.cli.values import literal
 from tdrl.errors import TdrlError
+from tdrl.files import read_text
 
 MAX_BYTES, MAX_DEPTH = 2**16, 16
 _BARE_COUNT = re.compile(r"^(\s*[\w-]+\s*=\s*)(\d[\d_.]*[kKmM])(?=\s*(?:#|$))", re.MULTILINE)
@@ -20,14 +20,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".yaml", ".yml", ".json"):
         raise TdrlError(f"{path} must end in .toml, .yaml, .yml or .json.")
+    text = read_text(path, MAX_BYTES)
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"a config file may have {MAX_BYTES:,} bytes at most")
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-        text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
         # JSON is YAML too, and YAML's parser also takes the 100k that people put in it.
         table = _toml(text) if suffix == ".toml" else _yaml(text, is_json=suffix == ".json")
         if not table or not isinstance(table, dict):
@@ -35,8 +29,6 @@ def read_config_file(path: Path) -> dict[str, Any]:
         return _unique(
             [(key.strip().lower().lstrip("-").replace("-", "_"), v) for key, v in table.items()]
         )
-    except OSError as error:
-        raise TdrlError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, yaml.YAMLError) as error:
         raise TdrlError(f"Cannot read {path}: {' '.join(str(error).split())[:300]}.") from error
 

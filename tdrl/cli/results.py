@@ -8,6 +8,7 @@ from tdrl.cli.values import read_value
 from tdrl.errors import TdrlError, log
 
 _RUNS = "a run, or a folder of runs"
+_RUNS_OR_SUMMARY = "a run, a folder of runs, or a .jsonl summary from tdrl report"
 _BEST = "the policy that did best in training's evaluations, not the last"
 
 
@@ -40,7 +41,7 @@ def eval_command(arguments: list[str]) -> None:
 
 def plot_command(arguments: list[str]) -> None:
     parser = Parser(prog="tdrl plot", description="Plot return and cost, with bands over seeds.")
-    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
     parser.add_argument("--x", choices=("frames", "minutes"), default="frames")
     parser.add_argument(
         "-o", "--out", type=Path, default=Path("curves.png"), help="PNG, SVG or PDF"
@@ -50,9 +51,10 @@ def plot_command(arguments: list[str]) -> None:
 
     from tdrl.files import write_atomically
     from tdrl.results.curves import plot_experiments
-    from tdrl.results.runs import experiments, find_runs
+    from tdrl.results.runs import experiments
+    from tdrl.results.summaries import read_runs
 
-    figure = plot_experiments(experiments(find_runs(options.runs)), options.x)
+    figure = plot_experiments(experiments(read_runs(options.runs)), options.x)
     figure.savefig(picture := io.BytesIO(), format=options.out.suffix[1:].lower())
     write_atomically(_with_folder(options.out), picture.getvalue())
     print(f"Wrote {options.out}")
@@ -60,16 +62,37 @@ def plot_command(arguments: list[str]) -> None:
 
 def report_command(arguments: list[str]) -> None:
     parser = Parser(prog="tdrl report", description="Write an HTML page, and Markdown beside it.")
-    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
-    parser.add_argument("-o", "--out", type=Path, default=Path("report.html"))
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        default=Path("report.html"),
+        help="or a .md page to put tables in, or a .jsonl summary of the runs",
+    )
+    parser.add_argument("--beside", type=Path, metavar="CSV", help="others' scores, by env")
+    parser.add_argument(
+        "--table", type=Path, metavar="CSV", action="append", default=[], help="a further table"
+    )
     options = parser.parse_args(arguments)
-    _check_suffix(options.out, ".html")
+    _check_suffix(options.out, ".html", ".md", ".jsonl")
 
-    from tdrl.results.report import write_report
-    from tdrl.results.runs import experiments, find_runs
+    from tdrl.results.references import beside, read_references, read_table
+    from tdrl.results.report import fill_page, write_report
+    from tdrl.results.runs import experiments
+    from tdrl.results.summaries import read_runs, write_summary
 
-    print(write_report(experiments(find_runs(options.runs)), _with_folder(options.out)))
-    print(f"\nWrote {options.out} and {options.out.with_suffix('.md')}")
+    runs, out, kind = read_runs(options.runs), options.out, options.out.suffix.lower()
+    group = experiments(runs)
+    more = {path.stem.replace("_", " ").capitalize(): read_table(path) for path in options.table}
+    more |= beside(group, read_references(options.beside)) if options.beside else {}
+    if kind == ".jsonl":
+        write_summary(runs, _with_folder(out))
+    elif kind == ".md":
+        fill_page(group, _with_folder(out), more)
+    else:
+        print(write_report(group, _with_folder(out), more), end="\n\n")
+    print(f"Wrote {out}" + f" and {out.with_suffix('.md')}" * (kind == ".html"))
 
 
 def export_command(arguments: list[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
@@ -164,6 +164,9 @@ class _Program:
         adam = self._adam
         tensors = [*adam.parameters, *adam.means, *adam.squares]
         tensors += named_tensors(self._learner.loss).values()
+        transform = self._learner.transform  # a policy's method, whose encoder may keep statistics
+        owner = getattr(getattr(transform, "func", transform), "__self__", transform)
+        tensors += owner.buffers() if isinstance(owner, nn.Module) else ()
         tensors += [self._coefficients, self._target_weight, *self._inputs.values()]
         return list({id(tensor): tensor for tensor in tensors}.values())
 

@@ -2,15 +2,17 @@
 
 import base64
 import io
+from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
-from tdrl.files import write_atomically
+from tdrl.errors import TdrlError
+from tdrl.files import read_text, write_atomically
 from tdrl.results import tables
 from tdrl.results.curves import band, plot_experiments
 from tdrl.results.runs import Experiment
 
-_MAX_VIDEO_BYTES = 10 * 2**20
+_MAX_VIDEO_BYTES = _MAX_PAGE_BYTES = 10 * 2**20
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 70rem; margin: 2rem auto;
   padding: 0 1rem }
@@ -26,7 +28,24 @@ _METHOD = (
 )
 
 
-def write_report(group: list[Experiment], page: Path) -> str:
+_BEGIN, _END = "<!-- made by tdrl report -->", "<!-- end of tdrl report -->"
+Sections = Mapping[str, tables.Table]
+
+
+def fill_page(group: list[Experiment], page: Path, more: Sections) -> None:
+    """Put `more`, or else the scores, between the two marks of a Markdown page, new or not."""
+    text = read_text(page, _MAX_PAGE_BYTES) if page.exists() else f"{_BEGIN}{_END}\n"
+    before, _, rest = text.partition(_BEGIN)
+    _, found, after = rest.partition(_END)
+    if not found:
+        raise TdrlError(f"{page} is left as it is. Mark the report's place: {_BEGIN} {_END}")
+    filling = _markdown(more or {"Scores": tables.scores(group)})
+    write_atomically(
+        page, f"{before}{_BEGIN}\n\n{filling}\n\n{_END}{after}".encode(errors="replace")
+    )
+
+
+def write_report(group: list[Experiment], page: Path, more: Sections | None = None) -> str:
     """Write `page`, and a Markdown file beside it. Returns the table of scores in Markdown."""
     sections = {
         "Scores": tables.scores(group),
@@ -34,8 +53,9 @@ def write_report(group: list[Experiment], page: Path) -> str:
         "Settings that differ": tables.settings(group),
         "Runs": tables.runs(group),
     }
+    sections |= {title + " (2)" * (title in sections): t for title, t in (more or {}).items()}
     sections = {title: table for title, table in sections.items() if table}
-    parts = [f"<h2>{title}</h2>{_table(table)}" for title, table in sections.items()]
+    parts = [f"<h2>{escape(title)}</h2>{_table(table)}" for title, table in sections.items()]
     parts[0] += f"<p>{_METHOD}</p>"
     if any(band(each, "return", "frames") for each in group):
         picture = io.BytesIO()
@@ -48,12 +68,15 @@ def write_report(group: list[Experiment], page: Path) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"<title>tdrl report</title><style>{_STYLE}</style>"
     html = f'<!doctype html><html lang="en">{head}<h1>tdrl report</h1>\n' + "\n".join(parts)
-    text = "\n\n".join(
-        f"## {title}\n\n{tables.markdown(table)}" for title, table in sections.items()
-    )
+    text = _markdown(sections)
     write_atomically(page, f"{html}\n</html>\n".encode(errors="replace"))
     write_atomically(page.with_suffix(".md"), f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
     return tables.markdown(sections["Scores"])
+
+
+def _markdown(sections: Sections) -> str:
+    parts = (f"## {tables.escaped(title)}\n\n{tables.markdown(t)}" for title, t in sections.items())
+    return "\n\n".join(parts)
 
 
 def _table(table: tables.Table) -> str:

@@ -81,11 +81,12 @@ def runs(group: list[Experiment]) -> Table:
     return _without_empty_columns(rows)
 
 
-def markdown(table: Table) -> str:
-    def cell(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$!#@])", r"\\\1", " ".join(text.split()))
+def escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#@])", r"\\\1", " ".join(text.split()))
 
-    lines = [f"| {' | '.join(map(cell, row))} |" for row in table]
+
+def markdown(table: Table) -> str:
+    lines = [f"| {' | '.join(map(escaped, row))} |" for row in table]
     return "\n".join([lines[0], "|---" * len(table[0]) + "|", *lines[1:]])
 
 

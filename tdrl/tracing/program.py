@@ -98,9 +98,8 @@ class Program:
         """A CUDA graph launches all kernels at once. What runs on the host would be left out."""
         if device.type != "cuda":
             raise CompileError(f"only a CPU or CUDA can run it compiled, not {device.type}")
-        if any(
-            c.op.namespace != "aten" or any(b.device.type == "cpu" for b in c.writes) for c in calls
-        ):
+        devices = {buffer.device.type for call in calls for buffer in call.reads | call.writes}
+        if "cpu" in devices or any(call.op.namespace != "aten" for call in calls):
             raise CompileError("part of it does not run on the GPU")
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         try:
@@ -108,7 +107,7 @@ class Program:
             with torch.cuda.stream(stream):
                 self.run()  # libraries set themselves up on first use, which cannot be captured
             torch.cuda.current_stream(device).wait_stream(stream)
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
                 self.run()
         except RuntimeError as error:
             raise CompileError(f"CUDA cannot capture it ({error})") from error

@@ -29,6 +29,7 @@ class Series:
         self._changed = [s for s in self._lasting if any(p.lasting.get(s) for p in programs)]
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._thread = ThreadPoolExecutor(1, "tdrl-learner")
+        self._unfinished = False
 
     def start(
         self, order: Sequence[Program], columns: Sequence[Tensor], background: bool = False
@@ -39,12 +40,15 @@ class Series:
         """
         if not self._in_one_call:
             return partial(self._one_by_one, order, columns)
+        if self._unfinished:
+            raise RuntimeError("The updates that were started before have not been completed.")
         if background and not self._copies:
             self._copies = {s: torch.UntypedStorage(s.nbytes()) for s in self._lasting}
         copies = self._copies if background else {}
         moves, outputs, held = self._moves(order, columns, copies)
         self._play(_copying([(copy, storage) for storage, copy in copies.items()]))
         running = self._thread.submit(self._play, moves, held) if background else None
+        self._unfinished = background
 
         def finish() -> Outputs:
             if running is None:
@@ -52,6 +56,7 @@ class Series:
             else:
                 running.result()
                 self._play(_copying([(storage, copies[storage]) for storage in self._changed]))
+                self._unfinished = False
             return outputs
 
         return finish
@@ -71,7 +76,8 @@ class Series:
             for program in set(order)
         }
         moves: list[int] = []
-        outputs, held = [], [self, columns, tables]
+        outputs: Outputs = []
+        held = [self, columns, tables, outputs]
         for row, program in enumerate(order):
             for address, first, size in feeds:
                 moves += 0, address, first + row * size, size

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 Step = Callable[[], Sequence[Tensor]]
 Rewrites = Mapping[Any, Callable[..., Any]]
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # of batch norm
 
 
 @dataclass(eq=False)
@@ -88,7 +89,8 @@ def undone(tensors: Sequence[Tensor]) -> Iterator[None]:
             yield
         finally:
             for tensor, value in zip(tensors, saved, strict=True):
-                tensor.data.copy_(value)
+                if not torch.equal(tensor, value):  # an expanded one cannot be written to
+                    tensor.data.copy_(value)
 
 
 def replacing(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
@@ -132,7 +134,9 @@ class _Recorder(TorchDispatchMode):
             op = aten.clone.default
         if op.is_view:
             self.view(args[0])
-            return op(*args, **kwargs)
+            with self:  # within a rewrite, `to` and `contiguous` arrive whole, and may copy
+                result = op.decompose(*args, **kwargs)
+            return op(*args, **kwargs) if result is NotImplemented else result
         schema = op._schema.arguments
         named = dict(zip((a.name for a in schema), args, strict=False)) | kwargs
         arguments = {name: replacing(value, Tensor, self.view) for name, value in named.items()}
@@ -151,6 +155,7 @@ class _Recorder(TorchDispatchMode):
             for leaf in leaves(result)
         ]
         changed = [arguments.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+        changed += [arguments.get(key) for key in _UNDECLARED_WRITES]
         call = Call(op, arguments, results, reads, _buffers_in([results, changed]))
         if is_literal or (reads <= self._constants and not call.is_random):
             self._constants |= call.writes

@@ -252,9 +252,12 @@ def read_config(run_dir: Path) -> dict[str, Any]:
     if not path.is_file():
         raise StorageError(f"{run_dir} is not a run: it has no {CONFIG_FILE}.")
     try:
-        document: dict[str, Any] = json.loads(path.read_bytes())
+        return check_config(path, json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         raise StorageError(f"{path} is damaged: {error}.") from error
+
+
+def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
     check_format(path, document, _FORMAT, _VERSION)
     for key, kind in {"algorithm": str, "env": str, "steps": int, "seed": int}.items():
         if not isinstance(document.get(key), kind):

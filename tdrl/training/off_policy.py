@@ -55,8 +55,9 @@ def train_off_policy(
     check_room(run, source)
     run.begin(explorer.policy, learner.loss, source, parts)
     batches, has_learned = iter(source), False
-    # Only a local collector's batches have a size that is known beforehand.
-    ahead = source.requested_frames_per_batch if overlap and isinstance(source, Collector) else 0
+    # Only a local collector's batch size is known beforehand, and ranks must keep in step.
+    overlap = overlap and isinstance(source, Collector) and run.team.size == 1
+    ahead = getattr(source, "requested_frames_per_batch", 0) * overlap
 
     def learn(sample: TensorDictBase, metrics: dict[str, float]) -> None:
         replay.update_tensordict_priority(sample)

@@ -1,16 +1,19 @@
-"""Each library's training loop with the `paper` settings. They call `turns` with the step count."""
+"""Each library's training loop with the same settings. They call `turns` with the step count."""
 
 import itertools
 import tempfile
+from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import torch
 
+from tdrl import EpisodicBuffer, make_env
 from tdrl.algorithms import ALGORITHMS
-from tdrl.envs.sources import make_simulator
 from tdrl.pipelines import train
 from tdrl.training import Run
+from tests.benchmarks.suite_env import FlatSuiteTask
 
 FOREVER = 10**8
 
@@ -22,10 +25,29 @@ def paper(algorithm, warmup, **settings):
     if algorithm == "dqn":  # with annealing over; SB3 always clips DQN's gradients
         settings |= {"env": "CartPole-v1", "epsilon_steps": 1, "max_grad_norm": 10}
     settings = {"env": "walker-walk", "steps": FOREVER, "warmup": warmup, **settings}
+    if algorithm == "sac-small":
+        algorithm, settings = "sac", settings | {"hidden": (128, 128), "batch_size": 128}
     return ALGORITHMS[algorithm](preset="paper", eval_every=0, threads=1, **settings)
 
 
-def run_tdrl(algorithm, warmup, turns):
+def fast(algorithm, warmup, run_dir, rows=0):
+    """With `rows`, from a full buffer of that size, which repeats some random episodes."""
+    settings = {
+        "env": "walker-walk",
+        "steps": FOREVER,
+        "warmup": warmup,
+        "run_dir": run_dir / "run",
+    }
+    if rows:
+        episodes = make_env("walker-walk", action_repeat=2, num_envs=10).rollout(500)
+        with EpisodicBuffer(run_dir / "data", rows, env="walker-walk", action_repeat=2) as data:
+            for _ in range(rows // episodes.numel()):
+                data.extend(episodes)
+        settings |= {"buffer": run_dir / "data", "capacity": rows}
+    return ALGORITHMS["sac"](eval_every=0, **settings)
+
+
+def run_tdrl(algorithm, warmup, turns, **settings):
     advance = Run.advance
 
     def timed(run, batch):
@@ -34,22 +56,8 @@ def run_tdrl(algorithm, warmup, turns):
 
     Run.advance = timed
     with tempfile.TemporaryDirectory() as folder:
-        train(paper(algorithm, warmup, run_dir=folder))
-
-
-class FlatSuiteTask(gymnasium.Env):
-    def __init__(self, name):
-        self.simulator = make_simulator(name, seed=0)
-        spaces = self.simulator.spaces
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (spaces.observation_size,))
-        self.action_space = gymnasium.spaces.Box(-1, 1, spaces.action.shape)
-
-    def reset(self, *, seed=None, options=None):
-        return self.simulator.spaces.flatten(self.simulator.env.reset().observation), {}
-
-    def step(self, action):
-        observation, *outcome = self.simulator.step(action)
-        return self.simulator.spaces.flatten(observation), *outcome, {}
+        preset = fast if algorithm in ("cores", "rows") else paper
+        train(preset(algorithm, warmup, run_dir=Path(folder), **settings))
 
 
 def learn(kind, config, turns, **options):
@@ -83,7 +91,7 @@ def run_sb3(algorithm, warmup, turns):
         sizes = {"n_steps": config.steps_per_batch, "batch_size": config.batch_size}
         model = sb3.PPO("MlpPolicy", envs, config.lr, n_epochs=config.epochs, device="cpu", **sizes)
         model.learn(FOREVER, callback=lambda *_: turns(model.num_timesteps) or True)
-    elif algorithm == "sac":
+    elif algorithm.startswith("sac"):
         learn(sb3.SAC, config, turns)
     elif algorithm == "td3":
         learn(sb3.TD3, config, turns, action_noise=NormalActionNoise(np.zeros(6), np.full(6, 0.1)))
@@ -156,7 +164,7 @@ def run_torchrl(algorithm, warmup, turns):
 
 
 def run_products(algorithm, warmup, turns):
-    """Only the matrix products that one SAC update needs: the limit for any implementation."""
+    """Only the matrix products that one SAC update needs, dense, by torch."""
 
     def network(sizes, forward, to_weights, to_inputs):
         shapes = []
@@ -177,6 +185,10 @@ def run_products(algorithm, warmup, turns):
 
 CONTENDERS = {
     "tdrl": run_tdrl,
+    "two-cores": run_tdrl,
+    "one-core": run_tdrl,
+    "1M": partial(run_tdrl, rows=1_000_000),
+    "100k": partial(run_tdrl, rows=100_000),
     "sb3": run_sb3,
     "sbx": run_sbx,
     "torchrl": run_torchrl,

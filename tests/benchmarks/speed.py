@@ -1,21 +1,26 @@
 """Steps per second of the whole training loop, beside other libraries on the same settings.
 
-    uv run --group bench python -m tests.benchmarks.speed [sac td3 tqc dqn ppo]
+    uv run --group bench python -m tests.benchmarks.speed [sac sac-small cores rows ...]
 
 Each contender trains in a process of its own, with one thread on the same core. They take turns,
 so that a drift in the machine's speed hits all alike. Start-up and compilation are not timed.
+`cores` and `rows` compare tdrl's `fast` SAC with itself: on more cores, and with more data.
 """
 
 import argparse
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import time
 
+import psutil
+
 LINE_UPS = {
     "sac": ["tdrl", "sb3", "sbx", "torchrl", "products"],
+    "sac-small": ["tdrl", "sb3"],
+    "cores": ["two-cores", "one-core"],
+    "rows": ["1M", "100k"],
     "td3": ["tdrl", "sb3"],
     "tqc": ["tdrl", "sb3"],
     "dqn": ["tdrl", "sb3"],
@@ -23,6 +28,7 @@ LINE_UPS = {
     "ppo-fast": ["tdrl", "sb3"],
 }
 STEPS_PER_TURN = {"sac": 100, "td3": 160, "tqc": 12, "dqn": 2000, "ppo": 2048, "ppo-fast": 2048}
+STEPS_PER_TURN |= {"sac-small": 300, "cores": 2000, "rows": 2000}
 WARMUP = 960  # a whole number of every contender's batches
 
 
@@ -36,8 +42,8 @@ class Turns:
         if step <= self.warmup or (step - self.warmup) % self.steps:
             return
         speed = self.steps / (time.perf_counter() - self.started) if self.started else 0
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print("turn", speed, peak / (2**20 if sys.platform == "darwin" else 2**10), flush=True)
+        memory = psutil.Process().memory_info()
+        print("turn", speed, (memory.rss - getattr(memory, "shared", 0)) / 2**20, flush=True)
         if not sys.stdin.readline():
             sys.exit()
         self.started = time.perf_counter()
@@ -57,23 +63,24 @@ def race(algorithm, rounds):
     children = {
         n: subprocess.Popen([*command, n], env=environment, **pipes) for n in LINE_UPS[algorithm]
     }
-    speeds, peaks = {name: [] for name in children}, {}
+    speeds, memory = {name: [] for name in children}, {}
     try:
         for child in children.values():
             result_of(child)
         for _ in range(rounds):
             for name, child in children.items():
                 print(file=child.stdin, flush=True)
-                speed, peaks[name] = result_of(child)
+                speed, memory[name] = result_of(child)
                 speeds[name].append(speed)
     finally:
         for child in children.values():
             child.communicate()
+    first = speeds[LINE_UPS[algorithm][0]]
     for name, own in speeds.items():
-        ratios = sorted(ours / theirs for ours, theirs in zip(speeds["tdrl"], own, strict=True))
+        ratios = sorted(ours / theirs for ours, theirs in zip(first, own, strict=True))
         speed = statistics.median(own)
         spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"| {algorithm} | {name} | {speed:.1f} | {spread} | {peaks[name]:.0f} |")
+        print(f"| {algorithm} | {name} | {speed:.1f} | {spread} | {memory[name]:.0f} |")
 
 
 def main():
@@ -84,14 +91,16 @@ def main():
     options = parser.parse_args()
     if options.contender:
         if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            cores = 2 if options.contender == "two-cores" else 1
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
         from tests.benchmarks.contenders import CONTENDERS
 
         algorithm = options.algorithms[0]
         warmup = 2048 if algorithm.startswith("ppo") else WARMUP  # there, the first rollout
         CONTENDERS[options.contender](algorithm, warmup, Turns(STEPS_PER_TURN[algorithm], warmup))
         return
-    print("| Algorithm | Library | Steps/s | tdrl's ratio to it | Peak MB |\n|---|---|---|---|---|")
+    print("| Case | Contender | Steps/s | The first's ratio to it | MB beside mapped files |")
+    print("|---" * 5 + "|")
     for algorithm in options.algorithms:
         race(algorithm, options.rounds)
 

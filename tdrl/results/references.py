@@ -1,0 +1,107 @@
+"""Other people's scores from a CSV file, and tables of ours beside them."""
+
+import csv
+import io
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tdrl.errors import TdrlError, log
+from tdrl.files import read_text
+from tdrl.results.runs import Experiment
+from tdrl.results.statistics import number
+from tdrl.results.tables import Table
+
+_MAX_BYTES = 2**20
+
+
+@dataclass
+class Reference:
+    """An env is listed under the first of its `groups`, and counts in the means of all."""
+
+    env: str
+    groups: list[str]
+    scores: dict[str, float | None]
+
+
+def read_table(path: Path) -> Table:
+    text = read_text(path, _MAX_BYTES).lstrip()
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    try:
+        reader = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise TdrlError(f"Cannot read {path}: {error}.") from error
+    if len(rows) < 2:
+        raise TdrlError(f"{path} needs a row of titles, and at least one more.")
+    width = max(index + 1 for index, title in enumerate(rows[0]) if title)
+    for row in rows:
+        if any(row[width:]):
+            raise TdrlError(
+                f"In {path}, the row of {row[0]!r} has more cells than there are titles."
+            )
+    return [(row + [""] * width)[:width] for row in rows]
+
+
+def read_references(path: Path) -> list[Reference]:
+    titles, *rows = read_table(path)
+    titles = [title.lower() if title.lower() in ("env", "groups") else title for title in titles]
+    if "env" not in titles or len(set(titles)) < len(titles):
+        raise TdrlError(f"{path} needs a column named env, and no title twice.")
+    found: dict[str, Reference] = {}
+    for cells in (dict(zip(titles, row, strict=True)) for row in rows):
+        env, groups = cells.pop("env"), cells.pop("groups", "").split("|")
+        if env.lower() in found:
+            raise TdrlError(f"{path} lists {env} twice.")
+        scores = {name: _score(cell, f"In {path}, {name} on {env}") for name, cell in cells.items()}
+        named = [group.strip() for group in groups if group.strip()]
+        found[env.lower()] = Reference(env, named or ["Scores"], scores)
+    return list(found.values())
+
+
+def beside(experiments: list[Experiment], references: list[Reference]) -> dict[str, Table]:
+    """Tables by their titles. A mean is left out unless every env of its group has a score."""
+    by_env = {reference.env.lower(): reference for reference in references}
+    names, labels = list(references[0].scores), list(dict.fromkeys(e.label for e in experiments))
+    ours = {(each.env.lower(), each.label): _returns(each) for each in experiments}
+    for env in dict.fromkeys(each.env for each in experiments if each.env.lower() not in by_env):
+        log.warning(f"There is no reference score for {env}.")
+        by_env[env.lower()] = Reference(env, ["Without a reference"], dict.fromkeys(names))
+
+    def scores(reference: Reference) -> list[float | None]:
+        own = (ours.get((reference.env.lower(), label)) for label in labels)
+        return [*(statistics.mean(r) if r else None for r in own), *reference.scores.values()]
+
+    means, sections = [["Group", "Envs", *labels, *names]], dict[str, Table]()
+    for group in dict.fromkeys(group for each in by_env.values() for group in each.groups):
+        members = [scores(each) for each in by_env.values() if group in each.groups]
+        means.append([group, str(len(members)), *map(_mean, zip(*members, strict=True))])
+    for env, reference in by_env.items():
+        header = ["Env", *labels, *names, *(f"Each seed of {label}" for label in labels)]
+        seeds = ("; ".join(map(number, ours.get((env, label), []))) for label in labels)
+        row = [reference.env, *(_mean([score]) for score in scores(reference)), *seeds]
+        sections.setdefault(reference.groups[0], [header]).append(row)
+    return {"Mean returns": means, **sections}
+
+
+def _returns(experiment: Experiment) -> list[float]:
+    runs = sorted(experiment.finished, key=lambda run: run.config["seed"])
+    return [run.eval_return for run in runs if run.eval_return is not None]
+
+
+def _mean(scores: Sequence[float | None]) -> str:
+    known = [score for score in scores if score is not None]
+    return number(statistics.mean(known)) if len(known) == len(scores) else ""
+
+
+def _score(cell: str, where: str) -> float | None:
+    try:
+        if cell and not math.isfinite(float(cell)):
+            raise ValueError
+        return float(cell) if cell else None
+    except ValueError:
+        raise TdrlError(f"{where} is {cell!r}. Give a plain number, or leave it empty.") from None
