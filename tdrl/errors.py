@@ -44,7 +44,7 @@ def require_package(package: str, purpose: str, install: str | None = None) -> N
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without the warnings and notices of torch's compilers and exporters."""
+    """Without the warnings and notices of torch's exporters."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -7,8 +7,8 @@ from tdrl.algorithms.ddpg import DDPGConfig
 from tdrl.algorithms.dqn import DQNConfig
 from tdrl.algorithms.iql import IQLConfig
 from tdrl.algorithms.mbpo import MBPOConfig
-from tdrl.algorithms.off_policy import Agent, OffPolicyConfig
-from tdrl.algorithms.on_policy import OnPolicyAgent, OnPolicyConfig
+from tdrl.algorithms.off_policy import OffPolicyConfig
+from tdrl.algorithms.on_policy import OnPolicyConfig
 from tdrl.algorithms.ppo import PPOConfig, PPOLagConfig
 from tdrl.algorithms.redq import REDQConfig
 from tdrl.algorithms.sac import SACConfig, SACLagConfig
@@ -42,7 +42,6 @@ def config_class(name: str) -> type[AlgorithmConfig]:
 __all__ = [
     "ALGORITHMS",
     "A2CConfig",
-    "Agent",
     "AlgorithmConfig",
     "D4PGConfig",
     "DDPGConfig",
@@ -50,7 +49,6 @@ __all__ = [
     "IQLConfig",
     "MBPOConfig",
     "OffPolicyConfig",
-    "OnPolicyAgent",
     "OnPolicyConfig",
     "PPOConfig",
     "PPOLagConfig",

@@ -5,7 +5,7 @@ from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.mixed import MixedReplay
 from tdrl.buffers.prioritized import PrioritizedSampler
 from tdrl.buffers.samplers import SequenceSampler, SliceSampler, UniformSampler
-from tdrl.buffers.transfer import copy_episodes, merge_buffers
+from tdrl.buffers.transfer import merge_buffers
 
 __all__ = [
     "Episodes",
@@ -15,6 +15,5 @@ __all__ = [
     "SequenceSampler",
     "SliceSampler",
     "UniformSampler",
-    "copy_episodes",
     "merge_buffers",
 ]

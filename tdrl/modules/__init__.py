@@ -11,7 +11,6 @@ from tdrl.modules.exploration import (
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
-from tdrl.modules.normalizer import ObservationNormalizer
 from tdrl.modules.policy import Policy, load_policy
 from tdrl.modules.stochastic import (
     CategoricalActor,
@@ -38,7 +37,6 @@ __all__ = [
     "MultiCategoricalActor",
     "Networks",
     "NormalActor",
-    "ObservationNormalizer",
     "OrnsteinUhlenbeckNoise",
     "Policy",
     "PolicySampling",

@@ -32,6 +32,14 @@ class DistributionActor(Actor):
     def best_action(self, observation: Tensor) -> Tensor:
         return self.to_action(self.distribution(observation).mode)
 
+    def _build(
+        self, spec: TensorSpec, hidden: Sequence[int], outputs: int, activation: str
+    ) -> None:
+        self.settings = {"hidden": list(hidden), "activation": activation}
+        self.net = _orthogonal_mlp(
+            observation_size(spec), hidden, outputs, activation, last_gain=0.01
+        )
+
 
 class NormalActor(DistributionActor):
     """A Gaussian with a learned deviation that is the same in all states.
@@ -48,10 +56,8 @@ class NormalActor(DistributionActor):
         initial_std: float = 1.0,
     ) -> None:
         super().__init__()
-        self.settings = {"hidden": list(hidden), "activation": activation}
         self.bounds = ActionBounds(action_spec)
-        inputs = observation_size(observation_spec)
-        self.net = _orthogonal_mlp(inputs, hidden, self.bounds.size, activation, last_gain=0.01)
+        self._build(observation_spec, hidden, self.bounds.size, activation)
         self.log_std = nn.Parameter(torch.full((self.bounds.size,), math.log(initial_std)))
 
     def distribution(self, observation: Tensor) -> Distribution:
@@ -91,9 +97,7 @@ class CategoricalActor(DistributionActor):
         activation: str = "tanh",
     ) -> None:
         super().__init__()
-        self.settings = {"hidden": list(hidden), "activation": activation}
-        inputs = observation_size(observation_spec)
-        self.net = _orthogonal_mlp(inputs, hidden, int(action_spec.n), activation, last_gain=0.01)
+        self._build(observation_spec, hidden, int(action_spec.n), activation)
 
     def distribution(self, observation: Tensor) -> Distribution:
         return Categorical(logits=self.net(observation), validate_args=False)
@@ -122,10 +126,9 @@ class MultiCategoricalActor(DistributionActor):
         activation: str = "tanh",
     ) -> None:
         super().__init__()
-        self.settings = {"hidden": list(hidden), "activation": activation}
         sizes = action_spec.nvec.reshape(-1, action_spec.shape[-1])[0, :, None]
-        inputs, total = observation_size(observation_spec), int(sizes.sum())
-        self.net = _orthogonal_mlp(inputs, hidden, total, activation, last_gain=0.01)
+        total = int(sizes.sum())
+        self._build(observation_spec, hidden, total, activation)
         # The parts side by side, each padded to the largest with choices that never happen.
         choices = torch.arange(int(sizes.max()))
         self.register_buffer("outputs", (sizes.cumsum(0) - sizes + choices).clamp(max=total - 1))

@@ -12,8 +12,10 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import BaseCollector
 
-from tdrl.buffers import EpisodicBuffer, copy_episodes
-from tdrl.collectors import CollectorState, RabbitMQCollector, make_collector
+from tdrl.buffers import EpisodicBuffer
+from tdrl.buffers.transfer import copy_episodes
+from tdrl.collectors import RabbitMQCollector, make_collector
+from tdrl.collectors.local import CollectorState
 from tdrl.envs import SimulatorEnv
 from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
