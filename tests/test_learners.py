@@ -61,6 +61,13 @@ def test_recorded_updates_equal_eager_ones(name, mode):
     assert_like_eager(LOSSES[name], mode)
 
 
+@needs_compiler
+def test_sac_leaves_no_operation_to_torch_and_so_can_run_in_the_background():
+    learner, _ = trained(TracedLearner, LOSSES["sac"], mode="compiled")
+    (program,) = learner._programs.values()
+    assert all(graph.program.address for graph in program._graphs.values())
+
+
 def test_stock_sac_is_traced():
     assert_like_eager(stock_sac)
 

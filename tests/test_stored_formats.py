@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tdrl import EpisodicBuffer, load_policy
+from tdrl.results.summaries import read_runs
 from tests.helpers import ROOT, metrics, resume
 
 V1 = ROOT / "tests" / "stored" / "v1"
@@ -24,3 +25,9 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     run_dir = resume("d4pg", shutil.copytree(V1, tmp_path / "run"), steps=80)
     assert [row["step"] for row in metrics(run_dir)] == [60, 80]
     assert EpisodicBuffer.open(run_dir).episodes().lengths.tolist() == [8] * 8 + [4] * 4
+
+
+def test_a_version_1_summary_opens():
+    (run,) = read_runs([V1 / "summary.jsonl"])
+    assert (run.config["env"], run.step) == ("acrobot-swingup", 100_000)
+    assert run.eval_return == pytest.approx(37.7, abs=0.05)

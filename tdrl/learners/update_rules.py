@@ -30,6 +30,7 @@ class AdamRule:
         self._group_of = [index for index, group in enumerate(groups) for _ in group["params"]]
         self.parameters: list[Tensor] = [p for group in groups for p in group["params"]]
         self._steps = torch.zeros(len(self.parameters))
+        self._settings: object = None
         self.means: list[Tensor] = []
         self.squares: list[Tensor] = []
         for parameter, step in zip(self.parameters, self._steps, strict=True):
@@ -44,13 +45,17 @@ class AdamRule:
             (float(g["lr"]), *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"])
             for g in self._optimizer.param_groups
         ]
-        lr, beta1, beta2, eps, decay, decoupled = np.array(settings)[self._group_of].T
+        if settings != self._settings:
+            lr, beta1, beta2, eps, decay, decoupled = np.array(settings)[self._group_of].T
+            l2, shrink = decay * (1 - decoupled), 1 - lr * decay * decoupled
+            constants = np.stack([1 - beta1, 1 - beta2, eps, l2, shrink], axis=-1)
+            self._settings, self._per_parameter = settings, (lr, beta1, beta2, constants)
+        lr, beta1, beta2, constants = self._per_parameter
         steps = np.maximum(self._steps.numpy() + active.cumsum(0), 1)
-        table = np.empty((self.COEFFICIENTS, *active.shape), np.float32)
-        table[0], table[1] = lr / (1 - beta1**steps), (1 - beta2**steps) ** -0.5
-        table[2], table[3], table[4] = 1 - beta1, 1 - beta2, eps
-        table[5], table[6] = decay * (1 - decoupled), 1 - lr * decay * decoupled
-        return table.transpose(1, 2, 0).copy()
+        table = np.empty((*active.shape, self.COEFFICIENTS), np.float32)
+        table[..., 0], table[..., 1] = lr / (1 - beta1**steps), (1 - beta2**steps) ** -0.5
+        table[..., 2:] = constants
+        return table
 
     def count(self, active: np.ndarray) -> None:
         self._steps.numpy()[:] += active.sum(0)

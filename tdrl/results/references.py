@@ -42,7 +42,7 @@ def read_table(path: Path) -> Table:
     for row in rows:
         if any(row[width:]):
             raise TdrlError(
-                f"In {path}, the row of {row[0]!r} has more cells than there are titles."
+                f"In {path}, the row of {row[0]!r} has more cells than its first row has titles."
             )
     return [(row + [""] * width)[:width] for row in rows]
 

@@ -75,7 +75,8 @@ def lower(call: Call) -> Statement | Product | Call:
         members = target.shape[0] if name == "bmm" else 1
         matrices = target, arguments["self"], arguments["mat2"]
         return Product(*(_broadcast(view, (members, *view.shape[-2:])) for view in matrices))
-    if name in REDUCTIONS and target.dtype == torch.float32:
+    counts = name == "sum" and target.dtype == torch.int64
+    if name in REDUCTIONS and (target.dtype == torch.float32 or counts):
         return _reduction(name, target, arguments)
     return _elementwise(name, target, arguments) or call
 

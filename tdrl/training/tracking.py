@@ -23,10 +23,18 @@ class EpisodeTracker:
         after, shape = batch.get("next"), (-1, batch.shape[-1])
         dones = after.get("done").numpy(force=True).reshape(shape)
         rewards = after.get("reward").numpy(force=True).reshape(*dones.shape, -1)
+        source = f"{rank}/{source_of(batch)}"
+        if source in self._running and not (dones.any() or len(self._total_cost)):  # most batches
+            for running, total in zip(
+                self._running[source], rewards.sum((1, 2), float).tolist(), strict=True
+            ):
+                running[0] += total
+                running[1] += dones.shape[1]
+            return
         columns = [rewards.sum(-1), np.ones(dones.shape)]
         columns += [after.get("cost").numpy(force=True)] if len(self._total_cost) else []
         steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
-        sums, source = steps.cumsum(1), f"{rank}/{source_of(batch)}"
+        sums = steps.cumsum(1)
         counted = -np.array(self._running.get(source, np.zeros_like(sums[:, 0])))
         costs = []
         for env, end in zip(*dones.nonzero(), strict=True):
