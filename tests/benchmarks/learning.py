@@ -20,10 +20,19 @@ PENDULUM, CHEETAH = "--env Pendulum-v1 --steps", "--env HalfCheetah-v5 --steps 3
 CIRCLE, COARSE = "--env SafetyPointCircle1-v0", "--action-repeat 4 --discount 0.97"
 GOAL = f"--env SafetyPointGoal1-v0 {COARSE} --gae-lambda 0.9 --steps-per-batch 250 --max-kl 0.02"
 WORKERS = "--env walker-walk --workers 4 --num-envs 1 --steps-per-batch 25 --steps 100k"
+OWN = "--env tests.own_envs:"
+HIDDEN = f"{OWN}without_velocities --eval-every 0 --env-kwargs name="
+WITHOUT_MEMORY = {
+    "ppo-hidden": f"ppo {HIDDEN}CartPole-v1 --steps 200k",
+    "dqn-hidden": f"dqn {HIDDEN}CartPole-v1 --steps 100k --n-step 8 --sequence-length 16"
+    " --action-repeat 2 --updates-per-step 0.25 --batch-size 256",
+    "sac-hidden": f"sac {HIDDEN}Pendulum-v1 --steps 10k",
+}
+SPREAD = f"{OWN}spread --discount 0.9 --eval-every 0 --eval-episodes 50"
+IMAGE = f"{OWN}Guess --steps 3k --env-kwargs view=image action="
 ONE_SEED = ("sac-paper-cheetah", "redq-cheetah", "mbpo-cheetah", "-free", "-workers")
 # In order: {data} is the run of sac-walker with the same seed.
 CASES = {
-    "sac-cartpole": "sac",
     "sac-walker": "sac --env walker-walk --steps 150k --eval-every 10k",
     "sac-reuse": "sac --buffer {data} --steps 40k --eval-every 10k",
     **{f"{name}-pendulum": f"{name} {PENDULUM} 20k" for name in FAMILY},
@@ -45,12 +54,19 @@ CASES = {
     "ppo-cheetah": "ppo --env HalfCheetah-v5",
     "trpo-hopper": "trpo",
     "ppo-circle": "ppo-lag --cost-margin 0.4 --eval-every 200k",
-    "trpo-circle": "trpo-lag --eval-every 200k",
+    "trpo-circle": "trpo-lag --eval-every 0 --eval-episodes 50",
     "sac-circle": f"sac-lag {COARSE} --updates-per-step 0.5",
-    "trpo-goal": f"trpo-lag {GOAL} --steps 1.2M --multiplier-period 20k --eval-every 0",
+    "trpo-goal": f"trpo-lag {GOAL} --steps 1.2M --multiplier-period 20k --eval-every 0"
+    " --no-anneal-kl",
     **{f"{name}-circle-free": f"{name} {CIRCLE} --steps 200k" for name in ("ppo", "trpo")},
     "sac-circle-free": f"sac {CIRCLE} {COARSE} --updates-per-step 0.5 --steps 100k",
     "trpo-goal-free": f"trpo {GOAL} --steps 400k",
+    **WITHOUT_MEMORY,
+    **{f"{name}-gru": f"{flags} --recurrent gru" for name, flags in WITHOUT_MEMORY.items()},
+    "ppo-spread": f"ppo {SPREAD} --steps 50k --lr 1e-3",
+    "dqn-spread": f"dqn {SPREAD} --steps 40k --updates-per-step 0.25",
+    "sac-image": f"sac {IMAGE}continuous",
+    "dqn-image": f"dqn {IMAGE}discrete",
     **{f"{name}-workers": f"{name} {WORKERS}" for name in ("ddpg", "d4pg")},
 }
 
