@@ -15,7 +15,7 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
 
     It yields the same TensorDict each time, so clone a batch to keep it.
     """
-    return Collector(
+    collector = Collector(
         env,
         policy,
         frames_per_batch=env.batch_size.numel() * steps_per_batch,
@@ -24,6 +24,8 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
         return_same_td=True,
         auto_register_policy_transforms=False,
     )
+    collector._exclude_private_keys = False  # it searches every batch, and a buffer skips them
+    return collector
 
 
 class CollectorState:

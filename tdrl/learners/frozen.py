@@ -1,5 +1,6 @@
 """Noticing when something that a trace froze has changed."""
 
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,9 +25,12 @@ class FrozenValues:
             for name, value in holder.items()
             if isinstance(value, int | float | Tensor)
         ]
+        self._holders, self._names, self._values = zip(*self._entries, strict=True)
 
     def changed(self) -> str | None:
         """The name of a value that has changed, if any has."""
+        if all(map(is_, map(dict.get, self._holders, self._names), self._values)):
+            return None  # the usual case, without a loop in Python
         for holder, name, value in self._entries:
             now = holder.get(name)
             if now is not value and (isinstance(value, Tensor) or now != value):

@@ -12,6 +12,12 @@ template <class To, class From> INLINE To same_bits(From from) {
   return to;
 }
 
+// GCC gives up on vectorising most strides that it knows, and loads those that it does not.
+INLINE long unknown(long stride) {
+  asm("" : "+r"(stride));
+  return stride;
+}
+
 // By masks, since a compiler may turn `?:` into branches, and then not vectorise the loop.
 template <class T> INLINE T choose(bool first, T a, T b) { return first ? a : b; }
 INLINE float choose(bool first, float a, float b) {

@@ -71,6 +71,32 @@ KERNEL accumulate(float* c, long c_row, const float* a, long row, long column, c
   }
 }
 
+// The same sums without skipping, four rows and two vectors at a time: fewer loads for each term.
+KERNEL accumulate_dense(float* c, long c_row, const float* a, long row, long column,
+                        const float (*panel)[WIDTH], long height, long depth, long width,
+                        bool first) {
+  for (long i = 0; i < height; i += 4)
+    for (long j = 0; j < width; j += 2 * LANES) {
+      Vector sums[8], *places[8];
+      const float* rows[4];
+#pragma GCC unroll 8
+      for (long s = 0; s < 8; s++) {
+        long at = lesser(i + s / 2, height - 1);  // past the end, the last row again
+        rows[s / 2] = a + at * row;
+        places[s] = (Vector*)(c + at * c_row + j) + s % 2;
+        sums[s] = first ? Vector{} : *places[s];
+      }
+      for (long k = 0; k < depth; k++) {
+        auto* once = (const volatile Vector*)(panel[k] + j);  // or GCC loads them for each row
+        Vector weights[2] = {once[0], once[1]};
+#pragma GCC unroll 8
+        for (long s = 0; s < 8; s++) sums[s] += rows[s / 2][k * column] * weights[s % 2];
+      }
+#pragma GCC unroll 8
+      for (long s = 0; s < 8; s++) *places[s] = sums[s];
+    }
+}
+
 // Up to HEIGHT rows of one member. The result's columns are adjacent.
 static void multiply(Matrices c, Matrices a, Matrices b, long height, long columns, long inner) {
   alignas(64) float panel[DEPTH][WIDTH], tile[DEPTH][HEIGHT + 16], edge[HEIGHT][WIDTH];
@@ -84,12 +110,17 @@ static void multiply(Matrices c, Matrices a, Matrices b, long height, long colum
       gather(tile, masks, left.data, a.row, a.column, height, depth);
       left = {tile[0], 0, 1, HEIGHT + 16};
     }
+    long terms = 0;
+    for (long i = 0; i < height; i++) terms += __builtin_popcountll(masks[i]);
     for (long j = 0; j < columns; j += WIDTH) {
-      bool full = j + WIDTH <= columns;
-      pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth,
-           lesser(WIDTH, columns - j));
-      accumulate(full ? c.data + j : edge[0], full ? c.row : WIDTH, left.data, left.row,
-                 left.column, masks, panel, height, k == 0);
+      long width = lesser(WIDTH, columns - j), pairs = (width + 2 * LANES - 1) / (2 * LANES);
+      Matrices to = width == WIDTH ? Matrices{c.data + j, 0, c.row} : Matrices{edge[0], 0, WIDTH};
+      pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth, width);
+      if (pairs * depth * height < 5 * terms)  // in cycles
+        accumulate_dense(to.data, to.row, left.data, left.row, left.column, panel, height, depth,
+                         width, k == 0);
+      else
+        accumulate(to.data, to.row, left.data, left.row, left.column, masks, panel, height, k == 0);
     }
   }
   if (long rest = columns % WIDTH)

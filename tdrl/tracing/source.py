@@ -40,7 +40,10 @@ class Source:
         self._names = {buffer: f"b{index}" for index, buffer in enumerate(dict.fromkeys(used))}
         given = [buffer for buffer in self._names if buffer not in self._locals]
         parameters = _listed([f"void* __restrict {self._names[buffer]}" for buffer in given])
-        code = _renumbered("\n".join([f"({parameters}) {{", *self._lines(item, 0), "}"]))
+        body = "\n".join(self._lines(item, 0))
+        gaps = dict.fromkeys(re.findall(r"\bgap(\d+)", body))
+        strides = "".join(f"const long gap{gap} = unknown({gap});" for gap in gaps)
+        code = _renumbered(f"({parameters}) {{{strides}\n{body}\n}}")
         name = self._kernels.setdefault(code, f"kernel{len(self._kernels)}")
         return f"{name}({_listed([self._address(buffer) for buffer in given])});"
 
@@ -81,7 +84,12 @@ class Source:
             offset, strides = 0, tuple(local.strides.get(stride, 0) for stride in strides)
         else:  # as bytes, booleans vectorise
             name = f"(({TYPES[view.dtype].replace('bool', 'unsigned char')}*){name})"
-        steps = "".join(f" + {stride} * i{dim}" for dim, stride in enumerate(strides) if stride)
+        factors = [str(stride) for stride in strides]
+        if strides and strides[-1] > 1:
+            factors[-1] = f"gap{strides[-1]}"
+        steps = "".join(
+            f" + {factor} * i{dim}" for dim, factor in enumerate(factors) if factor != "0"
+        )
         return f"{name}[{offset}{steps}]"
 
     def _matrix(self, view: View) -> str:
