@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -56,3 +57,13 @@ def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
                 monkeypatch.setattr(sys, "argv", [str(ROOT / words[2]), *short, str(steps)])
                 runpy.run_path(sys.argv[0], run_name="__main__")
     assert capsys.readouterr().out.count("Trained for") == 4 and (tmp_path / "report.md").exists()
+
+
+def test_the_performance_page_is_what_its_data_gives(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    page = tmp_path / "docs" / "performance.md"
+    page.write_text("<!-- made by tdrl report --><!-- end of tdrl report -->")
+    ((_, block),) = blocks("docs/performance.md")
+    main(commands(block)[-1][1:])
+    assert page.read_text().count("\n|") > 24
+    assert page.read_text() in (ROOT / "docs" / "performance.md").read_text()
