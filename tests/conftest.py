@@ -35,7 +35,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """A plot takes longer than most small runs. Those in child processes still draw theirs."""
-    monkeypatch.setattr("tdrl.training.outputs.plot_curves", lambda *_: None)
+    monkeypatch.setattr("tdrl.observers.outputs.plot_curves", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from tdrl.algorithms import ALGORITHMS
 from tdrl.pipelines import train
-from tdrl.training.checkpoint import read_checkpoint
+from tdrl.run.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).parent.parent
 SMALL = {

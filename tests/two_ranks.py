@@ -9,8 +9,8 @@ from torch.nn.utils import parameters_to_vector
 from tdrl import TracedLearner
 from tdrl.learners.team import Team
 from tdrl.objectives import PPOLoss
+from tests.algorithms.test_on_policy import networks, sampled, trust_region
 from tests.helpers import resume, small_run
-from tests.test_on_policy import networks, sampled, trust_region
 
 
 def updated(mode, rows):

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.config.settings import Count, NotNegative, OptionalCount, Positive, Range
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import A2CLoss, Advantages
-from tdrl.training.settings import Count, NotNegative, OptionalCount, Positive, Range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import torch
 
 from tdrl.algorithms.support import KNOWN, needs_of, require
+from tdrl.config.run_config import RunConfig
+from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
+from tdrl.loops.off_policy import Schedule
 from tdrl.modules import Blueprint, Networks
 from tdrl.objectives import Constraint
 from tdrl.spaces import Spaces
-from tdrl.training import RunConfig
-from tdrl.training.off_policy import Schedule
-from tdrl.training.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
+from tdrl.config.settings import Fraction, OptionalCount, Range
 from tdrl.errors import TdrlError
 from tdrl.objectives import Constraint, ReturnScale
 from tdrl.spaces import Spaces
-from tdrl.training.settings import Fraction, OptionalCount, Range
 
 if TYPE_CHECKING:
     from tdrl.algorithms.base import AlgorithmConfig as _Config

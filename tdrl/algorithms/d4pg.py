@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.algorithms.families import DeterministicConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import Count, CountOrZero, Fraction, Range
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint
 from tdrl.objectives import CategoricalValues, D4PGLoss, TruncatedQuantiles
 from tdrl.objectives.values import Values
 from tdrl.spaces import Spaces
-from tdrl.training.settings import Count, CountOrZero, Fraction, Range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from tdrl.algorithms.families import DeterministicConfig
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import Count
 from tdrl.modules import Blueprint
 from tdrl.objectives import DDPGLoss
-from tdrl.training.settings import Count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.off_policy import Agent, OffPolicyConfig
+from tdrl.config.settings import Count, Fraction, Positive
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, EpsilonGreedy, QNetwork
 from tdrl.objectives import DQNLoss
-from tdrl.training.settings import Count, Fraction, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

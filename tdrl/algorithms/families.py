@@ -8,6 +8,15 @@ from torch import nn
 from tdrl.algorithms.off_policy import OffPolicyConfig
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.transfer import room_for
+from tdrl.config.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    NotNegative,
+    OptionalCountOrZero,
+    OptionalNumber,
+    Widths,
+)
 from tdrl.errors import TdrlError
 from tdrl.modules import (
     Blueprint,
@@ -19,15 +28,6 @@ from tdrl.modules import (
 )
 from tdrl.objectives.max_entropy import EntropyOptions
 from tdrl.spaces import Spaces
-from tdrl.training.settings import (
-    Count,
-    CountOrZero,
-    Fraction,
-    NotNegative,
-    OptionalCountOrZero,
-    OptionalNumber,
-    Widths,
-)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.algorithms.families import OfflineConfig
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import Fraction, NotNegative, Range
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.modules.layers import mlp
 from tdrl.objectives import IQLLoss
-from tdrl.training.settings import Fraction, NotNegative, Range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import numpy as np
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
 from tdrl.buffers import EpisodicBuffer
+from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range
 from tdrl.envs.registry import import_function, is_suite_task
 from tdrl.errors import TdrlError, log
 from tdrl.model_based import (
@@ -20,9 +21,8 @@ from tdrl.model_based import (
 from tdrl.model_based.terminations import never
 from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import REDQLoss, SACLoss
+from tdrl.run.run import Run
 from tdrl.spaces import Spaces
-from tdrl.training import Run
-from tdrl.training.settings import Count, Fraction, OptionalCount, Positive, Range
 
 _PAPER_ENTROPIES = {"Hopper": -1.0, "HalfCheetah": -3.0, "Walker2d": -3.0}
 

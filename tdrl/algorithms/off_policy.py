@@ -12,16 +12,7 @@ from tdrl.algorithms.base import AlgorithmConfig
 from tdrl.buffers import EpisodicBuffer, PrioritizedSampler, SequenceSampler, UniformSampler
 from tdrl.buffers.episodic import buffer_folder
 from tdrl.buffers.samplers import EpisodeSampler
-from tdrl.envs.registry import is_suite_task
-from tdrl.errors import TdrlError
-from tdrl.learners import TracedLearner
-from tdrl.learners.eager import Transform
-from tdrl.modules import Actor, Blueprint, Explorer, Networks, Policy
-from tdrl.objectives import Constraint
-from tdrl.spaces import Spaces
-from tdrl.training import Run
-from tdrl.training.off_policy import Replay, Schedule
-from tdrl.training.settings import (
+from tdrl.config.settings import (
     Count,
     CountOrZero,
     Fraction,
@@ -29,6 +20,15 @@ from tdrl.training.settings import (
     Positive,
     Range,
 )
+from tdrl.envs.registry import is_suite_task
+from tdrl.errors import TdrlError
+from tdrl.learners import TracedLearner
+from tdrl.learners.eager import Transform
+from tdrl.loops.off_policy import Replay, Schedule
+from tdrl.modules import Actor, Blueprint, Explorer, Networks, Policy
+from tdrl.objectives import Constraint
+from tdrl.run.run import Run
+from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True)

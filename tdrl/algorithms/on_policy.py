@@ -7,9 +7,19 @@ import torch
 from torchrl.objectives import LossModule
 
 from tdrl.algorithms.base import AlgorithmConfig
+from tdrl.config.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    NotNegative,
+    OptionalCount,
+    Positive,
+)
 from tdrl.errors import TdrlError, log
 from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
 from tdrl.learners.team import Team
+from tdrl.loops.off_policy import Schedule
+from tdrl.loops.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.modules import (
     CategoricalActor,
     DistributionActor,
@@ -22,16 +32,6 @@ from tdrl.modules import (
 )
 from tdrl.objectives import Advantages, Constraint, ReturnScale
 from tdrl.spaces import Spaces
-from tdrl.training.off_policy import Schedule
-from tdrl.training.rollouts import JoinedBatches, Rollouts, WholeEpisodes
-from tdrl.training.settings import (
-    Count,
-    CountOrZero,
-    Fraction,
-    NotNegative,
-    OptionalCount,
-    Positive,
-)
 
 _STEPS_BETWEEN_EPISODE_COUNTS = 16
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.config.settings import NotNegative, Positive, Range
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, PPOLoss
-from tdrl.training.settings import NotNegative, Positive, Range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import Count, Positive
 from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import REDQLoss
-from tdrl.training.settings import Count, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import Count, CountOrZero, Positive
 from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
-from tdrl.training.settings import Count, CountOrZero, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from tdrl.algorithms.families import OfflineConfig, SmoothedTargets
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import NotNegative
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.objectives import TD3BCLoss
-from tdrl.training.settings import NotNegative
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self
 
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.settings import Count, OptionalCountOrZero
 from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import TQCLoss
 from tdrl.spaces import Spaces
-from tdrl.training.settings import Count, OptionalCountOrZero
 
 _PAPER_DROPS = {"Hopper": 5, "HalfCheetah": 0}
 

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.config.settings import Count, CountOrZero, Fraction, NotNegative, Positive
 from tdrl.learners import TrustRegionLearner
+from tdrl.loops.off_policy import Schedule
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, TRPOLoss
-from tdrl.training.off_policy import Schedule
-from tdrl.training.settings import Count, CountOrZero, Fraction, NotNegative, Positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,9 @@ import tyro
 from tdrl.algorithms import ALGORITHMS, config_class
 from tdrl.cli.config_files import read_config_file
 from tdrl.cli.values import read_value
+from tdrl.config.run_config import RECORD_KEYS, RunConfig
+from tdrl.config.settings import flag
 from tdrl.errors import TdrlError, suggest
-from tdrl.training import RunConfig
-from tdrl.training.config import RECORD_KEYS
-from tdrl.training.settings import flag
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger"}
 _OF_THE_COMMAND = {"config": str, "seeds": int, "jobs": int, "env": tuple[str, ...] | None}

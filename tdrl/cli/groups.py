@@ -16,12 +16,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
+from tdrl.config.run_config import CONFIG_FILE
 from tdrl.errors import StorageError, TdrlError
 from tdrl.files import check_format, write_atomically
+from tdrl.observers.progress import Progress
+from tdrl.run.signals import StopSignals
 from tdrl.training import Interrupted
-from tdrl.training.config import CONFIG_FILE
-from tdrl.training.progress import Progress
-from tdrl.training.signals import StopSignals
 
 GROUP_FILE = "group.json"
 _FORMAT, _VERSION = "tdrl group", 1

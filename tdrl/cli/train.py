@@ -25,8 +25,8 @@ def train_command(arguments: list[str]) -> None:
     from tdrl.cli.config_files import read_config_file
     from tdrl.cli.flags import peek
     from tdrl.cli.groups import GROUP_FILE, read_group
+    from tdrl.config.run_config import read_config
     from tdrl.pipelines import train
-    from tdrl.training.config import read_config
 
     choices, name = f"ALGO is one of: {', '.join(ALGORITHMS)}.", None
     if arguments and not arguments[0].startswith("-"):
@@ -74,9 +74,9 @@ def _run_as_group(
     """If it is one. If not, `given` is left with the settings of the single run."""
     from tdrl.cli import groups
     from tdrl.cli.flags import make_config
-    from tdrl.training.config import FREE_ON_RESUME
-    from tdrl.training.loggers import require_loggers
-    from tdrl.training.settings import flag
+    from tdrl.config.run_config import FREE_ON_RESUME
+    from tdrl.config.settings import flag
+    from tdrl.observers.loggers import require_loggers
 
     seeds, jobs, envs = given.pop("seeds", 1), given.pop("jobs", None), given.pop("env", None) or ()
     if seeds < 1 or (jobs is not None and jobs < 1):

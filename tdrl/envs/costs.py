@@ -1,6 +1,7 @@
 """Finding out whether a user's env gives costs, which no space declares."""
 
 import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -31,3 +32,15 @@ def count_costs(first: Simulator, supply: Supply, known: int | None = None) -> i
             spare.close()
     np.random.set_state(state)
     return 0 if spare is None or spare.cost is None else int(np.size(spare.cost))
+
+
+def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:
+    """`name` for a single cost. For several, their sum under `name`, and `name_0`, `name_1`..."""
+    values = [float(value) for value in values]
+    each = {f"{name}_{index}": value for index, value in enumerate(values)}
+    return ({name: sum(values)} if values else {}) | (each if len(values) > 1 else {})
+
+
+def costs_in(results: Mapping[str, float], name: str, count: int) -> list[float]:
+    """The inverse of `per_cost`."""
+    return [results[name if count == 1 else f"{name}_{index}"] for index in range(count)]

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig, OnPolicyConfig, config_class
-from tdrl.collectors import NoCollection
+from tdrl.algorithms import AlgorithmConfig, config_class
 from tdrl.errors import TdrlError, suggest
 from tdrl.modules import Networks
+from tdrl.observers.outputs import Callback
+from tdrl.pipelines.wiring import train_in
 from tdrl.results import Result
-from tdrl.training import Run, train_off_policy, train_on_policy
-from tdrl.training.outputs import Callback
+from tdrl.training import Run
 
 
 def train(
@@ -33,7 +33,7 @@ def train(
     """
     config, own = _config(algorithm, settings), Networks(encoder, actor, critic)
     with Run[Any](config, callbacks) as run:
-        (_on_policy if isinstance(config, OnPolicyConfig) else _off_policy)(run, own)
+        train_in(run, own)
     return Result(run.path)
 
 
@@ -48,43 +48,4 @@ def _config(algorithm: str | AlgorithmConfig, settings: dict[str, Any]) -> Algor
         kind.from_run(settings["resume"], **settings)
         if settings.get("resume")
         else kind(**settings)
-    )
-
-
-def _off_policy(run: Run[OffPolicyConfig], own: Networks) -> None:
-    config = run.config
-    agent = config.build(run.spaces, own)
-    run.constraint = agent.constraint
-    buffer = run.open_buffer(config.capacity, config.buffer, **config.sampling())
-    if config.offline:
-        source = NoCollection(config.steps_per_batch)
-    else:
-        source = run.make_collector(agent.explorer, config.steps_per_batch)
-    train_off_policy(
-        run,
-        source,
-        config.replay(run, buffer, agent),
-        agent.learner,
-        agent.explorer,
-        warmup=config.warmup or 0,
-        batch_size=config.draws_per_update,
-        updates_per_step=config.updates_per_step,
-        schedules=config.schedules(agent.learner.optimizer, buffer),
-        overlap=config.overlap,
-    )
-
-
-def _on_policy(run: Run[OnPolicyConfig], own: Networks) -> None:
-    config = run.config
-    agent = config.build(run.spaces, own)
-    run.constraint = agent.constraint
-    if config.record:
-        run.open_buffer(config.capacity)
-    train_on_policy(
-        run,
-        run.make_collector(agent.explorer, config.steps_per_collection, queue_length=1),
-        agent.rollouts,
-        agent.learner,
-        agent.explorer,
-        schedules=config.schedules(agent.learner),
     )

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from tdrl.config.run_config import env_options
 from tdrl.envs import make_env
+from tdrl.envs.costs import per_cost
 from tdrl.envs.episodes import derive_seed
+from tdrl.envs.evaluation import play
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.errors import TdrlError
 from tdrl.results.runs import Result
 from tdrl.results.statistics import Estimate, mean_with_interval
-from tdrl.training.config import env_options
-from tdrl.training.costs import per_cost
-from tdrl.training.evaluation import play
 
 _FRESH_STREAM = 6  # a branch of the seed that no run trains or selects on
 _MAX_ENVS = 10

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tdrl.config.run_config import CONFIG_FILE, NO_EFFECT_ON_LEARNING, RECORD_KEYS, read_config
 from tdrl.errors import StorageError, log
 from tdrl.modules import Policy, load_policy
-from tdrl.training.config import CONFIG_FILE, NO_EFFECT_ON_LEARNING, RECORD_KEYS, read_config
-from tdrl.training.metrics import read_metrics
+from tdrl.observers.metrics import read_metrics
 
 
 class Result(os.PathLike[str]):

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tdrl.config.run_config import check_config
 from tdrl.errors import StorageError
 from tdrl.files import check_format, read_text, write_atomically
 from tdrl.results.runs import Result, find_runs
-from tdrl.training.config import check_config
 
 _FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 1, 2**26
 _CURVES = {f"{kind}/{what}" for kind in ("eval", "train") for what in ("return", "cost")}

@@ -1,37 +1,6 @@
-"""What a run reports about costs: their names, and whether the limits were held."""
+"""Forwards to `tdrl.observers.costs`."""
 
-from collections.abc import Iterable, Mapping
+from tdrl.envs.costs import costs_in, per_cost
+from tdrl.observers.costs import verdict
 
-from tdrl.objectives import Constraint
-
-
-def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:
-    """`name` for a single cost. For several, their sum under `name`, and `name_0`, `name_1`..."""
-    values = [float(value) for value in values]
-    each = {f"{name}_{index}": value for index, value in enumerate(values)}
-    return ({name: sum(values)} if values else {}) | (each if len(values) > 1 else {})
-
-
-def costs_in(results: Mapping[str, float], name: str, count: int) -> list[float]:
-    """The inverse of `per_cost`."""
-    return [results[name if count == 1 else f"{name}_{index}"] for index in range(count)]
-
-
-def verdict(
-    constraint: Constraint, final: Mapping[str, float], best: Mapping[str, float] | None
-) -> str:
-    """Whether the last evaluation held the limits, and which was the best that did."""
-
-    def listed(values: Iterable[float]) -> str:
-        return ", ".join(f"{value:.4g}" for value in values)
-
-    count = len(constraint.limits)
-    costs = costs_in(final, "cost", count)
-    held = "was held" if constraint.holds(costs) else "was NOT held"
-    text = f"The cost limit of {listed(constraint.limits)} {held}: the cost is {listed(costs)}."
-    if best is None:
-        return f"{text} No evaluation held it, so there is no best policy."
-    return (
-        f"{text} The best policy that held it is from step {best['step']:,.0f}, with return "
-        f"{best['return']:.1f} at cost {listed(costs_in(best, 'cost', count))}."
-    )
+__all__ = ["costs_in", "per_cost", "verdict"]

@@ -1,68 +1,35 @@
-"""Ranges and presets for configuration dataclasses."""
+"""Forwards to `tdrl.config.settings`."""
 
-import math
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from tdrl.config.settings import (
+    Count,
+    CountOrZero,
+    Fraction,
+    NotNegative,
+    OptionalCount,
+    OptionalCountOrZero,
+    OptionalNumber,
+    Positive,
+    Presets,
+    Range,
+    Widths,
+    check_ranges,
+    counts,
+    flag,
+)
 
-from tdrl.errors import TdrlError
-
-
-@dataclass(frozen=True)
-class Range:
-    low: float = -math.inf
-    high: float = math.inf
-    open_below: bool = False
-
-    def holds(self, value: float) -> bool:
-        above = value > self.low if self.open_below else value >= self.low
-        return above and value <= self.high and math.isfinite(value)
-
-    def __str__(self) -> str:
-        low = f"above {self.low}" if self.open_below else f"at least {self.low}"
-        limits = [low] * (self.low > -math.inf) + [f"at most {self.high}"] * (self.high < math.inf)
-        return " and ".join(limits) or "finite"
-
-
-Count = Annotated[int, Range(1)]
-CountOrZero = Annotated[int, Range(0)]
-OptionalCount = Annotated[int | None, Range(1)]
-OptionalCountOrZero = Annotated[int | None, Range(0)]
-Widths = Annotated[tuple[int, ...] | None, Range(1)]
-Positive = Annotated[float, Range(0, open_below=True)]
-NotNegative = Annotated[float, Range(0)]
-Fraction = Annotated[float, Range(0, 1)]
-OptionalNumber = Annotated[float | None, Range()]
-
-
-class Presets(type):
-    """Makes `Config(preset="paper")` start from the class's `paper` values."""
-
-    paper: dict[str, Any]
-
-    def __call__(cls, **settings: Any) -> Any:
-        if settings.get("preset") == "paper":
-            settings = {**cls.paper, **settings}
-        return super().__call__(**settings)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def counts(kind: type, name: str) -> bool:
-    hint = get_type_hints(kind)[name]
-    return int in (hint, *get_args(hint))
-
-
-def check_ranges(config: Any) -> None:
-    hints = get_type_hints(type(config), include_extras=True)
-    for field in fields(config):
-        value, hint = getattr(config, field.name), hints[field.name]
-        if get_origin(hint) is Literal and value not in get_args(hint):
-            choices = ", ".join(map(str, get_args(hint)))
-            raise TdrlError(f"{flag(field.name)} must be one of {choices}; not {value!r}.")
-        for limit in getattr(hint, "__metadata__", ()):
-            if isinstance(limit, Range) and value is not None:
-                for number in value if isinstance(value, tuple | list) else (value,):
-                    if not limit.holds(number):
-                        raise TdrlError(f"{flag(field.name)} must be {limit}, not {number}.")
+__all__ = [
+    "Count",
+    "CountOrZero",
+    "Fraction",
+    "NotNegative",
+    "OptionalCount",
+    "OptionalCountOrZero",
+    "OptionalNumber",
+    "Positive",
+    "Presets",
+    "Range",
+    "Widths",
+    "check_ranges",
+    "counts",
+    "flag",
+]

@@ -17,9 +17,9 @@ import pika
 import psutil
 import torch
 
-from tdrl import EpisodicBuffer, make_env
+from tdrl import EpisodicBuffer, codec, make_env
 from tdrl.collectors import PrivateBroker, RabbitMQCollector, make_collector
-from tdrl.collectors.rabbitmq import chunks, wire
+from tdrl.collectors.rabbitmq import chunks
 from tdrl.collectors.rabbitmq.link import connect
 from tests.distributed import (
     TAGGED,
@@ -70,7 +70,7 @@ def intake(broker, folder):
             made = rate(collector, 1, 8)
         batch = next(iter(make_collector(make_env("walker-walk", num_envs=envs), policy, steps)))
         batch["next", "truncated"][:, -1] = batch["next", "done"][:, -1] = True
-        payload, count = wire.encode(batch.exclude("collector"), {"version": 0}), 1000
+        payload, count = codec.encode(batch.exclude("collector"), {"version": 0}), 1000
         buffer = EpisodicBuffer(folder / str(steps), 2_000_000)
         with RabbitMQCollector("walker-walk", policy, commit=buffer.commit, **options) as collector:
             collector.start().link.call(lambda channel: None, 10)

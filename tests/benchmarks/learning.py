@@ -12,8 +12,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tdrl.observers.metrics import read_metrics
 from tdrl.results import Result, evaluate_run
-from tdrl.training.metrics import read_metrics
 
 FAMILY = ("ddpg", "td3", "tqc", "d4pg")
 PENDULUM, CHEETAH = "--env Pendulum-v1 --steps", "--env HalfCheetah-v5 --steps 30k"

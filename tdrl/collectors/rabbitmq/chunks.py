@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tdrl.collectors.rabbitmq.wire import MAX_BYTES
+from tdrl.codec import MAX_BYTES
 from tdrl.errors import MessageError
 
 CHUNK_BYTES = 4 * 2**20  # RabbitMQ 4 refuses a message past 16 MiB

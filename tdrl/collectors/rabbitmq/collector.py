@@ -14,7 +14,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import BaseCollector
 
-from tdrl.collectors.rabbitmq import wire
+from tdrl import codec
 from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.broker import PrivateBroker
 from tdrl.collectors.rabbitmq.hub import Hub
@@ -202,14 +202,14 @@ class RabbitMQCollector(BaseCollector):
         info = {name: getattr(self.policy, name, None) for name in ("step", "warming_up")}
         info |= {"version": self._version, "stamp": secrets.token_hex(8)}
         # A copy now, since training goes on; encoded only if a worker asks.
-        encoded = functools.partial(wire.encode, shared_weights(self.policy).clone(), info)
+        encoded = functools.partial(codec.encode, shared_weights(self.policy).clone(), info)
         self._newest = info["stamp"], functools.cache(encoded)
 
     def _answer(self, request: dict[str, Any]) -> bytes:
         if request["want"] == "job":
-            return wire.encode(TensorDict(), self._job.to_json())
+            return codec.encode(TensorDict(), self._job.to_json())
         stamp, encoded = self._newest
-        return wire.encode(TensorDict()) if request["have"] == stamp else encoded()
+        return codec.encode(TensorDict()) if request["have"] == stamp else encoded()
 
     def _check_health(self, hub: Hub, overdue: bool) -> None:
         hub.link.raise_if_failed()

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from tensordict import TensorDictBase
 
-from tdrl.collectors.rabbitmq import wire
+from tdrl import codec
 from tdrl.collectors.rabbitmq.chunks import Assembler, Parcel
 from tdrl.collectors.rabbitmq.hub import Hub, Receipt
 from tdrl.collectors.rabbitmq.ledger import Ledger
@@ -23,7 +23,7 @@ class Intake:
     def __init__(self, example: TensorDictBase, choices: int | tuple[int, ...]) -> None:
         self.ledger = Ledger()
         self.counts = Counter({"duplicates": 0, "malformed": 0})
-        self._shape, self._layout, self._choices = example.shape, wire.layout_of(example), choices
+        self._shape, self._layout, self._choices = example.shape, codec.layout_of(example), choices
         self._assembler = Assembler()
         self._start_afresh()
 
@@ -64,7 +64,7 @@ class Intake:
         if self.ledger.has(parcel.sender, parcel.number):
             self.counts["duplicates"] += 1
             return None
-        message = wire.decode(parcel.payload, self._layout)
+        message = codec.decode(parcel.payload, self._layout)
         batch, collected_by = message.data, message.info.get("version")
         if batch.shape != self._shape or type(collected_by) is not int or collected_by < 0:
             raise MessageError("it has another batch size, or no policy version")

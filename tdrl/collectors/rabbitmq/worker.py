@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from tdrl import codec
 from tdrl.collectors.local import make_collector
-from tdrl.collectors.rabbitmq import wire
 from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.job import Job, shared_weights
 from tdrl.collectors.rabbitmq.uplink import RunEnded, Uplink
@@ -59,7 +59,7 @@ def work(
         for number in range(2**53):
             info = _take_weights(module, uplink.ask(want="weights", have=info["stamp"])) or info
             batch = next(batches).exclude("collector")
-            uplink.deliver(wire.encode(batch, {"version": info["version"]}), number)
+            uplink.deliver(codec.encode(batch, {"version": info["version"]}), number)
             if confirmed is not None:
                 confirmed(batch)
     log.info("The run has ended.")
@@ -69,7 +69,7 @@ def _take_weights(module: nn.Module, reply: bytes) -> dict[str, Any]:
     """Returns what came with them, which is nothing if they have not changed."""
     message, own = _read(reply), shared_weights(module)
     if message.info:
-        if wire.layout_of(message.data) != wire.layout_of(own):
+        if codec.layout_of(message.data) != codec.layout_of(own):
             raise BrokerError("The run's weights do not fit the policy of this worker's --policy.")
         own.update_(message.data)
         if isinstance(module, Explorer):
@@ -77,9 +77,9 @@ def _take_weights(module: nn.Module, reply: bytes) -> dict[str, Any]:
     return message.info
 
 
-def _read(reply: bytes) -> wire.Message:
+def _read(reply: bytes) -> codec.Message:
     try:
-        return wire.decode(reply)
+        return codec.decode(reply)
     except MessageError as error:
         raise BrokerError(
             f"The learner's reply is of no use, because {error}. Has it another version of tdrl?"

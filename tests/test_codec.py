@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from tdrl.collectors.rabbitmq import chunks, wire
+from tdrl import codec
+from tdrl.collectors.rabbitmq import chunks
 from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.ledger import Ledger
 from tdrl.errors import BrokerError, MessageError
@@ -28,7 +29,7 @@ def tensordicts(draw, batch=(), depth=0):
             entries[key] = draw(tensordicts(batch, depth + 1))
         else:
             values = torch.randn((*batch, *draw(SIZES))) * 100
-            entries[key] = values.to(draw(st.sampled_from(list(wire._DTYPES.values()))))
+            entries[key] = values.to(draw(st.sampled_from(list(codec._DTYPES.values()))))
     return TensorDict(entries, batch)
 
 
@@ -44,7 +45,7 @@ def assert_same(first, second):
 
 @given(tensordicts(), st.dictionaries(st.text(), st.integers() | st.text()))
 def test_round_trip(data, info):
-    message = wire.decode(wire.encode(data, info), wire.layout_of(data))
+    message = codec.decode(codec.encode(data, info), codec.layout_of(data))
     assert_same(data, message.data)
     assert message.info == info
 
@@ -54,7 +55,7 @@ def test_views_and_names_survive():
     data = TensorDict(
         {"a": shared.T, "b": shared.T, "c": shared[:1].T.expand(3, 4)}, [3], names=["t"]
     )
-    back = wire.decode(wire.encode(data)).data
+    back = codec.decode(codec.encode(data)).data
     assert_same(data, back)
     assert back.names == ["t"]
 
@@ -62,12 +63,12 @@ def test_views_and_names_survive():
 def with_header(payload, change):
     length = int.from_bytes(payload[10:18], "little")
     header = change(payload[18 : 18 + length].decode()).encode()
-    return wire.seal(len(header).to_bytes(8, "little") + header + payload[18 + length :])
+    return codec.seal(len(header).to_bytes(8, "little") + header + payload[18 + length :])
 
 
 def test_mutated_messages_get_clean_refusals_in_bounded_memory():
     data, generator = episode(1, 4), random.Random(0)
-    payload, layout = wire.encode(data), wire.layout_of(data)
+    payload, layout = codec.encode(data), codec.layout_of(data)
     tokens = ["4", "-1", "2147483647", "1e999", "null", "[]", "{}", '"F32"', "[" * 5000, "true"]
 
     def splice(text):
@@ -83,11 +84,11 @@ def test_mutated_messages_get_clean_refusals_in_bounded_memory():
         body = bytearray(payload[10:])
         body[generator.randrange(len(body))] = generator.randrange(256)
         # Sealed anew, or the checksum would stop them all.
-        mutants = wire.seal(bytes(body[: generator.choice([None, trial % len(body)])]))
+        mutants = codec.seal(bytes(body[: generator.choice([None, trial % len(body)])]))
         mutants = mutants, with_header(payload, splice), with_header(payload, renumber)
         try:
-            decoded = wire.decode(mutants[trial % 3], layout if trial % 2 else None).data
-            assert not trial % 2 or wire.layout_of(decoded) == layout
+            decoded = codec.decode(mutants[trial % 3], layout if trial % 2 else None).data
+            assert not trial % 2 or codec.layout_of(decoded) == layout
         except MessageError:
             refused += 1
         with suppress(MessageError):
@@ -111,12 +112,12 @@ def deeply_nested(header):
         (lambda p: p[:-1] + b"?", "checksum"),
         (lambda p: with_header(p, deeply_nested), "deeper than 16"),
         (lambda p: with_header(p, lambda h: h.replace("[4,2]", "[4,999999999]")), "more bytes"),
-        (lambda p: wire.encode(episode(1, 4).exclude("action")), "'action'.* is None"),
+        (lambda p: codec.encode(episode(1, 4).exclude("action")), "'action'.* is None"),
     ],
 )
 def test_refusals_name_the_cause(spoil, message):
     with pytest.raises(MessageError, match=message):
-        wire.decode(spoil(wire.encode(episode(1, 4))), wire.layout_of(episode(1, 4)))
+        codec.decode(spoil(codec.encode(episode(1, 4))), codec.layout_of(episode(1, 4)))
 
 
 @given(st.binary(min_size=1, max_size=50), st.randoms())

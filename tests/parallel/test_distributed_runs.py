@@ -13,7 +13,7 @@ from tdrl import EpisodicBuffer
 from tdrl.collectors import PrivateBroker
 from tdrl.collectors.rabbitmq.broker import free_ports
 from tdrl.files import load_tree
-from tdrl.training.checkpoint import read_checkpoint
+from tdrl.run.checkpoint import read_checkpoint
 from tests.distributed import TAGGED, assert_exactly_once, confirmed_in, url_of, wait_until
 from tests.helpers import metrics, python, resume, small_flags, start_python
 

@@ -143,9 +143,7 @@ def test_a_crash_between_the_buffers_commit_and_the_checkpoint(tmp_path, monkeyp
 
     def crashing(*arguments):
         if next(saves) == failing_save:
-            monkeypatch.setattr(
-                "tdrl.training.folder.RunFolder.abandon", lambda self: self.release()
-            )
+            monkeypatch.setattr("tdrl.run.folder.RunFolder.abandon", lambda self: self.release())
             raise Crash
         save(*arguments)
 

@@ -7,9 +7,9 @@ import pika
 import pytest
 import torch
 
-from tdrl import EpisodicBuffer, TdrlError
+from tdrl import EpisodicBuffer, TdrlError, codec
 from tdrl.collectors import RabbitMQCollector
-from tdrl.collectors.rabbitmq import chunks, wire
+from tdrl.collectors.rabbitmq import chunks
 from tdrl.collectors.rabbitmq.broker import free_ports
 from tdrl.collectors.rabbitmq.link import connect
 from tdrl.errors import BrokerError
@@ -133,7 +133,7 @@ def test_malformed_messages_are_set_aside_and_counted(broker):
         channel.confirm_delivery()
         good = next(batches).exclude("collector")
         spoiled = [good[:, :2], good.clone().set("action", good["action"] * torch.nan)]
-        payloads = [b"junk" * 9, *(wire.encode(batch, {"version": 0}) for batch in spoiled)]
+        payloads = [b"junk" * 9, *(codec.encode(batch, {"version": 0}) for batch in spoiled)]
         bodies = [b"", *(next(chunks.split(p, 1, n)) for n, p in enumerate(payloads))]
         exchange = f"tdrl.run.{collector.name}"
         channel.basic_publish(exchange, "request", b"[" * 999, pika.BasicProperties(reply_to="x"))

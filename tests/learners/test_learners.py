@@ -14,8 +14,8 @@ from tdrl.learners.eager import named_tensors
 from tdrl.modules import Critic, GaussianActor
 from tdrl.tracing import toolchain
 from tests import stock
+from tests.objectives.test_objectives import LOSSES
 from tests.stock import SPECS, transitions
-from tests.test_objectives import LOSSES
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 

@@ -15,7 +15,7 @@ from wandb.proto import wandb_internal_pb2
 
 import tdrl
 from tdrl.cli import main
-from tdrl.training.loggers import KINDS, _is_offline
+from tdrl.observers.loggers import KINDS, _is_offline
 from tests.distributed import wait_until
 from tests.helpers import (
     ROOT,
@@ -28,7 +28,7 @@ from tests.helpers import (
     small_run,
     start_python,
 )
-from tests.test_resume import Crash, crash_at
+from tests.run.test_resume import Crash, crash_at
 
 TINY = {"env": "Pendulum-v1", "max_episode_steps": 10, "warmup": 10**6, "eval_episodes": 1}
 

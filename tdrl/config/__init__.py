@@ -1,0 +1,1 @@
+"""Settings as data: their ranges, their presets and `config.json`."""

@@ -1,0 +1,141 @@
+"""From collected batches to the rollouts that an on-policy learner takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+
+from tdrl.buffers.schema import source_of
+from tdrl.errors import log
+from tdrl.modules import Policy
+from tdrl.objectives.return_scale import ReturnScale
+
+
+class WholeEpisodes:
+    """Holds steps back until there are `episodes` finished episodes, of `min_steps` in all.
+
+    An episode still in progress at an update goes on under the new policy, into the next rollout.
+    """
+
+    def __init__(self, episodes: int, min_steps: int = 2) -> None:
+        self._wanted, self._min_steps = episodes, min_steps
+        self._unfinished: dict[str, list[TensorDictBase]] = {}
+        self._finished: list[TensorDictBase] = []
+
+    def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
+        """Take in [envs, time]; return the episodes end to end, [steps], once there are enough."""
+        for env, steps in enumerate(batch.clone().unbind(0)):
+            pieces, start = self._unfinished.setdefault(f"{source}/{env}", []), 0
+            if steps["is_init"][0]:  # an env that was restarted left its episode unfinished
+                pieces.clear()
+            for end in (steps["next", "done"].flatten().nonzero().flatten() + 1).tolist():
+                episode = TensorDict.cat([*pieces, steps[start:end]])
+                self._finished += [episode] if episode["is_init"][0] else []
+                pieces.clear()
+                start = end
+            pieces += [steps[start:]] if start < len(steps) else []
+        if len(self._finished) < self._wanted or sum(map(len, self._finished)) < self._min_steps:
+            return None
+        rollout, self._finished = TensorDict.cat(self._finished), []
+        return rollout
+
+    def forget(self, source: str) -> None:
+        """Give up the source's episodes in progress, some of whose steps will not come."""
+        self._unfinished = {s: p for s, p in self._unfinished.items() if s.split("/")[0] != source}
+
+    def state_dict(self) -> dict[str, Any]:
+        unfinished = {
+            stream: [TensorDict.cat(pieces).to_dict()] if pieces else []
+            for stream, pieces in self._unfinished.items()
+        }
+        return {"unfinished": unfinished, "finished": [e.to_dict() for e in self._finished]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        def restored(pieces: list[dict[str, Any]]) -> list[TensorDictBase]:
+            return [TensorDict(piece, [len(piece["is_init"])]) for piece in pieces]
+
+        self._unfinished = {stream: restored(p) for stream, p in state["unfinished"].items()}
+        self._finished = restored(state["finished"])
+
+
+class JoinedBatches:
+    """Holds batches back until there are `count`, and puts their envs side by side."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._held: list[TensorDictBase] = []
+
+    def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
+        self._held.append(batch.clone())
+        if len(self._held) < self._count:
+            return None
+        rollout, self._held = TensorDict.cat(self._held), []
+        return rollout
+
+    def forget(self, source: str) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"held": [batch.to_dict() for batch in self._held]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._held = [TensorDict(batch, batch["is_init"].shape[:-1]) for batch in state["held"]]
+
+
+class Rollouts:
+    """Keeps the running statistics, and hands out rollouts normalised and scaled by them.
+
+    Without `gather`, each batch is a rollout. A worker's batch is left out, and counted in
+    `stale`, if more than `max_lag` updates have been made since its policy.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        scale: ReturnScale | None = None,
+        gather: WholeEpisodes | JoinedBatches | None = None,
+        max_lag: int = 2,
+    ) -> None:
+        self._policy, self._scale, self._max_lag = policy, scale, max_lag
+        self._gather = gather or JoinedBatches(1)
+        self.stale = 0
+
+    def __call__(
+        self, batch: TensorDictBase, of_all_ranks: Sequence[TensorDictBase] = ()
+    ) -> TensorDictBase | None:
+        for each in of_all_ranks or [batch]:
+            # This shifts the policy a little, which the recorded log-probabilities account for.
+            self._policy.observe(each)
+            if self._scale is not None:
+                self._scale.observe(each)
+        source = source_of(batch)
+        if source and batch["collector", "policy_lag"].max() > self._max_lag:
+            self.stale += 1
+            if self.stale == 10:
+                log.warning(
+                    "Workers' batches are being left out for their age. Raise "
+                    "--batches-per-rollout to the number of workers, or raise --max-policy-lag."
+                )
+            self._gather.forget(source)
+            return None
+        rollout = self._gather(batch.exclude("collector", "action"), source)
+        if rollout is None:
+            return None
+        rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
+        if self._scale is not None:
+            after = rollout["next"]
+            deviation = after["reward"].new_tensor(self._scale.deviation)
+            after["reward"] = after["reward"] / deviation[:1]
+            if len(deviation) > 1:
+                after["cost"] = after["cost"] / deviation[1:]
+        return rollout
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = self._scale and self._scale.state_dict()
+        return {"scale": scale, "gather": self._gather.state_dict(), "stale": self.stale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._gather.load_state_dict(state["gather"])
+        self.stale = state["stale"]
+        if self._scale is not None:
+            self._scale.load_state_dict(state["scale"])

@@ -1,0 +1,75 @@
+"""The recorder's child process: a line of JSON asks for a video, and a line answers."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import imageio.v2 as imageio
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from tdrl.config.run_config import read_config
+from tdrl.envs.episodes import EpisodeStream
+from tdrl.envs.sources import make_simulator
+from tdrl.errors import TdrlError
+from tdrl.modules import Policy, load_policy
+
+_FRAMES_PER_SECOND = 20  # software rendering is slow, so frames are skipped
+
+
+class Studio:
+    def __init__(self, run_dir: Path, seed: int) -> None:
+        config, self._run_dir, self._seed = read_config(run_dir), run_dir, seed
+        name, spaces = config.get("eval_env") or config["env"], load_policy(run_dir).spaces
+        if name.startswith("object:"):
+            raise TdrlError("the renderer's process needs the env by name, as module:factory")
+        simulator = make_simulator(name, seed, True, config.get("env_kwargs"))
+        limits = config["action_repeat"], config["max_episode_steps"], config.get("reset_cost")
+        self._stream = EpisodeStream(simulator, seed, *limits, spaces, config.get("pixels", False))
+        self._decisions_per_second = simulator.frames_per_second / config["action_repeat"]
+        self._stride = max(round(self._decisions_per_second / _FRAMES_PER_SECOND), 1)
+
+    def film(self, path: Path, episodes: int, seconds: float) -> None:
+        policy, rate = load_policy(self._run_dir), self._decisions_per_second / self._stride
+        self._stream.reseed(self._seed)
+        frames = [frame for _ in range(episodes) for frame in self._episode(policy, seconds)]
+        options: dict[str, Any] = {"fps": rate, "macro_block_size": 2}
+        path.parent.mkdir(exist_ok=True)
+        if path.suffix == ".gif":
+            options = {"duration": 1000 / rate, "loop": 0}
+        imageio.mimwrite(path, list[Any](frames), **options)
+
+    def _episode(self, policy: Policy, seconds: float) -> Iterator[np.ndarray]:
+        stream = self._stream
+        stream.reset()
+        policy.reset()
+        for decision in range(max(round(seconds * self._decisions_per_second), 1)):
+            if decision % self._stride == 0:
+                frame = stream.simulator.render()
+                if frame is None:
+                    raise TdrlError("the env renders nothing; a factory can take render_mode")
+                yield frame
+            if any(stream.step(policy(TensorDict(stream.entries))["action"].numpy())[1:]):
+                return
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever the env prints is no reply
+    torch.set_num_threads(1)
+    try:
+        studio = Studio(Path(sys.argv[1]), int(sys.argv[2]))
+        for line in sys.stdin:
+            path, episodes, seconds = json.loads(line)
+            studio.film(Path(path), episodes, seconds)
+            print("done", file=replies)
+    except TdrlError as error:
+        print(" ".join(str(error).split()), file=replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A run in several processes: ranks that learn, and workers that collect."""

@@ -1,0 +1,50 @@
+"""The process's global random generators."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class GlobalRandomState:
+    """The global generators of Python, NumPy and torch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        numpy_state: Any = np.random.get_state()
+        state = {
+            "python": random.getstate(),
+            "numpy": [numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]],
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        }
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(tuple(state["numpy"]))
+        torch.set_rng_state(state["torch"])
+        if torch.cuda.is_initialized():
+            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+    @contextmanager
+    def forked(self, seed: int) -> Iterator[None]:
+        """Seeded inside, and as before afterwards."""
+        before = self.state_dict()
+        self.seed(seed)
+        try:
+            yield
+        finally:
+            self.load_state_dict(before)
+
+    def seed(self, seed: int) -> None:
+        # All three are Mersenne Twisters, which one number would start on the same stream.
+        python_seed, numpy_seed, torch_seed = (
+            np.random.SeedSequence(seed).generate_state(3).tolist()
+        )
+        random.seed(python_seed)
+        np.random.seed(numpy_seed)
+        torch.manual_seed(torch_seed)

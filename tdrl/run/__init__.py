@@ -1,0 +1,1 @@
+"""A run: its clock, its folder and its checkpoint."""

@@ -1,0 +1,99 @@
+"""Claiming a run's folder."""
+
+import itertools
+import re
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tdrl.config.run_config import CONFIG_FILE, RunConfig
+from tdrl.errors import StorageError, TdrlError
+
+_LOCK_FILE = ".lock"
+_STARTING_FILE = ".starting"  # marks a run that has no checkpoint yet
+
+
+class RunFolder:
+    """A folder that no other live run has. A new run gets only one that is new or empty."""
+
+    def __init__(self, config: RunConfig) -> None:
+        if config.resume and config.run_dir and Path(config.run_dir) != Path(config.resume):
+            raise TdrlError("A resumed run stays in its folder: give --resume or --run-dir.")
+        chosen = config.resume or config.run_dir
+        try:
+            self.path = Path(chosen).expanduser() if chosen else _new_folder(config)
+            self._existed = bool(chosen) and self.path.exists()
+            if not config.resume:
+                self._require_empty()
+                self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / _LOCK_FILE, timeout=0, thread_local=False)
+            self._lock.acquire()
+            if not config.resume:
+                (self.path / _STARTING_FILE).touch()
+        except Timeout:
+            raise TdrlError(f"{self.path} is in use by a run that is still going.") from None
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use {error.filename} for a run: {error.strerror}."
+            ) from error
+        self.buffer = self.path / "buffer"
+        self.broker = self.path / "broker"
+        self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
+        self.metrics = self.path / "metrics.jsonl"
+        self.curves = self.path / "curves.png"
+        self.videos = self.path / "videos"
+
+    def has_checkpoint(self) -> bool:
+        """False only for a run that never took a step; what its set-up left is cleared away."""
+        if self.checkpoint.exists():
+            return True
+        if not (self.path / _STARTING_FILE).exists():
+            raise StorageError(
+                f"{self.checkpoint} is missing, so the run cannot resume. "
+                "A new run can start from its data with --buffer."
+            )
+        shutil.rmtree(self.buffer, ignore_errors=True)
+        return False
+
+    def mark_started(self) -> None:
+        self.metrics.touch()
+        (self.path / _STARTING_FILE).unlink(missing_ok=True)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def abandon(self) -> None:
+        """Take back what a new run wrote before it failed to start."""
+        for made in (self.buffer, self.broker, self.checkpoint.parent):
+            shutil.rmtree(made, ignore_errors=True)
+        for name in (CONFIG_FILE, _STARTING_FILE):
+            (self.path / name).unlink(missing_ok=True)
+        self.release()
+        (self.path / _LOCK_FILE).unlink(missing_ok=True)
+        if not self._existed:
+            with suppress(OSError):
+                self.path.rmdir()
+
+    def _require_empty(self) -> None:
+        leftovers = {_LOCK_FILE, _STARTING_FILE, f".{CONFIG_FILE}.partial"}
+        if self.path.exists() and {entry.name for entry in self.path.iterdir()} - leftovers:
+            is_run = (self.path / CONFIG_FILE).exists()
+            raise TdrlError(
+                f"{self.path} is already in use. Choose another --run-dir"
+                + (f", or continue that run with --resume {self.path}." if is_run else ".")
+            )
+
+
+def _new_folder(config: RunConfig) -> Path:
+    env = re.sub(r"[^\w-]+", "_", config.env_name)[-60:]
+    name = f"{config.algorithm}_{env}_seed{config.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path("runs", name if attempt == 1 else f"{name}_{attempt}")
+        path.parent.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
