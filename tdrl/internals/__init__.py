@@ -1,0 +1,1 @@
+"""The private names of torch, tensordict and TorchRL that tdrl relies on."""
