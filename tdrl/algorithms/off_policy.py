@@ -16,6 +16,7 @@ from tdrl.config.settings import (
     Count,
     CountOrZero,
     Fraction,
+    IfAbsent,
     OptionalCountOrZero,
     Positive,
     Range,
@@ -63,7 +64,7 @@ class OffPolicyConfig(AlgorithmConfig):
     """On CUDA, sample from a copy of the buffer on the GPU."""
     steps_per_batch: Count = 5
     """Decisions per env between two blocks of updates."""
-    overlap: bool = True
+    overlap: Annotated[bool, IfAbsent(False)] = True
     """Learn while the next batch is collected. The result does not depend on the cores."""
     updates_per_step: Positive = 1.0
     """Updates per decision."""

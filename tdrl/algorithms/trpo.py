@@ -1,11 +1,11 @@
 """Trust Region Policy Optimization, with and without cost limits."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
-from tdrl.config.settings import Count, CountOrZero, Fraction, NotNegative, Positive
+from tdrl.config.settings import Count, CountOrZero, Fraction, IfAbsent, NotNegative, Positive
 from tdrl.learners import TrustRegionLearner
 from tdrl.loops.off_policy import Schedule
 from tdrl.modules import DistributionActor
@@ -35,7 +35,7 @@ class TrustRegionConfig(OnPolicyConfig):
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     max_kl: Positive = 0.01
     """The mean KL divergence that no step exceeds."""
-    anneal_kl: bool = False
+    anneal_kl: Annotated[bool, IfAbsent(False)] = False
     """Let that bound fall linearly to 0 over the run."""
     damping: NotNegative = 0.1
     """Added to the diagonal of the Fisher matrix."""

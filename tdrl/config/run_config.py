@@ -14,6 +14,7 @@ from tdrl.config.provenance import git
 from tdrl.config.settings import (
     Count,
     CountOrZero,
+    IfAbsent,
     OptionalCount,
     Positive,
     Presets,
@@ -21,6 +22,7 @@ from tdrl.config.settings import (
     check_ranges,
     counts,
     flag,
+    values_if_absent,
 )
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
@@ -45,8 +47,6 @@ NO_EFFECT_ON_LEARNING = {
     *("device", "device_buffer", "threads", "learner", "run_dir", "resume"),
     *("broker", "worker_timeout", "subprocess_envs"),
 }
-_IF_ABSENT = {"overlap": False, "anneal_kl": False}
-"""How a run whose config.json lacks these settings was made, and so how it goes on."""
 FREE_ON_RESUME = NO_EFFECT_ON_LEARNING | {"steps", "workers"}
 
 
@@ -70,7 +70,7 @@ class RunConfig(metaclass=Presets):
     """Observe rendered frames in place of the env's own observation."""
     pixel_size: Annotated[int, Range(8, 480)] = 84
     """The side of those frames."""
-    frame_stack: OptionalCount = None
+    frame_stack: Annotated[OptionalCount, IfAbsent(1)] = None
     """How many of the latest images the policy sees. Unset: 3 with --pixels, or else 1."""
     steps: Count = 100_000
     """Simulator frames, summed over envs and counting action repeat; updates when offline."""
@@ -189,12 +189,11 @@ class RunConfig(metaclass=Presets):
                 "another algorithm on its data, use --buffer."
             )
         known = {setting.name for setting in fields(cls)}
-        settings = {name: value for name, value in (_IF_ABSENT | saved).items() if name in known}
+        settings = values_if_absent(cls) | {k: v for k, v in saved.items() if k in known}
         return cls(**{**settings, "run_dir": None, **changes, "resume": os.fspath(run_dir)})
 
     def check_resumes(self, run_dir: Path) -> None:
         saved = self.from_run(run_dir)
-        saved = replace(saved, frame_stack=saved.frame_stack or 1)
         if saved.distributed != self.distributed:
             raise TdrlError(
                 f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "

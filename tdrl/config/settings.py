@@ -1,5 +1,6 @@
 """Ranges and presets for configuration dataclasses."""
 
+import inspect
 import math
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
@@ -21,6 +22,18 @@ class Range:
         low = f"above {self.low}" if self.open_below else f"at least {self.low}"
         limits = [low] * (self.low > -math.inf) + [f"at most {self.high}"] * (self.high < math.inf)
         return " and ".join(limits) or "finite"
+
+
+@dataclass(frozen=True)
+class IfAbsent:
+    """The value that a setting has in a stored run that is older than the setting.
+
+    Declare it beside the field, where the default would change how such a run goes on:
+    `overlap: Annotated[bool, IfAbsent(False)] = True`. Subclasses inherit it. Without it, an older
+    run gets the default.
+    """
+
+    value: Any
 
 
 Count = Annotated[int, Range(1)]
@@ -52,6 +65,17 @@ def flag(name: str) -> str:
 def counts(kind: type, name: str) -> bool:
     hint = get_type_hints(kind)[name]
     return int in (hint, *get_args(hint))
+
+
+def values_if_absent(kind: type) -> dict[str, Any]:
+    """Return the `IfAbsent` value of each setting of a config class that declares one."""
+    return {
+        name: mark.value
+        for base in reversed(kind.__mro__)  # a subclass that changes a default drops the mark
+        for name, hint in inspect.get_annotations(base, eval_str=True).items()
+        for mark in getattr(hint, "__metadata__", ())
+        if isinstance(mark, IfAbsent)
+    }
 
 
 def check_ranges(config: Any) -> None:

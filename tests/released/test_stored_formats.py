@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from tdrl import EpisodicBuffer, load_policy
+from tdrl.algorithms import D4PGConfig, TRPOLagConfig
+from tdrl.config.settings import values_if_absent
 from tdrl.results.summaries import read_runs
 from tests.helpers import ROOT, metrics, resume
 
@@ -31,3 +33,8 @@ def test_a_version_1_summary_opens():
     (run,) = read_runs([V1 / "summary.jsonl"])
     assert (run.config["env"], run.step) == ("acrobot-swingup", 100_000)
     assert run.eval_return == pytest.approx(37.7, abs=0.05)
+
+
+def test_a_setting_that_a_stored_run_lacks_has_the_value_that_it_was_trained_with():
+    assert TRPOLagConfig().anneal_kl and not values_if_absent(TRPOLagConfig)["anneal_kl"]
+    assert D4PGConfig().overlap and not D4PGConfig.from_run(V1).overlap
