@@ -3,7 +3,10 @@
 from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.mixed import MixedReplay
+from tdrl.buffers.novelty import NoveltyBonus
 from tdrl.buffers.prioritized import PrioritizedSampler
+from tdrl.buffers.recent import RecentSampler
+from tdrl.buffers.reward_scale import RewardScale
 from tdrl.buffers.samplers import SequenceSampler, SliceSampler, UniformSampler
 from tdrl.buffers.transfer import merge_buffers
 
@@ -11,7 +14,10 @@ __all__ = [
     "Episodes",
     "EpisodicBuffer",
     "MixedReplay",
+    "NoveltyBonus",
     "PrioritizedSampler",
+    "RecentSampler",
+    "RewardScale",
     "SequenceSampler",
     "SliceSampler",
     "UniformSampler",

@@ -2,6 +2,7 @@
 
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.blueprint import Blueprint, Networks
+from tdrl.modules.correlated import CorrelatedNoise
 from tdrl.modules.critics import Critic
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.exploration import (
@@ -12,6 +13,7 @@ from tdrl.modules.exploration import (
     PolicySampling,
 )
 from tdrl.modules.policy import Policy, load_policy
+from tdrl.modules.residual import residual_mlp
 from tdrl.modules.stochastic import (
     CategoricalActor,
     DistributionActor,
@@ -25,6 +27,7 @@ __all__ = [
     "Actor",
     "Blueprint",
     "CategoricalActor",
+    "CorrelatedNoise",
     "Critic",
     "DeterministicActor",
     "DistributionActor",
@@ -43,4 +46,5 @@ __all__ = [
     "QNetwork",
     "StateValues",
     "load_policy",
+    "residual_mlp",
 ]

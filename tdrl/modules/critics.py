@@ -7,13 +7,15 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from tdrl.modules.layers import ensemble_mlp
+from tdrl.modules.residual import residual_mlp
 from tdrl.modules.specs import observation_size
 
 
 class Critic(nn.Module):
     """A batched ensemble: observation [B, O] and action in [-1, 1] -> [members, B, outputs].
 
-    `outputs` is 1 for a plain value, or the number of quantiles or atoms.
+    `outputs` is 1 for a plain value, or the number of quantiles or atoms. With `residual`, each
+    hidden layer that is as wide as the one before adds to it.
     """
 
     is_batched = True
@@ -28,12 +30,14 @@ class Critic(nn.Module):
         members: int = 2,
         outputs: int = 1,
         layer_norm: bool = False,
+        residual: bool = False,
     ) -> None:
         super().__init__()
         self.members = members
         self.outputs = outputs
         inputs = observation_size(observation_spec) + action_spec.shape[-1]
-        self.net = ensemble_mlp(members, inputs, hidden, outputs, layer_norm)
+        build = residual_mlp if residual else ensemble_mlp
+        self.net = build(members, inputs, hidden, outputs, layer_norm)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         prediction: Tensor = self.net(torch.cat([observation, action], dim=-1))

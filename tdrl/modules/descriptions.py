@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from tdrl.errors import MessageError
+from tdrl.modules.correlated import CorrelatedNoise
 from tdrl.modules.exploration import (
     EpsilonGreedy,
     Explorer,
@@ -22,6 +23,7 @@ _STRATEGIES: dict[type[nn.Module], tuple[str, ...]] = {
     DistributionSampling: (),
     GaussianNoise: ("std",),
     OrnsteinUhlenbeckNoise: ("shape", "std", "theta"),
+    CorrelatedNoise: ("std", "correlations"),
     EpsilonGreedy: ("start", "end", "steps"),
 }
 _MAX_WIDTH, _MAX_LAYERS = 8_192, 32

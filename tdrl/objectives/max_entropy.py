@@ -16,6 +16,7 @@ class EntropyOptions(TypedDict, total=False):
     temperature: float
     tune_temperature: bool
     target_entropy: float | None
+    center_entropy: bool
 
 
 class MaxEntropyLoss(ActorCriticLoss):
@@ -24,6 +25,8 @@ class MaxEntropyLoss(ActorCriticLoss):
     Args:
         temperature: the weight of the entropy bonus; its first value if it is tuned.
         target_entropy: of actions scaled to [-1, 1]; minus the action dimension if None.
+        center_entropy: Take the batch's mean off the entropy bonus in targets, so that it neither
+            pays for avoiding an episode's end nor for seeking it (Yu et al. 2022, "SACZero").
     """
 
     log_alpha: Tensor
@@ -39,6 +42,7 @@ class MaxEntropyLoss(ActorCriticLoss):
         temperature: float = 1.0,
         tune_temperature: bool = True,
         target_entropy: float | None = None,
+        center_entropy: bool = False,
     ) -> None:
         super().__init__(actor, critic, values, discount, target_actor=False)
         if temperature < 0 or (tune_temperature and temperature == 0):
@@ -50,9 +54,12 @@ class MaxEntropyLoss(ActorCriticLoss):
             self.register_buffer("log_alpha", log_alpha)
         target = -actor.bounds.size if target_entropy is None else target_entropy
         self.register_buffer("target_entropy", torch.tensor(float(target)))
+        self.center_entropy = center_entropy
 
     def _next_action(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         action, log_prob = call_with(self.actor_params, self.actor, observation)
+        if self.center_entropy:
+            log_prob = log_prob - log_prob.mean()
         return action, -self.log_alpha.exp() * log_prob[:, None]
 
     def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,87 @@
+"""Replayed rewards in a unit that is the same for every task."""
+
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torchrl.envs import Transform
+
+from tdrl.buffers.schema import source_of
+from tdrl.errors import TdrlError
+
+_REWARD = ("next", "reward")
+_SMALLEST_UNIT = 1e-30  # float32 can still divide by it
+
+
+class RewardScale(Transform):
+    """A replay buffer's transform that divides sampled rewards by the task's own `unit`.
+
+    The unit is the largest size that a moving average of the reward has had. So the best stretch
+    so far pays about 1 a step, and a lone reward at a goal becomes `horizon`: values have a like
+    range in dense and in sparse tasks, whatever the reward is measured in. Nothing is subtracted,
+    since that would change whether an ending pays. Stored rewards stay as they are.
+
+    Args:
+        horizon: The average moves by 1 / horizon a step. It restarts from 0 after a termination.
+    """
+
+    def __init__(self, horizon: float = 50.0) -> None:
+        super().__init__()
+        if not horizon >= 1:
+            raise TdrlError(f"A RewardScale's horizon must be at least 1 step, not {horizon}.")
+        self.horizon = horizon
+        self._largest = 0.0
+        self._averages: dict[str, np.ndarray] = {}  # of each env, by source
+
+    @property
+    def unit(self) -> float:
+        """What rewards are divided by. It is 1 as long as they have all been 0."""
+        return max(self._largest, _SMALLEST_UNIT) if self._largest else 1.0
+
+    def observe(self, batch: TensorDictBase, stream: str = "") -> None:
+        """Take in consecutive steps, [time] or [envs, time]. A buffer does so in `extend`.
+
+        Args:
+            stream: Tells apart batches that do not continue one another, other than by worker.
+        """
+        after, length = batch.get("next"), batch.shape[-1] if batch.ndim else 1
+        shape = (batch.numel() // length, length, -1)  # the last is of agents
+        steps = after.get("reward").numpy(force=True).astype(np.float64).reshape(shape)
+        steps /= self.horizon
+        self._grow(np.abs(steps).max())
+        ended = after.get("terminated", None)
+        ended = np.zeros_like(steps, bool) if ended is None else ended.numpy(force=True)
+        decay = (1 - 1 / self.horizon) * ~ended.reshape(shape)
+        stream += source_of(batch)
+        carried = self._averages.get(stream)
+        if carried is None or carried.shape != steps[:, 0].shape:
+            carried = np.zeros_like(steps[:, 0])
+        for t in range(length):
+            steps[:, t] += carried
+            carried = steps[:, t] * decay[:, t]
+        self._averages[stream] = carried
+        self._grow(np.abs(steps).max())
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Scale the rewards of a sampled batch of any shape."""
+        reward, steps = tensordict.get(_REWARD), tensordict.get("steps_to_next_obs", None)
+        # Rewards that were never observed, such as relabelled ones, must not swamp the critics.
+        self._grow(float(reward.abs().max()) / self.horizon / (1 if steps is None else steps.max()))
+        return tensordict.set(_REWARD, reward / self.unit)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """Return the statistics, for `state_dict`."""
+        averages = {stream: average.tolist() for stream, average in self._averages.items()}
+        return {"largest": self._largest, "averages": averages}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Go on from saved statistics."""
+        self._largest = state["largest"]
+        self._averages = {stream: np.array(each) for stream, each in state["averages"].items()}
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.observe(tensordict)
+        return tensordict
+
+    def _grow(self, size: Any) -> None:
+        self._largest = max(self._largest, float(size))

@@ -1,0 +1,78 @@
+"""The novelty bonus against NumPy, and what it does to sampled rewards."""
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+from tdrl import TdrlError
+from tdrl.buffers import NoveltyBonus
+
+
+def batch_of(observations):
+    after = {"observation": observations, "reward": torch.ones(*observations.shape[:-1], 1)}
+    return TensorDict({"next": after}, observations.shape[:-1])
+
+
+def bonuses(bonus, observations):
+    return bonus(batch_of(observations))["next", "reward"].squeeze(-1) - 1
+
+
+def test_novelty_is_the_elliptical_bonus_over_its_mean():
+    bonus = NoveltyBonus(3, features=16)
+    seen, asked = torch.randn(500, 3) * 7 + 100, torch.randn(50, 3) * 9 + 100
+    bonus.fit(seen)
+
+    def features(x):
+        standard = (x.numpy() - seen.numpy().mean(0)) / seen.numpy().std(0)
+        return np.cos(standard @ bonus.frequencies.numpy() + bonus.phases.numpy()) * (2 / 16) ** 0.5
+
+    inverse = np.linalg.inv(features(seen).T @ features(seen) / 500 + 1e-4 * np.eye(16))
+    usual, own = (np.einsum("ni,ij,nj->n", f, inverse, f) for f in map(features, (seen, asked)))
+    expected = np.minimum(own / usual.mean(), 5)
+    assert bonus.novelty(asked).numpy() == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_rare_observation_gains_what_the_common_ones_lose():
+    observations = torch.randn(8, 100, 2)
+    observations[3, 5] = 6
+    found = bonuses(NoveltyBonus(2, weight=0.2), observations)
+    assert found[3, 5] == found.max() and 0.75 < found.max() < 1
+    assert found.min() > -0.2 and found.mean().abs() < 1e-6
+
+
+def test_what_is_often_sampled_stops_being_novel():
+    bonus, far = NoveltyBonus(2, memory=256), torch.full((1, 2), 9.0)
+    bonuses(bonus, torch.randn(512, 2))
+    assert bonus.novelty(far) == 5
+    for _ in range(8):
+        bonuses(bonus, torch.randn(512, 2) + far)
+    assert bonus.novelty(far) < 1 and bonus.novelty(0 * far) == 5
+
+
+def test_identical_observations_and_no_weight_give_no_bonus():
+    assert bonuses(NoveltyBonus(2), torch.full((9, 2), 1000.0)).abs().max() < 1e-6
+    assert not bonuses(NoveltyBonus(2, weight=0), torch.randn(9, 2)).any()
+
+
+def test_a_new_instance_goes_on_from_a_state():
+    first, second = NoveltyBonus(2, memory=40), NoveltyBonus(2, memory=40)
+    batches = torch.randn(9, 100, 2)
+    for observations in batches[:3]:
+        bonuses(first, observations)
+    second.load_state_dict(first.state_dict())
+    for observations in batches[3:]:
+        assert bonuses(first, observations).equal(bonuses(second, observations))
+
+
+def test_in_a_stock_buffer_it_leaves_stored_rewards_alone():
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(99), transform=NoveltyBonus(2))
+    buffer.extend(batch_of(torch.randn(99, 2)))
+    assert buffer.sample(64)["next", "reward"].std() > 0.01
+    assert (buffer.storage[:]["next", "reward"] == 1).all()
+
+
+def test_another_observation_is_refused():
+    with pytest.raises(TdrlError, match="needs 3 numbers"):
+        bonuses(NoveltyBonus(3), torch.randn(6, 2))

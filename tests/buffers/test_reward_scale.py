@@ -1,0 +1,70 @@
+"""The unit that a RewardScale finds, by hand and in both kinds of buffer."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+from tdrl import EpisodicBuffer
+from tdrl.buffers import RewardScale
+from tests.helpers import episode
+
+
+def steps(*rewards, ending="open"):
+    return episode(0, len(rewards), ending, rewards=rewards)
+
+
+@pytest.mark.parametrize(("ending", "unit"), [("open", 7), ("truncated", 7), ("terminated", 6)])
+def test_the_average_restarts_only_after_a_termination(ending, unit):
+    scale = RewardScale(horizon=2)
+    scale.observe(steps(-8, -8, ending=ending))  # the averages are -4 and -6
+    scale.observe(steps(-8, 1))  # -7 and -3, or -4 and -1.5
+    assert scale.unit == unit
+
+
+def test_envs_and_streams_have_averages_of_their_own():
+    scale, batch = RewardScale(horizon=2), torch.stack([steps(0, 8), steps(8, 0)])
+    scale.observe(batch)
+    scale.observe(batch, stream="another")
+    assert scale.unit == 4
+    scale.observe(batch)  # the first env has 2 and 5, and the second 5 and 2.5
+    assert scale.unit == 5
+
+
+def test_no_reward_stays_none_and_the_first_one_is_worth_the_horizon():
+    scale = RewardScale()
+    assert not scale(steps(0, 0))["next", "reward"].any()
+    assert scale(steps(0, 1e-3))["next", "reward"].flatten().tolist() == pytest.approx([0, 50])
+
+
+@given(st.lists(st.integers(-99, 99), min_size=1), st.sampled_from([1e-9, 1e-3, 1e3, 1e12]))
+def test_the_rewards_own_unit_does_not_matter(rewards, factor):
+    found = []
+    for batch in (steps(*rewards), steps(*(reward * factor for reward in rewards))):
+        scale = RewardScale()
+        scale.observe(batch)
+        found.append(scale(batch)["next", "reward"])
+    assert torch.allclose(*found) and found[0].abs().max() <= 50.001
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_buffer_samples_scaled_rewards_and_stores_the_envs_own(tmp_path, stock):
+    options = {"transform": RewardScale(horizon=2), "batch_size": 50}
+    if stock:
+        buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(9), **options)
+    else:
+        buffer = EpisodicBuffer(tmp_path, 100, **options)
+    buffer.extend(steps(4, 6))
+    for _ in range(2):
+        assert buffer.sample()["next", "reward"].unique().tolist() == [1, 1.5]
+    assert buffer.storage[:]["next", "reward"].flatten().tolist() == [4, 6]
+
+
+def test_a_new_instance_goes_on_from_a_state():
+    first, second = RewardScale(horizon=2), RewardScale(horizon=2)
+    first.observe(steps(8, 8))
+    second.load_state_dict(first.state_dict())
+    assert second.unit == 6
+    second.observe(steps(8))
+    assert second.unit == 7
