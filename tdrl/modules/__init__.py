@@ -22,6 +22,7 @@ from tdrl.modules.stochastic import (
     NormalActor,
     StateValues,
 )
+from tdrl.modules.stock import as_policy
 
 __all__ = [
     "Actor",
@@ -45,6 +46,7 @@ __all__ = [
     "PolicySampling",
     "QNetwork",
     "StateValues",
+    "as_policy",
     "load_policy",
     "residual_mlp",
 ]

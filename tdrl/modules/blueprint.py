@@ -55,7 +55,9 @@ class Blueprint:
         if self.separate and (self.own.actor or self.own.critics):
             raise TdrlError("Your own networks are shared by all agents: use --share-parameters.")
         needed = spaces.images or spaces.agents or recurrent or self.own.encoder is not None
-        self.encoder = Encoder(spaces, recurrent, memory_size, self.own.encoder) if needed else None
+        self.encoder = self.own.encoder if isinstance(self.own.encoder, Encoder) else None
+        if needed and self.encoder is None:
+            self.encoder = Encoder(spaces, recurrent, memory_size, self.own.encoder)
         self.features = self.encoder.output_spaces if self.encoder else spaces
 
     @property

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+
+from tdrl.internals.layers import is_plain_call, weight_and_bias
 
 
 class EnsembleLinear(nn.Module):
@@ -45,11 +46,13 @@ class EnsembleLayerNorm(nn.Module):
 class _Perceptron(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         # For one observation, calling each layer as a module costs more than its arithmetic.
-        layers: list[Any] = list(self)
-        for layer, activation in zip(layers[::2], layers[1::2], strict=False):
-            x = linear(x, layer.weight, layer.bias)
-            x = x.relu() if type(activation) is nn.ReLU else x.tanh()
-        return linear(x, layers[-1].weight, layers[-1].bias)
+        for layer in self:
+            kind = type(layer) if is_plain_call(layer) else None
+            if kind is nn.Linear:
+                x = linear(x, *weight_and_bias(layer))
+            else:
+                x = x.relu() if kind is nn.ReLU else x.tanh() if kind is nn.Tanh else layer(x)
+        return x
 
 
 def mlp(
@@ -79,8 +82,21 @@ def ensemble_mlp(
 
 
 @contextmanager
+def at_rest(network: nn.Module) -> Iterator[None]:
+    """Put a network in evaluation mode, where dropout and batch norm rest, and then back."""
+    training = [module for module in network.modules() if module.training]
+    try:
+        for module in training:
+            vars(module)["training"] = False  # a module's own __setattr__ is slow
+        yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True
+
+
+@contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """Without gradients, and with a user's dropout or batch norm at rest."""
+    """Run a network without gradients and in evaluation mode, and then restore each layer's."""
     modes = {module: module.training for module in network.modules()}
     try:
         with torch.no_grad():

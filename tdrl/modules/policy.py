@@ -12,19 +12,26 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from tdrl.errors import StorageError
+from tdrl.errors import StorageError, quiet
 from tdrl.files import load_tree, save_tree
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.agents import PerAgent
 from tdrl.modules.blueprint import Blueprint, Networks
 from tdrl.modules.encoder import Encoder
+from tdrl.modules.graphs import GraphError
+from tdrl.modules.layers import at_rest
 from tdrl.modules.memory import Carry
 from tdrl.modules.normalizer import ObservationNormalizer, normalize_batch
+from tdrl.modules.programs import PolicyProgram, ProgramNetwork
+from tdrl.modules.steps import ActorNetwork, PolicyNetwork
 from tdrl.modules.stochastic import CategoricalActor, MultiCategoricalActor, NormalActor
+from tdrl.modules.stock_network import StockNetwork
+from tdrl.modules.structure import structure
 from tdrl.spaces import Spaces
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"
-_FORMAT, _VERSION = "tdrl policy", 1
+# Version 2 may hold a program, or a TorchRL policy. Our own networks are still written as 1.
+_FORMAT, _VERSION = "tdrl policy", 2
 # The only classes that a policy file can name. The names are part of the format.
 _ACTORS: dict[str, type[Actor]] = {
     "gaussian": GaussianActor,
@@ -36,53 +43,50 @@ _ACTORS: dict[str, type[Actor]] = {
 }
 
 
-class _Network(nn.Module):
-    def __init__(self, normalizer: nn.Module, encoder: Encoder | None, actor: Actor) -> None:
-        super().__init__()
-        self.normalizer, self.encoder, self.actor = normalizer, encoder, actor
-
-    def perceive(self, entries: Mapping[str, Tensor]) -> Tensor:
-        """The features before memory, on the networks' device."""
-        device = next(self.actor.parameters()).device
-        keys = self.encoder.spaces.keys if self.encoder else ["observation"]
-        inputs = {key: entries[key].to(device) for key in keys}
-        if "observation" in inputs:
-            inputs["observation"] = self.normalizer(inputs["observation"].float())
-        return self.encoder(inputs) if self.encoder else inputs["observation"]
-
-    def forward(self, observation: Tensor) -> Tensor:
-        """For a policy of one vector and no memory."""
-        features = self.perceive({"observation": observation})
-        return self.actor.best_action(features).to(observation.device)
-
-
 class Policy(TensorDictModule):
-    """The deterministic policy: the env's entries -> `action`, with its observation statistics.
+    """The deterministic policy, which maps the env's entries to `action`.
 
     With memory it carries a state for each env, which starts anew at `is_init` or `reset`.
+    Dropout and batch norm are at rest whenever it acts.
+
+    Args:
+        spaces: The env's observations and actions.
+        actor: The network that chooses actions. `as_policy` and `load_policy` give a whole
+            `PolicyNetwork` here instead.
+        normalize: Whether vectors are standardised by the statistics that `observe` gathers.
+        encoder: What turns images, agents and memory into the actor's features.
     """
 
     def __init__(
-        self, spaces: Spaces, actor: Actor, normalize: bool = False, encoder: Encoder | None = None
+        self,
+        spaces: Spaces,
+        actor: Actor | PolicyNetwork,
+        normalize: bool = False,
+        encoder: Encoder | None = None,
     ) -> None:
         normalize = normalize and spaces.observation_size > 0
         normalizer = ObservationNormalizer(spaces.observation_size) if normalize else nn.Identity()
-        super().__init__(_Network(normalizer, encoder, actor), list(spaces.keys), ["action"])
+        if not isinstance(actor, PolicyNetwork):
+            actor = ActorNetwork(normalizer, encoder, actor)
+        super().__init__(actor, list(spaces.keys), ["action"])
         self.spaces, self.normalizes = spaces, normalize
+        self._program = PolicyProgram(spaces, actor.state_size)
         self.reset()
 
     @property
     def memory(self) -> Any:
+        """The encoder's recurrent cell, or None."""
         return self.module.encoder and self.module.encoder.memory
 
     def reset(self) -> None:
         """Forget the episode so far: the memory's state, and the frames that `act` has stacked."""
         self._frames: dict[str, np.ndarray] = {}
+        size = self.module.state_size
         # Not a submodule, since it is no part of what is saved.
-        object.__setattr__(self, "_carry", self.memory and Carry(self.memory.state_size))
+        object.__setattr__(self, "_carry", Carry(size) if size else None)
 
     def features(self, entries: Any, carry: Carry | None) -> tuple[Tensor, Tensor | None]:
-        """What the actor takes, and the memory's state before this step. `carry` moves on."""
+        """Return the actor's input, and the memory's state before this step. `carry` moves on."""
         x = self.module.perceive(entries)
         if carry is None:
             return x, None
@@ -92,11 +96,12 @@ class Policy(TensorDictModule):
         return x, before
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write the best `action` for entries of any batch shape."""
         return tensordict.set("action", self._best_action(tensordict))
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
-        """The env's own action for its raw observation, a flat one, or a batch of either."""
+        """Return the env's own action for its raw observation, a flat one, or a batch of either."""
         if isinstance(observation, Tensor):
             observation = observation.detach().cpu().numpy()
         spaces, first = self.spaces, self.spaces.features[0]
@@ -120,35 +125,48 @@ class Policy(TensorDictModule):
             self.module.normalizer.update(batch.get("observation"))
 
     def normalize(self, batch: TensorDictBase) -> TensorDictBase:
-        """A shallow copy of a batch of raw transitions, with its vectors normalised."""
+        """Return a shallow copy of a batch of raw transitions, with its vectors normalised."""
         return normalize_batch(self.module.normalizer, batch)
 
     def prepare(self, batch: TensorDictBase, shift: int = 0, burn_in: int = 0) -> TensorDictBase:
-        """A replayed batch as an off-policy loss expects it; for a learner's `transform`."""
+        """Return a replayed batch as an off-policy loss expects it. It is a learner's `transform`.
+
+        Args:
+            batch: Raw transitions, [batch], or with memory sequences of them, [batch, time].
+            shift: Images are moved at random by up to this many pixels.
+            burn_in: This many steps of each sequence only warm the memory up.
+        """
         encoder, batch = self.module.encoder, self.normalize(batch)
         return encoder.transitions(batch, shift, burn_in) if encoder else batch
 
     def describe(self) -> dict[str, Any]:
-        """What `from_description` needs. `custom` names the parts that are the user's own."""
-        actor, encoder = self.module.actor, self.module.encoder
+        """Return what `from_description` needs, as JSON values.
+
+        Its entry `custom` names the parts that the description alone would not bring back: the
+        user's own networks, and ours if their layers, attributes or hooks have been edited.
+        """
+        network = self.module
+        if not isinstance(network, ActorNetwork):
+            return {"actor": "torchrl", "custom": ["actor"]}
+        actor, encoder = network.actor, network.encoder
         kind = next((name for name, cls in _ACTORS.items() if type(actor) is cls), None)
-        own = {
-            "actor": kind is None or actor.is_custom,
-            "encoder": encoder and encoder.own is not None,
-        }
         separate = isinstance(getattr(actor, "net", None), PerAgent)
-        return {
+        description = {
             "normalize": self.normalizes,
             "actor": kind,
             "settings": actor.settings if kind else {},
             "blueprint": {"separate": separate, **(encoder.settings if encoder else {})},
-            "custom": [name for name, is_own in own.items() if is_own],
         }
+        return description | {"custom": self._custom_parts(description)}
 
     @classmethod
     def from_description(
         cls, description: dict[str, Any], spaces: Spaces, own: Networks | None = None
     ) -> "Policy":
+        """Build a policy like the one described, with new weights and around `own` networks."""
+        own = own or Networks()
+        if description["actor"] == "torchrl" and own.actor is not None:
+            return cls(spaces, StockNetwork(own.actor, spaces))
         with torch.random.fork_rng(devices=[]):  # the caller's random stream must not move
             plan = Blueprint(spaces, own, **description.get("blueprint", {}))
             actor = plan.own.actor
@@ -157,13 +175,52 @@ class Policy(TensorDictModule):
             return cls(spaces, actor, description["normalize"], plan.encoder)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy to a file, or to `policy.safetensors` in a folder."""
+        """Write the policy to a file, or to `policy.safetensors` in a folder.
+
+        With networks of your own, the file also holds their computation as a graph of torch's
+        operators, so that `load_policy` needs none of your code.
+        """
         content = {"spaces": self.spaces.to_json(), "weights": self.module.state_dict()}
-        save_tree(_policy_file(path), content | self.describe(), _FORMAT, _VERSION)
+        content |= self.describe()
+        if content["custom"] and (program := self._program.of(self.module, content["weights"])):
+            content["program"] = program
+        is_new = "program" in content or content["actor"] == "torchrl"
+        save_tree(_policy_file(path), content, _FORMAT, _VERSION if is_new else 1)
+
+    def _custom_parts(self, description: dict[str, Any]) -> list[str]:
+        network = self.module
+        own = Networks(encoder=network.encoder)
+        parts = ["actor"] if description["actor"] is None or network.actor.is_custom else []
+        with torch.random.fork_rng(devices=[]), quiet():
+            if not parts:
+                plan = Blueprint(self.spaces, own, **description["blueprint"])
+                actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
+                plain = Policy(self.spaces, actor, self.normalizes, network.encoder).module
+                parts += ["actor"] if structure(plain) != structure(network) else []
+            if (encoder := network.encoder) is not None and (
+                encoder.own is not None
+                or structure(Blueprint(self.spaces, **encoder.settings).encoder)
+                != structure(encoder)
+            ):
+                parts.append("encoder")
+        return parts
 
     def _best_action(self, entries: Any) -> Tensor:
-        action: Tensor = self.module.actor.best_action(self.features(entries, self._carry)[0])
-        return action.to(entries[self.spaces.keys[0]].device)
+        spaces, carry = self.spaces, self._carry
+        first = entries[spaces.keys[0]]
+        batch = first.shape[: -1 - bool(spaces.agents) if spaces.observation_size else -3]
+        # A user's network may count on one batch dimension.
+        rows = {k: entries[k].reshape(-1, *entries[k].shape[len(batch) :]) for k in spaces.keys}
+        state = None
+        if carry is not None:
+            is_init = entries.get("is_init", None)
+            envs = first.new_zeros(batch.numel(), 1, dtype=torch.float32)
+            state = carry.before(envs, None if is_init is None else is_init.reshape(-1, 1))
+        with at_rest(self.module):
+            action, state = self.module.step(rows, state)
+        if carry is not None:
+            carry.state = state.detach()
+        return action.reshape((*batch, *action.shape[1:])).to(first.device)  # type: ignore[no-any-return]
 
 
 def load_policy(
@@ -173,10 +230,14 @@ def load_policy(
     encoder: nn.Module | None = None,
     best: bool = False,
 ) -> Policy:
-    """Open the policy of a run, or a policy file, on the CPU.
+    """Open the policy of a run, or a policy file, on the CPU. Nothing is unpickled or imported.
 
-    It is the last one, or with `best` the one that did best in evaluation within any cost limit.
-    A policy trained with an `actor` or an `encoder` of your own needs an instance of it to fill.
+    Args:
+        run_dir: A run's folder, or a policy file.
+        actor: A module like the one that was trained, to be filled with the stored weights.
+            Without it, a network of your own runs as the program that was saved with it.
+        encoder: The same for an encoder. If the run had both, give both or neither.
+        best: Open the policy that did best in evaluation within any cost limit, not the last.
     """
     path = _policy_file(run_dir)
     if best and path.is_file():
@@ -187,23 +248,44 @@ def load_policy(
             )
     if not path.is_file():
         raise StorageError(f"There is no policy at {path}. Give the folder of a run.")
-    content, own = load_tree(path, _FORMAT, _VERSION), Networks(encoder, actor)
+    content = load_tree(path, _FORMAT, _VERSION)
+    if "program" in content and actor is None and encoder is None:
+        policy = _from_program(path, content)
+    else:
+        policy = _from_weights(path, content, Networks(encoder, actor))
+    policy.requires_grad_(False).eval()
+    return policy
+
+
+def _from_program(path: Path, content: dict[str, Any]) -> Policy:
+    spaces = Spaces.from_json(content["spaces"])
+    try:
+        return Policy(spaces, ProgramNetwork(spaces, content["program"], content["weights"]))
+    except (GraphError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise StorageError(
+            f"The program in {path} cannot be run: {error!s:.300} Its weights may still fill "
+            "your own module, as load_policy(actor=...)."
+        ) from error
+
+
+def _from_weights(path: Path, content: dict[str, Any], own: Networks) -> Policy:
     for part in content.get("custom", [] if content["actor"] in _ACTORS else ["actor"]):
         if getattr(own, part) is None:
             raise StorageError(
                 f"{path} holds a custom {part}: pass one as load_policy({part}=...)."
             )
+    if content["actor"] is None and not isinstance(own.actor, Actor):
+        raise StorageError(f"{path} holds a subclass of Actor: pass one as load_policy(actor=...).")
     policy = Policy.from_description(content, Spaces.from_json(content["spaces"]), own)
     try:
         policy.module.load_state_dict(content["weights"])
     except RuntimeError as error:
         raise StorageError(f"The weights in {path} do not fit: {error!s:.400}") from error
-    policy.requires_grad_(False).eval()
     return policy
 
 
 def stored_costs(run_dir: str) -> int | None:
-    """How many costs a run's env has, if the run has saved a policy."""
+    """Return how many costs a run's env has, if the run has saved a policy."""
     with suppress(StorageError):
         spaces = load_tree(_policy_file(Path(run_dir).expanduser()), _FORMAT, _VERSION)["spaces"]
         return int(spaces.get("costs", 0))

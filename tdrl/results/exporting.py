@@ -1,6 +1,5 @@
 """A policy as a pure function of tensors, for ONNX and `torch.export`."""
 
-import copy
 import io
 import json
 import re
@@ -13,23 +12,32 @@ from torch import Tensor, nn
 from tdrl.errors import TdrlError, quiet, require_package
 from tdrl.files import write_atomically
 from tdrl.modules import Policy
+from tdrl.modules.graphs import GraphError
+from tdrl.modules.programs import PolicyProgram
+from tdrl.modules.structure import detached_copy
 from tdrl.spaces import Feature
 
 _FORMAT = {"format": "tdrl export", "version": 1}
 
 
 class PurePolicy(nn.Module):
-    """Takes each array of the raw observation, then what it carries, each with a batch dimension.
+    """A copy of a policy that keeps nothing between calls.
 
-    Gives the env's own action, then what to carry to the next step. `is_init` clears that.
+    It takes each array of the raw observation, then what it carries, each with a batch dimension.
+    It gives the env's own action, then what to carry to the next step. `is_init` clears that.
+
+    Attributes:
+        examples: An example of each input by its name, in the order of `forward`'s arguments.
+        outputs: The names of the results.
     """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network = copy.deepcopy(policy.module).cpu().eval().requires_grad_(False)
+        self.network: Any = detached_copy(_network(policy)).cpu().eval().requires_grad_(False)
         self.spaces = spaces = policy.spaces
         self.examples = {_input_name(spaces.features, f): _example(f) for f in spaces.features}
-        carried = {"state": torch.zeros(2, policy.memory.state_size)} if policy.memory else {}
+        size = self.network.state_size
+        carried = {"state": torch.zeros(2, size)} if size else {}
         if spaces.frame_stack > 1:
             stacks = spaces.observation_spec().zero([2])
             carried |= {f"{key}_stack": stacks[key] for key in spaces.images}
@@ -38,6 +46,7 @@ class PurePolicy(nn.Module):
         self.outputs = ["action", *(f"next_{name}" for name in carried)]
 
     def forward(self, *inputs: Tensor) -> Any:
+        """Return the action, [batch, ...], or a tuple of it and what is carried."""
         spaces, given = self.spaces, dict(zip(self.examples, inputs, strict=True))
         raw, entries, after = dict(zip(spaces.features, inputs, strict=False)), {}, {}
         if spaces.observation_size:
@@ -52,11 +61,11 @@ class PurePolicy(nn.Module):
                 first = torch.cat([image] * spaces.frame_stack, 1).float()
                 entries[key] = first.where(given["is_init"].view(-1, 1, 1, 1), moved)
                 after[f"{key}_stack"] = entries[key].to(torch.uint8)
-        x = self.network.perceive(entries)
-        if "state" in given:
-            kept = given["state"] * (1 - given["is_init"].float()[:, None])
-            x, after["state"] = self.network.encoder.memory(x, kept)
-        action = self._to_env(self.network.actor.best_action(x))
+        kept = (
+            given["state"] * (1 - given["is_init"].float()[:, None]) if "state" in given else None
+        )
+        action, after["state"] = self.network.step(entries, kept)
+        action = self._to_env(action)
         return (action, *(after[name] for name in self.carried)) if self.carried else action
 
     def _to_env(self, action: Tensor) -> Tensor:
@@ -73,7 +82,11 @@ class PurePolicy(nn.Module):
 
 
 def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
-    """Write ONNX to `.onnx`, or `torch.export` to `.pt2`. Returns its interface."""
+    """Write a policy as ONNX if `path` ends in `.onnx`, or for `torch.export` if in `.pt2`.
+
+    Returns:
+        The file's interface: the names, types and shapes of its inputs, and its outputs' names.
+    """
     if path.suffix not in (".onnx", ".pt2"):
         raise TdrlError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
     for package in ("onnx", "onnxscript") if path.suffix == ".onnx" else ():
@@ -105,6 +118,16 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
             content = converted.model_proto.SerializeToString()
     write_atomically(path, content)
     return interface
+
+
+def _network(policy: Policy) -> nn.Module:
+    """A user's network goes by way of its program, which is known to take any batch size."""
+    if not policy.describe()["custom"]:
+        return policy.module  # type: ignore[no-any-return]
+    try:
+        return PolicyProgram(policy.spaces, policy.module.state_size).network(policy.module)
+    except GraphError as error:
+        raise TdrlError(f"The policy's network cannot be exported. {error}") from error
 
 
 def _input_name(features: tuple[Feature, ...], feature: Feature) -> str:

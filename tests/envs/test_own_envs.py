@@ -297,12 +297,13 @@ def test_your_own_networks_are_kept_and_trained(algorithm, outputs, make_critic,
     options["learner"] = "traced" if algorithm == "td3" else "eager"
     train(small_config(algorithm, env=GUESS, run_dir=tmp_path, **options), **own)
     assert all(0 < (new - old).abs().max() < 0.01 for new, old in zip(weights, before, strict=True))
-    with pytest.raises(TdrlError, match="custom actor"):
-        load_policy(tmp_path)
+    with pytest.raises(TdrlError, match="custom encoder"):
+        load_policy(tmp_path, nn.Linear(5, outputs))
     policy = load_policy(tmp_path, nn.Linear(5, outputs), encoder=nn.Linear(2, 5))
     assert policy.module.actor.net.weight.equal(own["actor"].weight) and policy.act(
         [1, 0]
     ).shape == (1,)
+    assert load_policy(tmp_path).act([1, 0]) == pytest.approx(policy.act([1, 0]))
 
 
 def test_a_network_of_the_wrong_shape_is_told_the_right_one(tmp_path):

@@ -1,0 +1,27 @@
+"""Looking inside a layer more quickly than `nn.Module` lets one."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as registry
+
+
+def is_plain_call(layer: nn.Module) -> bool:
+    """Tell whether calling `layer` would run its class's `forward` and nothing else."""
+    return not (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or "forward" in layer.__dict__
+    )
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    """Return `layer.weight` and `layer.bias`, without the failed look-up that each would cost."""
+    own = layer._parameters
+    if "weight" in own and "bias" in own and "weight" not in layer.__dict__:
+        return own["weight"], own["bias"]
+    return layer.weight, layer.bias
