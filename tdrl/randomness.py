@@ -10,9 +10,10 @@ import torch
 
 
 class GlobalRandomState:
-    """The global generators of Python, NumPy and torch."""
+    """The global generators of Python, NumPy and torch, as one part of a checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of every generator."""
         numpy_state: Any = np.random.get_state()
         state = {
             "python": random.getstate(),
@@ -23,6 +24,7 @@ class GlobalRandomState:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set every generator to a state that `state_dict` returned."""
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words), gauss))
         np.random.set_state(tuple(state["numpy"]))
@@ -32,7 +34,7 @@ class GlobalRandomState:
 
     @contextmanager
     def forked(self, seed: int) -> Iterator[None]:
-        """Seeded inside, and as before afterwards."""
+        """Seed the generators inside the context, and put them back as they were afterwards."""
         before = self.state_dict()
         self.seed(seed)
         try:
@@ -41,6 +43,7 @@ class GlobalRandomState:
             self.load_state_dict(before)
 
     def seed(self, seed: int) -> None:
+        """Start each generator on a stream of its own."""
         # All three are Mersenne Twisters, which one number would start on the same stream.
         python_seed, numpy_seed, torch_seed = (
             np.random.SeedSequence(seed).generate_state(3).tolist()

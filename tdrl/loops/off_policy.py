@@ -1,40 +1,25 @@
 """The one off-policy loop. Variants swap its source, its replay or its learner."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.collectors import Collector
+from torch import nn
 
-from tdrl.errors import TdrlError
+from tdrl.errors import log
+from tdrl.loops.optional import BlockLearner, BlockReplay, check_room, stateful
 from tdrl.modules import Explorer
-from tdrl.run.checkpoint import Stateful
+from tdrl.protocols import Learner, Replay, Schedule, Source
 from tdrl.run.run import Run
-
-Schedule = Callable[[float], None]
-"""Called before each batch with the share of the run that is done; it keeps no state."""
-
-
-class Replay(Stateful, Protocol):
-    def extend(self, batch: TensorDictBase, /) -> object: ...
-    def sample(self, shape: tuple[int, int], /) -> TensorDictBase: ...
-    def update_tensordict_priority(self, batch: TensorDictBase, /) -> None: ...
-
-
-class Learner(Stateful, Protocol):
-    loss: Any
-
-    def update_many(self, batches: TensorDictBase, /) -> dict[str, float]: ...
-    def start(self, batches: TensorDictBase, /) -> Callable[[], dict[str, float]]: ...
 
 
 def train_off_policy(
     run: Run[Any],
-    source: Iterable[TensorDictBase],
+    source: Source,
     replay: Replay,
     learner: Learner,
-    explorer: Explorer,
+    explorer: nn.Module,
     *,
     warmup: int,
     batch_size: int,
@@ -44,56 +29,66 @@ def train_off_policy(
 ) -> None:
     """Collect, store and learn until the run is done.
 
-    Actions are random and nothing is learned until there are `warmup` frames, reused ones included.
-    After that, each decision earns `updates_per_step` updates.
-
-    With `overlap`, a local collector's batch is collected while the updates that it earns are made,
-    on a second core if there is one. They then sample from the data before that batch. This takes a
-    learner with `start`.
+    Args:
+        run: The clock, the checkpoint and the observers.
+        source: Yields the batches of steps, as a TorchRL collector does.
+        replay: Stores them and samples rows, as a TorchRL replay buffer does.
+        learner: Makes the updates.
+        explorer: The source's policy: an `Explorer`, or any `TensorDictModule`.
+        warmup: Nothing is learned until there are this many frames, reused ones included. An
+            `Explorer` acts at random meanwhile.
+        batch_size: The rows of each update.
+        updates_per_step: The updates that each decision earns after the warm-up.
+        schedules: Each is called before every batch with the share of the run that is done.
+        overlap: Make the updates that a local collector's batch earns while it is collected, on a
+            second core if there is one. They then sample from the data before that batch.
     """
-    parts: dict[str, Stateful] = {"learner": learner, "explorer": explorer, "replay": replay}
+    sampler, updater = BlockReplay(replay), BlockLearner(learner)
+    parts = stateful({"learner": learner, "explorer": explorer, "replay": sampler.stored})
     check_room(run, source)
-    run.begin(explorer.policy, learner.loss, source, parts)
-    batches, has_learned = iter(source), False
+    run.begin(explorer, getattr(learner, "loss", None), source, parts)
+    if warmup and not isinstance(explorer, Explorer):
+        _check_warmup(source, warmup)
     # Only a local collector's batch size is known beforehand, and ranks must keep in step.
-    overlap = overlap and isinstance(source, Collector) and run.team.size == 1
-    ahead = getattr(source, "requested_frames_per_batch", 0) * overlap
+    overlap = overlap and run.source.can_overlap and run.team.size == 1 and updater.can_start()
+    batches, has_data, has_learned = iter(source), run.step > 0 and "replay" in parts, False
 
-    def learn(sample: TensorDictBase, metrics: dict[str, float]) -> None:
-        replay.update_tensordict_priority(sample)
+    def report(sample: TensorDictBase, metrics: Mapping[str, float]) -> None:
+        sampler.update_priorities(sample)
         run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
 
     while not run.done:
-        explorer.step = run.step
-        explorer.warming_up = run.step + run.reused_frames < warmup
+        learning = run.step + run.reused_frames >= warmup
+        if isinstance(explorer, Explorer):
+            explorer.step, explorer.warming_up = run.step, not learning
         for schedule in schedules:
             schedule(run.step / run.config.steps)
         run.share_policy()
         # The first update compiles. With a checkpoint before it, a signal need not wait for that.
-        compiling = not (explorer.warming_up or has_learned)
+        compiling = learning and not has_learned
         if compiling:
             run.save()
 
         with run.signals.at_once() if compiling else nullcontext():
-            early = _updates_earned(run, ahead, updates_per_step) if run.step else 0
-            if early and not explorer.warming_up:
-                sample = replay.sample((early, batch_size))
-                finish = learner.start(sample)
+            ahead = run.source.batch_steps * (overlap and learning and has_data)
+            if early := _updates_earned(run, ahead, updates_per_step):
+                sample = sampler.sample(early, batch_size)
+                finish = updater.start(sample)
                 try:
                     batch = run.collect(batches)
                 finally:  # if the env fails, a whole learner is saved
-                    learn(sample, finish())
+                    report(sample, finish())
             else:
                 batch = run.collect(batches)
             if not batch.is_empty():
-                replay.extend(batch)
+                sampler.extend(batch)
             for each in run.latest_batches:
-                explorer.policy.observe(each)
-            updates = _updates_earned(run, batch.numel(), updates_per_step)
-            if updates and not (early or explorer.warming_up):
-                sample = replay.sample((updates, batch_size))
-                learn(sample, learner.update_many(sample))
-            has_learned |= bool(updates) and not explorer.warming_up
+                run.policy.observe(each)
+            updates = _updates_earned(run, batch.numel() * learning, updates_per_step)
+            if updates and not early:
+                sample = sampler.sample(updates, batch_size)
+                report(sample, updater.update_many(sample))
+            has_data, has_learned = True, has_learned or updates > 0
         run.advance(batch)
     run.finish()
 
@@ -106,11 +101,9 @@ def _updates_earned(run: Run[Any], decisions: int, updates_per_step: float) -> i
     )
 
 
-def check_room(run: Run[Any], source: object) -> None:
-    """A batch has to fit between two checkpoints, or resuming could not be exact."""
-    size = getattr(source, "requested_frames_per_batch", 0)
-    if run.buffer is not None and size > run.buffer.steps_between_commits:
-        raise TdrlError(
-            f"A batch of {size:,} steps is too large for a capacity of {run.buffer.capacity:,}. "
-            f"Raise --capacity to {40 * size:,}, or lower --num-envs or --steps-per-batch."
+def _check_warmup(source: Source, warmup: int) -> None:
+    if (getattr(source, "init_random_frames", None) or 0) <= 0:
+        log.warning(
+            f"In the {warmup:,} frames of warm-up this policy acts as it always does, and not at "
+            "random. For random actions, give the collector init_random_frames."
         )

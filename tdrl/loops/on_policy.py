@@ -1,39 +1,41 @@
 """The one on-policy loop. Variants swap its source, its rollouts or its learner."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any
 
-from tensordict import TensorDictBase
+from torch import nn
 
-from tdrl.loops.off_policy import Schedule, check_room
+from tdrl.loops.optional import check_room, stateful
 from tdrl.loops.rollouts import Rollouts
-from tdrl.modules import Explorer
-from tdrl.run.checkpoint import Stateful
+from tdrl.protocols import RolloutLearner, Schedule, Source
 from tdrl.run.run import Run
-
-
-class RolloutLearner(Stateful, Protocol):
-    loss: Any
-
-    def learn(self, rollout: TensorDictBase, /) -> dict[str, float]: ...
 
 
 def train_on_policy(
     run: Run[Any],
-    source: Iterable[TensorDictBase],
+    source: Source,
     rollouts: Rollouts,
     learner: RolloutLearner,
-    explorer: Explorer,
+    explorer: nn.Module,
     *,
     schedules: Sequence[Schedule] = (),
 ) -> None:
-    """Collect and learn until the run is done. If the run has a buffer, it records every step."""
-    parts: dict[str, Stateful] = {"learner": learner, "explorer": explorer, "rollouts": rollouts}
+    """Collect and learn until the run is done. If the run has a buffer, it records every step.
+
+    Args:
+        run: The clock, the checkpoint and the observers.
+        source: Yields the batches of steps, as a TorchRL collector does.
+        rollouts: Turns batches into rollouts. `Rollouts()` hands each on as it is.
+        learner: Learns from each rollout.
+        explorer: The source's policy: an `Explorer`, or any `TensorDictModule`.
+        schedules: Each is called before every batch with the share of the run that is done.
+    """
+    parts = stateful({"learner": learner, "explorer": explorer, "rollouts": rollouts})
     if run.buffer is not None:
         parts["replay"] = run.buffer
     check_room(run, source)
-    run.begin(explorer.policy, learner.loss, source, parts)
+    run.begin(explorer, getattr(learner, "loss", None), source, parts)
     run.share_policy()
     batches, first = iter(source), True
     while not run.done:

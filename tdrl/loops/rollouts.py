@@ -44,6 +44,7 @@ class WholeEpisodes:
         self._unfinished = {s: p for s, p in self._unfinished.items() if s.split("/")[0] != source}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the steps that are held back."""
         unfinished = {
             stream: [TensorDict.cat(pieces).to_dict()] if pieces else []
             for stream, pieces in self._unfinished.items()
@@ -51,6 +52,8 @@ class WholeEpisodes:
         return {"unfinished": unfinished, "finished": [e.to_dict() for e in self._finished]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the steps that `state_dict` returned."""
+
         def restored(pieces: list[dict[str, Any]]) -> list[TensorDictBase]:
             return [TensorDict(piece, [len(piece["is_init"])]) for piece in pieces]
 
@@ -66,32 +69,40 @@ class JoinedBatches:
         self._held: list[TensorDictBase] = []
 
     def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
+        """Take in [envs, time], and return [count x envs, time] once there are enough."""
         self._held.append(batch.clone())
         if len(self._held) < self._count:
             return None
-        rollout, self._held = TensorDict.cat(self._held), []
+        held, self._held = self._held, []
+        rollout = TensorDict.cat(held) if batch.ndim > 1 else TensorDict.stack(held)
         return rollout
 
     def forget(self, source: str) -> None:
-        pass
+        """Do nothing, since it holds no episodes in progress."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the batches that are held back."""
         return {"held": [batch.to_dict() for batch in self._held]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._held = [TensorDict(batch, batch["is_init"].shape[:-1]) for batch in state["held"]]
+        """Take over the batches that `state_dict` returned."""
+        self._held = [TensorDict(b, b["next"]["done"].shape[:-1]) for b in state["held"]]
 
 
 class Rollouts:
     """Keeps the running statistics, and hands out rollouts normalised and scaled by them.
 
-    Without `gather`, each batch is a rollout. A worker's batch is left out, and counted in
-    `stale`, if more than `max_lag` updates have been made since its policy.
+    Args:
+        policy: Keeps the observation statistics. Without it, observations stay as they are.
+        scale: Divides the rewards and costs, if it is given.
+        gather: Joins batches into a rollout. Without it, each batch is one.
+        max_lag: A worker's batch is left out, and counted in `stale`, if more updates than this
+            have been made since its policy.
     """
 
     def __init__(
         self,
-        policy: Policy,
+        policy: Policy | None = None,
         scale: ReturnScale | None = None,
         gather: WholeEpisodes | JoinedBatches | None = None,
         max_lag: int = 2,
@@ -103,9 +114,16 @@ class Rollouts:
     def __call__(
         self, batch: TensorDictBase, of_all_ranks: Sequence[TensorDictBase] = ()
     ) -> TensorDictBase | None:
+        """Take in a batch of [envs, time], and return a rollout if that completes one.
+
+        Args:
+            batch: What this rank has collected.
+            of_all_ranks: Every rank's batch, which the statistics then follow.
+        """
         for each in of_all_ranks or [batch]:
             # This shifts the policy a little, which the recorded log-probabilities account for.
-            self._policy.observe(each)
+            if self._policy is not None:
+                self._policy.observe(each)
             if self._scale is not None:
                 self._scale.observe(each)
         source = source_of(batch)
@@ -118,10 +136,12 @@ class Rollouts:
                 )
             self._gather.forget(source)
             return None
-        rollout = self._gather(batch.exclude("collector", "action"), source)
+        unused = ["action"] if "sample" in batch else []  # our losses read the sample behind it
+        rollout = self._gather(batch.exclude("collector", *unused), source)
         if rollout is None:
             return None
-        rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
+        if self._policy is not None:
+            rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
         if self._scale is not None:
             after = rollout["next"]
             deviation = after["reward"].new_tensor(self._scale.deviation)
@@ -131,10 +151,12 @@ class Rollouts:
         return rollout
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the reward scale, and what is held back."""
         scale = self._scale and self._scale.state_dict()
         return {"scale": scale, "gather": self._gather.state_dict(), "stale": self.stale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` returned."""
         self._gather.load_state_dict(state["gather"])
         self.stale = state["stale"]
         if self._scale is not None:

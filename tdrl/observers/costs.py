@@ -1,15 +1,48 @@
-"""What a run reports about costs: their names, and whether the limits were held."""
+"""Keeping a constraint's multipliers current, and saying whether its limits were held."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from tdrl.envs.costs import costs_in
+from tensordict import TensorDictBase
+
+from tdrl.envs.costs import costs_in, per_cost
 from tdrl.objectives import Constraint
+from tdrl.observers.metrics import MetricsLog
+from tdrl.observers.tracking import EpisodeTracker
+from tdrl.protocols import Observer
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
+
+
+class ConstraintObserver(Observer):
+    """Steers the multipliers by the costs of the episodes that `episodes` has seen end."""
+
+    def __init__(self, constraint: Constraint, episodes: EpisodeTracker) -> None:
+        self._constraint, self._episodes = constraint, episodes
+
+    def on_batch(self, run: "Run[Any]", batch: TensorDictBase) -> None:
+        for each, costs in zip(run.latest_batches, self._episodes.latest_costs, strict=True):
+            frames = each.numel() * run.config.frames_per_decision
+            update_constraint(self._constraint, each, costs, frames, run.metrics)
+
+
+def update_constraint(
+    constraint: Constraint,
+    batch: TensorDictBase,
+    episode_costs: Sequence[Any],
+    frames: int,
+    metrics: MetricsLog,
+) -> None:
+    """Call `Constraint.update` with these arguments, and record the new multipliers."""
+    constraint.update(batch, episode_costs, frames)
+    metrics.record(per_cost("train/multiplier", constraint.multipliers))
 
 
 def verdict(
     constraint: Constraint, final: Mapping[str, float], best: Mapping[str, float] | None
 ) -> str:
-    """Whether the last evaluation held the limits, and which was the best that did."""
+    """Say whether the `final` evaluation held the limits, and which was the `best` that did."""
 
     def listed(values: Iterable[float]) -> str:
         return ", ".join(f"{value:.4g}" for value in values)

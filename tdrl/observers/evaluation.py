@@ -1,7 +1,7 @@
 """A run's evaluations, and the best policy that they have seen."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,13 +12,26 @@ from tdrl.modules import Policy
 from tdrl.modules.layers import evaluating
 from tdrl.modules.policy import BEST_POLICY_FILE
 from tdrl.objectives import Constraint
+from tdrl.protocols import Observer
 from tdrl.randomness import GlobalRandomState
 
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
 
-class Evaluator:
+
+class Evaluator(Observer):
     """Plays the same episodes every time, and leaves no trace in the random streams of training.
 
-    The best policy is the one with the highest return among those that held the `constraint`.
+    Args:
+        env: The envs to play on, which `seed` starts from the same states each time.
+        policy: What is evaluated.
+        loss: If it has `estimate_value` and `discount`, results include the value diagnostic.
+        run_dir: Gets the best policy, which has the highest return of those that held the limits.
+        constraint: The cost limits, if there are any.
+
+    Attributes:
+        step: That of the latest evaluation, or -1.
+        best: The results of the best policy, and its step.
     """
 
     def __init__(
@@ -34,8 +47,18 @@ class Evaluator:
         self._constraint = constraint
         self.best_file = run_dir / BEST_POLICY_FILE
         self.best: dict[str, float] | None = None
+        self.step = -1
+
+    def on_step(self, run: "Run[Any]") -> None:
+        if run.due(run.config.eval_every) or run.done:
+            self._record(run)
+
+    def on_finish(self, run: "Run[Any]") -> None:
+        if self.step != run.step:  # it was stopped early, or resumed at its end
+            self._record(run)
 
     def __call__(self, episodes: int, step: int) -> dict[str, float]:
+        """Return the mean results of `episodes` episodes, and save the policy if it is the best."""
         diagnostic: dict[str, Any] = {}
         if hasattr(self._loss, "estimate_value") and self._policy.module.encoder is None:
             diagnostic = {"value": self._estimate_value, "discount": float(self._loss.discount)}
@@ -49,6 +72,20 @@ class Evaluator:
             self._policy.save(self.best_file)
             self.best = {"step": step, **results}
         return results
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return when the latest evaluation was, and the best one's results."""
+        return {"step": self.step, "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what `state_dict` returned."""
+        self.step, self.best = state["step"], state["best"]
+
+    def _record(self, run: "Run[Any]") -> None:
+        if run.config.eval_episodes:
+            results = self(run.config.eval_episodes, run.step)
+            run.metrics.record({f"eval/{name}": value for name, value in results.items()})
+            self.step = run.step
 
     def _estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
         device = next(self._policy.parameters()).device

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases through TorchRL's loggers, on the one axis `step`."""
+"""Passing a run's rows and videos on to TorchRL's loggers, on the one axis `step`."""
 
 import importlib
 import io
@@ -6,15 +6,28 @@ import json
 import netrc
 import os
 import secrets
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+
+from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log, require_package
+from tdrl.observers.metrics import read_metrics
+from tdrl.protocols import Observer
+from tdrl.randomness import GlobalRandomState
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
 
 
 class TensorBoard:
+    """Writes event files to `folder`, with the run's `config` as text."""
+
     def __init__(self, folder: Path, name: str, group: str, config: Mapping[str, Any]) -> None:
         from torchrl.record.loggers import TensorboardLogger
 
@@ -23,11 +36,13 @@ class TensorBoard:
         self._logger.experiment.add_text("config", "\n".join(f"    {line}" for line in lines))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Log scalars by name."""
         for name, value in values.items():
             self._logger.log_scalar(name, value, step)
         self._logger.experiment.flush()
 
     def log_video(self, step: int, path: Path) -> None:
+        """Log a video file as a GIF of half its size."""
         import imageio.v2 as imageio
         from PIL import Image
         from tensorboard.compat.proto.summary_pb2 import Summary
@@ -47,10 +62,13 @@ class TensorBoard:
         self._logger.experiment.file_writer.add_summary(summary, step)
 
     def close(self) -> None:
+        """Complete the files."""
         self._logger.experiment.close()
 
 
 class WeightsAndBiases:
+    """Logs to the W&B run `name` in `group`, whose id is kept in `folder`."""
+
     def __init__(self, folder: Path, name: str, group: str, config: Mapping[str, Any]) -> None:
         offline = _is_offline()
         if offline:
@@ -86,12 +104,15 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
+        """Log values by name."""
         self._run.log({**values, "step": step})
 
     def log_video(self, step: int, path: Path) -> None:
+        """Log a video file."""
         self.log(step, {"eval/video": self._wandb.Video(str(path), format=path.suffix[1:])})
 
     def close(self) -> None:
+        """Complete the W&B run."""
         self._run.finish()
 
 
@@ -99,30 +120,117 @@ KINDS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 def require_loggers(names: tuple[str, ...]) -> None:
+    """Refuse loggers that are unknown or not installed."""
     for name in names:
         if name not in KINDS:
             raise TdrlError(f"--logger takes {' and '.join(KINDS)}, not {name!r}.")
         require_package(name, f"--logger {name}")
 
 
-class Mirror:
-    """Passes a run's rows on to a logger once each, though a resumed run writes some again."""
+class RowFeed:
+    """Passes a run's rows on to a logger once each, though a resumed run writes some again.
 
-    def __init__(self, kind: str, run_dir: Path, group: str, config: Mapping[str, Any]) -> None:
-        folder = run_dir / kind
-        folder.mkdir(exist_ok=True)
-        self.logger = KINDS[kind](folder, run_dir.absolute().name, group, config)
+    Args:
+        logger: It has `log(step, values)`.
+        folder: Keeps the step of the last row that was passed on.
+    """
+
+    def __init__(self, logger: Any, folder: Path) -> None:
+        self.logger = logger
         self._bookmark, self._repeats_until = folder / "last_step", -1
         with suppress(OSError, ValueError):
             self._repeats_until = int(self._bookmark.read_text())
 
     def add(self, row: Mapping[str, Any]) -> None:
+        """Pass a row of `metrics.jsonl` on, unless the logger had it before the run resumed."""
         if row["step"] > self._repeats_until:
             values = {
                 key: value for key, value in row.items() if key != "step" and value is not None
             }
             self.logger.log(row["step"], values)
             self._bookmark.write_text(str(row["step"]))
+
+    def catch_up(self, run_dir: Path) -> None:
+        """Pass on the rows so far, for a logger that was added on resuming."""
+        for row in read_metrics(run_dir / "metrics.jsonl"):
+            self.add(row)
+
+
+def open_logger(name: str, config: RunConfig, run_dir: Path) -> RowFeed:
+    """Start one of `KINDS` in a run's folder, and give it the rows that it lacks."""
+    (folder := run_dir / name).mkdir(exist_ok=True)
+    group = config.experiment or f"{config.algorithm}_{config.env_name}"
+    with GlobalRandomState().forked(0):  # loggers may draw from the global generators
+        logger = KINDS[name](folder, run_dir.absolute().name, group, _settings(config))
+    (feed := RowFeed(logger, folder)).catch_up(run_dir)
+    return feed
+
+
+class NamedLogger(Observer):
+    """Logs a run to one of `KINDS`, as `--logger` asks."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def on_start(self, run: "Run[Any]") -> None:
+        self._feed = open_logger(self._name, run.config, run.path)
+
+    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
+        self._feed.add(row)
+
+    def on_video(self, run: "Run[Any]", path: Path) -> None:
+        self._feed.logger.log_video(run.step, path)
+
+    def on_close(self, run: "Run[Any]") -> None:
+        self._feed.logger.close()
+
+
+class TorchRLLogger(Observer):
+    """Logs a run's settings, rows and videos to a TorchRL `Logger`, which it leaves open."""
+
+    def __init__(self, logger: Any) -> None:
+        self.logger = logger
+
+    def on_start(self, run: "Run[Any]") -> None:
+        identity = type(self.logger).__name__, self.logger.exp_name, str(self.logger.log_dir)
+        folder = run.path / "loggers" / f"{zlib.crc32(repr(identity).encode()):08x}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._feed = RowFeed(self, folder)
+        if run.team.rank == 0:
+            with GlobalRandomState().forked(0):
+                # Some loggers take no other values than these.
+                flat = {
+                    name: value if isinstance(value, str | int | float) else json.dumps(value)
+                    for name, value in _settings(run.config).items()
+                }
+                self.logger.log_hparams(flat)
+            self._feed.catch_up(run.path)
+
+    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
+        self._feed.add(row)
+
+    def on_video(self, run: "Run[Any]", path: Path) -> None:
+        import imageio.v2 as imageio
+
+        with imageio.get_reader(path) as reader:
+            frames = np.stack([frame[..., :3] for frame in reader.iter_data()])
+        video = torch.from_numpy(frames).permute(0, 3, 1, 2)[None]
+        try:
+            with GlobalRandomState().forked(0):
+                self.logger.log_video("eval/video", video, step=run.step)
+        except Exception as error:  # most of them need further packages for it
+            log.warning(f"{self.logger} did not take the video {path}: {error!r:.200}")
+
+    def on_close(self, run: "Run[Any]") -> None:
+        self.logger.flush()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Log scalars by name."""
+        self.logger.log_metrics(dict(values), step=step)
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    return {"algorithm": config.algorithm, **config.as_json()}
 
 
 def _is_offline() -> bool:

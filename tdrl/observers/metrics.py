@@ -4,15 +4,26 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import StorageError
+from tdrl.protocols import Observer
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
+
+Callback = Callable[[Mapping[str, Any]], object]
+"""It gets each row of metrics.jsonl. If it returns true, the run ends early, in good order."""
 
 
 class MetricsLog:
-    """Averages values between rows. Restoring it drops later rows, so that none is doubled."""
+    """Averages values between rows. Restoring it drops later rows, so that none is doubled.
+
+    Attributes:
+        latest: The last value that was written under each name.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -23,15 +34,23 @@ class MetricsLog:
 
     @property
     def seconds(self) -> float:
+        """The time that the run has taken, over all of its starts."""
         return time.monotonic() - self._started
 
+    @property
+    def has_values(self) -> bool:
+        """Whether anything was recorded since the last row."""
+        return bool(self._sums)
+
     def record(self, values: Mapping[str, float]) -> None:
+        """Add values by name. The next row has the mean of each name's values."""
         for name, value in values.items():
             entry = self._sums.setdefault(name, [0.0, 0])
-            entry[0] += value
+            entry[0] += float(value)
             entry[1] += 1
 
     def write_row(self, step: int, discard: bool = False) -> dict[str, Any] | None:
+        """Append the means as a row, and return it; or None if there are none, or to `discard`."""
         if discard or not self._sums:
             self._sums = {}
             return None
@@ -48,6 +67,7 @@ class MetricsLog:
         return row
 
     def state_dict(self) -> dict[str, Any]:
+        """Make the file durable, and return its length with the values not yet written."""
         if self._size:
             with self.path.open("ab") as file:
                 os.fsync(file.fileno())
@@ -59,6 +79,7 @@ class MetricsLog:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Cut the file back to where it was, and take over the rest of `state`."""
         self._sums, self.latest = state["sums"], state["latest"]
         self._started -= state["seconds"]
         self._size = min(state["size"], self.path.stat().st_size if self.path.exists() else 0)
@@ -66,8 +87,34 @@ class MetricsLog:
             file.truncate(self._size)
 
 
+class RowWriter(Observer):
+    """Writes a row when one is due and after each evaluation, and hands it to the callbacks."""
+
+    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
+        self._callbacks = callbacks
+
+    def on_step(self, run: "Run[Any]") -> None:
+        if run.due(run.config.log_every) or run.due(run.config.eval_every) or run.done:
+            self._write(run)
+
+    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
+        for callback in self._callbacks:
+            if callback(row):
+                run.stop()
+
+    def on_finish(self, run: "Run[Any]") -> None:
+        if run.metrics.has_values:
+            self._write(run)
+            run.save()
+
+    def _write(self, run: "Run[Any]") -> None:
+        run.notify("before_row")
+        if row := run.metrics.write_row(run.step, discard=run.team.rank > 0):
+            run.notify("on_row", row)
+
+
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Without a last line that is still being written."""
+    """Return the rows of a `metrics.jsonl`, without a last line that is still being written."""
     try:
         rows = [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
         if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):

@@ -12,6 +12,7 @@ _PANELS = {
 
 
 def plot_curves(rows: list[dict[str, Any]], title: str, unit: str, path: Path) -> None:
+    """Draw the rows of a log to `path`, against steps that are labelled `unit`."""
     from matplotlib.figure import Figure  # slow to import, and needed only at the end
     from matplotlib.ticker import EngFormatter
 

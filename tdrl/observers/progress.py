@@ -4,10 +4,15 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from tdrl.errors import log
+from tdrl.protocols import Observer
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -19,6 +24,7 @@ class Notices(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)
 
     def install(self, level: int) -> None:
+        """Print the notices of `level` and above from now on."""
         self._level = log.level
         if not log.hasHandlers():
             log.addHandler(self)
@@ -26,6 +32,7 @@ class Notices(logging.Handler):
             log.propagate = False  # dm_control's logging gives the root logger a handler later
 
     def uninstall(self) -> None:
+        """Leave the package's logger as `install` found it."""
         if self in log.handlers:
             log.removeHandler(self)
             log.setLevel(self._level)
@@ -33,6 +40,8 @@ class Notices(logging.Handler):
 
 
 class Progress:
+    """Shows the way from `step` to `total`, unless it is `silent`."""
+
     def __init__(self, step: int, total: int, silent: bool = False) -> None:
         self._total, self._silent = total, silent
         self._last = step, time.monotonic()
@@ -50,6 +59,7 @@ class Progress:
             )
 
     def show(self, step: int, latest: Mapping[str, float], important: bool = False) -> None:
+        """Show `step` and the `latest` returns; without a bar, now and then or if important."""
         if self._bar is not None:
             self._bar.set_postfix_str(_returns(latest), refresh=False)
             self._bar.update(min(step, self._total) - self._bar.n)
@@ -68,8 +78,25 @@ class Progress:
             self._last = step, now
 
     def close(self) -> None:
+        """Complete the bar's line."""
         if self._bar is not None:
             self._bar.close()
+
+
+class ProgressObserver(Observer):
+    """Shows a run's progress, and each of its evaluations."""
+
+    def on_start(self, run: "Run[Any]") -> None:
+        self._progress = Progress(run.step, run.config.steps, silent=run.team.rank > 0)
+
+    def on_step(self, run: "Run[Any]") -> None:
+        evaluated = run.due(run.config.eval_every) or run.done
+        self._progress.show(run.step, run.metrics.latest, important=evaluated)
+
+    def on_finish(self, run: "Run[Any]") -> None:
+        self._progress.close()
+
+    on_close = on_finish
 
 
 def _returns(latest: Mapping[str, float]) -> str:

@@ -8,10 +8,60 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from tdrl.config.run_config import RunConfig
 from tdrl.envs.mujoco_setup import NO_GL, working_backend
+from tdrl.errors import log
+from tdrl.protocols import Observer
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
 
 _SECONDS_PER_EPISODE = 300
+
+
+class VideoObserver(Observer):
+    """Films a run's policy whenever a video is due, and at the end.
+
+    Attributes:
+        final: The last video's file, or why there is none; None if none was asked for.
+    """
+
+    def __init__(self, run_dir: Path, seed: int) -> None:
+        self.recorder, self._folder = Recorder(run_dir, seed), run_dir / "videos"
+        self.final: Path | str | None = None
+        self._due = False
+
+    def on_step(self, run: "Run[Any]") -> None:
+        self._due = run.due(run.config.video_every) and not run.done
+        if self._due:  # the recorder films the policy that is saved
+            run.request_checkpoint()
+
+    def on_checkpoint(self, run: "Run[Any]") -> None:
+        due, self._due = self._due, False
+        if due and run.config.video and self.recorder.problem is None:
+            if path := self.record(run.config, f"step_{run.step}"):
+                run.notify("on_video", path)
+            else:
+                log.warning(f"There will be no videos: {self.recorder.problem}")
+
+    def on_finish(self, run: "Run[Any]") -> None:
+        run.policy.save(run.path)
+        if run.config.video:
+            with run.signals.at_once():
+                if path := self.record(run.config, "final"):
+                    run.notify("on_video", path)
+            self.final = path or f"none: {self.recorder.problem}"
+
+    def on_close(self, run: "Run[Any]") -> None:
+        self.recorder.close()
+
+    def record(self, config: RunConfig, name: str) -> Path | None:
+        """Film the saved policy as `config` says, and return the file if that was possible."""
+        path = self._folder / f"{name}.{config.video_format}"
+        filmed = self.recorder.record(path, config.video_episodes, config.video_seconds)
+        return path if filmed else None
 
 
 class Recorder:
@@ -24,6 +74,7 @@ class Recorder:
         """Why there are no videos. Once there is one, it tries no more."""
 
     def record(self, path: Path, episodes: int, seconds: float) -> bool:
+        """Write the first `seconds` of each episode to `path`, and tell whether that worked."""
         if self.problem is not None:
             return False
         child = self._child = self._child or self._start()
@@ -48,6 +99,7 @@ class Recorder:
         return self.problem is None
 
     def close(self) -> None:
+        """End the child process."""
         if self._child is not None:
             self._child.kill()
             with suppress(OSError):

@@ -13,14 +13,16 @@ from tdrl import codec
 from tdrl.envs.episodes import derive_seed
 from tdrl.files import tree_from_bytes, tree_to_bytes
 from tdrl.learners.team import Team
-from tdrl.run.checkpoint import Stateful, restore
+from tdrl.protocols import Stateful
+from tdrl.run.checkpoint import plain_states, restore
+from tdrl.run.states import from_plain
 
 _RANK_STREAM = 5  # a branch of the run's seed
-_OWN_PARTS = {"replay", "source", "workers", "random", "metrics"}
+_OWN_PARTS = {"replay", "source", "random", "metrics"}
 
 
 def follow(config: Any, team: Team, leaders_folder: Path | None) -> Any:
-    """For the ranks after 0: their own seed, and a folder for their data inside rank 0's."""
+    """Return this rank's config. Each after rank 0 has its own seed, and a folder in rank 0's."""
     path = team.gather(os.fsencode(leaders_folder or ""))[0]
     if team.rank == 0:
         return config
@@ -31,7 +33,7 @@ def follow(config: Any, team: Team, leaders_folder: Path | None) -> Any:
 
 
 def exchange(team: Team, value: Any) -> list[Any]:
-    """Every rank's JSON value."""
+    """Return the JSON value that each rank has given, in the order of the ranks."""
     return [json.loads(text) for text in team.gather(json.dumps(value).encode())]
 
 
@@ -39,14 +41,14 @@ def align(team: Team, parts: Mapping[str, Stateful]) -> None:
     """Take over rank 0's state: at the start, or if a kill came between two ranks' checkpoints."""
     if team.size > 1:
         shared = {name: part for name, part in parts.items() if name not in _OWN_PARTS}
-        states = {} if team.rank else {name: part.state_dict() for name, part in shared.items()}
+        states = {} if team.rank else plain_states(shared)
         leaders = tree_from_bytes(team.gather(tree_to_bytes(states, {}))[0])
         if team.rank:
-            restore(shared, leaders)
+            restore(shared, from_plain(leaders))
 
 
 def batches_of_all(team: Team, batch: TensorDictBase) -> list[TensorDictBase]:
-    """So that statistics and multipliers, which no gradient moves, also stay the same."""
+    """Return every rank's batch, so that statistics and multipliers also stay the same on all."""
     if team.size == 1 or batch.is_empty():
         return [batch] * team.size
     return [codec.decode(payload).data for payload in team.gather(codec.encode(batch))]

@@ -11,7 +11,17 @@ from tdrl.config.run_config import RunConfig
 from tdrl.errors import BrokerError, log
 
 
-def hire(config: RunConfig, policy: nn.Module, costs: int, **options: Any) -> RabbitMQCollector:
+def start_workers(
+    config: RunConfig, policy: nn.Module, costs: int, **options: Any
+) -> RabbitMQCollector:
+    """Return the collector for a run's workers and broker.
+
+    Args:
+        config: The run's settings, which name the env.
+        policy: What the workers act with.
+        costs: How many costs each step of the env has.
+        options: Further arguments of `RabbitMQCollector`.
+    """
     return RabbitMQCollector(
         config.env_name,
         policy,
@@ -25,10 +35,13 @@ def hire(config: RunConfig, policy: nn.Module, costs: int, **options: Any) -> Ra
     )
 
 
-def dismiss(
+def stop_workers(
     workers: RabbitMQCollector, buffer: EpisodicBuffer | None, save: Callable[[], None]
 ) -> None:
-    """What the broker has confirmed still goes into the buffer."""
+    """Send the workers away, and store what the broker has confirmed to them in `buffer`.
+
+    `save` writes a checkpoint, and is called whenever the buffer needs one.
+    """
     try:
         for batch in workers.drain():
             if buffer is not None:

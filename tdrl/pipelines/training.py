@@ -9,7 +9,7 @@ from torch import nn
 from tdrl.algorithms import AlgorithmConfig, config_class
 from tdrl.errors import TdrlError, suggest
 from tdrl.modules import Networks
-from tdrl.observers.outputs import Callback
+from tdrl.observers.metrics import Callback
 from tdrl.pipelines.wiring import train_in
 from tdrl.results import Result
 from tdrl.training import Run

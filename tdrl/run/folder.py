@@ -6,11 +6,13 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tdrl.config.run_config import CONFIG_FILE, RunConfig
+from tdrl.config.run_config import CONFIG_FILE, RunConfig, read_config
 from tdrl.errors import StorageError, TdrlError
+from tdrl.run.checkpoint import read_checkpoint
 
 _LOCK_FILE = ".lock"
 _STARTING_FILE = ".starting"  # marks a run that has no checkpoint yet
@@ -46,8 +48,25 @@ class RunFolder:
         self.curves = self.path / "curves.png"
         self.videos = self.path / "videos"
 
+    def read_checkpoint(self, config: RunConfig, ranks: int) -> dict[str, Any] | None:
+        """Return the states to resume from, or None for a run that starts at step 0.
+
+        Args:
+            config: The run's settings, which must leave something to do.
+            ranks: How many learners there are, which must be as many as before.
+        """
+        if config.resume is None or not self.has_checkpoint():
+            return None
+        states = read_checkpoint(self.checkpoint)
+        step, planned = states["run"]["step"], read_config(self.path)["steps"]
+        if config.steps <= step and config.steps != planned:
+            raise TdrlError(f"The run is already at step {step:,}: --steps must be larger.")
+        if (before := states["run"].get("ranks", 1)) != ranks:
+            raise TdrlError(f"The run had {before} ranks, and cannot resume with {ranks}.")
+        return states
+
     def has_checkpoint(self) -> bool:
-        """False only for a run that never took a step; what its set-up left is cleared away."""
+        """Tell whether the run has begun. If it never has, what its set-up left is cleared away."""
         if self.checkpoint.exists():
             return True
         if not (self.path / _STARTING_FILE).exists():
@@ -59,10 +78,12 @@ class RunFolder:
         return False
 
     def mark_started(self) -> None:
+        """Note that the run has its first checkpoint."""
         self.metrics.touch()
         (self.path / _STARTING_FILE).unlink(missing_ok=True)
 
     def release(self) -> None:
+        """Let another run have the folder."""
         self._lock.release()
 
     def abandon(self) -> None:

@@ -1,85 +1,87 @@
-"""Everything around a training loop: its folder, logs, evaluations, checkpoints and outputs."""
+"""A run: its clock, its folder, the parts in its checkpoint, and who observes it."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.transfer import copy_episodes
-from tdrl.collectors import RabbitMQCollector, make_collector
-from tdrl.collectors.local import CollectorState
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import SimulatorEnv
 from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
-from tdrl.learners.team import Team
-from tdrl.modules import Explorer, Policy
+from tdrl.modules import Policy, as_policy
 from tdrl.objectives import Constraint
-from tdrl.observers.evaluation import Evaluator
 from tdrl.observers.loggers import require_loggers
-from tdrl.observers.metrics import MetricsLog
-from tdrl.observers.outputs import Callback, Outputs, headline
-from tdrl.observers.progress import Notices, Progress
-from tdrl.observers.tracking import EpisodeTracker
+from tdrl.observers.metrics import Callback, MetricsLog
+from tdrl.observers.standard import as_observer, standard_observers
 from tdrl.parallel import ranks
-from tdrl.parallel.workers import dismiss, hire
+from tdrl.protocols import Observer, Source, Stateful
 from tdrl.randomness import GlobalRandomState
-from tdrl.run import checkpoint
+from tdrl.run import builders, checkpoint
 from tdrl.run.envs import RunEnvs
 from tdrl.run.folder import RunFolder
+from tdrl.run.process import take_process
 from tdrl.run.signals import StopSignals
+from tdrl.run.sources import drive
 
 Config = TypeVar("Config", bound=RunConfig)
 _GLOBAL_STREAM = 2  # a branch of the run's seed
 
 
 class Run(Generic[Config]):
-    """A context that seeds the process and owns the run's folder.
+    """A context that seeds the process, and gives a training loop its folder and its clock.
 
-    Inside it, `config` has every setting filled in. Build the parts, then hand them to a loop,
-    which calls `begin`, `collect` and `advance` for each batch, and `finish`.
+    Build the parts inside it, and hand them to a loop. The loop calls `begin`, then `collect` and
+    `advance` for each batch, and at last `finish`. Evaluation, logs, progress and videos are
+    observers, which the run tells of each of these.
+
+    Args:
+        config: The settings. Inside the context, `run.config` has every one filled in.
+        callbacks: Each gets every row of `metrics.jsonl`, and can return true to end the run.
+        observers: `Observer`s of your own, and TorchRL `Logger`s. They hear of each event before
+            the standard observers do.
+
+    Attributes:
+        step: The frames so far, summed over envs and ranks; or the updates, when offline.
+        reused_frames: The frames of earlier data that the buffer started with.
+        constraint: If it is set before the loop, its multipliers follow the episodes' costs.
+        latest_batches: What `collect` last gave each rank, for statistics that all must share.
     """
 
-    def __init__(self, config: Config, callbacks: Sequence[Callback] = ()) -> None:
+    policy: Policy
+
+    def __init__(
+        self, config: Config, callbacks: Sequence[Callback] = (), observers: Sequence[Any] = ()
+    ) -> None:
         self.config, self._callbacks = config, callbacks
-        self._ended_early = False
-        self.step = 0
-        self.reused_frames = 0
-        """Frames of earlier data that the buffer started with."""
+        self.observers: list[Observer] = [as_observer(observer) for observer in observers]
+        self.step = self.reused_frames = 0
         self.buffer: EpisodicBuffer | None = None
         self.constraint: Constraint | None = None
-        """Set it before the loop, and the run keeps its multipliers current and reports on it."""
         self.latest_batches: list[TensorDictBase] = []
-        """What `collect` last gave each rank, for statistics that all ranks must share."""
-        self._evaluated_at = self._saved_at = -1
-        self._begun = False
-        self._saved: dict[str, Any] | None = None  # the checkpoint to resume from
+        self.training_envs: list[EnvBase] = []
+        self._parts: dict[str, Stateful] = {}
         self._random = GlobalRandomState()
+        self._step_before, self._saved_at = 0, -1
+        self._begun = self._stopping = self._wants_checkpoint = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._cleanup = stack
+            self.cleanup = stack
             require_loggers(self.config.logger)
             self.config = self.config.with_env()
-            _check_device(self.config.device)
-            self.team = stack.enter_context(Team.joined(self.config.device))
-            notices = Notices()
-            notices.install(logging.WARNING if self.team.rank else logging.INFO)
-            stack.callback(notices.uninstall)
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(self.config.threads or 1)
-            self._envs = RunEnvs(self.config, stack)
-            self.spaces = self._envs.spaces
-            if self._envs.vector_size:
-                self.config = replace(self.config, num_envs=self._envs.vector_size)
+            self.team = take_process(self.config, self.cleanup)
+            self.envs = RunEnvs(self.config, self.cleanup)
+            self.spaces = self.envs.spaces
+            if self.envs.vector_size:
+                self.config = replace(self.config, num_envs=self.envs.vector_size)
             self.config = self.config.with_spaces(self.spaces)
             if self.team.rank == 0:
                 self._open_folder()
@@ -89,11 +91,11 @@ class Run(Generic[Config]):
             if self.team.rank:
                 self._open_folder()
             self._random.seed(derive_seed(self.config.seed, _GLOBAL_STREAM))
-            self._cleanup = stack.pop_all()
+            self.cleanup = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._cleanup:
+        with self.cleanup:
             if not self._begun or not isinstance(error, EnvError | BrokerError | DivergedError):
                 return
             if not isinstance(error, DivergedError):  # the learner and the buffer are still sound
@@ -109,247 +111,212 @@ class Run(Generic[Config]):
 
     @property
     def path(self) -> Path:
-        return self._folder.path
+        """The run's folder."""
+        return self.folder.path
+
+    @property
+    def resuming(self) -> bool:
+        """Whether `begin` has a checkpoint to restore, or has restored one."""
+        return self._saved is not None
 
     @property
     def done(self) -> bool:
-        return self.step >= self.config.steps or self._ended_early
+        """Whether the run has all of its steps, or was asked to stop."""
+        return self.step >= self.config.steps or self._stopping
 
     @property
     def frames_per_row(self) -> int:
         """How far each step of a batch advances the run; every rank has such a batch."""
         return self.config.frames_per_decision * self.team.size
 
+    def due(self, period: int) -> bool:
+        """Tell whether the last batch passed a multiple of `period` steps. 0 is never due."""
+        return period > 0 and self.step // period > self._step_before // period
+
+    def stop(self) -> None:
+        """End the run in good order after the present batch. It can be resumed."""
+        self._stopping = True
+
+    def register(self, name: str, part: Stateful) -> None:
+        """Keep a part's state in the checkpoint. A resumed run restores it when its loop begins.
+
+        Args:
+            name: The part's name in the checkpoint.
+            part: Any object with `state_dict` and `load_state_dict`.
+        """
+        if not isinstance(part, Stateful):
+            raise TdrlError(f"{name} needs state_dict and load_state_dict to join the checkpoint.")
+        if self._begun:
+            raise TdrlError(f"Register {name} before the loop begins, or it cannot be restored.")
+        if self._parts.setdefault(name, part) is not part:
+            raise TdrlError(f"The checkpoint has another part named {name!r}: choose a new name.")
+
     def make_env(self) -> SimulatorEnv:
-        """The training env, closed with the run."""
-        return self._envs.training(self.config)
+        """Build the training env that the config describes. It is closed with the run."""
+        self.training_envs.append(env := self.envs.training(self.config))
+        return env
 
     def make_collector(
-        self, policy: nn.Module, steps_per_batch: int, queue_length: int = 4
+        self,
+        policy: nn.Module,
+        steps_per_batch: int,
+        queue_length: int = 4,
+        *,
+        env: EnvBase | None = None,
+        policy_factory: str | None = None,
     ) -> BaseCollector:
-        """TorchRL's `Collector`, or a `RabbitMQCollector` if the run has workers or a broker."""
-        if not self.config.distributed:
-            if isinstance(policy, Explorer) and self.config.learner == "compiled":
-                policy.use_compiler()
-            return make_collector(self.make_env(), policy, steps_per_batch)
-        collector = hire(
-            self.config,
-            policy,
-            self.spaces.costs,
-            steps_per_batch=steps_per_batch,
-            queue_length=queue_length,
-            label=f"rank{self.team.rank}" if self.team.rank else self.path.absolute().name,
-            folder=self._folder.broker,
-            commit=self.save,
-            waiting=self._stop_if_asked,
-        )
-        self._cleanup.callback(collector.suspend)
-        return collector
+        """Build TorchRL's `Collector`, or a `RabbitMQCollector` if there are workers or a broker.
+
+        Args:
+            policy: An `Explorer`, or any `TensorDictModule` that acts.
+            steps_per_batch: Batches have the shape [envs, steps_per_batch].
+            queue_length: The chunks that may wait in the broker before workers are held back.
+            env: What a local collector steps; by default, a new `make_env()`.
+            policy_factory: `module:function`, with which workers build a policy of your own.
+        """
+        if self.config.distributed:
+            options = {"queue_length": queue_length, "policy_factory": policy_factory}
+            return builders.remote_collector(self, policy, steps_per_batch, env, **options)
+        return builders.local_collector(self, policy, steps_per_batch, env)
 
     def open_buffer(
         self, capacity: int | None, start_from: str | Path | None = None, **sampling: Any
     ) -> EpisodicBuffer:
-        """The run's buffer: reopened, or new with a copy of the data in `start_from`."""
-        config, example = self.config, self._envs.evaluation.fake_tensordict()
-        sampling |= {"frame_stack": self.spaces.frame_stack, "stacked_input": True}
-        if self._saved is not None:
-            self.buffer = EpisodicBuffer.open(self._folder.buffer, write=True, **sampling)
-        else:
-            origin: dict[str, Any] = {"env": config.env_name, "action_repeat": config.action_repeat}
-            self.buffer = EpisodicBuffer(
-                self._folder.buffer, capacity or 10**6, **origin, **sampling
-            )
-        # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
-        self._cleanup.callback(self.buffer.close, commit=False)
-        self.buffer.declare(example)
-        if self._saved is not None:
-            self.buffer.verify()
-        elif start_from is not None:
-            earlier = EpisodicBuffer.open(start_from)
-            copied = copy_episodes(earlier, self.buffer)
-            self.reused_frames = copied * self.buffer.action_repeat
-            log.info(f"Starting from {copied:,} of the {len(earlier):,} steps in {earlier.path}.")
+        """Open the buffer in the run's folder: a new one, or a resumed run's own.
+
+        Args:
+            capacity: The decisions that it holds; 1,000,000 if None.
+            start_from: An earlier run or buffer, whose newest episodes a new buffer starts with.
+            sampling: How it is read, as `EpisodicBuffer` takes it: `sampler`, `n_step` and so on.
+        """
+        self.buffer = builders.open_buffer(self, capacity or 10**6, start_from, sampling)
         return self.buffer
 
     def begin(
-        self, policy: Policy, loss: Any, source: object, parts: Mapping[str, checkpoint.Stateful]
+        self,
+        policy: nn.Module,
+        loss: Any = None,
+        source: Source | None = None,
+        parts: Mapping[str, Stateful] | None = None,
     ) -> None:
-        """Restore `parts` if resuming. They are all that a checkpoint needs from an algorithm."""
-        self._policy = policy
-        self._evaluator = Evaluator(
-            self._envs.evaluation,
-            self._envs.evaluation_seed,
-            policy,
-            loss,
-            self.path,
-            self.constraint,
-        )
-        self._local = CollectorState(source, self.buffer) if hasattr(source, "env") else None
-        self._workers = source if isinstance(source, RabbitMQCollector) else None
-        self._collects = self._local is not None or self._workers is not None
-        costs = self.spaces.costs * self._collects
-        self._tracker = EpisodeTracker(self.metrics, costs, self.constraint)
-        optional = {"source": self._local, "workers": self._workers, "constraint": self.constraint}
-        self._parts: dict[str, checkpoint.Stateful] = {**parts, "episodes": self._tracker}
-        self._parts |= {name: part for name, part in optional.items() if part is not None}
-        self._parts |= {"run": self, "metrics": self.metrics, "random": self._random}
+        """Restore the registered parts or save the first checkpoint, and start the observers.
+
+        Args:
+            policy: What is evaluated, saved and filmed: a `Policy`, or any `TensorDictModule`.
+            loss: If it has `estimate_value`, evaluations include the value diagnostic.
+            source: Where the batches will come from.
+            parts: More parts to register, by name.
+        """
+        self.policy = as_policy(policy, self.spaces)
+        self.source = drive(source, self)
+        for name, part in (parts or {}).items():
+            self.register(name, part)
+        stateful = [observer for observer in self.observers if isinstance(observer, Stateful)]
+        for number, observer in enumerate(stateful):
+            self.register(f"observer {number}", observer)
+        self.observers += standard_observers(self, loss, self._callbacks)
+        own = {"source": self.source, "run": self, "metrics": self.metrics, "random": self._random}
+        for name, part in own.items():
+            self.register(name, part)
         if self._saved is None:
-            if self.buffer is not None:
-                for episode in self.buffer.episodes() if policy.normalizes else ():
-                    policy.observe(episode)
+            builders.observe_reused_data(self)
             ranks.align(self.team, self._parts)
-            self.save()
+            self._write_checkpoint()
         else:
-            checkpoint.restore(self._parts, self._saved)
-            if len(set(ranks.exchange(self.team, self.step))) > 1:
-                log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
-                ranks.align(self.team, self._parts)
-            restarted = ranks.exchange(self.team, self._local.restarted if self._local else [])
-            for rank, envs in enumerate(restarted):
-                self._tracker.forget(envs, rank)
-            self.config.write(self.path)
-            self._saved_at, self._saved = self.step, None
-            log.info(f"Resuming {self.path} from step {self.step:,}.")
-        self._folder.mark_started()
+            self._restore(self._saved)
+        self.folder.mark_started()
         self._begun = True
-        own = self.config, self._folder, self.step, self._envs.evaluation_seed
-        with self._random.forked(0):  # loggers may draw from the global generators
-            self._outputs = Outputs(*own, self._callbacks, self._cleanup)
-        self.signals = StopSignals(self._folder.path.parents[1] if self.team.rank else self.path)
-        self._cleanup.callback(self.signals.restore)
-        self._progress = Progress(self.step, self.config.steps, silent=self.team.rank > 0)
-        self._cleanup.callback(self._progress.close)
+        self.signals = StopSignals(self.path.parents[1] if self.team.rank else self.path)
+        self.cleanup.callback(self.signals.restore)
+        for observer in self.observers:
+            observer.on_start(self)
+            self.cleanup.callback(observer.on_close, self)
 
     def share_policy(self) -> None:
-        """Let workers have the policy as it is now. A local collector has it anyway."""
-        if self._workers is not None:
-            self._workers.update_policy_weights_()
+        """Let the source act with the policy as it is now."""
+        self.source.share_policy()
 
     def collect(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
-        try:
-            batch = next(batches)
-        except EnvError:
-            if self._local is not None:
-                self._local.failed = True
-            raise
+        """Return the next batch of the source's iterator, once the observers have seen it."""
+        batch = self.source.next(batches)
         self.latest_batches = [] if batch.is_empty() else ranks.batches_of_all(self.team, batch)
-        for rank, each in enumerate(self.latest_batches):
-            self._tracker.add(each, each.numel() * self.config.frames_per_decision, rank)
+        if self.latest_batches:
+            self.notify("on_batch", batch)
         return batch
 
     def advance(self, batch: TensorDictBase) -> None:
         """Count a batch that has been stored and learned from, and do whatever has come due."""
-        config, before = self.config, self.step
-        self.step += batch.numel() * self.frames_per_row
-
-        def due(period: int) -> bool:
-            return period > 0 and self.step // period > before // period
-
-        evaluating = due(config.eval_every) or self.done
-        if evaluating:
-            self._evaluate()
-        if evaluating or due(config.log_every):
-            self._write_row()
-        self._progress.show(self.step, self.metrics.latest, important=evaluating)
+        self._step_before, self.step = self.step, self.step + batch.numel() * self.frames_per_row
+        self.notify("on_step")
         crowded = self.buffer is not None and not self.buffer.can_take(batch.numel())
+        wishes = [self.signals.received or 0, self._stopping, self._wants_checkpoint or crowded]
         # All ranks save, and stop, after the same batch.
-        heard = self.team.gather(bytes([self.signals.received or 0, self._ended_early, crowded]))
-        signal, ended, crowded = map(max, zip(*heard, strict=True))
-        self._ended_early = bool(ended)
-        filming = due(config.video_every) and not self.done
-        if due(config.checkpoint_every) or crowded or filming or self.done:
+        signal, stopping, saving = map(max, zip(*self.team.gather(bytes(wishes)), strict=True))
+        self._stopping = bool(stopping)
+        if saving or self.due(self.config.checkpoint_every) or self.done:
             self.save()
-        if filming and config.video:
-            self._outputs.record_video(self.step)
         if signal:
             self.signals.note(signal)
-            self._stop_if_asked()
-
-    def save(self) -> None:
-        checkpoint.save_checkpoint(self._folder.checkpoint, self._parts)
-        self._saved_at = self.step
-        self._policy.save(self.path)
+            self.stop_if_signalled()
 
     def finish(self) -> None:
-        """Send the workers away; write the policy, the plot and the video; say where they are."""
-        self._progress.close()
-        if (
-            self.config.eval_episodes and self._evaluated_at != self.step
-        ):  # ended early, or resumed at its end
-            self._evaluate()
-            self._write_row()
-            self.save()
-        if self._workers is not None:
-            dismiss(self._workers, self.buffer, self.save)
-        if self.team.rank:
-            return
-        unit, best = "frames" if self._collects else "updates", self._evaluator.best
-        with self.signals.at_once():
-            self._policy.save(self.path)
-            places = self._outputs.finish(self.step, unit, has_best=best is not None)
-        results = self._evaluated_at == self.step, self.constraint, best
-        print(headline(f"{self.step:,} {unit}", self.metrics, *results), *places, sep="\n")
+        """Let the observers complete their work: the last evaluation, the plot and the video."""
+        self.notify("on_finish")
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "reused_frames": self.reused_frames,
-            "evaluated_at": self._evaluated_at,
-            "best": self._evaluator.best,
-            "ranks": self.team.size,
-        }
+    def notify(self, event: str, *details: Any) -> None:
+        """Call the `Observer` method named `event` on every observer."""
+        for observer in self.observers:
+            getattr(observer, event)(self, *details)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.reused_frames = state["step"], state["reused_frames"]
-        self._evaluated_at, self._evaluator.best = state["evaluated_at"], state.get("best")
+    def request_checkpoint(self) -> None:
+        """Have the run save after the present batch, when all parts are in step."""
+        self._wants_checkpoint = True
 
-    def _open_folder(self) -> None:
-        resuming = self.config.resume is not None
-        if self.config.resume is not None:
-            self.config.check_resumes(Path(self.config.resume).expanduser())
-        self._folder = folder = RunFolder(self.config)
-        self._cleanup.callback(
-            lambda: folder.release() if resuming or self._begun else folder.abandon()
-        )
-        self.metrics = MetricsLog(folder.metrics)
-        if resuming and folder.has_checkpoint():
-            self._saved = checkpoint.read_checkpoint(folder.checkpoint)
-            step, planned = self._saved["run"]["step"], self.config.from_run(folder.path).steps
-            if self.config.steps <= step and self.config.steps != planned:
-                raise TdrlError(f"The run is already at step {step:,}: --steps must be larger.")
-            if (size := self._saved["run"].get("ranks", 1)) != self.team.size:
-                raise TdrlError(
-                    f"The run had {size} ranks, and cannot resume with {self.team.size}."
-                )
-        else:
-            self.config.write(folder.path)
+    def save(self) -> None:
+        """Write the checkpoint and the policy now. Call it only between two batches."""
+        self._write_checkpoint()
+        self.notify("on_checkpoint")
 
-    def _stop_if_asked(self) -> None:
+    def stop_if_signalled(self) -> None:
+        """Save and raise `Interrupted`, if Ctrl-C or SIGTERM has come."""
         if self.signals.received:
             if self._saved_at != self.step:
                 self.save()
             self.signals.raise_if_received()
 
-    def _write_row(self) -> None:
-        self.metrics.record(self._tracker.cost_so_far(self.step))
-        if self._workers is not None:
-            self.metrics.record({f"workers/{k}": v for k, v in self._workers.metrics().items()})
-        if row := self.metrics.write_row(self.step, discard=self.team.rank > 0):
-            self._ended_early |= self._outputs.add_row(row)
+    def state_dict(self) -> dict[str, Any]:
+        """Return the clock's part of a checkpoint."""
+        return {"step": self.step, "reused_frames": self.reused_frames, "ranks": self.team.size}
 
-    def _evaluate(self) -> None:
-        if self.config.eval_episodes:
-            results = self._evaluator(self.config.eval_episodes, self.step)
-            self.metrics.record({f"eval/{name}": value for name, value in results.items()})
-            self._evaluated_at = self.step
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the clock from its part of a checkpoint."""
+        self.step = self._step_before = state["step"]
+        self.reused_frames = state["reused_frames"]
 
+    def _open_folder(self) -> None:
+        if self.config.resume is not None:
+            self.config.check_resumes(Path(self.config.resume).expanduser())
+        self.folder = folder = RunFolder(self.config)
+        self.cleanup.callback(
+            lambda: folder.release() if self.config.resume or self._begun else folder.abandon()
+        )
+        self.metrics = MetricsLog(folder.metrics)
+        self._saved = folder.read_checkpoint(self.config, self.team.size)
+        if self._saved is None:
+            self.config.write(folder.path)
 
-def _check_device(name: str) -> None:
-    try:
-        torch.ones(1, device=name).cpu()
-    except Exception as error:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        choices = "cpu" if accelerator is None else f"cpu or {accelerator.type}"
-        raise TdrlError(
-            f"The device {name!r} is not available here. Use --device {choices}."
-        ) from error
+    def _write_checkpoint(self) -> None:
+        checkpoint.save_checkpoint(self.folder.checkpoint, self._parts)
+        self._saved_at, self._wants_checkpoint = self.step, False
+        self.policy.save(self.path)
+
+    def _restore(self, states: dict[str, Any]) -> None:
+        checkpoint.require_all(self._parts, states)
+        checkpoint.restore(self._parts, states)
+        states.clear()  # they are as large as the parts
+        if len(set(ranks.exchange(self.team, self.step))) > 1:
+            log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
+            ranks.align(self.team, self._parts)
+        self.config.write(self.path)
+        self._saved_at = self.step
+        log.info(f"Resuming {self.path} from step {self.step:,}.")

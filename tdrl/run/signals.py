@@ -33,7 +33,7 @@ class StopSignals:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For long work just after a checkpoint, which there is no need to wait for."""
+        """Stop at once on a signal inside, as suits long work just after a checkpoint."""
         self._at_once = True
         try:
             self.raise_if_received()
@@ -42,14 +42,17 @@ class StopSignals:
             self._at_once = False
 
     def raise_if_received(self) -> None:
+        """Raise `Interrupted` if a signal has come."""
         if self.received is not None:
             raise Interrupted(self._run_dir, self.received)
 
     def restore(self) -> None:
+        """Hand the signals back to the handlers that they had before."""
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def note(self, number: int) -> None:
+        """Act as if the signal of this number had come, as it has to another rank."""
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
 

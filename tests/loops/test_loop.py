@@ -187,7 +187,7 @@ def test_evaluation_has_its_own_random_stream(tmp_path):
     starts = []
     for seed in (0, 1):
         with Run(RunConfig(env="Pendulum-v1", seed=seed, run_dir=tmp_path)) as run:
-            for env in (run.make_env(), run._envs.evaluation):
+            for env in (run.make_env(), run.envs.evaluation):
                 starts += env.reset()["observation"].tolist()
     assert len(set(map(tuple, starts))) == 2 * (4 + 10)
 

@@ -9,7 +9,8 @@ import pytest
 
 from tdrl import EpisodicBuffer, TdrlError
 from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
-from tdrl.training import Run, checkpoint
+from tdrl.run import checkpoint
+from tdrl.training import Run
 from tests.helpers import (
     differences,
     fingerprint,

@@ -1,0 +1,76 @@
+"""TorchRL's own replay buffers in a loop, and in its checkpoint."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+from torchrl.envs.transforms import MultiStepTransform
+
+from tdrl.errors import TdrlError
+from tdrl.internals.replay import generator_of
+
+
+class StockReplay:
+    """Fits batches to a stock buffer's storage, and gives its state with nothing to pickle.
+
+    The state holds every stored row, so a checkpoint takes time in proportion to the data.
+    """
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self.buffer = buffer
+
+    def extend(self, batch: TensorDictBase) -> None:
+        """Store a copy of [time] or [envs, time], flattened to the storage's dimensions."""
+        surplus = batch.ndim - self.buffer.storage.ndim
+        if batch.shape[: surplus + 1].numel() > batch.shape[surplus] and any(
+            isinstance(transform, MultiStepTransform) for transform in self.buffer.transform
+        ):
+            raise TdrlError(
+                "A MultiStepTransform would sum the rewards of different envs here. Give the "
+                "storage ndim=2, or use an EpisodicBuffer with n_step."
+            )
+        self.buffer.extend(batch.clone().flatten(0, surplus) if surplus > 0 else batch.clone())
+
+    def sample(self, batch_size: int) -> TensorDictBase:
+        """Return the rows for one update."""
+        if not isinstance(batch_size, int):
+            raise TypeError("A stock buffer samples one batch at a time.")
+        return self.buffer.sample(batch_size)
+
+    def update_tensordict_priority(self, batch: TensorDictBase) -> None:
+        """Hand a sample back to a buffer that takes priorities from it."""
+        if hasattr(self.buffer, "update_tensordict_priority"):
+            self.buffer.update_tensordict_priority(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the rows, and the states of the writer, the sampler and the transforms."""
+        buffer, generator = self.buffer, generator_of(self.buffer)
+        sampler, leaves = buffer.sampler.state_dict(), np.arange(len(buffer))
+        return {
+            "rows": buffer.storage.get(slice(None)) if len(buffer) else None,
+            "writer": buffer.writer.state_dict(),
+            "sampler": {k: v[leaves] if _is_tree(v) else v for k, v in sampler.items()},
+            "transform": buffer.transform.state_dict(),
+            "generator": generator and generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Fill the buffer, which must be new and built in the same way."""
+        buffer, generator = self.buffer, generator_of(self.buffer)
+        if state["rows"] is not None:
+            buffer.storage.set(torch.arange(len(state["rows"])), state["rows"])
+        buffer.writer.load_state_dict(state["writer"])
+        trees = {k: v for k, v in buffer.sampler.state_dict().items() if _is_tree(v)}
+        for name, tree in trees.items():
+            tree[np.arange(len(buffer))] = state["sampler"][name]
+        buffer.sampler.load_state_dict({**state["sampler"], **trees})
+        buffer.transform.load_state_dict(state["transform"])
+        if generator is not None:
+            generator.set_state(state["generator"])
+
+
+def _is_tree(value: object) -> bool:
+    """A prioritised sampler's state holds segment trees of TorchRL's C++ extension."""
+    return "SegmentTree" in type(value).__name__

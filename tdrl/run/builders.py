@@ -1,0 +1,82 @@
+"""The collector and the buffer that a run's settings describe."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
+
+from tdrl.buffers import EpisodicBuffer
+from tdrl.buffers.transfer import copy_episodes
+from tdrl.collectors import make_collector
+from tdrl.errors import TdrlError, log
+from tdrl.modules import Explorer
+from tdrl.parallel.workers import start_workers
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
+
+
+def local_collector(
+    run: "Run[Any]", policy: nn.Module, steps_per_batch: int, env: EnvBase | None
+) -> BaseCollector:
+    """Return TorchRL's `Collector` of `env`, or else of the run's own env."""
+    if isinstance(policy, Explorer) and run.config.learner == "compiled":
+        policy.use_compiler()
+    return make_collector(run.make_env() if env is None else env, policy, steps_per_batch)
+
+
+def remote_collector(
+    run: "Run[Any]", policy: nn.Module, steps_per_batch: int, env: EnvBase | None, **options: Any
+) -> BaseCollector:
+    """Return a `RabbitMQCollector` whose batches are acknowledged by the run's checkpoints."""
+    if env is not None and not any(env is own for own in run.training_envs):
+        raise TdrlError(
+            "Workers build their own envs from --env, and would not see this one. Give a function "
+            "that builds it, as --env module:factory."
+        )
+    collector = start_workers(
+        run.config,
+        policy,
+        run.spaces.costs,
+        steps_per_batch=steps_per_batch,
+        label=f"rank{run.team.rank}" if run.team.rank else run.path.absolute().name,
+        folder=run.folder.broker,
+        commit=run.save,
+        waiting=run.stop_if_signalled,
+        **options,
+    )
+    run.cleanup.callback(collector.suspend)
+    return collector
+
+
+def open_buffer(
+    run: "Run[Any]", capacity: int, start_from: str | Path | None, sampling: dict[str, Any]
+) -> EpisodicBuffer:
+    """Reopen a resumed run's buffer, or create one with a copy of the data in `start_from`."""
+    config, folder = run.config, run.folder.buffer
+    sampling |= {"frame_stack": run.spaces.frame_stack, "stacked_input": True}
+    if run.resuming:
+        buffer = EpisodicBuffer.open(folder, write=True, **sampling)
+    else:
+        origin: dict[str, Any] = {"env": config.env_name, "action_repeat": config.action_repeat}
+        buffer = EpisodicBuffer(folder, capacity, **origin, **sampling)
+    # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
+    run.cleanup.callback(buffer.close, commit=False)
+    buffer.declare(run.envs.evaluation.fake_tensordict())
+    if run.resuming:
+        buffer.verify()
+    elif start_from is not None:
+        earlier = EpisodicBuffer.open(start_from)
+        copied = copy_episodes(earlier, buffer)
+        run.reused_frames = copied * buffer.action_repeat
+        log.info(f"Starting from {copied:,} of the {len(earlier):,} steps in {earlier.path}.")
+    return buffer
+
+
+def observe_reused_data(run: "Run[Any]") -> None:
+    """Start the policy's observation statistics from the data that the buffer started with."""
+    if run.buffer is not None and run.policy.normalizes:
+        for episode in run.buffer.episodes():
+            run.policy.observe(episode)

@@ -1,0 +1,221 @@
+"""Each kind of source looks after its own state, weights, metrics and end."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import Collector, MultiCollector, MultiSyncCollector
+from torchrl.envs import (
+    Compose,
+    DTypeCastTransform,
+    InitTracker,
+    RewardSum,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+)
+
+from tdrl.collectors import NoCollection, RabbitMQCollector
+from tdrl.collectors.local import CollectorState
+from tdrl.envs.episodes import derive_seed
+from tdrl.errors import EnvError, TdrlError, log
+from tdrl.parallel.workers import stop_workers
+from tdrl.protocols import Observer, Stateful
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
+
+_RESTART_STREAM = 8  # a branch of the run's seed
+
+
+class SourceDriver(Observer):
+    """Drives any `Source` for a run, with whichever of the optional methods it has.
+
+    Attributes:
+        batch_steps: The steps in a batch, or 0 if that is not known beforehand.
+        restarted: The envs whose episodes a resumed run had to give up; None for all of them.
+    """
+
+    unit = "frames"
+    """What the run's steps count."""
+    can_overlap = False
+    """Whether it collects in this process, so that updates can be made meanwhile."""
+
+    def __init__(self, source: Any, run: "Run[Any]") -> None:
+        self.source, self.run = source, run
+        self.batch_steps: int = getattr(source, "requested_frames_per_batch", 0)
+        self.restarted: list[int] | None = []
+
+    def next(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
+        """Return the next batch of the source's iterator."""
+        try:
+            return next(batches)
+        except StopIteration:
+            self.run.save()
+            raise TdrlError(
+                f"The source ran out at step {self.run.step:,} of {self.run.config.steps:,}, where "
+                "the run is saved. Give a collector total_frames=-1, or lower --steps."
+            ) from None
+
+    def share_policy(self) -> None:
+        """Let the source act with the policy as it is now."""
+        if hasattr(self.source, "update_policy_weights_"):
+            self.source.update_policy_weights_()
+
+    def on_start(self, run: "Run[Any]") -> None:
+        if self.source is not None and not self.is_stateful():
+            log.warning(
+                f"The episodes of a {type(self.source).__name__} cannot be saved, so resuming is "
+                "not exact: those in progress are closed as truncated, and new ones begin."
+            )
+
+    def before_row(self, run: "Run[Any]") -> None:
+        if callable(getattr(type(self.source), "metrics", None)):
+            run.metrics.record({f"source/{k}": v for k, v in self.source.metrics().items()})
+
+    def is_stateful(self) -> bool:
+        """Tell whether a resumed source goes on where it was."""
+        return isinstance(self.source, Stateful)
+
+    def state_dict(self) -> Any:
+        """Return the source's state, or None if it has none."""
+        return self.source.state_dict() if self.is_stateful() else None
+
+    def load_state_dict(self, state: Any) -> None:
+        """Restore the source, or else close the episodes that it had in progress."""
+        if state is not None:
+            self.source.load_state_dict(state)
+        elif self.source is not None:
+            self._restart_all()
+
+    def _restart_all(self) -> None:
+        self.restarted = None
+        if self.run.buffer is not None:
+            self.run.buffer.end_episodes()
+
+
+class LocalDriver(SourceDriver):
+    """Drives a collector that steps its env in this process."""
+
+    def __init__(self, source: Any, run: "Run[Any]") -> None:
+        super().__init__(source, run)
+        self.can_overlap = isinstance(source, Collector)
+        self._state = CollectorState(source, run.buffer)
+        acting = getattr(source, "policy", None)
+        self._has_copy = isinstance(acting, nn.Module) and not (
+            _addresses(acting) & _addresses(run.policy)
+        )
+
+    def next(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
+        try:
+            return super().next(batches)
+        except EnvError:
+            self._state.failed = True
+            raise
+
+    def share_policy(self) -> None:
+        if self._has_copy:  # as when it acts on another device
+            super().share_policy()
+
+    def on_start(self, run: "Run[Any]") -> None:
+        env, config = self.source.env, run.config
+        if not isinstance(env, TransformedEnv) or config.eval_env is not None:
+            return
+        is_factory = not isinstance(config.env, str) or ":" in config.env
+        if is_factory and not any(env.base_env is own for own in run.training_envs):
+            return  # the collector's env is taken to be the factory's
+        transforms = env.transform if isinstance(env.transform, Compose) else [env.transform]
+        if names := [type(each).__name__ for each in transforms if _changes_task(each)]:
+            log.warning(
+                f"Evaluation, video and export know the env by --env, and so lack the collector's "
+                f"{', '.join(names)}. Give a function that builds it all, as --env module:factory."
+            )
+
+    def is_stateful(self) -> bool:
+        return True
+
+    def state_dict(self) -> Any:
+        return self._state.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._state.load_state_dict(state)
+        self.restarted = self._state.restarted
+
+
+class ProcessDriver(SourceDriver):
+    """Drives a `MultiSyncCollector`, whose envs are out of reach in processes of their own."""
+
+    def __init__(self, source: Any, run: "Run[Any]") -> None:
+        super().__init__(source, run)
+        run.cleanup.callback(source.shutdown)
+        if not isinstance(source, MultiSyncCollector) or source.cat_results not in (None, "stack"):
+            raise TdrlError(
+                f"This {type(source).__name__} would splice its workers' episodes. Use a "
+                'MultiSyncCollector with cat_results="stack", or a RabbitMQCollector.'
+            )
+
+    def is_stateful(self) -> bool:
+        return False
+
+    def state_dict(self) -> Any:
+        return {"frames": self.source.state_dict()["frames"]}
+
+    def load_state_dict(self, state: Any) -> None:
+        # The counts end `init_random_frames`, and a new seed keeps episodes from being repeated.
+        own = self.source.state_dict()
+        for counts in (own, *(own[f"worker{n}"] for n in range(self.source.num_workers))):
+            counts["frames"] = state["frames"] if state else 0
+        self.source.load_state_dict(own)
+        self.source.set_seed(derive_seed(self.run.config.seed, _RESTART_STREAM, own["frames"]))
+        self._restart_all()
+
+
+class WorkerDriver(SourceDriver):
+    """Drives a `RabbitMQCollector`."""
+
+    def before_row(self, run: "Run[Any]") -> None:
+        run.metrics.record({f"workers/{k}": v for k, v in self.source.metrics().items()})
+
+    def on_finish(self, run: "Run[Any]") -> None:
+        stop_workers(self.source, run.buffer, run.save)
+
+
+class OfflineDriver(SourceDriver):
+    """Drives `NoCollection`, which has nothing to look after."""
+
+    unit = "updates"
+
+    def __init__(self, source: Any, run: "Run[Any]") -> None:
+        super().__init__(None, run)
+
+
+def drive(source: Any, run: "Run[Any]") -> SourceDriver:
+    """Return the driver for a source, which is None if a loop of your own collects by itself."""
+    if isinstance(source, Collector | MultiCollector):
+        for option in ("split_trajs", "replay_buffer"):
+            if getattr(source, option, None) not in (None, False):
+                raise TdrlError(f"A loop takes a collector's batches as they are: drop {option}.")
+    for kind, driver in _DRIVERS.items():
+        if isinstance(source, kind):
+            return driver(source, run)
+    return (LocalDriver if hasattr(source, "env") else SourceDriver)(source, run)
+
+
+def _changes_task(transform: Transform) -> bool:
+    """Whether a policy may see or do something else for it. Other transforms only keep books."""
+    if isinstance(transform, DTypeCastTransform | RewardSum | StepCounter | InitTracker):
+        return False
+    changed = [*(transform.out_keys or ()), *(transform.in_keys_inv or ())]
+    return any(key not in ("reward", ("reward",)) for key in changed)
+
+
+def _addresses(module: nn.Module) -> set[int]:
+    return {parameter.data_ptr() for parameter in module.parameters()}
+
+
+_DRIVERS: dict[type, type[SourceDriver]] = {
+    RabbitMQCollector: WorkerDriver,
+    MultiCollector: ProcessDriver,
+    NoCollection: OfflineDriver,
+}
