@@ -4,55 +4,75 @@ python recipes/sac_dmc.py
 python recipes/sac_dmc.py --env walker-walk --steps 150000
 """
 
-import torch
+from functools import partial
+
+from torch.optim import Adam
 
 from tdrl import TracedLearner
 from tdrl.algorithms import SACConfig
+from tdrl.builders import beta_schedules, lr_schedules, make_sampler, make_target_updater
 from tdrl.cli import launch
-from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling
+from tdrl.modules import Blueprint, Explorer, GaussianActor, Policy, PolicySampling
 from tdrl.objectives import SACLoss
 from tdrl.training import Run, train_off_policy
 
 
 def main(config: SACConfig) -> None:
     with Run(config) as run:  # seeds, logs, evaluation, checkpoints, plot and video
-        config = run.config
-        plan = config.blueprint(run.spaces)  # adds an encoder for images, memory or agents
+        c = run.config  # the flags, with every value filled in
+        env = run.make_env()  # a TorchRL EnvBase
 
-        actor = plan.actor(GaussianActor, config.widths)
-        critic = plan.critic(
-            config.critic_widths, members=config.critics, layer_norm=config.layer_norm
+        # The blueprint puts an encoder before the networks, if images, memory or agents need one.
+        plan = Blueprint(
+            env.spaces,
+            recurrent=c.recurrent,
+            memory_size=c.memory_size,
+            separate=not c.share_parameters,
         )
-        policy = Policy(run.spaces, actor, config.normalize, plan.encoder)
-        explorer = Explorer(policy, PolicySampling()).to(config.device)
+        actor = plan.actor(GaussianActor, c.widths)
+        critic = plan.critic(c.critic_widths, members=c.critics, layer_norm=c.layer_norm)
+        policy = Policy(env.spaces, actor, c.normalize, plan.encoder)
+        explorer = Explorer(policy, PolicySampling()).to(c.device)
 
-        loss = SACLoss(actor, critic, combine=config.combine, **config.entropy_options())
-        parameters = [*loss.to(config.device).parameters(), *plan.encoder_parameters]
-        optimizer = torch.optim.Adam(parameters, lr=config.lr)
+        loss = SACLoss(
+            actor,
+            critic,
+            combine=c.combine,
+            discount=c.discount,
+            temperature=c.filled("temperature"),
+            tune_temperature=c.tune_temperature,
+            target_entropy=c.target_entropy,
+        ).to(c.device)
+        optimizer = Adam([*loss.parameters(), *plan.encoder_parameters], lr=c.lr)
+        updater = make_target_updater(loss, c.polyak, c.hard_update_every)  # TorchRL's SoftUpdate
         learner = TracedLearner(
             loss,
             optimizer,
-            config.target_updater(loss),  # TorchRL's SoftUpdate
-            mode=config.learner,
-            transform=config.transform(policy),  # normalises, and encodes
-            every={"loss_actor": config.actor_every, "loss_alpha": config.actor_every},
-            max_grad_norm=config.max_grad_norm,
+            updater,
+            mode=c.learner,
+            transform=partial(policy.prepare, shift=c.shift, burn_in=c.burn_in),  # normalises
+            every={"loss_actor": c.actor_every, "loss_alpha": c.actor_every},
+            max_grad_norm=c.max_grad_norm,
         )
 
-        buffer = run.open_buffer(config.capacity, config.buffer, **config.sampling())
+        sequences = c.sequence_length if c.recurrent else None
+        sampler = make_sampler(c.priority_alpha, c.priority_beta, sequences, c.burn_in)
+        reading = {"n_step": c.n_step, "discount": c.discount, "device": c.buffer_device}
+        buffer = run.open_buffer(c.capacity, c.buffer, sampler=sampler, **reading)
         # TorchRL's Collector, or with --workers or --broker a RabbitMQCollector
-        collector = run.make_collector(explorer, config.steps_per_batch)
+        collector = run.make_collector(explorer, c.steps_per_batch, env=env)
+        schedules = lr_schedules(optimizer, c.lr, c.lr_schedule)
         train_off_policy(
             run,
             collector,
             buffer,
             learner,
             explorer,
-            warmup=config.warmup or 0,
-            batch_size=config.draws_per_update,
-            updates_per_step=config.updates_per_step,
-            schedules=config.schedules(optimizer, buffer),
-            overlap=config.overlap,  # collects on one core while it learns on another
+            warmup=c.warmup or 0,
+            batch_size=c.draws_per_update,
+            updates_per_step=c.updates_per_step,
+            schedules=schedules + beta_schedules(sampler, c.priority_beta),
+            overlap=c.overlap,  # collects on one core while it learns on another
         )
 
 

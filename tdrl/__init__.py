@@ -4,20 +4,37 @@ from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
 from tdrl.loading import load
+from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Source, Stateful
 
 if TYPE_CHECKING:
     from tdrl.buffers import EpisodicBuffer
+    from tdrl.builders import Agent
     from tdrl.envs import make_env
     from tdrl.learners import TracedLearner
     from tdrl.modules import load_policy
+    from tdrl.objectives.actor_critic import ActorCriticLoss
+    from tdrl.objectives.values import Values
     from tdrl.pipelines import train
     from tdrl.results import Result
+    from tdrl.spaces import Spaces
+    from tdrl.training import Run
 
 __all__ = [
+    "ActorCriticLoss",
+    "Agent",
     "EpisodicBuffer",
+    "Learner",
+    "Observer",
+    "Replay",
     "Result",
+    "RolloutLearner",
+    "Run",
+    "Source",
+    "Spaces",
+    "Stateful",
     "TdrlError",
     "TracedLearner",
+    "Values",
     "load_policy",
     "make_env",
     "train",
@@ -25,11 +42,16 @@ __all__ = [
 
 # Imported on first use: TorchRL takes seconds to load, and `tdrl --help` does not need it.
 _HOMES = {
+    "ActorCriticLoss": "tdrl.objectives.actor_critic",
+    "Agent": "tdrl.builders",
     "EpisodicBuffer": "tdrl.buffers",
+    "Result": "tdrl.results",
+    "Run": "tdrl.training",
+    "Spaces": "tdrl.spaces",
     "TracedLearner": "tdrl.learners",
+    "Values": "tdrl.objectives.values",
     "load_policy": "tdrl.modules",
     "make_env": "tdrl.envs",
-    "Result": "tdrl.results",
     "train": "tdrl.pipelines",
 }
 

@@ -1,22 +1,29 @@
 """The settings that all algorithms share, and which algorithm takes which env."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 
+from tdrl import builders
 from tdrl.algorithms.support import KNOWN, needs_of, require
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
-from tdrl.loops.off_policy import Schedule
+from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, Networks
 from tdrl.objectives import Constraint
+from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlgorithmConfig(RunConfig):
+    """The settings that every algorithm has.
+
+    A config is data. Its methods only hand its values to the plain functions of `tdrl.builders`,
+    and an algorithm of your own may override any of them.
+    """
+
     supports: ClassVar[set[str]] = {"continuous", "images", "encoder"}
     offline: ClassVar[bool] = False
 
@@ -51,7 +58,21 @@ class AlgorithmConfig(RunConfig):
         require(type(self), needs_of(spaces, self.recurrent is not None))
         return replace(self, capacity=self.capacity or (100_000 if spaces.images else 1_000_000))
 
+    def resolved(self, spaces: Spaces) -> Self:
+        """Return the config with every unset value filled in, as a run on these spaces has it."""
+        has_env = not self.offline or getattr(self, "buffer", None)  # offline, the data names it
+        filled = (self.with_env() if has_env else self).with_spaces(spaces)
+        unset = (field.name for field in fields(self) if getattr(self, field.name) is None)
+        return filled if any(getattr(filled, name) is not None for name in unset) else self
+
+    def filled(self, name: str) -> Any:
+        """Return a setting whose unset value follows from the env, and so must be filled in."""
+        if (value := getattr(self, name)) is None:
+            raise _UnsetError(f"`{name}` is unset: use a Run's config, or config.resolved(spaces).")
+        return value
+
     def blueprint(self, spaces: Spaces, own: Networks | None = None) -> Blueprint:
+        """Return the plan of the networks for these spaces, around the user's `own`."""
         if own is not None and own.encoder is not None:
             require(type(self), [*needs_of(spaces, self.recurrent is not None), "encoder"])
         memory: dict[str, Any] = {"recurrent": self.recurrent, "memory_size": self.memory_size}
@@ -59,17 +80,17 @@ class AlgorithmConfig(RunConfig):
 
     @property
     def widths(self) -> tuple[int, ...]:
-        if self.hidden is None:
-            raise ValueError("`hidden` is unset: use the config of a Run, or call with_spaces.")
-        return self.hidden
+        """The hidden layers' widths."""
+        return tuple(self.filled("hidden"))
 
     def constraint(self) -> Constraint | None:
+        """Build the cost limits, if the algorithm has any."""
         return None
 
     def lr_schedules(self, optimizer: torch.optim.Optimizer) -> list[Schedule]:
-        def decay_lr(progress: float) -> None:
-            cosine = (1 + math.cos(math.pi * progress)) / 2
-            for group in optimizer.param_groups:
-                group["lr"] = self.lr * (cosine if self.lr_schedule == "cosine" else 1 - progress)
+        """Return the schedules of the learning rate."""
+        return builders.lr_schedules(optimizer, self.lr, self.lr_schedule)
 
-        return [] if self.lr_schedule == "constant" else [decay_lr]
+
+class _UnsetError(TdrlError, ValueError):
+    pass

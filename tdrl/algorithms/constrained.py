@@ -23,7 +23,7 @@ _GAINS = {
 
 @dataclass(frozen=True, kw_only=True)
 class CostLimits(_Config):
-    """Listed first among a config's bases."""
+    """The settings of cost limits. List it first among a config's bases."""
 
     default_env: ClassVar[str] = "SafetyPointCircle1-v0"
     paper: ClassVar[dict[str, Any]] = {
@@ -71,7 +71,7 @@ class CostLimits(_Config):
         return Constraint(
             self.cost_limit,
             self.multiplier_gains or _GAINS[self.preset, self.multiplier],
-            self.multiplier_period or 20_000,
+            self.multiplier_period or max(self.steps // 100, 1),
             margin=self.cost_margin,
             # The published PID gains are per unit of cost.
             relative=(self.preset, self.multiplier) != ("paper", "pid"),
@@ -80,4 +80,5 @@ class CostLimits(_Config):
         )
 
     def multiplier_scale(self) -> ReturnScale | None:
+        """Build what measures rewards and costs for the multipliers, if they need it."""
         return None

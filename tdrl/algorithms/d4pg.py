@@ -53,8 +53,9 @@ class D4PGConfig(DeterministicConfig):
     def make_agent(self, plan: Blueprint) -> Agent:
         values: Values = TruncatedQuantiles(self.drop_per_critic)
         outputs = self.quantiles
-        if self.distribution == "categorical" and self.support is not None:
-            values, outputs = CategoricalValues(*self.support, self.atoms), self.atoms
+        if self.distribution == "categorical":
+            low, high = self.filled("support")
+            values, outputs = CategoricalValues(low, high, self.atoms), self.atoms
         actor = self.actor(plan)
         loss = D4PGLoss(actor, self.critic(plan, outputs), values, discount=self.discount)
         noise = self.exploration(plan)

@@ -9,6 +9,9 @@ from tdrl.config.settings import Count
 from tdrl.modules import Blueprint
 from tdrl.objectives import DDPGLoss
 
+DISTRIBUTED: dict[str, Any] = {"steps": 300_000, "workers": 4, "num_envs": 1, "steps_per_batch": 25}
+"""The settings with which workers feed DDPG, which is then called D3PG, and D4PG."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(DeterministicConfig):

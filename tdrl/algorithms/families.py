@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from torch import nn
 
+from tdrl import builders
 from tdrl.algorithms.off_policy import OffPolicyConfig
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.transfer import room_for
@@ -32,6 +33,8 @@ from tdrl.spaces import Spaces
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCriticConfig(OffPolicyConfig):
+    """The settings of an algorithm with an actor and an ensemble of critics."""
+
     paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {"layer_norm": False}
 
     critics: Count = 2
@@ -45,22 +48,21 @@ class ActorCriticConfig(OffPolicyConfig):
 
     @property
     def critic_widths(self) -> tuple[int, ...]:
+        """The widths of the critics' hidden layers."""
         return self.critic_hidden or self.widths
 
     def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:
+        """Build the critics, with `outputs` each; `members` of them if that is given."""
         if plan.own.critics:
             check_subset(getattr(self, "subset", None), len(plan.own.critics))
-            return plan.own_critic(plan.own.critics, outputs)
-        return plan.critic(
-            self.critic_widths,
-            members=members or self.critics,
-            outputs=outputs,
-            layer_norm=self.layer_norm,
-        )
+        shape = {"members": members or self.critics, "outputs": outputs}
+        return builders.make_critic(plan, self.critic_widths, layer_norm=self.layer_norm, **shape)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaxEntropyConfig(ActorCriticConfig):
+    """The settings of an algorithm with a Gaussian actor and an entropy bonus."""
+
     paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"actor_every": 1}
 
     temperature: OptionalNumber = None
@@ -81,23 +83,26 @@ class MaxEntropyConfig(ActorCriticConfig):
         return replace(super().with_spaces(spaces), temperature=temperature, target_entropy=entropy)
 
     def fast_entropy(self, dimensions: int) -> float:
+        """Return the `fast` preset's target entropy for so many action dimensions."""
         return -0.5 * dimensions
 
     def actor(self, plan: Blueprint) -> GaussianActor:
+        """Build the actor."""
         return plan.actor(GaussianActor, self.widths)
 
     def entropy_options(self) -> EntropyOptions:
+        """Return the arguments that the losses of this family share."""
         return {
             "discount": self.discount,
-            "temperature": 1.0 if self.temperature is None else self.temperature,
+            "temperature": self.filled("temperature"),
             "tune_temperature": self.tune_temperature,
-            "target_entropy": self.target_entropy,
+            "target_entropy": self.filled("target_entropy"),
         }
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleEfficientConfig(MaxEntropyConfig):
-    """Many updates per step, for runs of few steps."""
+    """The settings of an algorithm that makes many updates per step, for runs of few steps."""
 
     paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
         "warmup": 5_000,
@@ -119,6 +124,8 @@ class SampleEfficientConfig(MaxEntropyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DeterministicConfig(ActorCriticConfig):
+    """The settings of an algorithm with a deterministic actor, which explores by noise."""
+
     paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"noise_std": 0.1}
 
     noise: Literal["gaussian", "ou"] = "gaussian"
@@ -129,9 +136,11 @@ class DeterministicConfig(ActorCriticConfig):
     """How fast Ornstein-Uhlenbeck noise returns to 0."""
 
     def actor(self, plan: Blueprint) -> DeterministicActor:
+        """Build the actor."""
         return plan.actor(DeterministicActor, self.widths)
 
     def exploration(self, plan: Blueprint) -> nn.Module:
+        """Build the exploration noise."""
         if self.noise == "gaussian":
             return GaussianNoise(self.noise_std)
         shape = (self.num_envs, plan.spaces.action.size)
@@ -140,7 +149,7 @@ class DeterministicConfig(ActorCriticConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SmoothedTargets:
-    """What TD3 and TD3+BC share."""
+    """The settings that TD3 and TD3+BC share."""
 
     actor_every: Count = 2
     """Critic updates per update of the actor and the targets."""
@@ -150,10 +159,12 @@ class SmoothedTargets:
     """The most that this noise can be."""
 
     def smoothing(self) -> dict[str, Any]:
+        """Return the loss's arguments for its discount and its target noise."""
         names = ("discount", "target_noise", "target_noise_clip")
         return {name: getattr(self, name) for name in names}
 
     def delays(self) -> dict[str, int]:
+        """Return the arguments of `assemble` that delay the actor and the targets."""
         return {"actor_every": self.actor_every, "target_every": self.actor_every}
 
 
@@ -194,10 +205,12 @@ class OfflineConfig(ActorCriticConfig):
 
 
 def check_dropped(drop_per_critic: int, quantiles: int) -> None:
+    """Refuse to drop all of a critic's quantiles."""
     if drop_per_critic >= quantiles:
         raise TdrlError(f"--drop-per-critic must be below the {quantiles} quantiles of a critic.")
 
 
 def check_subset(subset: int | None, critics: int) -> None:
+    """Refuse a subset that is larger than the ensemble."""
     if subset is not None and subset > critics:
         raise TdrlError(f"--subset {subset} cannot be drawn from --critics {critics}.")

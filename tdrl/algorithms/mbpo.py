@@ -5,20 +5,15 @@ from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
+from tdrl import builders
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
 from tdrl.buffers import EpisodicBuffer
 from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range
-from tdrl.envs.registry import import_function, is_suite_task
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.model_based import (
-    EnsembleFitter,
     ImaginedReplay,
-    ProbabilisticEnsemble,
-    Termination,
-    known_termination,
 )
-from tdrl.model_based.terminations import never
 from tdrl.modules import Blueprint, PolicySampling
 from tdrl.objectives import REDQLoss, SACLoss
 from tdrl.run.run import Run
@@ -103,26 +98,20 @@ class MBPOConfig(SampleEfficientConfig):
         return super().sampling() | {"device": None}  # real rows join imagined ones on the host
 
     def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
-        termination = self._termination_function()
-        model = ProbabilisticEnsemble(
-            *agent.explorer.policy.spaces.specs(),
-            self.model_hidden,
+        # With a reset cost, nothing ends an episode but its time limit.
+        resets = self.termination == "auto" and self.reset_cost is not None
+        return builders.make_imagined_replay(
+            buffer,
+            agent.explorer,
+            builders.choose_termination("never" if resets else self.termination, self.env_name),
+            hidden=self.model_hidden,
             members=self.models,
             elites=self.elites,
-            learn_termination=termination is None,
-        )
-        fitter = EnsembleFitter(
-            model.to(self.device),
             lr=self.model_lr,
             batch_size=self.model_batch_size,
             max_updates=self.model_max_updates,
             mode=self.learner,
-        )
-        return ImaginedReplay(
-            buffer,
-            fitter,
-            agent.explorer,
-            termination,
+            device=self.device,
             horizon=self.horizon_at,
             refit_every=self.refit_every,
             rollouts=self.rollouts,
@@ -132,22 +121,6 @@ class MBPOConfig(SampleEfficientConfig):
         )
 
     def horizon_at(self, decisions: int) -> int:
+        """Return the length of imagined rollouts after so many real decisions."""
         frames = decisions * self.frames_per_decision
         return int(np.interp(frames, self.horizon_steps, self.horizon or (1, 1)))
-
-    def _termination_function(self) -> Termination | None:
-        if ":" in self.termination:
-            return import_function(self.termination)
-        if self.termination in ("learned", "never"):
-            return never if self.termination == "never" else None
-        if self.termination != "auto":
-            raise TdrlError("--termination must be auto, learned, never or module:function.")
-        if self.reset_cost is not None:
-            return never
-        env = self.env_name
-        known = (
-            never if is_suite_task(env) and not env.startswith("lqr") else known_termination(env)
-        )
-        if known is None:
-            log.info(f"There is no termination function for {env}, so the model will learn one.")
-        return known

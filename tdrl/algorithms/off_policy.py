@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
+from tdrl import builders
 from tdrl.algorithms.base import AlgorithmConfig
-from tdrl.buffers import EpisodicBuffer, PrioritizedSampler, SequenceSampler, UniformSampler
+from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.episodic import buffer_folder
-from tdrl.buffers.samplers import EpisodeSampler
+from tdrl.builders import Agent
 from tdrl.config.settings import (
     Count,
     CountOrZero,
@@ -23,24 +24,19 @@ from tdrl.config.settings import (
 )
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
-from tdrl.learners import TracedLearner
 from tdrl.learners.eager import Transform
-from tdrl.loops.off_policy import Replay, Schedule
-from tdrl.modules import Actor, Blueprint, Explorer, Networks, Policy
-from tdrl.objectives import Constraint
+from tdrl.modules import Actor, Blueprint, Networks, Policy
+from tdrl.protocols import Replay, Schedule
 from tdrl.run.run import Run
 from tdrl.spaces import Spaces
 
-
-@dataclass(frozen=True)
-class Agent:
-    explorer: Explorer
-    learner: TracedLearner
-    constraint: Constraint | None = None
+__all__ = ["Agent", "OffPolicyConfig"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(AlgorithmConfig):
+    """The settings of an off-policy algorithm. A subclass adds its own, and a `make_agent`."""
+
     paper: ClassVar[dict[str, Any]] = {
         "num_envs": 1,
         "steps_per_batch": 1,
@@ -85,52 +81,27 @@ class OffPolicyConfig(AlgorithmConfig):
     image_shift: OptionalCountOrZero = None
     """Shift replayed images at random by up to this many pixels. Unset: 4 with --pixels, or 0."""
 
-    def build(self, spaces: Spaces, own: Networks | None = None) -> Agent:
-        return self.make_agent(self.blueprint(spaces, own))
-
-    def make_agent(self, plan: Blueprint) -> Agent:
-        raise NotImplementedError
-
-    def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> Replay:
-        """What the loop stores to and samples from."""
-        return buffer
-
-    def sampling(self) -> dict[str, Any]:
-        """How the buffer is to be read."""
-        sampler: EpisodeSampler
-        if self.recurrent:
-            sampler = SequenceSampler(self.sequence_length, self.burn_in)
-        elif self.priority_alpha:
-            sampler = PrioritizedSampler(self.priority_alpha, self.priority_beta)
-        else:
-            sampler = UniformSampler()
-        reading = {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
-        mirrored = self.device_buffer and self.device.startswith("cuda")
-        return reading | {"device": self.device} if mirrored else reading
-
     @property
     def draws_per_update(self) -> int:
-        """Rows, or with memory the sequences that hold about as many."""
+        """The rows of an update, or with memory the sequences that hold about as many."""
         return (
             max(self.batch_size // self.sequence_length, 1) if self.recurrent else self.batch_size
         )
 
-    def transform(self, policy: Policy) -> Transform:
-        """From replayed rows to what the loss takes."""
-        shift = 4 * self.pixels if self.image_shift is None else self.image_shift
-        return partial(policy.prepare, shift=shift, burn_in=self.burn_in)
+    @property
+    def shift(self) -> int:
+        """The pixels by which replayed images are shifted at most."""
+        return 4 * self.pixels if self.image_shift is None else self.image_shift
 
-    def target_updater(self, loss: LossModule, target_every: int = 1) -> SoftUpdate | HardUpdate:
-        if not self.hard_update_every:
-            return SoftUpdate(loss, tau=self.polyak)
-        interval = max(self.hard_update_every // target_every, 1)
-        return HardUpdate(loss, value_network_update_interval=interval)
+    @property
+    def buffer_device(self) -> str | None:
+        """The device that has a copy of the buffer to sample from, if one has."""
+        return self.device if self.device_buffer and self.device.startswith("cuda") else None
 
-    def schedules(self, optimizer: torch.optim.Optimizer, buffer: EpisodicBuffer) -> list[Schedule]:
-        def anneal_beta(progress: float) -> None:
-            buffer.sampler.beta = self.priority_beta + (1 - self.priority_beta) * progress
-
-        return [*self.lr_schedules(optimizer), *([anneal_beta] if self.priority_alpha else [])]
+    @property
+    def robot(self) -> str:
+        """A Gymnasium id without its version, for the settings that papers give per task."""
+        return self.env_name.rpartition("-v")[0]
 
     def with_env(self) -> Self:
         config = replace(self, buffer=self.buffer and str(buffer_folder(self.buffer)))
@@ -160,10 +131,14 @@ class OffPolicyConfig(AlgorithmConfig):
         width = 128 if spaces.observation_size + spaces.action.size <= 48 else 256
         return replace(config, hidden=self.hidden or (width, width))
 
-    @property
-    def robot(self) -> str:
-        """A Gymnasium id without its version, for the settings that papers give per task."""
-        return self.env_name.rpartition("-v")[0]
+    def build(self, spaces: Spaces, own: Networks | None = None) -> Agent:
+        """Build the agent as a run on these spaces does, around the user's `own` networks."""
+        config = self.resolved(spaces)
+        return config.make_agent(config.blueprint(spaces, own))
+
+    def make_agent(self, plan: Blueprint) -> Agent:
+        """Build the networks by `plan` and the loss, and `assemble` them into an agent."""
+        raise NotImplementedError
 
     def assemble(
         self,
@@ -175,17 +150,56 @@ class OffPolicyConfig(AlgorithmConfig):
         actor_every: int = 1,
         target_every: int = 1,
     ) -> Agent:
+        """Join an algorithm's parts by `builders.make_agent`, with these settings.
+
+        Args:
+            plan: What the networks were built by.
+            actor: The network that acts.
+            loss: Trains it.
+            exploration: An `Explorer`'s strategy.
+            actor_every: The terms `loss_actor` and `loss_alpha` count in every n-th update.
+            target_every: The updates between two steps of the target networks.
+        """
         policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
-        explorer = Explorer(policy, exploration).to(self.device)
-        loss.to(self.device)
-        learner = TracedLearner(
+        return builders.make_agent(
+            policy,
+            exploration,
             loss,
-            torch.optim.Adam([*loss.parameters(), *plan.encoder_parameters], lr=self.lr),
-            self.target_updater(loss, target_every),
+            lr=self.lr,
+            actor_every=actor_every,
+            device=self.device,
+            target_updater=self.target_updater(loss.to(self.device), target_every),
+            target_every=target_every,
             mode=self.learner,
             transform=self.transform(policy),
-            every={"loss_actor": actor_every, "loss_alpha": actor_every},
-            target_every=target_every,
             max_grad_norm=self.max_grad_norm,
         )
-        return Agent(explorer, learner)
+
+    def transform(self, policy: Policy) -> Transform:
+        """Return the function from replayed rows to what the loss takes."""
+        return partial(policy.prepare, shift=self.shift, burn_in=self.burn_in)
+
+    def target_updater(
+        self, loss: LossModule, target_every: int = 1
+    ) -> SoftUpdate | HardUpdate | None:
+        """Build the updater of the loss's targets, which steps every `target_every` updates."""
+        interval = self.hard_update_every and max(self.hard_update_every // target_every, 1)
+        return builders.make_target_updater(loss, self.polyak, interval)
+
+    def sampling(self) -> dict[str, Any]:
+        """Return the arguments that say how an `EpisodicBuffer` is to be read."""
+        length = self.sequence_length if self.recurrent else None
+        sampler = builders.make_sampler(
+            self.priority_alpha, self.priority_beta, length, self.burn_in
+        )
+        reading = {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
+        return reading | {"device": self.buffer_device} if self.buffer_device else reading
+
+    def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> Replay:
+        """Return what the loop stores to and samples from, given the run's buffer."""
+        return buffer
+
+    def schedules(self, optimizer: torch.optim.Optimizer, buffer: EpisodicBuffer) -> list[Schedule]:
+        """Return the schedules of the learning rate and of the importance weights."""
+        beta = builders.beta_schedules(buffer.sampler, self.priority_beta)
+        return [*self.lr_schedules(optimizer), *(beta if self.priority_alpha else [])]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
-import torch
 from torchrl.objectives import LossModule
 
+from tdrl import builders
 from tdrl.algorithms.base import AlgorithmConfig
+from tdrl.builders import OnPolicyAgent
 from tdrl.config.settings import (
     Count,
     CountOrZero,
@@ -15,37 +16,30 @@ from tdrl.config.settings import (
     OptionalCount,
     Positive,
 )
-from tdrl.errors import TdrlError, log
-from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
+from tdrl.errors import TdrlError
+from tdrl.learners import EpochLearner, TrustRegionLearner
 from tdrl.learners.team import Team
-from tdrl.loops.off_policy import Schedule
-from tdrl.loops.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.modules import (
-    CategoricalActor,
+    Blueprint,
     DistributionActor,
     DistributionSampling,
     Explorer,
-    MultiCategoricalActor,
     Networks,
-    NormalActor,
     Policy,
 )
-from tdrl.objectives import Advantages, Constraint, ReturnScale
+from tdrl.objectives import Advantages, ReturnScale
+from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
+
+__all__ = ["OnPolicyAgent", "OnPolicyConfig"]
 
 _STEPS_BETWEEN_EPISODE_COUNTS = 16
 
 
-@dataclass(frozen=True)
-class OnPolicyAgent:
-    explorer: Explorer
-    learner: EpochLearner | TrustRegionLearner
-    rollouts: Rollouts
-    constraint: Constraint | None
-
-
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AlgorithmConfig):
+    """The settings of an on-policy algorithm. A subclass adds its own, and a `make_learner`."""
+
     supports: ClassVar[set[str]] = AlgorithmConfig.supports | {"discrete", "multi-discrete"}
     default_env: ClassVar[str] = "Hopper-v5"
     paper: ClassVar[dict[str, Any]] = {
@@ -113,8 +107,6 @@ class OnPolicyConfig(AlgorithmConfig):
             and self.steps_per_batch % self.sequence_length
         ):
             raise TdrlError("--steps-per-batch must be a multiple of --sequence-length.")
-        if self.warmup:
-            log.info(f"--warmup is ignored: {self.algorithm} learns from its first rollout.")
         if Team.current.size > 1 and (self.episodes_per_batch or self.distributed):
             raise TdrlError(
                 "Several on-policy learners must all update at the same moments, which rules out "
@@ -131,22 +123,23 @@ class OnPolicyConfig(AlgorithmConfig):
 
     @property
     def steps_per_collection(self) -> int:
+        """The decisions per env in each batch of the collector."""
         if self.episodes_per_batch is None:
             return self.steps_per_batch
         return min(self.steps_per_batch, _STEPS_BETWEEN_EPISODE_COUNTS)
 
     def build(self, spaces: Spaces, own: Networks | None = None) -> OnPolicyAgent:
-        plan, constraint = self.blueprint(spaces, own), self.constraint()
-        shape, costs = (self.widths, self.activation), 0 if constraint is None else spaces.costs
-        actor: DistributionActor
-        if spaces.action.kind == "continuous":
-            actor = plan.actor(NormalActor, *shape, self.initial_std)
-        else:
-            actor = plan.actor(
-                MultiCategoricalActor if spaces.action.parts else CategoricalActor, *shape
-            )
+        """Build the agent as a run on these spaces does, around the user's `own` networks."""
+        config = self.resolved(spaces)
+        return config.make_agent(config.blueprint(spaces, own))
+
+    def make_agent(self, plan: Blueprint) -> OnPolicyAgent:
+        """Build the networks by `plan`, the advantages and the rollouts, and `make_learner`."""
+        constraint, shape = self.constraint(), (self.widths, self.activation)
+        costs = 0 if constraint is None else plan.spaces.costs
+        actor = builders.make_distribution_actor(plan, *shape, self.initial_std)
         critic = plan.state_values(*shape, costs=costs, central=self.central_critic).to(self.device)
-        policy = Policy(spaces, actor, self.normalize, plan.encoder)
+        policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
         explorer = Explorer(policy, DistributionSampling()).to(self.device)
         advantages = Advantages(
             critic,
@@ -156,35 +149,37 @@ class OnPolicyConfig(AlgorithmConfig):
             constraint=constraint,
             encoder=plan.encoder,
         )
-        scale = ReturnScale(self.discount, costs) if self.scale_rewards else None
-        gather: JoinedBatches | WholeEpisodes = JoinedBatches(self._batches)
-        if self.episodes_per_batch:
-            gather = WholeEpisodes(
-                self.episodes_per_batch, max(self.batch_size or 0, self.sequence_length)
-            )
-        rollouts = Rollouts(policy, scale, gather, self.max_policy_lag)
+        rollouts = builders.make_rollouts(
+            policy,
+            ReturnScale(self.discount, costs) if self.scale_rewards else None,
+            batches=self._batches,
+            episodes=self.episodes_per_batch,
+            min_steps=max(self.batch_size or 0, self.sequence_length),
+            max_lag=self.max_policy_lag,
+        )
         return OnPolicyAgent(explorer, self.make_learner(actor, advantages), rollouts, constraint)
 
     def make_learner(
         self, actor: DistributionActor, advantages: Advantages
     ) -> EpochLearner | TrustRegionLearner:
+        """Build the loss of `actor` and of `advantages.critic`, and its learner."""
         raise NotImplementedError
 
-    def schedules(self, learner: EpochLearner | TrustRegionLearner) -> list[Schedule]:
-        return self.lr_schedules(learner.optimizer)
-
     def epoch_learner(self, loss: LossModule, advantages: Advantages) -> EpochLearner:
-        encoder = advantages.encoder
-        parameters = [
-            *loss.to(self.device).parameters(),
-            *(encoder.parameters() if encoder else ()),
-        ]
-        optimizer = torch.optim.Adam(parameters, lr=self.lr, eps=1e-5)
-        # A trace is of one shape, and whole episodes come in many.
-        mode = "eager" if self.episodes_per_batch and not self.batch_size else self.learner
-        options = {"transform": encoder and encoder.minibatch, "max_grad_norm": self.max_grad_norm}
-        learner = TracedLearner(loss, optimizer, mode=mode, **options)
-        length = self.sequence_length if self.recurrent else None
-        return EpochLearner(
-            learner, advantages, self.epochs, self.batch_size, self.refresh_advantages, length
+        """Build a loss's learner by `builders.make_epoch_learner`, with these settings."""
+        return builders.make_epoch_learner(
+            loss.to(self.device),
+            advantages,
+            lr=self.lr,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            refresh_advantages=self.refresh_advantages,
+            sequence_length=self.sequence_length if self.recurrent else None,
+            # A trace is of one shape, and whole episodes come in many.
+            mode="eager" if self.episodes_per_batch and not self.batch_size else self.learner,
+            max_grad_norm=self.max_grad_norm,
         )
+
+    def schedules(self, learner: EpochLearner | TrustRegionLearner) -> list[Schedule]:
+        """Return what the loop changes over the run, such as the learning rate."""
+        return self.lr_schedules(learner.optimizer)

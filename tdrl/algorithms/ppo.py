@@ -13,6 +13,8 @@ from tdrl.objectives import Advantages, PPOLoss
 
 @dataclass(frozen=True, kw_only=True)
 class ClippedConfig(OnPolicyConfig):
+    """The settings that PPO and PPO-Lag share."""
+
     paper: ClassVar[dict[str, Any]] = OnPolicyConfig.paper | {
         "num_envs": 1,
         "steps_per_batch": 2048,

@@ -13,6 +13,8 @@ from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
 
 @dataclass(frozen=True, kw_only=True)
 class SoftConfig(MaxEntropyConfig):
+    """The settings that SAC and SAC-Lag share."""
+
     paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {"combine": "min"}
 
     actor_every: Count = 2

@@ -38,6 +38,6 @@ class TQCConfig(MaxEntropyConfig):
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan, outputs=self.quantiles)
-        drop = self.drop_per_critic or 0
+        drop = self.filled("drop_per_critic")
         loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.entropy_options())
         return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)

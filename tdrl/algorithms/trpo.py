@@ -7,13 +7,15 @@ from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
 from tdrl.config.settings import Count, CountOrZero, Fraction, IfAbsent, NotNegative, Positive
 from tdrl.learners import TrustRegionLearner
-from tdrl.loops.off_policy import Schedule
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, TRPOLoss
+from tdrl.protocols import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrustRegionConfig(OnPolicyConfig):
+    """The settings that TRPO and TRPO-Lag share."""
+
     # An encoder that the critic also trains would move the policy outside its trust region.
     supports: ClassVar[set[str]] = OnPolicyConfig.supports - {"images", "encoder"}
     paper: ClassVar[dict[str, Any]] = OnPolicyConfig.paper | {

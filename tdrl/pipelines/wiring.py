@@ -4,6 +4,7 @@ from typing import Any
 
 from tdrl.algorithms import OffPolicyConfig, OnPolicyConfig
 from tdrl.collectors import NoCollection
+from tdrl.errors import log
 from tdrl.modules import Networks
 from tdrl.training import Run, train_off_policy, train_on_policy
 
@@ -40,6 +41,8 @@ def _on_policy(run: Run[OnPolicyConfig], own: Networks) -> None:
     config = run.config
     agent = config.build(run.spaces, own)
     run.constraint = agent.constraint
+    if config.warmup:
+        log.info(f"--warmup is ignored: {config.algorithm} learns from its first rollout.")
     if config.record:
         run.open_buffer(config.capacity)
     train_on_policy(

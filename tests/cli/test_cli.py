@@ -131,6 +131,8 @@ def test_every_recipe_trains(monkeypatch, name):
     if "offline" in name or "reuse" in name:
         settings["buffer"] = small_run("sac", "earlier", steps=40, max_episode_steps=20)
     expected = {"train/loss_qvalue", "eval/return", "eval/value_estimate"}
+    if name in ("custom_algorithm", "custom_torchrl_parts"):
+        expected.remove("eval/value_estimate")
     if name.startswith(("ppo", "a2c", "trpo")):
         settings |= {"num_envs": 2, "steps_per_batch": 16}
         expected = {"train/loss_objective", "train/loss_critic", "eval/return"}

@@ -1,0 +1,112 @@
+"""The parts of an off-policy algorithm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
+
+from tdrl.buffers import PrioritizedSampler, SequenceSampler, UniformSampler
+from tdrl.buffers.samplers import EpisodeSampler
+from tdrl.learners import TracedLearner
+from tdrl.modules import Blueprint, Critic, Explorer, Policy
+from tdrl.objectives import Constraint
+
+
+@dataclass(frozen=True)
+class Agent:
+    """What an off-policy algorithm gives the loop.
+
+    Attributes:
+        explorer: The policy that collects.
+        learner: Makes the updates.
+        constraint: The cost limits, whose multipliers the run keeps current; if there are any.
+    """
+
+    explorer: Explorer
+    learner: TracedLearner
+    constraint: Constraint | None = None
+
+
+def make_agent(
+    policy: Policy,
+    exploration: nn.Module,
+    loss: LossModule,
+    *,
+    lr: float = 1e-3,
+    actor_every: int = 1,
+    device: str = "cpu",
+    **learning: Any,
+) -> Agent:
+    """Join a policy and its loss into an agent that learns with Adam.
+
+    Args:
+        policy: Holds the actor that `loss` trains. Its encoder is trained too.
+        exploration: An `Explorer`'s strategy.
+        loss: Any `LossModule`.
+        lr: Adam's learning rate.
+        actor_every: The terms `loss_actor` and `loss_alpha` count in every n-th update.
+        device: Where the networks are moved to.
+        learning: Further arguments of `TracedLearner`, such as `target_updater`. Its `transform`
+            is `policy.prepare` unless one is given.
+    """
+    explorer, encoder = Explorer(policy, exploration).to(device), policy.module.encoder
+    parameters = [*loss.to(device).parameters(), *(encoder.parameters() if encoder else ())]
+    every = {"loss_actor": actor_every, "loss_alpha": actor_every}
+    options: dict[str, Any] = {"transform": policy.prepare, "every": every} | learning
+    return Agent(explorer, TracedLearner(loss, torch.optim.Adam(parameters, lr=lr), **options))
+
+
+def make_critic(
+    plan: Blueprint, hidden: Sequence[int], *, members: int = 2, outputs: int = 1, **layers: Any
+) -> Critic:
+    """Build an ensemble of critics, from the user's own networks if `plan` has any.
+
+    Args:
+        plan: Knows what the networks see of the env.
+        hidden: The widths of the hidden layers.
+        members: How many critics there are.
+        outputs: 1 for a plain value, or the number of quantiles or atoms.
+        layers: Further arguments of `Critic`, such as `layer_norm`.
+    """
+    if plan.own.critics:
+        return plan.own_critic(plan.own.critics, outputs)
+    return plan.critic(hidden, members=members, outputs=outputs, **layers)
+
+
+def make_target_updater(
+    loss: LossModule, polyak: float, hard_update_every: int = 0
+) -> SoftUpdate | HardUpdate | None:
+    """Return TorchRL's updater for a loss's target networks, or None if it has none.
+
+    Args:
+        loss: Any `LossModule`.
+        polyak: How far the targets move in each of the updater's steps.
+        hard_update_every: If it is not 0, they are copied after this many steps instead.
+    """
+    if not any(name.startswith("target_") for name, _ in loss.named_children()):
+        return None
+    if hard_update_every:
+        return HardUpdate(loss, value_network_update_interval=hard_update_every)
+    return SoftUpdate(loss, tau=polyak)
+
+
+def make_sampler(
+    priority_alpha: float = 0.0,
+    priority_beta: float = 0.4,
+    sequence_length: int | None = None,
+    burn_in: int = 0,
+) -> EpisodeSampler:
+    """Return a sampler for an `EpisodicBuffer`: of sequences, by priority, or else uniform.
+
+    Args:
+        priority_alpha: The exponent of prioritised replay; 0 samples uniformly.
+        priority_beta: The exponent of its importance weights.
+        sequence_length: For a policy with memory, the consecutive steps of each draw.
+        burn_in: The steps before those, which only warm the memory up.
+    """
+    if sequence_length:
+        return SequenceSampler(sequence_length, burn_in)
+    return PrioritizedSampler(priority_alpha, priority_beta) if priority_alpha else UniformSampler()

@@ -1,0 +1,112 @@
+"""The parts of an on-policy algorithm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchrl.objectives import LossModule
+
+from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
+from tdrl.loops.rollouts import JoinedBatches, Rollouts, WholeEpisodes
+from tdrl.modules import (
+    Blueprint,
+    CategoricalActor,
+    DistributionActor,
+    Explorer,
+    MultiCategoricalActor,
+    NormalActor,
+    Policy,
+)
+from tdrl.objectives import Advantages, Constraint, ReturnScale
+
+
+@dataclass(frozen=True)
+class OnPolicyAgent:
+    """What an on-policy algorithm gives the loop.
+
+    Attributes:
+        explorer: The policy that collects.
+        learner: Learns from each rollout.
+        rollouts: Turns collected batches into those rollouts.
+        constraint: The cost limits, whose multipliers the run keeps current; if there are any.
+    """
+
+    explorer: Explorer
+    learner: EpochLearner | TrustRegionLearner
+    rollouts: Rollouts
+    constraint: Constraint | None
+
+
+def make_distribution_actor(
+    plan: Blueprint, hidden: Sequence[int], activation: str = "tanh", initial_std: float = 1.0
+) -> DistributionActor:
+    """Build the actor that suits the env's actions: a Gaussian, or one or more softmaxes.
+
+    Args:
+        plan: Knows the actions, and what the networks see of the env.
+        hidden: The widths of the hidden layers.
+        activation: "tanh" or "relu".
+        initial_std: Of continuous actions at the start, in units of half the action range.
+    """
+    action = plan.spaces.action
+    if action.kind == "continuous":
+        return plan.actor(NormalActor, hidden, activation, initial_std)
+    return plan.actor(
+        MultiCategoricalActor if action.parts else CategoricalActor, hidden, activation
+    )
+
+
+def make_rollouts(
+    policy: Policy,
+    scale: ReturnScale | None = None,
+    *,
+    batches: int = 1,
+    episodes: int | None = None,
+    min_steps: int = 2,
+    max_lag: int = 2,
+) -> Rollouts:
+    """Return what gathers collected batches into rollouts.
+
+    Args:
+        policy: Keeps the observation statistics.
+        scale: Divides the rewards and costs, if it is given.
+        batches: The batches that make up a rollout.
+        episodes: If it is given, a rollout is this many whole episodes instead.
+        min_steps: The fewest steps that those episodes may have in all.
+        max_lag: A worker's batch is left out if more updates were made since its policy.
+    """
+    gather = WholeEpisodes(episodes, min_steps) if episodes else JoinedBatches(batches)
+    return Rollouts(policy, scale, gather, max_lag)
+
+
+def make_epoch_learner(
+    loss: LossModule,
+    advantages: Advantages,
+    *,
+    lr: float = 3e-4,
+    epochs: int = 10,
+    batch_size: int | None = 64,
+    refresh_advantages: bool = False,
+    sequence_length: int | None = None,
+    **learning: Any,
+) -> EpochLearner:
+    """Return a learner that makes passes over each rollout with Adam.
+
+    Args:
+        loss: Any `LossModule` that reads advantages.
+        advantages: Estimates them. Its encoder is trained too.
+        lr: Adam's learning rate.
+        epochs: The passes over each rollout.
+        batch_size: The rows of each update, or None for the whole rollout.
+        refresh_advantages: Estimate advantages anew before each pass.
+        sequence_length: For a policy with memory, the consecutive steps that gradients cross.
+        learning: Further arguments of `TracedLearner`, such as `max_grad_norm`.
+    """
+    encoder = advantages.encoder
+    parameters = [*loss.parameters(), *(encoder.parameters() if encoder else ())]
+    optimizer = torch.optim.Adam(parameters, lr=lr, eps=1e-5)
+    learner = TracedLearner(loss, optimizer, transform=encoder and encoder.minibatch, **learning)
+    return EpochLearner(
+        learner, advantages, epochs, batch_size, refresh_advantages, sequence_length
+    )
