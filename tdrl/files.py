@@ -80,6 +80,7 @@ def tree_to_bytes(tree: dict[str, Any], header: dict[str, Any]) -> bytes:
 
     def encode(node: Any, name: str) -> Any:
         if isinstance(node, torch.Tensor):
+            name += f"#{len(tensors)}" * (name in tensors)  # a key may hold a slash
             tensors[name] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"$tensor": name}
         if isinstance(node, dict):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -82,11 +83,12 @@ def training_state(run_dir):
     """All that a checkpoint holds, flat and comparable, except clocks and commit counts."""
 
     def leaves(node, path):
-        if isinstance(node, dict | list):
-            for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(node, dict | TensorDict | list | tuple):
+            for key, value in node.items() if hasattr(node, "items") else enumerate(node):
                 yield from leaves(value, (*path, key))
         elif path[0] != "metrics" and path[-1] != "commit":
-            yield path, node.numpy().tobytes() if isinstance(node, torch.Tensor) else node
+            is_array = isinstance(node, torch.Tensor | np.ndarray)
+            yield path, np.asarray(node).tobytes() if is_array else node
 
     return dict(leaves(read_checkpoint(Path(run_dir) / "checkpoints" / "latest.safetensors"), ()))
 

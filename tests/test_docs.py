@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tdrl import EpisodicBuffer, Result
 from tdrl.cli import main
 from tests.helpers import ROOT
 
@@ -38,6 +39,18 @@ def test_the_tutorial(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "No problems found" in out and "arrived: True" in out
     assert (tmp_path / "report.html").exists() and (tmp_path / "boat-run" / "policy.onnx").exists()
+
+
+def test_the_guide_to_composing(tmp_path):
+    script = "\n".join(block for language, block in blocks("docs/composing.md"))
+    (tmp_path / "guide.py").write_text(script)
+    names = runpy.run_path(str(tmp_path / "guide.py"), run_name="__main__")
+    runs = {Result(path).config["algorithm"]: Result(path) for path in tmp_path.glob("runs/*")}
+    assert len(list(tmp_path.glob("runs/*/policy.safetensors"))) == 5
+    assert runs["gentle-td3"].last("train/action_size") > 0
+    assert 20 <= names["result"].step < 400 and list(tmp_path.glob("logs/trial/scalars/train/*"))
+    assert names["learner"].mode == "compiled" and names["greedy"].eps < 0.2
+    assert EpisodicBuffer.open("data").episodes().lengths.tolist() == [200, 200]
 
 
 def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):

@@ -20,6 +20,7 @@ from tdrl.collectors import NoCollection, RabbitMQCollector
 from tdrl.collectors.local import CollectorState
 from tdrl.envs.episodes import derive_seed
 from tdrl.errors import EnvError, TdrlError, log
+from tdrl.modules import Explorer
 from tdrl.parallel.workers import stop_workers
 from tdrl.protocols import Observer, Stateful
 
@@ -154,6 +155,22 @@ class ProcessDriver(SourceDriver):
                 f"This {type(source).__name__} would splice its workers' episodes. Use a "
                 'MultiSyncCollector with cat_results="stack", or a RabbitMQCollector.'
             )
+
+    def on_start(self, run: "Run[Any]") -> None:
+        super().on_start(run)
+        policy = self.source.policy
+        if isinstance(policy, Explorer) and list(policy.strategy.buffers()):
+            log.warning(
+                f"The workers of a MultiSyncCollector share their policy's buffers, and so the "
+                f"state of its {type(policy.strategy).__name__}. With --workers each has its own."
+            )
+
+    def share_policy(self) -> None:
+        super().share_policy()
+        policy = self.source.policy
+        for name in ("step", "warming_up") if isinstance(policy, Explorer) else ():
+            setting = [(name, getattr(policy, name))] * self.source.num_workers
+            self.source.map_fn("policy.__setattr__", setting)  # they are not among its weights
 
     def is_stateful(self) -> bool:
         return False
