@@ -2,15 +2,18 @@
 
 from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
+from tdrl.buffers.keys import POLICY_KEYS
 from tdrl.buffers.mixed import MixedReplay
 from tdrl.buffers.novelty import NoveltyBonus
 from tdrl.buffers.prioritized import PrioritizedSampler
 from tdrl.buffers.recent import RecentSampler
 from tdrl.buffers.reward_scale import RewardScale
-from tdrl.buffers.samplers import SequenceSampler, SliceSampler, UniformSampler
+from tdrl.buffers.samplers import EpisodeSampler, SequenceSampler, SliceSampler, UniformSampler
 from tdrl.buffers.transfer import merge_buffers
 
 __all__ = [
+    "POLICY_KEYS",
+    "EpisodeSampler",
     "Episodes",
     "EpisodicBuffer",
     "MixedReplay",

@@ -2,20 +2,20 @@
 
 import os
 import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-import numpy as np
 import torch
-from tensordict import TensorDictBase
-from torchrl.data import TensorDictReplayBuffer
+from tensordict import NestedKey, TensorDictBase
 
+from tdrl.buffers.batches import Reading
 from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.journal import LOCK_FILE, Journal, lock, ring_size
+from tdrl.buffers.keys import KeyFilter
 from tdrl.buffers.manifest import MANIFEST_FILE, Field, Manifest
-from tdrl.buffers.prioritized import PrioritizedSampler
-from tdrl.buffers.ring import OverwrittenError, Ring
-from tdrl.buffers.samplers import EpisodeSampler, UniformSampler
+from tdrl.buffers.ring import Ring
+from tdrl.buffers.sampling import SampledBuffer
 from tdrl.buffers.schema import Steps, source_of
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.writer import EpisodeWriter
@@ -24,17 +24,33 @@ from tdrl.errors import StorageError
 _WHOLE_EPISODE = "(whole episode)"
 
 
-class EpisodicBuffer(TensorDictReplayBuffer):
-    """Creates a buffer of up to `capacity` steps in a new or empty folder; `open` reopens one.
+class EpisodicBuffer(SampledBuffer):
+    """A `TensorDictReplayBuffer` of episodes, in a folder that outlives the process.
 
-    It stores raw single steps. Everything in `sampling` is applied when reading, and is not stored.
+    The constructor creates a buffer, and `open` reopens one. It stores single steps as they came.
+    The keyword arguments belong to this object, and can differ each time that it is opened.
 
     Args:
-        env, action_repeat: recorded, so that another env's run can refuse the data.
-        sampling: `batch_size`; `sampler` (uniform if None); `n_step` and its `discount`;
-            `frame_stack`, with `stacked_input` if the images that are added are such stacks
-            already; `device`, to sample there from a copy; and TorchRL's `transform` and
-            `priority_key`.
+        path: A new or empty folder.
+        capacity: The most steps that it holds. The oldest episodes are evicted, whole.
+        env: The env's name, recorded so that another env's run can refuse the data.
+        action_repeat: The frames in a step, recorded likewise.
+
+    Keyword Args:
+        batch_size (int): The size of a sample, for iterating and where `sample` is given none.
+        sampler (Sampler): One of `tdrl.buffers` or of `torchrl.data`. Uniform if not given.
+        generator (torch.Generator): The random numbers of a TorchRL sampler.
+        n_step (int): Over how many steps, at most, a sampled transition reaches.
+        discount (float): The factor by which those steps' rewards and costs are summed.
+        frame_stack (int): How many of the latest observations a sample joins.
+        stacked_input (bool): Whether the images that are added are such stacks already.
+        device (torch.device): Where to keep a copy of the data, and to sample from it.
+        prefetch (int): How many batches a thread reads ahead.
+        transform (Transform): Applied to what is read, and inverted on what is added.
+        priority_key (str): The entry that priorities are taken from, `td_error` unless given.
+        keep (list): Entries to store that are otherwise left out with a warning, such as
+            `action_log_prob`, `recurrent_state` and `is_init`.
+        drop (list): Entries to leave out without a warning.
     """
 
     def __init__(
@@ -64,8 +80,11 @@ class EpisodicBuffer(TensorDictReplayBuffer):
     def open(cls, path: str | os.PathLike[str], *, write: bool = False, **sampling: Any) -> Self:
         """Open a buffer, or a run's buffer, as of its last commit.
 
-        Any number of readers may be open beside the one writer. A writer closes as truncated the
-        episodes that were left unfinished.
+        Args:
+            path: The buffer's folder, or its run's.
+            write: Whether to be its one writer, which closes as truncated the episodes that were
+                left unfinished. Any number of readers may be open beside that one.
+            sampling: The keyword arguments of the constructor.
         """
         folder = buffer_folder(path)
         ring, journal = Ring(folder, Manifest.read(folder), writable=False), None
@@ -83,177 +102,163 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         ring: Ring,
         journal: Journal | None,
         *,
-        batch_size: int | None = None,
-        sampler: EpisodeSampler | None = None,
         n_step: int = 1,
         discount: float = 0.99,
         frame_stack: int = 1,
         stacked_input: bool = False,
         device: torch.device | str | None = None,
-        transform: Any = None,
-        priority_key: str = "td_error",
+        prefetch: int | None = None,
+        keep: Iterable[NestedKey] = (),
+        drop: Iterable[NestedKey] = (),
+        **options: Any,
     ) -> None:
-        if n_step < 1 or frame_stack < 1 or not 0 <= discount <= 1:
-            raise ValueError("n_step and frame_stack must be at least 1, and discount from 0 to 1.")
-        if not isinstance(sampler, EpisodeSampler | None):
-            raise TypeError(
-                "Use UniformSampler, SliceSampler or PrioritizedSampler of tdrl.buffers."
-            )
-        super().__init__(
-            storage=EpisodeStorage(ring),
-            writer=EpisodeWriter(journal),
-            sampler=sampler or UniformSampler(),
-            batch_size=batch_size,
-            transform=transform,
-            priority_key=priority_key,
-        )
         self._ring = ring
-        self._frames_added = frame_stack if stacked_input else 1
-        self._reading: dict[str, Any] = {
-            "n_step": n_step,
-            "discount": discount,
-            "frame_stack": frame_stack,
-        }
-        self._device = device
+        try:
+            reading = Reading(n_step, discount, frame_stack, device, prefetch or 0)
+            self._episodes = EpisodeWriter(journal, KeyFilter(keep, drop))
+            storage = EpisodeStorage(ring, frames_added=frame_stack if stacked_input else 1)
+            super().__init__(storage, self._episodes, reading, **options)
+        except BaseException:
+            if journal is not None:  # so that the corrected call finds the folder free
+                journal.close(commit=False)
+            raise
         # A script that just ends keeps its data.
         self._finalizer = weakref.finalize(self, journal.close) if journal else None
 
     @property
     def path(self) -> Path:
+        """The buffer's folder."""
         return self._ring.folder
 
     @property
     def capacity(self) -> int:
+        """The most steps that the buffer holds."""
         return self._ring.manifest.capacity
 
     @property
     def env(self) -> str | None:
+        """The name of the env that the data is from, if it was given."""
         return self._ring.manifest.env
 
     @property
     def action_repeat(self) -> int:
+        """The number of the simulator's frames in each step."""
         return self._ring.manifest.action_repeat
 
     @property
     def fields(self) -> list[Field]:
+        """The key, dtype and shape of each stored entry."""
         return list(self._ring.manifest.fields)
 
     def episodes(self, finished_only: bool = False) -> Episodes:
-        return Episodes(self._storage, finished_only)
+        """Return the episodes, oldest first; with `finished_only`, not those in progress."""
+        return Episodes(self._steps, finished_only)
 
     def declare(self, example: TensorDictBase) -> None:
-        """Take the schema from `env.fake_tensordict()`, and check the disk before any step."""
-        steps = Steps.from_tensordict(self._newest_frames(example), envs=example.numel())
-        if self.fields:
-            steps.check(self.fields)
-            self._writer.journal.check_space()
-        else:
-            self._writer.journal.declare(steps.infer_fields())
+        """Check before any step that such steps fit the buffer, and a full buffer fits the disk.
+
+        Args:
+            example: A step as `env.fake_tensordict()` gives it. The first batch may have more keys.
+        """
+        journal, keys = self._episodes.journal, self._episodes.keys
+        steps = Steps.from_tensordict(self._newest_frames(example), example.numel(), keys)
+        if not self.fields:
+            journal.declare(steps.infer_fields())
+            return
+        if not len(self._transforms):
+            steps.check([field for field in self.fields if field.key in steps.arrays])
+        journal.check_space()
 
     def add(self, data: TensorDictBase, *, source: str = "") -> torch.Tensor:
-        """Add one step, of a single env or of each env in a batch. Returns its `row`s."""
-        return self._written(self._writer.add(self._inverted(data), source))
+        """Add one step of each env.
+
+        Args:
+            data: A transition, of shape [] or [envs].
+            source: As for `extend`.
+
+        Returns:
+            The steps' indices, shape [envs], or [1] for a single env.
+        """
+        return self._store(data, self._episodes.add, source, prioritize=True)
 
     def extend(
         self, tensordicts: TensorDictBase, *, source: str = "", update_priority: bool | None = None
     ) -> torch.Tensor:
-        """Add consecutive steps, [time] or [envs, time]. Each collector needs its own `source`."""
-        if worker := source_of(tensordicts):
-            # A worker may vanish, and its unfinished episodes would then block eviction.
-            self._writer.journal.end_older_than(self.capacity * 3 // 4 - tensordicts.numel())
-            source += worker
-        rows = self._written(self._writer.extend(self._inverted(tensordicts), source))
-        if update_priority is not False and self.priority_key in tensordicts:
-            self.update_tensordict_priority(
-                tensordicts.copy().set("row", rows.view(tensordicts.shape))
-            )
-        return rows
+        """Add consecutive steps, which continue each env's episode in progress.
+
+        Args:
+            tensordicts: Transitions of shape [time] or [envs, time], as a collector yields them.
+            source: A name for the collector, if several fill this buffer.
+            update_priority: If False, a `td_error` among the steps does not set their priorities.
+
+        Returns:
+            The steps' indices, shape [envs * time]. Each names its step until that is evicted, for
+            `buffer[index]` and `update_priority`.
+        """
+        return self._store(tensordicts, self._episodes.extend, source, update_priority is not False)
 
     def add_episode(self, episode: TensorDictBase) -> torch.Tensor:
-        """Add a whole episode, [time]. If its last step is not done, it counts as truncated."""
+        """Add a whole episode. If its last step is not done, it counts as truncated.
+
+        Args:
+            episode: Transitions of shape [time].
+
+        Returns:
+            The steps' indices, shape [time].
+        """
         if episode.ndim != 1 or not len(episode):
             raise StorageError(f"An episode has shape [time], not {list(episode.shape)}.")
-        steps = Steps.from_tensordict(self._inverted(episode), envs=1)
-        if (steps.terminated | steps.truncated)[0, :-1].any():
-            raise StorageError("The episode ends before its last step; use extend for several.")
-        steps.truncated[0, -1] |= ~steps.terminated[0, -1]
-        try:
-            return self._written(self._writer.write(steps, _WHOLE_EPISODE))
-        finally:
-            self.end_episodes(source=_WHOLE_EPISODE)  # still open only if the write failed
+        with self._lock:
+            steps = Steps.from_tensordict(self._prepare(episode), 1, self._episodes.keys)
+            if (steps.terminated | steps.truncated)[0, :-1].any():
+                raise StorageError("The episode ends before its last step; use extend for several.")
+            steps.truncated[0, -1] |= ~steps.terminated[0, -1]
+            try:
+                return self._written(self._episodes.write(steps, _WHOLE_EPISODE))
+            finally:
+                self.end_episodes(source=_WHOLE_EPISODE)  # still open only if the write failed
 
     def end_episodes(self, envs: list[int] | None = None, *, source: str = "") -> None:
-        """Close as truncated the episodes in progress of a source, or of some of its envs."""
-        for stream in list(self._ring.manifest.open_episodes):
-            origin, _, env = stream.rpartition("/")
-            if origin == source and (envs is None or int(env) in envs):
-                self._writer.journal.end(stream)
-
-    def sample(
-        self, batch_size: int | tuple[int, ...] | None = None, return_info: bool = False
-    ) -> Any:
-        """A batch of the given size or shape. Its `row` is what priorities are set by."""
-        size = self._batch_size if batch_size is None else batch_size
-        if size is None:
-            raise ValueError("Give a batch_size, here or to the buffer.")
-        shape = tuple(size) if isinstance(size, tuple | list) else (size,)
-        with self._replay_lock:
-            try:
-                batch, info = self._draw(shape)
-            except OverwrittenError:
-                self.refresh()
-                batch, info = self._draw(shape)
-        if len(self._transform):
-            batch = self._transform(batch)
-        return (batch, info) if return_info else batch
-
-    def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Take a sampled batch's `td_error` as its priorities, if the sampler has any."""
-        if isinstance(self._sampler, PrioritizedSampler):
-            if self.priority_key not in data:
-                raise KeyError(f"The batch has no {self.priority_key!r}; the loss should write it.")
-            priority = data.get(self.priority_key).reshape(*data.shape, -1).abs().amax(-1)
-            self._sampler.update_priority(
-                data.get("row").cpu(), priority.cpu(), storage=self._storage
-            )
+        """Close as truncated the episodes in progress of a `source`, or of some of its `envs`."""
+        with self._lock:
+            self._reader.finish_reading()
+            for stream in list(self._ring.manifest.open_episodes):
+                origin, _, env = stream.rpartition("/")
+                if origin == source and (envs is None or int(env) in envs):
+                    self._episodes.journal.end(stream)
 
     def commit(self) -> None:
         """Make all that was added durable and visible to new readers. It costs what has changed."""
-        self._writer.journal.commit()
+        with self._lock:
+            self._episodes.journal.commit()
 
     @property
     def steps_between_commits(self) -> int:
-        """`can_take` is true of this many steps after any commit."""
-        return int(self._writer.journal.margin // 2)
+        """The number of steps of which `can_take` is true after any commit."""
+        return int(self._episodes.journal.margin // 2)
 
     def can_take(self, steps: int) -> bool:
-        """Whether that many steps can be added without the buffer committing by itself."""
-        return bool(2 * steps <= self._writer.journal.headroom)  # a step may begin an episode
-
-    def refresh(self) -> None:
-        """Move a reader on to the newest commit. Its priorities start afresh."""
-        if not self._ring.writable:
-            self._ring.adopt(Manifest.read(self.path))
-            self._storage.forget()
-            self._sampler._empty()
+        """Tell whether that many steps can be added without the buffer committing by itself."""
+        return bool(2 * steps <= self._episodes.journal.headroom)  # a step may begin an episode
 
     def verify(self) -> None:
-        """Check every episode's links and checksum."""
+        """Check every episode's links and checksum, and raise `StorageError` at a damaged one."""
         self._ring.record_open_episodes()
         for number in range(self._ring.manifest.first_episode, self._ring.manifest.next_episode):
             self._ring.verified_rows_of(number)
 
     def close(self, commit: bool = True) -> None:
-        """Commit, and let another writer in."""
+        """Let another writer in, after a commit unless `commit` is False. Reading goes on."""
         if self._finalizer is not None and self._finalizer.detach():
-            journal = self._writer.journal
-            self._writer.detach()
-            try:
-                journal.close(commit)
-            finally:
-                self._ring.writable = False
-                if self.path.is_dir():
-                    self.refresh()
+            with self._lock:
+                journal = self._episodes.journal
+                self._episodes.detach()
+                try:
+                    journal.close(commit)
+                finally:
+                    self._ring.writable = False
+                    if self.path.is_dir():
+                        self.refresh()
 
     def __enter__(self) -> Self:
         return self
@@ -262,19 +267,26 @@ class EpisodicBuffer(TensorDictReplayBuffer):
         self.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Commit, and return a bookmark of that commit with the sampler's state; not the data."""
-        if self._ring.writable:
-            self._writer.journal.commit(for_checkpoint=True)
-        return {"manifest": self._ring.manifest.to_json(), "sampler": self._sampler.state_dict()}
+        """Commit, and return a bookmark of that commit, without the data.
+
+        It has the state of the sampler and the transforms too, as tensors and JSON values.
+        """
+        with self._lock:
+            sampling = self._sampling_state()
+            if self._ring.writable:
+                self._episodes.journal.commit(for_checkpoint=True)
+            return {"manifest": self._ring.manifest.to_json(), **sampling}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Return to the latest bookmark, with its unfinished episodes open again."""
-        if self._ring.writable:
-            self._writer.journal.roll_back(Manifest.from_json(state_dict["manifest"]))
-        self._storage.forget()
-        self._sampler.load_state_dict(state_dict["sampler"])
+        with self._lock:
+            self._reader.discard()
+            if self._ring.writable:
+                self._episodes.journal.roll_back(Manifest.from_json(state_dict["manifest"]))
+            self._load_sampling_state(state_dict)
 
     def dumps(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse, since the buffer is on disk already. `loads` and pickling refuse likewise."""
         raise StorageError(
             f"The buffer already lives in {self.path}: commit() it, and use EpisodicBuffer.open, "
             "in this process or another. tdrl.buffers.merge_buffers makes a copy."
@@ -282,44 +294,64 @@ class EpisodicBuffer(TensorDictReplayBuffer):
 
     loads = __getstate__ = dumps
 
+    def share(self, shared: bool = True) -> Self:
+        """Refuse to be shared between processes, since a buffer has one writer."""
+        if shared:
+            raise StorageError(
+                "A buffer has one writing process. Leave out the collector's replay_buffer, and "
+                "extend the buffer with the batches that it yields."
+            )
+        super().share(False)
+        return self
+
     def __repr__(self) -> str:
         return f"EpisodicBuffer({str(self.path)!r}, {len(self)} of {self.capacity} steps)"
 
-    def _draw(self, shape: tuple[int, ...]) -> tuple[TensorDictBase, dict[str, torch.Tensor]]:
-        if not len(self._storage):
-            raise StorageError(f"Cannot sample from {self.path}: it is empty.")
-        try:
-            rows, extras = self._sampler.sample(self._storage, shape)
-            batch = self._storage.read(
-                rows, with_episode=rows.shape != shape, device=self._device, **self._reading
-            )
-        except IndexError as error:
-            raise self._ring.damage("its links") from error
-        info = {"row": rows, **extras}
-        tensors = {key: torch.from_numpy(np.ascontiguousarray(v)) for key, v in info.items()}
-        for key, tensor in tensors.items():
-            batch.set(key, tensor)
-        return batch if self._device is None else batch.to(self._device), tensors
+    def _store(
+        self,
+        data: TensorDictBase,
+        write: Callable[[TensorDictBase, str], torch.Tensor],
+        source: str,
+        prioritize: bool,
+    ) -> torch.Tensor:
+        with self._lock:
+            worker, steps = source_of(data), self._prepare(data)
+            if steps is None:  # a transform holds them back
+                return torch.zeros(0, dtype=torch.long)
+            if worker:  # it may vanish, and its unfinished episodes would then block eviction
+                self._episodes.journal.end_older_than(self.capacity * 3 // 4 - steps.numel())
+            index = self._written(write(steps, source + worker))
+            if prioritize and self._needs_priorities and self.priority_key in steps and len(index):
+                errors = steps.select(self.priority_key).set("index", index.view(steps.shape))
+                self.update_tensordict_priority(errors)
+            return index
 
-    def _inverted(self, data: TensorDictBase) -> TensorDictBase:
-        return self._newest_frames(self._transform.inv(data) if len(self._transform) else data)
+    def _prepare(self, data: TensorDictBase) -> TensorDictBase | None:
+        """Get ready to write, and return the data as it is stored."""
+        self._reader.finish_reading()
+        if len(self._transforms):
+            data = self._transforms.inv(data)
+            if self.fields and not self._ring.manifest.head:  # they were declared untransformed
+                self._episodes.journal.declare([])
+        return None if data is None else self._newest_frames(data)
 
     def _newest_frames(self, data: TensorDictBase) -> TensorDictBase:
-        if self._frames_added > 1:
+        if (frames := self._steps.frames_added) > 1:
             data = data.copy()
             for entries in (data, data["next"]):
                 for key in [key for key, _ in entries.items() if key.startswith("pixels")]:
-                    entries.set(key, entries[key].chunk(self._frames_added, dim=-3)[-1])
+                    entries.set(key, entries[key].chunk(frames, dim=-3)[-1])
         return data
 
-    def _written(self, rows: torch.Tensor) -> torch.Tensor:
-        self._storage.written(rows.numpy())
-        self._sampler.mark_update(rows, storage=self._storage)
-        return rows
+    def _written(self, index: torch.Tensor) -> torch.Tensor:
+        rows = index.numpy() % self._ring.manifest.ring
+        self._steps.written(rows)
+        self._reader.sampler.mark_update(torch.from_numpy(rows), storage=self._steps)
+        return index
 
 
 def buffer_folder(path: str | os.PathLike[str]) -> Path:
-    """`path`, or the buffer inside it if it is a run."""
+    """Return `path` as an absolute path, or the buffer inside it if it is a run."""
     folder = Path(path).expanduser().absolute()
     is_run = not (folder / MANIFEST_FILE).exists() and (folder / "buffer" / MANIFEST_FILE).exists()
     return folder / "buffer" if is_run else folder

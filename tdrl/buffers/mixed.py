@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.transfer import check_compatible
 
-_SAMPLER_KEYS = {"row": -1, "priority_weight": 1.0, "steps_to_next_obs": 1}
+_SAMPLER_KEYS = {"row": -1, "index": -1, "priority_weight": 1.0, "steps_to_next_obs": 1}
 
 
 class MixedReplay:

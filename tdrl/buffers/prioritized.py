@@ -89,11 +89,12 @@ class PrioritizedSampler(EpisodeSampler):
         values = torch.as_tensor(priority).detach().cpu().double().numpy().reshape(-1)
         if not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError("Priorities must be finite and not negative.")
-        if not ((rows >= 0) & (rows < len(storage.ring.link.array))).all():
+        places = rows % storage.ring.manifest.ring
+        if not ((rows >= 0) & (places < len(storage.ring.link.array))).all():
             raise IndexError(
-                "Priorities are set by the `row` of a sample, or what extend returned."
+                "Priorities are set by the `index` of a sample, or what extend returned."
             )
-        self._tree_of(storage).set(rows, self._mass(values))
+        self._tree_of(storage).set(places, self._mass(values))
         self._highest = max(self._highest, float(values.max(initial=0)))
 
     @property

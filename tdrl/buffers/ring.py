@@ -101,6 +101,15 @@ class Ring:
         inside: np.ndarray = (rows - manifest.tail) % manifest.ring < manifest.head - manifest.tail
         return inside
 
+    def index_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the lasting indices of steps that are held: their positions plus one ring."""
+        manifest = self.manifest
+        turns, first = divmod(manifest.tail, manifest.ring)
+        index: np.ndarray = np.add(rows, (turns + 1) * manifest.ring, dtype=np.int64, order="C")
+        if first + manifest.head - manifest.tail > manifest.ring:
+            index += (rows < first) * manifest.ring
+        return index
+
     def rows_of(self, number: int) -> np.ndarray:
         """An episode's rows in order, its newest observation included."""
         entry = self.records(number)

@@ -1,5 +1,6 @@
 """Choosing rows: uniformly, or as slices of episodes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from tdrl.buffers.storage import EpisodeStorage
 from tdrl.errors import StorageError
 
 Shape = tuple[int, ...]
-Draw = tuple[np.ndarray, dict[str, np.ndarray]]
+Draw = tuple[np.ndarray, dict[Any, np.ndarray]]
 
 
 class EpisodeSampler(Sampler):
@@ -62,7 +63,7 @@ class UniformSampler(EpisodeSampler):
     """Every stored step is equally likely."""
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
-        return self._any_steps(storage.ring, int(np.prod(batch_size))).reshape(batch_size), {}
+        return self._any_steps(storage.ring, math.prod(batch_size)).reshape(batch_size), {}
 
 
 class SliceSampler(EpisodeSampler):

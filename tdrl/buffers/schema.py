@@ -8,48 +8,65 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers.journal import REWARD
+from tdrl.buffers.keys import POLICY_KEYS, KeyFilter
 from tdrl.buffers.manifest import Field, Key, Kind
 from tdrl.errors import StorageError
 
-_FLAGS = ("done", "terminated", "truncated", "is_init")
-# Bookkeeping of collectors and samplers, which the buffer works out for itself.
-_NOT_STORED = {*_FLAGS, "collector", "episode", "index", "row", "td_error", "priority_weight"}
-_NOT_STORED |= {"sample", "action_log_prob", "recurrent_state"}  # of no use to a later policy
+_ENDINGS = ("done", "terminated", "truncated")
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
 
 
 @dataclass
 class Steps:
-    """Consecutive steps of E envs: every array is [E, T, ...]."""
+    """Consecutive steps of several envs, as NumPy arrays.
+
+    Attributes:
+        arrays: The entries to store, by key. Each has shape [envs, time, ...].
+        terminated: Shape [envs, time]. Whether the task ended with that step.
+        truncated: Shape [envs, time]. Whether the episode was cut off after that step.
+    """
 
     arrays: dict[Key, np.ndarray]
     terminated: np.ndarray
     truncated: np.ndarray
 
     @classmethod
-    def from_tensordict(cls, batch: TensorDictBase, envs: int) -> "Steps":
-        found: dict[Key, np.ndarray] = {}
-        _collect(batch, (), found)
-        for needed in (REWARD, ("next", "terminated")):
-            if needed not in found:
-                raise StorageError(
-                    f"The data has no {needed}. A buffer takes transitions, and needs `terminated` "
-                    "to tell a time limit from the end of the task."
-                )
-        if ("steps_to_next_obs",) in found:
-            raise StorageError("The buffer stores single steps, and these are n-step rows.")
+    def from_tensordict(
+        cls, batch: TensorDictBase, envs: int, keys: KeyFilter | None = None
+    ) -> "Steps":
+        """Take the steps of a batch of transitions, sharing its memory where that is possible.
+
+        Args:
+            batch: Transitions, env by env. Its last dimension is time, if it has one for that.
+            envs: The number of envs in the batch.
+            keys: What chooses the entries. If None, those of the policy are left out.
+        """
+        keys = keys or KeyFilter(drop=POLICY_KEYS)
+        arrays: dict[Key, np.ndarray] = {}
+        flags: dict[str, np.ndarray] = {}
+        _collect(batch, (), keys, arrays, flags)
+        if REWARD not in arrays or "terminated" not in flags:
+            missing = ("next", "terminated") if REWARD in arrays else REWARD
+            raise StorageError(
+                f"The data has no {missing}. A buffer takes transitions, and needs `terminated` "
+                "to tell a time limit from the end of the task."
+            )
+        if ("steps_to_next_obs",) in arrays:
+            raise StorageError(
+                "The buffer stores single steps, and these are n-step rows. Give it n_step instead."
+            )
+        keys.warn()
         shape, dims = (envs, batch.numel() // envs), batch.ndim
-        terminated = found["next", "terminated"].reshape(shape).astype(bool, copy=False)
-        truncated = np.zeros(shape, bool)
-        if ("next", "truncated") in found:
-            truncated |= found["next", "truncated"].reshape(shape).astype(bool, copy=False)
-        if ("next", "done") in found:
-            truncated |= found["next", "done"].reshape(shape) > terminated
-        arrays = {
-            key: array if dims == 2 else array.reshape(*shape, *array.shape[dims:])
-            for key, array in found.items()
-            if key[-1] not in _FLAGS
-        }
+        if any(flag.size != shape[0] * shape[1] for flag in flags.values()):
+            raise StorageError("A step needs one `done`, one `terminated` and one `truncated`.")
+        terminated = flags["terminated"].reshape(shape).astype(bool, copy=False)
+        truncated = flags.get("done", terminated).reshape(shape) > terminated
+        if "truncated" in flags:
+            truncated |= flags["truncated"].reshape(shape).astype(bool, copy=False)
+        if batch.shape != shape:
+            arrays = {
+                key: array.reshape(shape + array.shape[dims:]) for key, array in arrays.items()
+            }
         return cls(arrays, terminated, truncated)
 
     def infer_fields(self) -> list[Field]:
@@ -79,6 +96,8 @@ class Steps:
                 "The data's keys differ from the buffer's. "
                 f"Missing: {', '.join(missing) or 'none'}. "
                 f"Unexpected: {', '.join(extra) or 'none'}."
+                + " The first batch fixed the keys; name the others in drop=."
+                * bool(extra)
             )
         for key, field in expected.items():
             array = self.arrays[key]
@@ -102,22 +121,36 @@ def source_of(batch: TensorDictBase) -> str:
     """The worker whose episodes a batch continues; empty for a local collector."""
     labels = batch.get("collector", None)
     source = None if labels is None else labels.get("source", None)
-    return "" if source is None else f"worker {source.flatten()[0].item()}"
+    return "" if source is None or not source.numel() else f"worker {source.flatten()[0].item()}"
 
 
-def _collect(batch: TensorDictBase, prefix: Key, found: dict[Key, np.ndarray]) -> None:
+def _collect(
+    batch: TensorDictBase,
+    prefix: Key,
+    keys: KeyFilter,
+    arrays: dict[Key, np.ndarray],
+    flags: dict[str, np.ndarray],
+) -> None:
     for name, value in batch.items():
-        if name.startswith("_") or (
-            not prefix and (name in _NOT_STORED or name in ("reward", "cost"))
-        ):
-            continue
         key = (*prefix, name)
         if isinstance(value, torch.Tensor):
-            found[key] = value.numpy(force=True)
+            if keys.stores(key):
+                arrays[key] = _as_array(key, value)
+            elif prefix == ("next",) and name in _ENDINGS:
+                flags[name] = _as_array(key, value)
         elif isinstance(value, TensorDictBase):
-            _collect(value, key, found)
-        else:
-            raise StorageError(f"Cannot store {_name(key)}: a buffer holds tensors only.")
+            _collect(value, key, keys, arrays, flags)
+        elif keys.stores(key):
+            raise StorageError(
+                f"Cannot store {_name(key)}: a buffer holds tensors only. Name it in drop=."
+            )
+
+
+def _as_array(key: Key, tensor: torch.Tensor) -> np.ndarray:
+    try:
+        return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+    except TypeError:
+        raise StorageError(f"Cannot store {_name(key)}: NumPy has no {tensor.dtype}.") from None
 
 
 def _name(key: Key) -> str:

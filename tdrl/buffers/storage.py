@@ -1,59 +1,73 @@
 """Rows of the ring, read as transitions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.data import LazyMemmapStorage
 
+from tdrl.buffers.device_copy import DeviceCopy
 from tdrl.buffers.manifest import Key
-from tdrl.buffers.mirror import Mirror
+from tdrl.buffers.order import StepOrder, are_indices
 from tdrl.buffers.ring import Ending, Ring
 from tdrl.errors import StorageError
+from tdrl.internals.samplers import unchecked_tensordict
 
 _SUMMED = (("next", "reward"), ("next", "cost"))
+_NEVER_STACKED = ("is_init", "recurrent_state")
 _OPEN, _TRUNCATED, _TERMINATED = Ending.OPEN.value, Ending.TRUNCATED.value, Ending.TERMINATED.value
 
 
 class EpisodeStorage(LazyMemmapStorage):
-    """A `LazyMemmapStorage` whose files outlive it. It is indexed episode by episode."""
+    """A `LazyMemmapStorage` whose files outlive it.
 
-    def __init__(self, ring: Ring) -> None:
+    Args:
+        ring: The files.
+        frames_added: How many frames each image had when it was added; only the newest is stored.
+    """
+
+    def __init__(self, ring: Ring, frames_added: int = 1) -> None:
         # `compilable` keeps TorchRL's counters as plain numbers instead of shared memory.
         super().__init__(
             ring.manifest.capacity, scratch_dir=ring.folder, auto_cleanup=False, compilable=True
         )
-        self.ring = ring
+        self.ring, self.frames_added = ring, frames_added
         self.initialized = True
-        self._order: tuple[object, np.ndarray] = None, np.zeros(0, np.int64)
-        self._previous: np.ndarray | None = None
-        self._mirror: Mirror | None = None
+        self.forget()
 
     def __len__(self) -> int:
         return self.ring.manifest.steps
 
     def get(self, index: Any) -> TensorDictBase:
-        manifest = self.ring.manifest
-        state = manifest.commit, manifest.tail, manifest.head
-        if self._order[0] != state:
-            rows = self.step_rows()
-            self._order = state, rows[self.ring.owner.array.take(rows).argsort(kind="stable")]
-        index = index.cpu().numpy() if isinstance(index, torch.Tensor) else index
-        return self.read(np.asarray(self._order[1][index]), with_episode=True)
+        """Read single steps, by their places among the episodes or by their lasting indices.
 
-    def set(self, *_: Any, **__: Any) -> None:
+        Steps that are named by their indices come back as they were added, with stacked images.
+
+        Raises:
+            IndexError: If there is no such step, or it was evicted.
+        """
+        rows, held = self.order.locate(index)
+        if not held.all():
+            self.ring.check_not_overwritten()
+            raise IndexError(f"{int((~held).sum())} of these steps are not in the buffer any more.")
+        as_added = are_indices(index, self.ring) and ("pixels",) in self.ring.fields
+        return self.read(rows, frame_stack=self.frames_added if as_added else 1, with_episode=True)
+
+    def set(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse, since stored steps have checksums and may have readers."""
         raise StorageError("Stored steps cannot be changed: use add, extend or add_episode.")
 
     def cleanup(self) -> bool:
-        return False  # the parent's would delete the folder
+        """Do nothing, where the parent class would delete the folder."""
+        return False
 
     def _empty(self) -> None:
         self.forget()
 
     def step_rows(self) -> np.ndarray:
-        """The rows of all steps, in the order in which they were written."""
+        """Return the rows of all steps, shape [steps], in the order in which they were written."""
         manifest = self.ring.manifest
         rows = np.arange(manifest.tail, manifest.head) % manifest.ring
         steps: np.ndarray = rows[self.ring.is_step(rows)]
@@ -68,21 +82,33 @@ class EpisodeStorage(LazyMemmapStorage):
         frame_stack: int = 1,
         with_episode: bool = False,
         device: torch.device | str | None = None,
+        index: np.ndarray | None = None,
     ) -> TensorDictBase:
-        """With a `device`, the fields come from a copy of the buffer there."""
-        if device is not None and self._mirror is None:
-            self._mirror = Mirror(self.ring, device)
-        take = self._take if device is None or self._mirror is None else self._mirror.take
+        """Read steps as a batch of transitions that has the shape of `rows`.
+
+        Args:
+            rows: The steps' rows in the files, or their lasting indices.
+            n_step: Over how many steps of its episode, at most, each transition reaches.
+            discount: The factor by which the rewards and costs of later steps are summed.
+            frame_stack: How many of the latest observations are joined.
+            with_episode: Whether to add each step's episode id, as `episode`.
+            device: Where the fields come from a copy of the buffer; the host if None.
+            index: The rows' lasting indices, to be added as `index` and `row`.
+        """
+        if device is not None and self._copy is None:
+            self._copy = DeviceCopy(self.ring, device)
+        take = self._take if device is None or self._copy is None else self._copy.take
         ring, shape, rows = self.ring, rows.shape, rows.reshape(-1)
         link = ring.link.array
         arrays: dict[Key, Any] = {}
+        if index is None:
+            rows = rows % ring.manifest.ring
         last = self._look_ahead(rows, n_step, discount, arrays) if n_step > 1 else rows
         following = link.take(last).astype(np.intp)
-        has_images = ("pixels",) in ring.fields
         for field in ring.manifest.fields:
             key = field.key
             if field.kind == "observation":
-                count = frame_stack if key[0].startswith("pixels") or not has_images else 1
+                count = frame_stack if frame_stack > 1 and self._is_stacked(key) else 1
                 arrays[key] = self._frames(take, key, rows, count)
                 arrays["next", *key] = self._frames(take, key, following, count)
             elif key not in arrays:
@@ -101,10 +127,12 @@ class EpisodeStorage(LazyMemmapStorage):
             for name in key[:-1]:
                 branch = branch.setdefault(name, {})
             branch[key[-1]] = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-        return TensorDict._new_unsafe(tree, torch.Size(shape))  # the shapes are known
+        if index is not None:
+            tree["row"] = tree["index"] = torch.from_numpy(index)
+        return unchecked_tensordict(tree, shape)
 
     def step_back(self, rows: np.ndarray) -> np.ndarray:
-        """The row before each in its episode, or the row itself where that begins."""
+        """Return the row before each in its episode, or the row itself where that begins."""
         link, owner = self.ring.link.array, self.ring.owner.array
         if self._previous is None:
             self._previous = np.zeros(self.ring.manifest.ring, np.int32)
@@ -114,15 +142,22 @@ class EpisodeStorage(LazyMemmapStorage):
         return np.where(linked & self.ring.in_window(before), before, rows)
 
     def written(self, rows: np.ndarray) -> None:
+        """Bring what was worked out from the files up to date with the new steps in `rows`."""
         if self._previous is not None:
             self._previous[self.ring.link.array.take(rows)] = rows
-        if self._mirror is not None:  # a step's next observation is in the row that it links to
-            self._mirror.copy(np.union1d(rows, self.ring.link.array.take(rows).clip(0)))
+        if self._copy is not None:  # a step's next observation is in the row that it links to
+            self._copy.copy(np.union1d(rows, self.ring.link.array.take(rows).clip(0)))
 
     def forget(self) -> None:
-        """Drop what was worked out from the rows."""
-        self._order, self._previous = (None, np.zeros(0, np.int64)), None
-        self._mirror = None
+        """Drop all that was worked out from the files, after they changed in another way."""
+        self.order = StepOrder(self.ring)
+        self._previous: np.ndarray | None = None
+        self._copy: DeviceCopy | None = None
+
+    def _is_stacked(self, key: Key) -> bool:
+        if ("pixels",) in self.ring.fields:
+            return key[0].startswith("pixels")
+        return not key[0].startswith(_NEVER_STACKED)
 
     def _look_ahead(
         self, rows: np.ndarray, n_step: int, discount: float, arrays: dict[Key, np.ndarray]

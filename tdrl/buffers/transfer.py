@@ -30,7 +30,10 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
     manifest = target.storage.ring.manifest
     if not manifest.next_episode:
         manifest.id_offset = int(episodes.ids[skipped])
-    wanted = {field.key for field in target.fields or source.fields}
+    keys, wanted = target.writer.keys, {field.key for field in target.fields or source.fields}
+    if not manifest.head:
+        wanted |= {field.key for field in source.fields if keys.is_requested(field.key)}
+    keys.include(field for field in source.fields if field.key in wanted)
     unwanted = [field.key for field in source.fields if field.key not in wanted]
     unwanted += [("next", *key) for key in unwanted]
     for index in range(skipped, len(episodes)):

@@ -10,6 +10,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Writer
 
 from tdrl.buffers.journal import Journal, too_long
+from tdrl.buffers.keys import KeyFilter
+from tdrl.buffers.manifest import Field
 from tdrl.buffers.ring import Ending
 from tdrl.buffers.schema import Steps
 from tdrl.errors import StorageError
@@ -23,35 +25,50 @@ _ENDINGS = {
 
 
 class EpisodeWriter(Writer):
-    """Env `i` of each `source` is a stream, whose steps continue its open episode."""
+    """Appends steps to episodes. Each env of each `source` continues its own open episode.
 
-    def __init__(self, journal: Journal | None) -> None:
+    Args:
+        journal: What writes the files; None for a buffer that is only read.
+        keys: What chooses the entries that are stored.
+    """
+
+    def __init__(self, journal: Journal | None, keys: KeyFilter | None = None) -> None:
         super().__init__()
+        self.keys = keys or KeyFilter()
+        self.keys.include(journal.ring.manifest.fields if journal else ())
         self._journal = journal
         self._write_count = 0
 
     @property
     def journal(self) -> Journal:
+        """What writes the files. Asking for it raises `StorageError` in a reader."""
         if self._journal is None:
             raise StorageError("This buffer is closed or read-only. Open it with write=True.")
         return self._journal
 
     def detach(self) -> None:
+        """Refuse all writing from now on."""
         self._journal = None
 
     def add(self, data: TensorDictBase, source: str = "") -> torch.Tensor:
-        return self.write(Steps.from_tensordict(data, envs=data.numel()), source)
+        """Write one step, of shape [] or [envs], and return its indices, shape [envs]."""
+        return self.write(Steps.from_tensordict(data, data.numel(), self.keys), source)
 
     def extend(self, data: TensorDictBase, source: str = "") -> torch.Tensor:
+        """Write steps, of shape [time] or [envs, time], and return their indices, flattened."""
         if 0 in data.shape:
             return torch.zeros(0, dtype=torch.long)
-        return self.write(Steps.from_tensordict(data, envs=data.shape[:-1].numel()), source)
+        return self.write(Steps.from_tensordict(data, data.shape[:-1].numel(), self.keys), source)
 
     def write(self, steps: Steps, source: str) -> torch.Tensor:
+        """Write the steps of one source, and return their indices, shape [envs * time]."""
         journal = self.journal
-        fields = journal.ring.manifest.fields or steps.infer_fields()
+        fields = journal.ring.manifest.fields
+        if not journal.ring.manifest.head:  # the first batch may add to what was declared
+            found = steps.infer_fields()
+            fields = found if _layout(fields) < _layout(found) else fields
         steps.check(fields)
-        if not journal.ring.manifest.fields:
+        if fields is not journal.ring.manifest.fields:
             journal.declare(fields)
         manifest = journal.ring.manifest
         streams = [f"{source}/{env}" for env in range(len(steps.terminated))]
@@ -83,12 +100,12 @@ class EpisodeWriter(Writer):
             continues &= ~jumps
 
         if continues.all() and not done.any() and done.size <= journal.margin:
-            rows = journal.append(streams, values, Ending.OPEN)
+            index = journal.ring.index_of(journal.append(streams, values, Ending.OPEN))
         else:
             starts = {key: steps.arrays[key] for key in observed}
-            rows = self._write_pieces(streams, steps, values, starts, continues)
-        self._write_count += rows.size
-        return torch.from_numpy(rows.reshape(-1))
+            index = self._write_pieces(streams, steps, values, starts, continues)
+        self._write_count += index.size
+        return torch.from_numpy(index.reshape(-1))
 
     def _write_pieces(
         self,
@@ -109,7 +126,7 @@ class EpisodeWriter(Writer):
                 cuts = [*range(first, stop, journal.margin - 1), stop]
                 pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
 
-        rows = np.empty(continues.shape, np.int64)
+        index = np.empty(continues.shape, np.int64)
         for begin, env, end in sorted(pieces):  # by time, so that eviction goes by age
             start = None
             if not continues[env, begin]:
@@ -117,23 +134,28 @@ class EpisodeWriter(Writer):
                 start = {key: array[env, begin] for key, array in starts.items()}
             piece = {key: array[env : env + 1, begin:end] for key, array in values.items()}
             flags = bool(steps.terminated[env, end - 1]), bool(steps.truncated[env, end - 1])
-            rows[env, begin:end] = journal.append([streams[env]], piece, _ENDINGS[flags], start)
-        return rows
+            rows = journal.append([streams[env]], piece, _ENDINGS[flags], start)
+            index[env, begin:end] = journal.ring.index_of(rows)
+        return index
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self.journal.clear()
         if empty_write_count:
             self._write_count = 0
 
-    # Everything that the writer knows is in the manifest, so there is nothing more to save.
     def state_dict(self) -> dict[str, Any]:
+        """Return nothing: all that the writer knows is in the manifest."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
+        """Do nothing, since the writer has no state of its own."""
 
     def dumps(self, path: Any) -> None:
-        pass
+        """Do nothing, since the writer has no state of its own."""
 
     def loads(self, path: Any) -> None:
-        pass
+        """Do nothing, since the writer has no state of its own."""
+
+
+def _layout(fields: list[Field]) -> set[tuple[Any, ...]]:
+    return {(field.key, field.kind, field.dtype, field.shape) for field in fields}

@@ -36,7 +36,7 @@ def test_a_stock_collector_and_env_can_fill_it(tmp_path):
 
 
 def test_interleaved_envs_give_whole_episodes_before_and_after_reopening(tmp_path):
-    with EpisodicBuffer(tmp_path, 1000) as buffer:
+    with EpisodicBuffer(tmp_path, 1000, drop=["is_init"]) as buffer:
         env = make_env(toys.counters(3, 5, 7), num_envs=3)
         for batch in Collector(env, frames_per_batch=12, total_frames=120):
             buffer.extend(batch)

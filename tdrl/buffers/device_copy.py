@@ -1,0 +1,41 @@
+"""A copy of a ring's fields on a device, so that only row numbers travel there for a sample."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdrl.buffers.manifest import Key
+from tdrl.buffers.ring import Ring
+from tdrl.errors import StorageError
+
+_ROWS_PER_COPY = 4096
+
+
+class DeviceCopy:
+    def __init__(self, ring: Ring, device: torch.device | str) -> None:
+        self._ring, self._device, manifest = ring, device, ring.manifest
+        try:
+            self._columns = {
+                key: torch.from_numpy(column.array[:0].copy()).new_empty(
+                    (manifest.ring, *column.array.shape[1:]), device=device
+                )
+                for key, column in ring.fields.items()
+            }
+        except torch.OutOfMemoryError as error:
+            raise StorageError(
+                f"A buffer of {manifest.capacity:,} steps does not fit on {device}. Lower "
+                "--capacity, or sample on the host with --no-device-buffer."
+            ) from error
+        for first in range(manifest.tail, manifest.head, _ROWS_PER_COPY):
+            self.copy(np.arange(first, min(first + _ROWS_PER_COPY, manifest.head)) % manifest.ring)
+
+    def copy(self, rows: np.ndarray) -> None:
+        places = self._sent(rows)
+        for key, column in self._columns.items():
+            column[places] = self._sent(self._ring.fields[key].array.take(rows, axis=0))
+
+    def take(self, key: Key, rows: np.ndarray) -> Tensor:
+        return self._columns[key][self._sent(rows)]
+
+    def _sent(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device, non_blocking=True)

@@ -1,0 +1,272 @@
+"""The reading half of `EpisodicBuffer`: TorchRL's replay-buffer interface over episodes."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import replay_buffers as stock
+
+from tdrl.buffers.batches import BatchReader, Reading
+from tdrl.buffers.manifest import Manifest
+from tdrl.buffers.order import plain_selection
+from tdrl.buffers.prioritized import PrioritizedSampler
+from tdrl.buffers.ring import OverwrittenError
+from tdrl.buffers.samplers import EpisodeSampler, UniformSampler
+from tdrl.buffers.stock_samplers import StockSampler
+from tdrl.buffers.storage import EpisodeStorage
+from tdrl.buffers.writer import EpisodeWriter
+from tdrl.internals import samplers as internals
+
+SamplerOrFactory = stock.Sampler | Callable[[], stock.Sampler]
+_REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
+
+
+class SampledBuffer(stock.TensorDictReplayBuffer):
+    """Samples, indexes and prioritises the steps of an `EpisodeStorage`.
+
+    This is the base of `EpisodicBuffer`, which describes the arguments, and adds the writing.
+    """
+
+    def __init__(
+        self,
+        storage: EpisodeStorage,
+        writer: EpisodeWriter,
+        reading: Reading,
+        *,
+        sampler: SamplerOrFactory | None = None,
+        generator: torch.Generator | None = None,
+        batch_size: int | None = None,
+        transform: Any = None,
+        priority_key: str = "td_error",
+    ) -> None:
+        if sampler is None:
+            sampler = UniformSampler() if generator is None else stock.RandomSampler()
+        self._steps, self._generator, self._lock = storage, generator, threading.RLock()
+        super().__init__(
+            storage=storage,
+            writer=writer,
+            batch_size=batch_size,
+            transform=transform,
+            priority_key=priority_key,
+        )
+        self._transforms = self.transform
+        self._reader = BatchReader(storage, UniformSampler(seed=0), reading)
+        self._sample_calls = self._samples_returned = 0
+        self.set_sampler(sampler)
+
+    def set_sampler(self, sampler: SamplerOrFactory) -> stock.Sampler:
+        """Sample with another sampler, tdrl's or TorchRL's, and return the previous one."""
+        if callable(sampler) and not isinstance(sampler, stock.Sampler):
+            sampler = sampler()
+        if not isinstance(sampler, stock.Sampler):
+            raise TypeError(f"Give a sampler of tdrl.buffers or of torchrl.data, not {sampler!r}.")
+        with self._lock:
+            self._reader.discard()
+            if isinstance(previous := self._reader.sampler, StockSampler):
+                previous.detach()
+            if not isinstance(sampler, EpisodeSampler):
+                self._reader.sampler = StockSampler(sampler, self._steps, self._generator)
+            elif self._generator is None:
+                self._reader.sampler = sampler
+            else:
+                raise ValueError("tdrl's samplers take a seed of their own, and no generator.")
+            self._needs_priorities = isinstance(
+                sampler, PrioritizedSampler | stock.PrioritizedSampler
+            )
+            return super().set_sampler(sampler)
+
+    def sample(
+        self,
+        batch_size: int | tuple[int, ...] | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: threading.Event | None = None,
+    ) -> Any:
+        """Draw a batch of transitions, and apply the transforms to it.
+
+        Args:
+            batch_size: A size, or a shape such as (updates, batch). The buffer's own if None.
+                A sampler of slices may add a last dimension, which is time.
+            return_info: Whether to return the sampler's entries too, as a dict after the batch.
+            wait: Whether to wait until another thread has added enough steps.
+            timeout: Seconds after which that waiting raises `TimeoutError`.
+            cancel_event: An event that ends that waiting in the same way.
+
+        Returns:
+            The batch. Its `index` names each step, for `buffer[index]` and for priorities;
+            `row` is the same tensor.
+        """
+        size = self.batch_size if batch_size is None else batch_size
+        if size is None:
+            raise ValueError("Give a batch_size, here or to the buffer.")
+        shape = tuple(size) if isinstance(size, tuple | list) else (size,)
+        if wait and not self.wait_until_sampleable(shape[-1], timeout, cancel_event):
+            raise TimeoutError(f"The buffer cannot give a batch of {shape[-1]} yet.")
+        with self._lock:
+            try:
+                batch, added = self._reader.take(shape)
+            except OverwrittenError:
+                self.refresh()
+                batch, added = self._reader.take(shape)
+            if isinstance(sampler := self._reader.sampler, StockSampler):
+                batch = internals.name_dimensions(sampler.sampler, batch)
+            self._sample_calls += 1
+            self._samples_returned += batch.batch_size.numel()
+        info = {key: batch.get(key).cpu() for key in added} if return_info else None
+        if len(self._transforms):
+            batch = self._transforms(batch)
+        return (batch, info) if return_info else batch
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        """Yield batches: for one pass if the sampler is without replacement, or else for ever."""
+        while True:
+            yield self.sample()
+            if self._reader.sampler.ran_out and not self._reader.waiting:
+                return
+
+    def __getitem__(self, index: Any) -> Any:
+        """Read single steps, transformed.
+
+        Args:
+            index: What `add` or `extend` returned, or a sample's `index`, or any part of those.
+                Otherwise numbers below `len(buffer)`, a slice or a mask, which count the steps
+                episode by episode; or a key, for that entry of all steps.
+        """
+        with self._lock:
+            return super().__getitem__(index)
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Tell whether a batch of this size, or of the buffer's own, can be drawn now."""
+        if (size := batch_size or self.batch_size) is None:
+            raise ValueError("Give a batch_size, here or to the buffer.")
+        with self._lock:
+            return bool(len(self) and self._reader.sampler.can_sample(self._steps, size))
+
+    def wait_until_sampleable(
+        self,
+        min_items: int | None = None,
+        timeout: float | None = None,
+        cancel_event: threading.Event | None = None,
+    ) -> bool:
+        """Wait until `can_sample(min_items)`. Return False on `timeout` or `cancel_event`."""
+        cancelled, waited = cancel_event or threading.Event(), 0.0
+        while not self.can_sample(min_items):
+            if (timeout is not None and waited >= timeout) or cancelled.wait(0.01):
+                return False
+            waited += 0.01
+        return True
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of steps. Those that were evicted meanwhile are skipped.
+
+        Args:
+            index: The steps' indices, or their places in `buffer[:]`.
+            priority: One number for each step, or one for all.
+        """
+        index = torch.as_tensor(plain_selection(index))
+        if (index < 0).any():
+            raise IndexError("Priorities are set by the `index` of a sample, or what extend gave.")
+        with self._lock:
+            rows, held = (array.reshape(-1) for array in self._steps.order.locate(index))
+            values = torch.as_tensor(priority).detach().cpu().reshape(-1)
+            if len(values) not in (1, len(rows)):
+                raise ValueError(f"There are {len(values)} priorities for {len(rows)} steps.")
+            if not held.all():
+                rows, values = rows[held], values.expand(len(held))[torch.from_numpy(held)]
+            if len(rows):
+                self._reader.sampler.update_priority(rows, values, storage=self._steps)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Take a sampled batch's `td_error` as its priorities, if the sampler has any.
+
+        Several errors for one step count by their largest size, or by the sampler's `reduction`.
+        """
+        if not self._needs_priorities:
+            return
+        if self.priority_key not in data:
+            raise KeyError(f"The batch has no {self.priority_key!r}; the loss should write it.")
+        errors = data.get(self.priority_key).reshape(*data.shape, -1).abs()
+        reduce = _REDUCTIONS.get(getattr(self.sampler, "reduction", "max"))
+        priority = reduce(errors, -1) if reduce else errors.median(-1).values
+        self.update_priority(data.get("index" if "index" in data else "row"), priority)
+
+    def mark_update(self, index: Any) -> None:
+        """Give these steps the priority that new ones get."""
+        if self._needs_priorities:
+            self.update_priority(index, self.sampler.default_priority)
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Evict every episode, and with `empty_write_count` set `write_count` to 0."""
+        with self._lock:
+            self._reader.discard()
+            super().empty(empty_write_count)
+            self._forget()
+
+    def refresh(self) -> None:
+        """Move a reader on to the newest commit. Its priorities start afresh."""
+        ring = self._steps.ring
+        if not ring.writable:
+            with self._lock:
+                self._reader.discard()
+                ring.adopt(Manifest.read(ring.folder))
+                self._forget()
+
+    def stats(self) -> dict[str, int | float | bool]:
+        """Return TorchRL's counters of the buffer's size and use."""
+        own = {"sample_calls": self._sample_calls, "samples_returned": self._samples_returned}
+        return {**super().stats(), **own, "prefetch_queue_size": self._reader.waiting}
+
+    def __setitem__(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse, since stored steps cannot be changed."""
+        self._steps.set()
+
+    set_ = set_at_ = update_ = set_storage = set_writer = __setitem__
+
+    def _forget(self) -> None:
+        self._steps.forget()
+        internals.clear(self._reader.sampler)
+
+    def _sampling_state(self) -> dict[str, Any]:
+        state = {"sampler": self._reader.sampler.state_dict()}
+        if self._reader.waiting:
+            state["prefetched"] = self._reader.state_dict()
+        if self._generator is not None:
+            state["generator"] = {"state": self._generator.get_state()}
+        if transforms := self._transforms.state_dict():
+            state["transform"] = dict(transforms)
+        for part in [part for part, value in state.items() if not _is_plain(value)]:
+            # A sampler of our own kind has always had its state passed on, whatever it is.
+            if part != "sampler" or isinstance(self._reader.sampler, StockSampler):
+                del state[part]
+                warnings.warn(
+                    f"The state of the buffer's {part} is not saved, since it is not made of "
+                    "tensors and JSON values. It will start afresh when the buffer is restored.",
+                    stacklevel=3,
+                )
+        return state
+
+    def _load_sampling_state(self, state: dict[str, Any]) -> None:
+        self._forget()
+        if "sampler" in state:
+            self._reader.sampler.load_state_dict(state["sampler"])
+        if "prefetched" in state:
+            self._reader.load_state_dict(state["prefetched"])
+        if "generator" in state and self._generator is not None:
+            self._generator.set_state(state["generator"]["state"])
+        if "transform" in state:
+            self._transforms.load_state_dict(state["transform"])
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, torch.Tensor):
+        return not torch.nn.parameter.is_lazy(value)
+    return isinstance(value, str | int | float | None)
