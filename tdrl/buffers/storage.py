@@ -33,7 +33,8 @@ class EpisodeStorage(LazyMemmapStorage):
         super().__init__(
             ring.manifest.capacity, scratch_dir=ring.folder, auto_cleanup=False, compilable=True
         )
-        self.ring, self.frames_added = ring, frames_added
+        self.ring = ring
+        self.frames_added = frames_added
         self.initialized = True
         self.forget()
 
