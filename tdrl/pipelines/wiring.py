@@ -3,6 +3,7 @@
 from typing import Any
 
 from tdrl.algorithms import OffPolicyConfig, OnPolicyConfig
+from tdrl.buffers import POLICY_KEYS
 from tdrl.collectors import NoCollection
 from tdrl.errors import log
 from tdrl.modules import Networks
@@ -18,7 +19,7 @@ def _off_policy(run: Run[OffPolicyConfig], own: Networks) -> None:
     config = run.config
     agent = config.build(run.spaces, own)
     run.constraint = agent.constraint
-    buffer = run.open_buffer(config.capacity, config.buffer, **config.sampling())
+    buffer = run.open_buffer(config.capacity, config.buffer, drop=POLICY_KEYS, **config.sampling())
     if config.offline:
         source = NoCollection(config.steps_per_batch)
     else:
@@ -44,7 +45,7 @@ def _on_policy(run: Run[OnPolicyConfig], own: Networks) -> None:
     if config.warmup:
         log.info(f"--warmup is ignored: {config.algorithm} learns from its first rollout.")
     if config.record:
-        run.open_buffer(config.capacity)
+        run.open_buffer(config.capacity, drop=POLICY_KEYS)
     train_on_policy(
         run,
         run.make_collector(agent.explorer, config.steps_per_collection, queue_length=1),

@@ -57,6 +57,7 @@ def open_buffer(
     """Reopen a resumed run's buffer, or create one with a copy of the data in `start_from`."""
     config, folder = run.config, run.folder.buffer
     sampling |= {"frame_stack": run.spaces.frame_stack, "stacked_input": True}
+    sampling.setdefault("drop", ["is_init"])  # our envs always give it
     if run.resuming:
         buffer = EpisodicBuffer.open(folder, write=True, **sampling)
     else:

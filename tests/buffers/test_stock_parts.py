@@ -28,7 +28,7 @@ from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 from tdrl import EpisodicBuffer, TdrlError, make_env
 from tdrl.buffers import PrioritizedSampler, SliceSampler, UniformSampler, merge_buffers
 from tdrl.files import tree_from_bytes, tree_to_bytes
-from tests.helpers import episode, same
+from tests.helpers import episode, same, small_run
 
 CAPACITY = 120
 LENGTHS = (3, 8, 13)
@@ -371,3 +371,15 @@ def test_a_stock_recurrent_module_repeats_the_collectors_states_on_slices(tmp_pa
     torch.testing.assert_close(replayed["features"], batch["features"], atol=1e-5, rtol=0)
     replayed["action"].sum().backward()
     assert all(weight.grad.abs().sum() > 0 for weight in memory.parameters())
+
+
+@pytest.mark.parametrize(("algorithm", "extra"), [("ppo", "record"), ("sac", "recurrent")])
+def test_our_own_runs_store_no_policy_entries_and_say_nothing(tmp_path, algorithm, extra):
+    options = {extra: {"record": True, "recurrent": "gru"}[extra], "learner": "eager"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The buffer")
+        small_run(
+            algorithm, tmp_path, env="tests.toys:Reach", steps=16, steps_per_batch=8, **options
+        )
+    keys = [field.key for field in EpisodicBuffer.open(tmp_path).fields]
+    assert keys == [("action",), ("next", "reward"), ("observation",)]
