@@ -1,4 +1,4 @@
-"""Per algorithm: its settings, its two presets, and how its parts are built."""
+"""Per algorithm: its settings, its presets, and how its parts are built."""
 
 from tdrl.algorithms.a2c import A2CConfig
 from tdrl.algorithms.base import AlgorithmConfig
@@ -11,33 +11,21 @@ from tdrl.algorithms.off_policy import OffPolicyConfig
 from tdrl.algorithms.on_policy import OnPolicyConfig
 from tdrl.algorithms.ppo import PPOConfig, PPOLagConfig
 from tdrl.algorithms.redq import REDQConfig
+from tdrl.algorithms.registry import ALGORITHMS, config_class
 from tdrl.algorithms.sac import SACConfig, SACLagConfig
 from tdrl.algorithms.td3 import TD3Config
 from tdrl.algorithms.td3bc import TD3BCConfig
 from tdrl.algorithms.tqc import TQCConfig
 from tdrl.algorithms.trpo import TRPOConfig, TRPOLagConfig
-from tdrl.errors import TdrlError, suggest
 
-ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
-    config.algorithm: config
+ALGORITHMS.update(
+    (config.algorithm, config)
     for config in (
         *(SACConfig, TD3Config, DDPGConfig, TQCConfig, REDQConfig, MBPOConfig, D4PGConfig),
         *(DQNConfig, PPOConfig, A2CConfig, TRPOConfig, TD3BCConfig, IQLConfig),
         *(SACLagConfig, PPOLagConfig, TRPOLagConfig),
     )
-}
-
-
-def config_class(name: str) -> type[AlgorithmConfig]:
-    """Letter case and `_` for `-` do not matter."""
-    kind = ALGORITHMS.get(name.strip().lower().replace("_", "-"))
-    if kind is None:
-        raise TdrlError(
-            f"Unknown algorithm {name!r:.60}.{suggest(name, ALGORITHMS)} "
-            f"Choose one of: {', '.join(ALGORITHMS)}."
-        )
-    return kind
-
+)
 
 __all__ = [
     "ALGORITHMS",

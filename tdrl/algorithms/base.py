@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import torch
 
 from tdrl import builders
-from tdrl.algorithms.support import KNOWN, needs_of, require
+from tdrl.algorithms.support import needs_of, require
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
 from tdrl.errors import TdrlError
@@ -49,10 +49,6 @@ class AlgorithmConfig(RunConfig):
     """With --recurrent, the consecutive steps that gradients flow through."""
     share_parameters: bool = True
     """Several agents use the same networks, which are told each one's number."""
-
-    def __init_subclass__(cls) -> None:
-        if "algorithm" in vars(cls):
-            KNOWN[cls.algorithm] = cls
 
     def with_spaces(self, spaces: Spaces) -> Self:
         require(type(self), needs_of(spaces, self.recurrent is not None))

@@ -63,14 +63,19 @@ class CostLimits(_Config):
             )
         return replace(
             config,
-            multiplier_gains=self.multiplier_gains or _GAINS[self.preset, self.multiplier],
+            multiplier_gains=self._gains,
             multiplier_period=self.multiplier_period or max(self.steps // 100, 1),
         )
+
+    @property
+    def _gains(self) -> tuple[float, float, float]:
+        preset = "paper" if self.preset == "paper" else "fast"
+        return self.multiplier_gains or _GAINS[preset, self.multiplier]
 
     def constraint(self) -> Constraint:
         return Constraint(
             self.cost_limit,
-            self.multiplier_gains or _GAINS[self.preset, self.multiplier],
+            self._gains,
             self.multiplier_period or max(self.steps // 100, 1),
             margin=self.cost_margin,
             # The published PID gains are per unit of cost.

@@ -54,7 +54,7 @@ class SACLagConfig(CostLimits, SoftConfig):
     """Members of the cost critic."""
 
     def multiplier_scale(self) -> ReturnScale | None:
-        return ReturnScale(self.discount, len(self.cost_limit)) if self.preset == "fast" else None
+        return ReturnScale(self.discount, len(self.cost_limit)) if self.preset != "paper" else None
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, constraint = self.actor(plan), self.constraint()

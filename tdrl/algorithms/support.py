@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
+from tdrl.algorithms.registry import ALGORITHMS, all_algorithms
 from tdrl.errors import TdrlError
 from tdrl.spaces import Spaces
 
-KNOWN: dict[str, Any] = {}
-"""Each algorithm's config class, whose `supports` holds keys of `_WORDS`."""
+KNOWN = ALGORITHMS
+"""The registry's earlier name."""
 
 _WORDS = {
     "continuous": "continuous actions",
@@ -22,17 +23,19 @@ _CLASHES = {("agents", "memory"), ("agents", "images")}
 
 
 def needs_of(spaces: Spaces, recurrent: bool = False) -> list[str]:
+    """Return what an algorithm's `supports` must hold for it to learn on these spaces."""
     wanted = {"images": spaces.images, "agents": spaces.agents, "memory": recurrent}
     return [spaces.action.kind, *(name for name, is_wanted in wanted.items() if is_wanted)]
 
 
 def algorithms_for(spaces: Spaces) -> list[str]:
-    """Those that can learn from the env alone."""
-    names = _able(needs_of(spaces))
-    return [name for name in names if spaces.costs or not name.endswith("-lag")]
+    """Return the names of the algorithms that can learn from an env with these spaces alone."""
+    able = _able(needs_of(spaces))
+    return [name for name, kind in able.items() if spaces.costs or not hasattr(kind, "cost_limit")]
 
 
 def require(kind: Any, needs: Collection[str]) -> None:
+    """Refuse a config class that does not support all of `needs`, and name those that do."""
     for first, second in _CLASHES:
         if first in needs and second in needs:
             raise TdrlError(
@@ -46,7 +49,9 @@ def require(kind: Any, needs: Collection[str]) -> None:
         )
 
 
-def _able(needs: Collection[str]) -> list[str]:
-    return sorted(
-        name for name, kind in KNOWN.items() if kind.supports >= {*needs} and not kind.offline
-    )
+def _able(needs: Collection[str]) -> dict[str, Any]:
+    return {
+        name: kind
+        for name, kind in sorted(all_algorithms().items())
+        if {*needs} <= getattr(kind, "supports", set()) and not kind.offline
+    }

@@ -4,11 +4,14 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tdrl.cli.reporting import Parser
+
 if TYPE_CHECKING:
     from tdrl.buffers import EpisodicBuffer
 
 
 def buffer_command(arguments: list[str]) -> None:
+    """Run `tdrl buffer info`, `merge`, `export` or `import`."""
     options = _parser().parse_args(arguments)
 
     from tdrl.buffers import EpisodicBuffer, merge_buffers
@@ -27,9 +30,7 @@ def buffer_command(arguments: list[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "tdrl buffer", description="A BUFFER may also be a run's folder."
-    )
+    parser = Parser("tdrl buffer", description="A BUFFER may also be a run's folder.")
     actions = parser.add_subparsers(dest="action", required=True)
 
     info = actions.add_parser("info", help="check a buffer and describe it")

@@ -14,7 +14,8 @@ from tdrl.errors import TdrlError, suggest
 _USAGE = """\
 usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more
 
-  train ALGO [flags]           train a policy, or with --resume DIR go on with one
+  train ALGO [flags]           train a policy, or with --resume DIR go on with one;
+                               ALGO may be module:Config, for one of your own
   check ENV                    try an env out, and say which algorithms fit
   eval | export RUN            play a policy's episodes; write it as ONNX or torch.export
   plot | report RUN...         compare runs: curves; a page with tables and videos
@@ -33,6 +34,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `tdrl` command with `arguments`, or else with those of the process."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with short_errors():
         if command in ("-h", "--help"):

@@ -1,59 +1,84 @@
-"""From flags and a config file to settings."""
+"""From flags and config files to settings."""
 
 import argparse
+import inspect
+import shlex
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
-import tyro
-
-from tdrl.algorithms import ALGORITHMS, config_class
+from tdrl.algorithms.registry import ALGORITHMS, config_class, installed_class
 from tdrl.cli.config_files import read_config_file
+from tdrl.cli.settings_parser import SettingsParser, field_help
 from tdrl.cli.values import read_value
+from tdrl.config.origin import Origin, present_origin, printable, tdrl_program
+from tdrl.config.presets import defaults_of, presets_of
 from tdrl.config.run_config import RECORD_KEYS, RunConfig
 from tdrl.config.settings import flag
-from tdrl.errors import TdrlError, suggest
+from tdrl.errors import TdrlError, log, suggest
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger"}
-_OF_THE_COMMAND = {"config": str, "seeds": int, "jobs": int, "env": tuple[str, ...] | None}
-_THEIR_HELP = """
-
---config FILE reads settings from TOML, YAML or JSON, and flags win over it. --seeds K, and several
-names after --env, make a group of runs, of which --jobs N run at a time."""
+_OF_THE_COMMAND = {
+    "config": (tuple[str, ...], "TOML, YAML or JSON files of settings. Flags win over them."),
+    "seeds": (int, "Make a group of runs with this many seeds, as several names after --env do."),
+    "jobs": (int, "The runs of a group that go at a time. Unset: as many as the cores allow."),
+}
 
 
 def read_settings(
     kind: Any, arguments: list[str], program: str, defaults: dict[str, Any]
 ) -> dict[str, Any]:
-    """What the user has set. For a run, `env` is a tuple, and there may be `seeds` and `jobs`."""
-    is_run = issubclass(kind, RunConfig)
+    """Return what the user has set by flags and config files. `--help` prints and exits.
+
+    Args:
+        kind: A dataclass. For a `RunConfig`, `env` comes back as a tuple, and there may also be
+            `seeds` and `jobs`.
+        program: The words before the flags, for the help.
+        defaults: A script's own defaults, for the help.
+    """
+    is_run, hints, texts = issubclass(kind, RunConfig), setting_types(kind), {}
     if {"-h", "--help"} & set(arguments):
-        preset = {"preset": peek(arguments, "--preset")} if peek(arguments, "--preset") else {}
-        about = (kind.__doc__ or "") + _THEIR_HELP * is_run
-        tyro.cli(
-            kind,
-            args=["--help"],
-            default=kind(**defaults | preset),
-            prog=program,
-            description=about,
-        )
-    hints = setting_types(kind) | (_OF_THE_COMMAND if is_run else {})
-    given = _from_flags(hints, arguments)
-    if is_run and "config" in given:
-        return _from_file(Path(given.pop("config")).expanduser(), kind.algorithm, hints) | given
-    return given
+        preset = (peek(arguments, "--preset") or "").lower() or defaults.get("preset")
+        texts = field_help(kind, defaults_of(kind, preset) | defaults)
+    if is_run:
+        for name in sorted(hints.keys() & _OF_THE_COMMAND):
+            raise TdrlError(f"{flag(name)} is a flag of the command itself: rename that setting.")
+        hints = {name: hint for name, (hint, _) in _OF_THE_COMMAND.items()} | hints
+        hints["env"] = tuple[str, ...] | None
+        texts |= {name: text for name, (_, text) in _OF_THE_COMMAND.items()}
+    about = inspect.cleandoc(kind.__doc__ or "")
+    made_up = about.startswith(f"{kind.__name__}(")  # by dataclass, for a class without one
+    parser = SettingsParser(program, "" if made_up else about, _owners)
+    for name, hint in hints.items():
+        aliases = [
+            alias for alias, meant in _ALIASES.items() if meant == name and alias not in hints
+        ]
+        parser.add_setting(name, hint, texts.get(name, ""), aliases)
+    given = parser.read(arguments)
+    if not is_run:
+        return given
+    if given.get("config") == ():
+        raise TdrlError("--config takes a file's name.")
+    from_files: dict[str, Any] = {}
+    for file in given.pop("config", ()):
+        path = Path(file).expanduser()
+        from_files = _over(from_files, _from_file(path, kind, hints, given.get("preset")))
+    return _over(from_files, given)
 
 
 def make_config(kind: Any, given: dict[str, Any], defaults: dict[str, Any]) -> Any:
-    """`given` wins over a resumed run's settings, or else over `defaults` and then the preset."""
+    """Make the config. `given` wins over a resumed run, or else over `defaults` and the preset."""
     if issubclass(kind, RunConfig) and given.get("resume") is not None:
         return kind.from_run(given["resume"], **given)
     if given.get("buffer") is not None:  # its data says which env it is
         defaults = {name: value for name, value in defaults.items() if name != "env"}
+    for name in sorted(setting_types(kind).keys() - defaults_of(kind) - {*defaults, *given}):
+        raise TdrlError(f"{flag(name)} has no default, so it must be given.")
     return kind(**defaults | given)
 
 
 def peek(arguments: list[str], name: str) -> str | None:
+    """Return the value of the flag `name`, before it is known which other flags there are."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(name, dest="value", nargs="?")
     value: str | None = parser.parse_known_args(arguments)[0].value
@@ -61,51 +86,77 @@ def peek(arguments: list[str], name: str) -> str | None:
 
 
 def setting_types(kind: Any) -> dict[str, Any]:
+    """Return the type of each setting of a dataclass. That of `preset` lists its presets."""
     hints = get_type_hints(kind)
-    return {field.name: hints[field.name] for field in fields(kind)}
+    if issubclass(kind, RunConfig):
+        hints["preset"] = Literal[tuple(presets_of(kind))]
+    return {field.name: hints[field.name] for field in fields(kind) if field.init}
 
 
-def _from_flags(hints: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
-    """tyro writes the help, but its errors run to a screenful, so the reading is ours."""
-    texts: dict[str, list[str]] = {}
-    values: list[str] | None = None
-    for argument in arguments:
-        if argument.startswith("--"):
-            name, equals, value = argument[2:].partition("=")
-            name, values = name.replace("-", "_"), [value] if equals else []
-            name = _ALIASES.get(name, name)
-            if name.startswith("no_") and hints.get(name[3:]) is bool:
-                name, values = name[3:], ["false", *values]
-            if name not in hints:
-                switches = [f"no_{name}" for name, hint in hints.items() if hint is bool]
-                nearest = _owners(name) or suggest(flag(name), map(flag, [*hints, *switches]))
-                raise TdrlError(f"Unknown flag {flag(name)}.{nearest} --help lists the flags.")
-            texts[name] = values
-        elif values is None:
-            raise TdrlError(f"{argument!r} belongs to no flag. --help lists the flags.")
-        else:
-            values.append(argument)
-    return {
-        name: read_value(flag(name), hints[name], given or (["true"] * (hints[name] is bool)))
-        for name, given in texts.items()
-    }
-
-
-def _from_file(path: Path, algorithm: str, hints: dict[str, Any]) -> dict[str, Any]:
+def class_in_file(path: Path) -> Any:
+    """Return the config class that a config file names, if it is built in or installed."""
     table = read_config_file(path)
+    if "algorithm" not in table:
+        return None
+    name, config = str(table["algorithm"]), _origin_in(path, table).config
+    kind = installed_class(name)
+    if kind is None and (config or ":" in name):
+        words = [*tdrl_program(), "train", config.name if config else name, "--config", str(path)]
+        raise TdrlError(
+            f"{path} is for code outside tdrl, and a file's word is not enough to import that. "
+            f"If you trust it, name it: {printable(shlex.join(words))}"
+        )
+    return kind or config_class(name)
+
+
+def _origin_in(path: Path, table: dict[str, Any]) -> Origin:
+    try:
+        return Origin.from_json(table["made_by"]) if "made_by" in table else Origin()
+    except ValueError as error:
+        raise TdrlError(f"{path} is damaged: {error}.") from error
+
+
+def _from_file(path: Path, kind: Any, hints: dict[str, Any], preset: str | None) -> dict[str, Any]:
+    table = read_config_file(path)
+    _check_algorithm(path, str(table.pop("algorithm", kind.algorithm)), kind)
     if table.get("format") == "tdrl run":  # a new run, not that one again
+        if preset not in (None, table.get("preset")):
+            raise TdrlError(
+                f"{path} holds every setting of a run, so --preset {preset} would change none. "
+                "Leave one of the two out."
+            )
+        origin, present = _origin_in(path, table), present_origin(kind)
+        if origin and not (present or present.launcher):
+            log.warning(
+                f"The run of {path} was made by {origin}. This one is plain {kind.algorithm}."
+            )
         table = {k: v for k, v in table.items() if k not in (*RECORD_KEYS, "run_dir", "resume")}
-    named = str(table.pop("algorithm", algorithm))
-    if named != algorithm and config_class(named).algorithm != algorithm:
-        raise TdrlError(f"{path} is for {named}, not for {algorithm}.")
     settings = {}
     for key, value in table.items():
-        name = _ALIASES.get(key, key)
+        name = key if key in hints else _ALIASES.get(key, key)
+        name = next((known for known in hints if known.lower() == name), name)
         if name not in hints or name == "config":
             nearest = _owners(name) or suggest(name, hints.keys() - {"config"})
             raise TdrlError(f"{path} has an unknown key, {key!r:.60}.{nearest}")
+        if name in settings:
+            raise TdrlError(f"In {path}, {name} is set twice, once as {key}.")
         settings[name] = read_value(f"In {path}, {key}", hints[name], value)
     return settings
+
+
+def _check_algorithm(path: Path, named: str, kind: Any) -> None:
+    """A file may be for the class or for one of its bases. Nothing that it names is imported."""
+    names = {getattr(base, "algorithm", None) for base in kind.__mro__}
+    if named in names or named.partition(":")[2] == kind.__qualname__:
+        return
+    if installed_class(named) not in kind.__mro__:
+        raise TdrlError(f"{path} is for {printable(named):.60}, not for {kind.algorithm}.")
+
+
+def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """A table such as `env_kwargs` is joined key by key, unless the one above is empty."""
+    tables = (k for k, v in above.items() if v and isinstance(v, dict) and below.get(k))
+    return below | above | {key: below[key] | above[key] for key in tables}
 
 
 def _owners(name: str) -> str:

@@ -9,14 +9,16 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tdrl.cli.values import spelling
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
-from tdrl.config.run_config import CONFIG_FILE
+from tdrl.config.origin import Origin, present_origin
+from tdrl.config.record import CONFIG_FILE
 from tdrl.errors import StorageError, TdrlError
 from tdrl.files import check_format, write_atomically
 from tdrl.observers.progress import Progress
@@ -24,7 +26,7 @@ from tdrl.run.signals import StopSignals
 from tdrl.training import Interrupted
 
 GROUP_FILE = "group.json"
-_FORMAT, _VERSION = "tdrl group", 1
+_FORMAT, _VERSION = "tdrl group", 2  # version 1 had no made_by
 
 
 @dataclass
@@ -54,7 +56,11 @@ class _Member:
 def create_group(
     algorithm: str, envs: list[str], seeds: range, steps: int, given: dict[str, Any]
 ) -> Path:
-    """`given` are the settings that all runs share."""
+    """Write a new group's folder, with a run for each env and seed, and return its path.
+
+    Args:
+        given: The settings that all runs share, with the folder as `run_dir` if it was chosen.
+    """
     path = Path(
         given.pop("run_dir", None)
         or f"runs/{algorithm}_{time.strftime('%Y%m%d-%H%M%S')}_{os.getpid()}"
@@ -74,23 +80,33 @@ def create_group(
         raise StorageError(f"Cannot use {path} for a group: {error.strerror}.") from error
     settings = {"experiment": path.absolute().name, **_without_password(given), "steps": steps}
     header = {"format": _FORMAT, "version": _VERSION, "algorithm": algorithm}
-    _write(path, {**header, "settings": settings, "runs": runs})
+    _write(
+        path, {**header, "made_by": asdict(present_origin()), "settings": settings, "runs": runs}
+    )
     return path
 
 
 def read_group(path: Path) -> dict[str, Any]:
+    """Read the group.json in the folder `path`."""
     try:
         group: dict[str, Any] = json.loads((path / GROUP_FILE).read_bytes())
         check_format(path / GROUP_FILE, group, _FORMAT, _VERSION)
         if not {"algorithm", "settings", "runs"} <= group.keys():
             raise ValueError("it lacks an entry")
+        if group["version"] > 1 or "made_by" in group:
+            Origin.from_json(group.get("made_by"))
     except (OSError, ValueError, RecursionError) as error:
         raise StorageError(f"{path / GROUP_FILE} is damaged: {error}.") from error
     return group
 
 
 def run_group(path: Path, command: list[str], changes: dict[str, Any], jobs: int) -> None:
-    """Start or resume every run, `jobs` at a time. A failure is reported when all have ended."""
+    """Start or resume every run, `jobs` at a time. A failure is reported when all have ended.
+
+    Args:
+        command: The words before the flags of the command that starts one run.
+        changes: Settings that replace the group's from now on.
+    """
     try:
         lock = FileLock(path / ".lock", timeout=0).acquire()
     except Timeout:
@@ -118,11 +134,12 @@ def run_group(path: Path, command: list[str], changes: dict[str, Any], jobs: int
 
 
 def plain(value: Any) -> Any:
-    """As the group's file holds it."""
-    return json.loads(json.dumps(value))
+    """Return a setting's value as the group's file holds it."""
+    return json.loads(json.dumps(value, default=spelling))
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -166,7 +183,7 @@ def _start(
 ) -> "subprocess.Popen[bytes]":
     place = "--resume" if (member.folder / CONFIG_FILE).exists() else "--run-dir"
     own = member.folder.with_name(f".{member.folder.name}.json")
-    write_atomically(own, json.dumps(settings | member.settings).encode())
+    write_atomically(own, json.dumps(plain(settings | member.settings)).encode())
     with member.log.open("ab") as log:
         member.process = subprocess.Popen(
             [*command, f"--config={own}", f"{place}={member.folder}"],
@@ -197,4 +214,4 @@ def _without_password(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write(path: Path, group: dict[str, Any]) -> None:
-    write_atomically(path / GROUP_FILE, json.dumps(group, indent=2).encode())
+    write_atomically(path / GROUP_FILE, json.dumps(plain(group), indent=2).encode())

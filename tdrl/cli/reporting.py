@@ -1,21 +1,56 @@
-"""Exiting with a message in place of a traceback."""
+"""The parser that all commands use, and exiting with a message in place of a traceback."""
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tdrl.errors import TdrlError, without_passwords
+from tdrl.errors import TdrlError, log, without_passwords
 
 
 class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` whose errors are one line, and which takes `_` for `-` in a flag.
+
+    Where a flag that holds one value is repeated, the last one counts, and a warning says so.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.register("action", None, _StoreLast)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parse the arguments, and return their values and the words that are left over."""
+        words: Sequence[str] = sys.argv[1:] if args is None else args
+        self.given: dict[str, Any] = {}
+        return super().parse_known_args([_with_hyphens(word) for word in words], namespace)
+
     def error(self, message: str) -> NoReturn:
+        """Raise a `TdrlError`, where argparse would print the whole usage."""
         raise TdrlError(f"{message}. `{self.prog} --help` lists the arguments.")
+
+
+class _StoreLast(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if parser.given.setdefault(self.dest, values) != values:
+            warn_of_repeat(str(flag), values)
+        setattr(namespace, self.dest, values)
+
+
+def warn_of_repeat(name: str, value: Any) -> None:
+    """Say that `name` was given with several values, of which only `value` counts."""
+    shown = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
+    log.warning(without_passwords(f"{name} is given more than once. The last counts: {shown}"))
+
+
+def _with_hyphens(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
+    """Turn a `TdrlError` or Ctrl-C into a message on stderr and an exit status."""
     try:
         yield
     except TdrlError as error:

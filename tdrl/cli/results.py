@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 from tdrl.cli.reporting import Parser
 from tdrl.cli.values import read_value
@@ -13,6 +14,7 @@ _BEST = "the policy that did best in training's evaluations, not the last"
 
 
 def eval_command(arguments: list[str]) -> None:
+    """Run `tdrl eval`, which plays new episodes with stored policies."""
     parser = Parser(prog="tdrl eval", description="Play new episodes, with 95% intervals.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
     parser.add_argument("--best", action="store_true", help=_BEST)
@@ -40,6 +42,7 @@ def eval_command(arguments: list[str]) -> None:
 
 
 def plot_command(arguments: list[str]) -> None:
+    """Run `tdrl plot`, which draws the learning curves of runs."""
     parser = Parser(prog="tdrl plot", description="Plot return and cost, with bands over seeds.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
     parser.add_argument("--x", choices=("frames", "minutes"), default="frames")
@@ -61,6 +64,7 @@ def plot_command(arguments: list[str]) -> None:
 
 
 def report_command(arguments: list[str]) -> None:
+    """Run `tdrl report`, which writes a page or a summary about runs."""
     parser = Parser(prog="tdrl report", description="Write an HTML page, and Markdown beside it.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
     parser.add_argument(
@@ -70,22 +74,27 @@ def report_command(arguments: list[str]) -> None:
         default=Path("report.html"),
         help="or a .md page to put tables in, or a .jsonl summary of the runs",
     )
-    parser.add_argument("--beside", type=Path, metavar="CSV", help="others' scores, by env")
-    parser.add_argument(
-        "--table", type=Path, metavar="CSV", action="append", default=[], help="a further table"
-    )
+    files: dict[str, Any] = {"type": Path, "metavar": "CSV", "action": "append", "default": []}
+    parser.add_argument("--beside", help="others' scores, by env", **files)
+    parser.add_argument("--table", help="a further table", **files)
     options = parser.parse_args(arguments)
     _check_suffix(options.out, ".html", ".md", ".jsonl")
+    if options.out.suffix.lower() == ".jsonl" and (options.table or options.beside):
+        log.warning("A summary holds runs only, so --table and --beside are left out of it.")
 
     from tdrl.results.references import beside, read_references, read_table
     from tdrl.results.report import fill_page, write_report
-    from tdrl.results.runs import experiments
+    from tdrl.results.runs import experiments, unused
     from tdrl.results.summaries import read_runs, write_summary
 
     runs, out, kind = read_runs(options.runs), options.out, options.out.suffix.lower()
     group = experiments(runs)
-    more = {path.stem.replace("_", " ").capitalize(): read_table(path) for path in options.table}
-    more |= beside(group, read_references(options.beside)) if options.beside else {}
+    more: dict[str, Any] = {}
+    found = [(path.stem.replace("_", " ").capitalize(), read_table(path)) for path in options.table]
+    for path in options.beside:
+        found += beside(group, read_references(path)).items()
+    for title, table in found:
+        more[unused(title, more)] = table
     if kind == ".jsonl":
         write_summary(runs, _with_folder(out))
     elif kind == ".md":
@@ -96,6 +105,7 @@ def report_command(arguments: list[str]) -> None:
 
 
 def export_command(arguments: list[str]) -> None:
+    """Run `tdrl export`, which writes a policy for use without tdrl."""
     parser = Parser(prog="tdrl export", description="Write a policy for use without tdrl.")
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--best", action="store_true", help=_BEST)

@@ -1,4 +1,4 @@
-"""`tdrl train`, and the same command line for recipes."""
+"""`tdrl train`, and the same command line for scripts."""
 
 import shlex
 import sys
@@ -7,45 +7,74 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tdrl.cli.reporting import short_errors
+from tdrl.config.origin import OtherCodeError, noting, printable, python_program, tdrl_program
 from tdrl.errors import TdrlError
 from tdrl.loading import load
 
 Config = TypeVar("Config")
+_USAGE = """\
+usage: tdrl train ALGO [flags]
+{choices}
+`tdrl train ALGO --help` lists the flags."""
 
 
 def launch(kind: type[Config], main: Callable[[Config], object], **defaults: Any) -> None:
-    """Call `main` with a dataclass made from the script's flags; errors are reported briefly."""
-    with short_errors():
-        _run(kind, main, sys.argv[1:], [_python(), sys.argv[0]], defaults)
+    """Call `main` with a dataclass made from the script's flags, and report errors briefly.
+
+    Args:
+        kind: Any dataclass. A `RunConfig` also gets `--config`, `--resume`, `--seeds` and `--jobs`.
+        main: `tdrl.train`, or a function that builds the parts itself inside a `Run`.
+        **defaults: They replace the class's defaults and its presets' values.
+    """
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    module = ["-m", spec.name] if spec and spec.origin == sys.argv[0] else None
+    with short_errors(), noting(launcher=tuple(module or [str(Path(sys.argv[0]).absolute())])):
+        _run(kind, main, sys.argv[1:], [python_program(), *(module or sys.argv[:1])], defaults)
 
 
 def train_command(arguments: list[str]) -> None:
-    load("tdrl.pipelines")
-    from tdrl.algorithms import ALGORITHMS, config_class
-    from tdrl.cli.config_files import read_config_file
-    from tdrl.cli.flags import peek
-    from tdrl.cli.groups import GROUP_FILE, read_group
-    from tdrl.config.run_config import read_config
-    from tdrl.pipelines import train
+    """Run `tdrl train`. Without ALGO, the run that is resumed or the config file names it."""
+    train = load("tdrl.pipelines").train
+    from tdrl.algorithms.registry import algorithm_names, config_class
 
-    choices, name = f"ALGO is one of: {', '.join(ALGORITHMS)}.", None
+    def choices() -> str:
+        return f"ALGO is one of: {', '.join(algorithm_names())}; or module:Config for your own."
+
     if arguments and not arguments[0].startswith("-"):
         name, *arguments = arguments
-    elif resume := peek(arguments, "--resume"):
-        folder = Path(resume).expanduser()
-        name = (read_group if (folder / GROUP_FILE).exists() else read_config)(folder)["algorithm"]
-    elif file := peek(arguments, "--config"):
-        name = read_config_file(Path(file).expanduser()).get("algorithm")
+        kind = config_class(name)
+    elif kind := _implied_class(arguments):
+        name = _name_of(kind)
     elif {"-h", "--help"} & set(arguments):
-        print(
-            f"usage: tdrl train ALGO [flags]\n{choices}\n`tdrl train ALGO --help` lists the flags."
-        )
-        return
-    if name is None:
-        raise TdrlError(f"Name an algorithm: tdrl train ALGO. {choices}")
-    kind = config_class(str(name))
-    program = ["tdrl"] if Path(sys.argv[0]).stem == "tdrl" else [_python(), "-m", "tdrl"]
-    _run(kind, train, arguments, [*program, "train", kind.algorithm], {})
+        return print(_USAGE.format(choices=choices()))
+    else:
+        raise TdrlError(f"Name an algorithm: tdrl train ALGO. {choices()}")
+    _run(kind, train, arguments, [*tdrl_program(), "train", name], {})
+
+
+def _implied_class(arguments: list[str]) -> Any:
+    from tdrl.algorithms.registry import stored_class
+    from tdrl.cli.flags import class_in_file, peek
+    from tdrl.cli.groups import GROUP_FILE, read_group
+    from tdrl.config.record import read_config
+
+    if resume := peek(arguments, "--resume"):
+        folder = Path(resume).expanduser()
+        read = read_group if (folder / GROUP_FILE).exists() else read_config
+        try:
+            return stored_class(folder, read(folder))
+        except OtherCodeError as error:
+            raise _with_flags(error, arguments) from None
+    file = peek(arguments, "--config")
+    return class_in_file(Path(file).expanduser()) if file else None
+
+
+def _name_of(kind: Any) -> str:
+    """What a group's runs, and the command that resumes, call a class that was not named."""
+    from tdrl.algorithms.registry import ALGORITHMS
+
+    built_in = ALGORITHMS.get(kind.algorithm) is kind
+    return str(kind.algorithm) if built_in else f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _run(
@@ -55,70 +84,28 @@ def _run(
     command: list[str],
     defaults: dict[str, Any],
 ) -> None:
+    from tdrl.algorithms.registry import check_class
     from tdrl.cli.flags import make_config, read_settings
+    from tdrl.cli.group_flags import run_if_group
     from tdrl.training import Interrupted, RunConfig
 
+    if is_run := issubclass(kind, RunConfig):
+        check_class(kind)
     given = read_settings(kind, arguments, shlex.join(command), defaults)
     try:
-        if not issubclass(kind, RunConfig) or not _run_as_group(kind, given, command, defaults):
+        if not (is_run and run_if_group(kind, main, given, command, defaults)):
             main(make_config(kind, given, defaults))
     except Interrupted as stop:
         resume = shlex.join([*command, "--resume", str(stop.run_dir)])
         print(f"Stopped. To continue from the last checkpoint:\n  {resume}", file=sys.stderr)
         raise SystemExit(128 + stop.signal_number) from None
+    except OtherCodeError as error:
+        raise _with_flags(error, arguments) if given.get("resume") else error from None
 
 
-def _run_as_group(
-    kind: Any, given: dict[str, Any], command: list[str], defaults: dict[str, Any]
-) -> bool:
-    """If it is one. If not, `given` is left with the settings of the single run."""
-    from tdrl.cli import groups
-    from tdrl.cli.flags import make_config
-    from tdrl.config.run_config import FREE_ON_RESUME
-    from tdrl.config.settings import flag
-    from tdrl.observers.loggers import require_loggers
-
-    seeds, jobs, envs = given.pop("seeds", 1), given.pop("jobs", None), given.pop("env", None) or ()
-    if seeds < 1 or (jobs is not None and jobs < 1):
-        raise TdrlError("--seeds and --jobs must be at least 1.")
-    folder = Path(given.get("resume") or "").expanduser()
-    if given.get("resume") and (folder / groups.GROUP_FILE).exists():
-        group, changes = (
-            groups.read_group(folder),
-            {k: v for k, v in given.items() if k != "resume"},
-        )
-        if group["algorithm"] != kind.algorithm:
-            raise TdrlError(
-                f"{folder} is a group of {group['algorithm']}, not of {kind.algorithm}."
-            )
-        for name in sorted(changes.keys() - FREE_ON_RESUME):
-            if groups.plain(changes[name]) != group["settings"].get(name):
-                raise TdrlError(f"Resuming a group cannot change {flag(name)}.")
-        config = kind(**defaults | group["settings"] | changes)
-        if config.steps < group["settings"]["steps"]:
-            raise TdrlError(
-                f"The group has {group['settings']['steps']:,} steps: --steps cannot be fewer."
-            )
-        changes = {name: value for name, value in changes.items() if name in FREE_ON_RESUME}
-    elif seeds == 1 and len(envs) < 2:
-        given |= {"env": envs[0]} if envs else {}
-        return False
-    elif given.get("resume"):
-        raise TdrlError(f"{folder} is a single run, so it resumes without --seeds or more envs.")
-    else:
-        each = [
-            make_config(kind, given | own, defaults).with_env()
-            for own in [{"env": e} for e in envs] or [{}]
-        ]
-        config, changes, names = each[0], {}, list(dict.fromkeys(c.env_name for c in each))
-        require_loggers(config.logger)
-        numbers = range(config.seed, config.seed + seeds)
-        folder = groups.create_group(kind.algorithm, names, numbers, config.steps, given)
-    launcher = [sys.executable, *(["-m", "tdrl"] if command[0] == "tdrl" else []), *command[1:]]
-    jobs = jobs or max(groups.cores() // (config.thread_count + config.workers), 1)
-    groups.run_group(folder, launcher, changes, jobs)
-    return True
-
-
-def _python() -> str:
-    return sys.orig_argv[0] if sys.orig_argv else "python"
+def _with_flags(error: OtherCodeError, arguments: list[str]) -> TdrlError:
+    """The same refusal, whose command keeps all the flags that the user has typed."""
+    if not error.program:
+        return error
+    command = printable(shlex.join([*error.program, *arguments]))
+    return TdrlError(f"{str(error).splitlines()[0]}\n  {command}")

@@ -3,69 +3,119 @@
 import ast
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
+from enum import Enum
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from tdrl.cli.reporting import warn_of_repeat
 from tdrl.errors import TdrlError
 
 _NUMBER = re.compile(r"([+-]?\d[\d_]{0,40}\.?\d{0,40}(?:e[+-]?\d{1,2})?)([km]?)", re.IGNORECASE)
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NEEDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_NEEDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    Path: "a path",
+}
+_SEQUENCES = (tuple, list, Sequence)
 
 
 def read_value(name: str, hint: Any, value: Any) -> Any:
-    """`value`, which is text or what a config file held, as the type `hint`."""
+    """Read a value as the type `hint`.
+
+    Args:
+        name: What the errors call the setting.
+        value: Text, the list of words after a flag, or what a config file held.
+    """
     if get_origin(hint) in (Union, UnionType):
-        only = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if only is None or (isinstance(only, str) and only.lower() in ("none", "null")):
-            return None
-        hint = next(option for option in get_args(hint) if option is not NoneType)
-    if get_origin(hint) is dict:
+        return _read_union(name, get_args(hint), value)
+    container = get_origin(hint) or hint
+    if container is dict:
         if not isinstance(value, dict | list):
             raise TdrlError(f"{name} takes a table of names and values, not {value!r:.60}.")
-        return value if isinstance(value, dict) else read_kwargs(value)
-    if get_origin(hint) is tuple:
-        if isinstance(value, str) and get_args(hint)[0] is not str:  # "256, 256"
+        return value if isinstance(value, dict) else read_kwargs(value, name)
+    if container in _SEQUENCES:
+        kinds = _members(hint)
+        if isinstance(value, str) and kinds[0] not in (str, Path):  # "256, 256"
             value = re.split(r"[,\s]+", value.strip("()[] "))
-        kinds, values = get_args(hint), value if isinstance(value, list | tuple) else [value]
-        if kinds[-1] is not Ellipsis and len(values) != len(kinds):
+        values = value if isinstance(value, list | tuple) else [value]
+        kinds = kinds[:1] * len(values) if kinds[-1] is Ellipsis else kinds
+        if len(values) != len(kinds):
             raise TdrlError(f"{name} takes {len(kinds)} values, not {len(values)}.")
-        return tuple(read_value(name, kinds[0], each) for each in values)
+        read = (read_value(name, *pair) for pair in zip(kinds, values, strict=True))
+        return list(read) if container is list else tuple(read)
     if isinstance(value, list):
         if len(value) != 1:
             raise TdrlError(f"{name} takes one value, not {len(value)}.")
         value = value[0]
     text = str(value).strip() if isinstance(value, str | int | float) else None
-    if get_origin(hint) is Literal:
-        if text is None or text.lower() not in get_args(hint):
-            raise TdrlError(
-                f"{name} must be one of {', '.join(get_args(hint))}; not {value!r:.60}."
-            )
-        return text.lower()
+    if choices := _choices(hint):
+        for word, choice in choices.items():
+            if text == word or (text not in choices and (text or "").lower() == word.lower()):
+                return choice
+        raise TdrlError(f"{name} must be one of {', '.join(choices)}; not {value!r:.60}.")
+    if hint is Any:
+        return literal(value) if isinstance(value, str) else value
+    if hint not in _NEEDS:
+        raise TdrlError(f"{name} is of a type that only Python can give: {hint}.")
     with suppress(ValueError, KeyError):
         if text is not None:
-            readers: dict[Any, Any] = {int: _whole, float: _real, bool: _switch, str: str}
-            return readers[hint](value if hint is str else text)
-    raise TdrlError(f"{name} takes {_NEEDS.get(hint, hint)}, not {value!r:.60}.")
+            readers: dict[Any, Any] = {int: _whole, float: _real, bool: _switch}
+            return readers[hint](text) if hint in readers else hint(str(value))
+    raise TdrlError(f"{name} takes {_NEEDS[hint]}, not {value!r:.60}.")
 
 
-def read_kwargs(words: list[str]) -> dict[str, Any]:
-    """`KEY=VALUE` pairs, or a JSON object. A value is JSON or a Python literal, or else text."""
+def adds_up(hint: Any) -> bool:
+    """Tell whether a repeated flag of this type adds to its value, as names and tables do."""
+    container = get_origin(hint) or hint
+    if container in (Union, UnionType):
+        return any(map(adds_up, get_args(hint)))
+    if container in _SEQUENCES:
+        return _members(hint)[-1] is Ellipsis and _members(hint)[0] not in (int, float)
+    return container is dict
+
+
+def placeholder(hint: Any) -> str:
+    """Return what stands for a value of this type in the help."""
+    container = get_origin(hint) or hint
+    if container in (Union, UnionType):
+        return placeholder([option for option in get_args(hint) if option is not NoneType][-1])
+    if container in _SEQUENCES:
+        return " ".join("..." if each is ... else placeholder(each) for each in _members(hint))
+    words: dict[Any, str] = {int: "N", float: "X", bool: "", Path: "PATH", dict: "KEY=VALUE ..."}
+    return "|".join(_choices(hint)) or words.get(container, "TEXT")
+
+
+def spelling(value: Any) -> str:
+    """Return a value as it would be typed after its flag."""
+    if isinstance(value, tuple | list):
+        return " ".join(map(spelling, value))
+    return value.name if isinstance(value, Enum) else str(value)
+
+
+def read_kwargs(words: list[str], name: str = "--env-kwargs") -> dict[str, Any]:
+    """Read `KEY=VALUE` pairs or JSON objects. A value is JSON, a Python literal, or else text."""
     kwargs: dict[str, Any] = {}
     for word in map(str, words):
         key, equals, text = word.partition("=")
-        if isinstance(table := literal(word), dict):
-            kwargs |= table
-        elif equals and key.isidentifier():
-            kwargs[key] = literal(text)
-        else:
-            raise TdrlError(f"--env-kwargs takes KEY=VALUE, not {word!r:.60}.")
+        if not isinstance(table := literal(word), dict):
+            if not (equals and key.isidentifier()):
+                raise TdrlError(f"{name} takes KEY=VALUE, not {word!r:.60}.")
+            table = {key: literal(text)}
+        for key in (key for key in table if kwargs.get(key, table[key]) != table[key]):
+            warn_of_repeat(f"{key} in {name}", table[key])
+        kwargs |= table
     return kwargs
 
 
 def literal(text: str) -> Any:
+    """Read text as JSON or as a Python literal. Other text comes back as it is."""
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text)
@@ -73,10 +123,35 @@ def literal(text: str) -> Any:
 
 
 def as_count(text: str) -> str:
-    """`1e6`, `100k` or `1_000` in plain digits; anything else as it is."""
+    """Return `1e6`, `100k` or `1_000` in plain digits, and anything else as it is."""
     with suppress(ValueError):
         return str(_whole(text))
     return text
+
+
+def _read_union(name: str, options: tuple[Any, ...], value: Any) -> Any:
+    """As the first option that fits, where text comes last because it always does."""
+    only = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if NoneType in options and str(only).lower() in ("none", "null"):
+        return None
+    kinds = [option for option in options if option is not NoneType]
+    *others, last = sorted(kinds, key=lambda kind: (kind is str) + 2 * adds_up(kind))
+    for kind in others:
+        with suppress(TdrlError):
+            return read_value(name, kind, value)
+    return read_value(name, last, value)
+
+
+def _members(hint: Any) -> tuple[Any, ...]:
+    """A sequence's types, as a tuple states them."""
+    kinds = get_args(hint)
+    return kinds if kinds and get_origin(hint) is tuple else (*(kinds or [Any]), ...)
+
+
+def _choices(hint: Any) -> dict[str, Any]:
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return dict(hint.__members__)
+    return {str(each): each for each in get_args(hint)} if get_origin(hint) is Literal else {}
 
 
 def _exact(text: str) -> Decimal:

@@ -16,12 +16,20 @@ from tdrl.errors import TdrlError, log
 
 
 def worker_command(arguments: list[str]) -> None:
+    """Run `tdrl worker`, which collects for a run until that ends."""
     parser = Parser(prog="tdrl worker", description="Collect for a run, until it ends.")
     add = parser.add_argument
     add("--broker", required=True, metavar="URL", help="amqp[s]://user:password@host:port/vhost")
     add("--run", default="", help="the start of the run's name, if the broker has several runs")
     add("--env", help="module:factory, if the run's env is not one that tdrl knows by name")
-    add("--env-kwargs", nargs="*", default=[], metavar="KEY=VALUE", help="as the run has them")
+    add(
+        "--env-kwargs",
+        nargs="*",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="as the run has them",
+    )
     add("--policy", help="module:function that builds the run's own policy for an env")
     add("--processes", type=int, default=1, metavar="N", help="workers to start (default: 1)")
     add("--patience", type=float, default=600, metavar="SECONDS", help="(default: 600)")

@@ -1,17 +1,18 @@
-"""The code that a run came from."""
+"""Copies of the code that a run came from."""
 
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from tdrl.config.origin import present_origin
 from tdrl.errors import without_passwords
 
 _MAX_DIFF_BYTES = 5 * 2**20
 
 
 def git(*arguments: str) -> bytes | None:
-    """In the repository that the run was started in; None if there is none."""
+    """Return the output of git in the working folder, or None if that is in no repository."""
     try:
         result = subprocess.run(["git", *arguments], capture_output=True)
     except OSError:
@@ -20,13 +21,17 @@ def git(*arguments: str) -> bytes | None:
 
 
 def keep_source(folder: Path, step: int) -> None:
-    """Copy the script and the uncommitted changes. A resumed run adds those that differ."""
+    """Copy the script, the file of a user's config class, and the uncommitted changes to `folder`.
+
+    A run that is resumed at `step` adds those that differ from the first copies.
+    """
     main = sys.modules["__main__"]
     sources = {"uncommitted.diff": (git("diff", "HEAD", "--no-color", "--no-ext-diff") or b"")}
     script = Path(getattr(main, "__file__", None) or "")
-    if script.suffix == ".py" and script.name != "__main__.py":
+    scripts = [script] if script.suffix == ".py" and script.name != "__main__.py" else []
+    for file in (*scripts, *(Path(code.file) for code in present_origin().codes if code.file)):
         with suppress(OSError):
-            sources[script.name] = script.read_bytes()
+            sources.setdefault(file.name, file.read_bytes())
     for name, content in sources.items():
         text = content[:_MAX_DIFF_BYTES].decode(errors="surrogateescape")
         content, path = without_passwords(text).encode(errors="surrogateescape"), folder / name

@@ -1,23 +1,26 @@
-"""The settings that every run has, and `config.json`."""
+"""The settings that every run has."""
 
 import json
 import os
-import platform
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from importlib import metadata
+from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_type_hints
 
-from tdrl.config.provenance import git
+from tdrl.config import record
+from tdrl.config.origin import is_ours, present_origin
+from tdrl.config.presets import Presets, defaults_of
+from tdrl.config.record import CONFIG_FILE as CONFIG_FILE
+from tdrl.config.record import RECORD_KEYS as RECORD_KEYS
+from tdrl.config.record import check_config as check_config
+from tdrl.config.record import read_config
 from tdrl.config.settings import (
     Count,
     CountOrZero,
     IfAbsent,
     OptionalCount,
     Positive,
-    Presets,
     Range,
     check_ranges,
     counts,
@@ -27,8 +30,7 @@ from tdrl.config.settings import (
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
 from tdrl.envs.sources import name_of
-from tdrl.errors import StorageError, TdrlError, without_passwords
-from tdrl.files import check_format, write_atomically
+from tdrl.errors import TdrlError, without_passwords
 from tdrl.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -36,11 +38,6 @@ if TYPE_CHECKING:
 else:
     EnvName = str | None
 
-CONFIG_FILE = "config.json"
-_FORMAT, _VERSION = "tdrl run", 1
-_PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
-RECORD_KEYS = ("format", "version", "packages", "git_commit", "command")
-"""What config.json holds beside the algorithm and its settings."""
 NO_EFFECT_ON_LEARNING = {
     *("eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "experiment"),
     *("video", "video_every", "video_episodes", "video_seconds", "video_format"),
@@ -52,7 +49,12 @@ FREE_ON_RESUME = NO_EFFECT_ON_LEARNING | {"steps", "workers"}
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(metaclass=Presets):
-    """Defaults are the `fast` preset. Steps are simulator frames, summed over envs."""
+    """The settings that every run has. A script that brings all of its own parts needs no more.
+
+    Subclass it as a frozen dataclass to add settings: each field becomes a flag, and the docstring
+    below it becomes the help. The defaults are the `fast` preset, and a dict of settings such as
+    `paper` declares another. Runs are reported under `algorithm`, or else under the class's name.
+    """
 
     algorithm: ClassVar[str] = "custom"
     paper: ClassVar[dict[str, Any]] = {}
@@ -75,9 +77,9 @@ class RunConfig(metaclass=Presets):
     steps: Count = 100_000
     """Simulator frames, summed over envs and counting action repeat; updates when offline."""
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
-    """Determines the whole run. Alias: --start_seed."""
-    preset: Literal["fast", "paper"] = "fast"
-    """The defaults of all other flags: the best return per minute, or the published settings."""
+    """Determines the whole run."""
+    preset: str = "fast"
+    """The other flags' defaults: fast has the best return per minute, paper the published ones."""
     num_envs: Count = 4
     """Envs stepped together."""
     action_repeat: OptionalCount = None
@@ -125,6 +127,10 @@ class RunConfig(metaclass=Presets):
     resume: str | None = None
     """Continue the run in this folder, optionally with a larger --steps."""
 
+    def __init_subclass__(cls) -> None:
+        if "algorithm" not in vars(cls) and not is_ours(cls.__module__):
+            cls.algorithm = cls.__name__  # its runs are not those of its base
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, os.PathLike):
@@ -141,27 +147,31 @@ class RunConfig(metaclass=Presets):
 
     @property
     def frames_per_decision(self) -> int:
+        """How far one action advances the run's step count."""
         return self.action_repeat or 1
 
     @property
     def thread_count(self) -> int:
+        """The threads for torch: `threads`, or else OMP_NUM_THREADS, or else 1."""
         threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
         return self.threads or (int(threads) if threads.isdigit() else 0) or 1
 
     @property
     def env_name(self) -> str:
+        """The env's name, or a label if it was given as an object."""
         return name_of(self.env)
 
     @property
     def distributed(self) -> bool:
+        """Whether workers collect for the run."""
         return bool(self.workers or self.broker)
 
     def env_options(self) -> dict[str, Any]:
-        """For `make_env`."""
+        """Return the keyword arguments with which `make_env` builds this run's env."""
         return env_options(vars(self))
 
     def with_env(self) -> Self:
-        """With the settings filled in that are needed to build the env."""
+        """Return a copy with the settings filled in that are needed to build the env."""
         if self.pixels:
             enable_rendering()  # looking a name up loads MuJoCo
         sources = self.default_env if self.env is None else self.env, self.eval_env
@@ -176,65 +186,81 @@ class RunConfig(metaclass=Presets):
         )
 
     def with_spaces(self, spaces: Spaces) -> Self:
-        """With the settings filled in that depend on the env's spaces, which it may refuse."""
+        """Return a copy with the settings filled in that depend on the spaces, or refuse those."""
         return self
 
     @classmethod
     def from_run(cls, run_dir: str | os.PathLike[str], /, **changes: Any) -> Self:
-        """The configuration that resumes a run."""
-        saved = read_config(Path(run_dir))
-        if saved["algorithm"] != cls.algorithm:
-            raise TdrlError(
-                f"{run_dir} is a run of {saved['algorithm']}, not of {cls.algorithm}. To train "
-                "another algorithm on its data, use --buffer."
-            )
-        known = {setting.name for setting in fields(cls)}
-        settings = values_if_absent(cls) | {k: v for k, v in saved.items() if k in known}
-        return cls(**{**settings, "run_dir": None, **changes, "resume": os.fspath(run_dir)})
+        """Return the config that resumes a run. It refuses a run of another config class.
+
+        Args:
+            **changes: Settings that replace the stored ones, such as a larger `steps`.
+        """
+        config = cls._stored(Path(run_dir).expanduser(), changes | {"resume": os.fspath(run_dir)})
+        for name, value in config._settings().items():
+            if _is_label(value) and name not in ("env", "eval_env"):
+                raise TdrlError(
+                    f"The run's {name} was an object, {value[7:]:.60}. Give it again, from Python: "
+                    f"from_run(folder, {name}=...)."
+                )
+        return config
+
+    @classmethod
+    def _stored(cls, run_dir: Path, changes: dict[str, Any]) -> Self:
+        saved = read_config(run_dir)
+        record.require_class(run_dir, saved, cls)
+        hints, defaults = get_type_hints(cls), defaults_of(cls, saved.get("preset"))
+        names = [setting.name for setting in fields(cls) if setting.init and setting.name in saved]
+        settings = {
+            name: _from_json(hints[name], saved[name], defaults.get(name)) for name in names
+        }
+        settings["run_dir"] = None
+        return cls(**values_if_absent(cls) | settings | changes)
 
     def check_resumes(self, run_dir: Path) -> None:
-        saved = self.from_run(run_dir)
+        """Refuse to go on with a run if this config or the running code would change its course."""
+        saved, document = (
+            self._stored(run_dir, {"resume": os.fspath(run_dir)}),
+            read_config(run_dir),
+        )
+        record.require_origin(run_dir, document, origin := present_origin(type(self)))
         if saved.distributed != self.distributed:
             raise TdrlError(
                 f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "
                 "resuming cannot change that. To go on from its data, use --buffer."
             )
-        for name in sorted(vars(self).keys() - FREE_ON_RESUME):
-            ours, theirs = (json.dumps(c.as_json()[name], sort_keys=True) for c in (self, saved))
+        our_json, their_json = self.as_json(), saved.as_json()
+        for name in sorted(our_json.keys() - FREE_ON_RESUME):
+            ours, theirs = (
+                json.dumps(each[name], sort_keys=True) for each in (our_json, their_json)
+            )
             if ours != theirs and getattr(self, name) != getattr(saved, name):
                 raise TdrlError(
                     f"{run_dir} was started with {flag(name)} {getattr(saved, name)}, and resuming "
                     "cannot change that. To go on from its data with other settings, use --buffer."
                 )
+        record.tell_other_code(run_dir, document, origin)
 
     def as_json(self) -> dict[str, Any]:
-        """The settings without passwords, and with a label for whatever is an object."""
+        """Return the settings without passwords, and with a label for whatever is an object."""
         envs = {n: name_of(v) for n in ("env", "eval_env") if (v := getattr(self, n)) is not None}
-        settings = (
-            vars(self)
-            | envs
-            | {"broker": self.broker and without_passwords(self.broker, one_url=True)}
-        )
-        plain: dict[str, Any] = json.loads(json.dumps(settings, default=name_of))
-        return plain
+        broker = self.broker and without_passwords(self.broker, one_url=True)
+        settings = self._settings() | envs | {"broker": broker}
+        return {name: _as_json(value) for name, value in settings.items()}
 
     def write(self, run_dir: Path) -> None:
-        versions = {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES}
-        commit = git("rev-parse", "HEAD")
-        document = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "algorithm": self.algorithm,
-            **self.as_json(),
-            "packages": versions,
-            "git_commit": commit and commit.decode().strip(),
-            "command": [without_passwords(word, one_url=True) for word in sys.orig_argv],
-        }
-        write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
+        """Write the run's config.json: these settings, and the running code and its versions."""
+        kind, settings = type(self), self.as_json()
+        older = _as_json(defaults_of(kind, self.preset) | values_if_absent(kind))
+        changed = [name for name, value in settings.items() if older.get(name) != value]
+        record.write_config(run_dir, kind, settings, changed)
+
+    def _settings(self) -> dict[str, Any]:
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
 
 
 def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """For `make_env`, from a config's fields or from config.json."""
+    """Return `make_env`'s keyword arguments, from a config's fields or from config.json."""
     return {
         "action_repeat": settings["action_repeat"] or 1,
         "max_episode_steps": settings["max_episode_steps"],
@@ -246,26 +272,20 @@ def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_config(run_dir: Path) -> dict[str, Any]:
-    path = run_dir / CONFIG_FILE
-    if not path.is_file():
-        raise StorageError(f"{run_dir} is not a run: it has no {CONFIG_FILE}.")
-    try:
-        return check_config(path, json.loads(path.read_bytes()))
-    except (OSError, ValueError, RecursionError) as error:
-        raise StorageError(f"{path} is damaged: {error}.") from error
+def _as_json(value: Any) -> Any:
+    def label(part: Any) -> str:
+        return part.name if isinstance(part, Enum) else name_of(part)
+
+    return json.loads(json.dumps(value.name if isinstance(value, Enum) else value, default=label))
 
 
-def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
-    check_format(path, document, _FORMAT, _VERSION)
-    for key, kind in {"algorithm": str, "env": str, "steps": int, "seed": int}.items():
-        if not isinstance(document.get(key), kind):
-            raise StorageError(f"{path} is damaged: it has no {key}.")
-    return document
+def _from_json(hint: Any, value: Any, default: Any) -> Any:
+    """An Enum is stored by its name, and an object by a label that only the default can fill."""
+    for kind in (hint, *get_args(hint)):
+        if isinstance(kind, type) and issubclass(kind, Enum) and isinstance(value, str):
+            return kind.__members__.get(value, value)
+    return default if _is_label(value) and _as_json(default) == value else value
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+def _is_label(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("object:")

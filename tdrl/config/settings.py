@@ -1,4 +1,4 @@
-"""Ranges and presets for configuration dataclasses."""
+"""What a setting declares beside its type: its range, and its value in older runs."""
 
 import inspect
 import math
@@ -10,11 +10,14 @@ from tdrl.errors import TdrlError
 
 @dataclass(frozen=True)
 class Range:
+    """The finite values that a setting may have, as in `Annotated[int, Range(1)]`."""
+
     low: float = -math.inf
     high: float = math.inf
     open_below: bool = False
 
     def holds(self, value: float) -> bool:
+        """Tell whether `value` is in the range."""
         above = value > self.low if self.open_below else value >= self.low
         return above and value <= self.high and math.isfinite(value)
 
@@ -47,22 +50,13 @@ Fraction = Annotated[float, Range(0, 1)]
 OptionalNumber = Annotated[float | None, Range()]
 
 
-class Presets(type):
-    """Makes `Config(preset="paper")` start from the class's `paper` values."""
-
-    paper: dict[str, Any]
-
-    def __call__(cls, **settings: Any) -> Any:
-        if settings.get("preset") == "paper":
-            settings = {**cls.paper, **settings}
-        return super().__call__(**settings)
-
-
 def flag(name: str) -> str:
+    """Return the flag of a setting: `--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
 
 
 def counts(kind: type, name: str) -> bool:
+    """Tell whether a setting of a config class holds whole numbers."""
     hint = get_type_hints(kind)[name]
     return int in (hint, *get_args(hint))
 
@@ -79,6 +73,7 @@ def values_if_absent(kind: type) -> dict[str, Any]:
 
 
 def check_ranges(config: Any) -> None:
+    """Refuse a config with a setting outside its `Range`, or not among its `Literal`'s values."""
     hints = get_type_hints(type(config), include_extras=True)
     for field in fields(config):
         value, hint = getattr(config, field.name), hints[field.name]

@@ -13,7 +13,7 @@ _MAX_COLUMNS = 3
 
 
 def plot_experiments(group: list[Experiment], x: Literal["frames", "minutes"] = "frames") -> Figure:
-    """A panel for each env's return, and one for its cost if it has any."""
+    """Draw a panel for each env's return against `x`, and one for its cost if it has any."""
     panels = [
         (env, what)
         for env in dict.fromkeys(each.env for each in group)
@@ -40,7 +40,7 @@ def plot_experiments(group: list[Experiment], x: Literal["frames", "minutes"] = 
                 lines[f"{each.label}, {len(values)} seed{'s' * (len(values) > 1)}"] = line
                 if what == "cost" and each.settings.get("cost_limit"):
                     axes.axhline(sum(each.settings["cost_limit"]), color="gray", ls="--", lw=1)
-        offline = all(each.settings["algorithm"] in ("iql", "td3bc") for each in own)
+        offline = all(_is_offline(each.runs[0].config) for each in own)
         axes.set(xlabel="updates" if offline and x == "frames" else x, ylabel=what)
         axes.set_title(env, parse_math=False)
         for text in axes.legend(lines.values(), lines, frameon=False, fontsize=8).get_texts():
@@ -52,9 +52,17 @@ def plot_experiments(group: list[Experiment], x: Literal["frames", "minutes"] = 
 
 
 def band(experiment: Experiment, what: str, x: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """Places, and each seed's values there, over the stretch that all of them have covered.
+    """Return an experiment's curves over the stretch that all of its seeds have covered.
 
-    It is of the evaluations, or of the training episodes if each run has at most one evaluation.
+    They are of the evaluations, or of the training episodes if each run has at most one evaluation.
+
+    Args:
+        what: "return" or "cost".
+        x: "frames" or "minutes".
+
+    Returns:
+        The places, of shape [points], and the values there, of shape [seeds, points]; or None if
+        nothing was logged.
     """
     runs, against = experiment.finished or experiment.runs, "step" if x == "frames" else "time"
     evaluations, episodes = (
@@ -68,3 +76,9 @@ def band(experiment: Experiment, what: str, x: str) -> tuple[np.ndarray, np.ndar
     places = np.unique(np.concatenate([curve[0] for curve in curves]).clip(first, max(first, last)))
     values = np.array([np.interp(places, *curve) for curve in curves])
     return places / (1 if x == "frames" else 60), values
+
+
+def _is_offline(config: dict[str, Any]) -> bool:
+    return bool(
+        config.get("offline", config["algorithm"] in ("iql", "td3bc"))
+    )  # version 1 lacks it

@@ -10,7 +10,7 @@ from tdrl.errors import TdrlError
 from tdrl.files import read_text, write_atomically
 from tdrl.results import tables
 from tdrl.results.curves import band, plot_experiments
-from tdrl.results.runs import Experiment
+from tdrl.results.runs import Experiment, unused
 
 _MAX_VIDEO_BYTES = _MAX_PAGE_BYTES = 10 * 2**20
 _STYLE = """
@@ -53,7 +53,8 @@ def write_report(group: list[Experiment], page: Path, more: Sections | None = No
         "Settings that differ": tables.settings(group),
         "Runs": tables.runs(group),
     }
-    sections |= {title + " (2)" * (title in sections): t for title, t in (more or {}).items()}
+    for title, table in (more or {}).items():
+        sections[unused(title, sections)] = table
     sections = {title: table for title, table in sections.items() if table}
     parts = [f"<h2>{escape(title)}</h2>{_table(table)}" for title, table in sections.items()]
     parts[0] += f"<p>{_METHOD}</p>"

@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tdrl.config.run_config import check_config
+from tdrl.config.record import check_config
 from tdrl.errors import StorageError
 from tdrl.files import check_format, read_text, write_atomically
 from tdrl.results.runs import Result, find_runs
@@ -17,7 +18,7 @@ _OF_THE_MACHINE = ("command", "run_dir", "resume", "broker")
 
 
 class SummarizedRun(Result):
-    """`path` is the summary's, so it has no policy."""
+    """A run as a summary holds it. Its `path` is the summary's, so it has no policy."""
 
     def __init__(self, path: Path, entry: Any) -> None:
         self.path, self._name = path, str(entry["name"])
@@ -29,11 +30,14 @@ class SummarizedRun(Result):
 
 
 def write_summary(runs: Iterable[Result], path: Path) -> None:
+    """Write the runs' settings and curves to `path`, which must be new or another summary."""
     if path.exists():
         _read_summary(path)  # so that a run's metrics.jsonl, say, is not overwritten
     lines: list[Any] = [{"format": _FORMAT, "version": _VERSION}]
     for run in runs:
         config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
+        if run.origin or "made_by" in config:
+            config["made_by"] = asdict(run.origin.without_paths())
         rows = [
             {key: _short(row[key]) for key in ("step", "time", *sorted(_CURVES)) if _has(row, key)}
             for row in run.metrics
@@ -45,7 +49,7 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
 
 
 def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
-    """Each path is a summary, a run, or a folder of runs."""
+    """Read the runs at `paths`. Each is a summary, a run, or a folder of runs."""
     given = list(dict.fromkeys(Path(path).expanduser() for path in paths))
     summaries = [path for path in given if path.is_file() and path.suffix.lower() == ".jsonl"]
     in_folders = find_runs(path for path in given if path not in summaries)

@@ -12,6 +12,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
+from tdrl.config.origin import opening_run
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import SimulatorEnv
 from tdrl.envs.episodes import derive_seed
@@ -75,6 +76,7 @@ class Run(Generic[Config]):
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.cleanup = stack
+            stack.enter_context(opening_run(type(self.config)))
             require_loggers(self.config.logger)
             self.config = self.config.with_env()
             self.team = take_process(self.config, self.cleanup)

@@ -1,5 +1,6 @@
-"""Forwards to `tdrl.config.settings`."""
+"""Forwards to `tdrl.config.settings` and `tdrl.config.presets`."""
 
+from tdrl.config.presets import Presets
 from tdrl.config.settings import (
     Count,
     CountOrZero,
@@ -9,7 +10,6 @@ from tdrl.config.settings import (
     OptionalCountOrZero,
     OptionalNumber,
     Positive,
-    Presets,
     Range,
     Widths,
     check_ranges,

@@ -1,0 +1,177 @@
+"""From an algorithm's name to its config class: built in, installed, or `module:Config`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import reduce
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tdrl.config.origin import Code, OtherCodeError, printable
+from tdrl.config.record import origin_of
+from tdrl.config.run_config import RunConfig
+from tdrl.errors import TdrlError, log, suggest
+
+if TYPE_CHECKING:
+    from tdrl.algorithms.base import AlgorithmConfig
+
+ENTRY_POINT_GROUP = "tdrl.algorithms"
+ALGORITHMS: "dict[str, type[AlgorithmConfig]]" = {}
+"""The config classes by name: the built-in ones, and any that a program adds."""
+_importing: list[str] = []
+
+
+def config_class(name: str) -> "type[AlgorithmConfig]":
+    """Return the config class that a user has named.
+
+    Args:
+        name: A name in `ALGORITHMS` or in the entry-point group `tdrl.algorithms`, where letter
+            case and `_` for `-` do not matter; or `module:Config` or `file.py:Config`, which is
+            imported. A name that was read from a file goes to `installed_class` instead.
+    """
+    if ":" in name:
+        module, _, attribute = name.strip().rpartition(":")
+        return _load(name, module, attribute)
+    if kind := installed_class(name):
+        return kind
+    names = algorithm_names()
+    raise TdrlError(
+        f"Unknown algorithm {name!r:.60}.{suggest(name, names)} "
+        f"Choose one of: {', '.join(names)}; or name your own as module:Config."
+    )
+
+
+def installed_class(name: str) -> "type[AlgorithmConfig] | None":
+    """Return the built-in or installed config class of that name, or None if there is none."""
+    for known, kind in ALGORITHMS.items():
+        if _loosely(known) == _loosely(name):
+            return kind
+    found = {entry.value: entry for entry in _entries() if _loosely(entry.name) == _loosely(name)}
+    if len(found) > 1:
+        raise TdrlError(f"Several packages install {name}. Name one of: {', '.join(found)}.")
+    return next((_load(e.value, e.module, e.attr or "") for e in found.values()), None)
+
+
+def algorithm_names() -> list[str]:
+    """Return the names of the built-in and the installed algorithms, importing none of them."""
+    return list(dict.fromkeys([*ALGORITHMS, *sorted(entry.name for entry in _entries())]))
+
+
+def all_algorithms() -> "dict[str, type[AlgorithmConfig]]":
+    """Return the built-in and the installed config classes by name. A broken one is told of."""
+    found = dict(ALGORITHMS)
+    for entry in _entries():
+        try:
+            found.setdefault(entry.name, _load(entry.value, entry.module, entry.attr or ""))
+        except Exception as error:
+            log.warning(f"The installed algorithm {entry.name} is left out: {error}")
+    return found
+
+
+def stored_class(folder: Path, document: dict[str, Any]) -> "type[AlgorithmConfig]":
+    """Return the config class that made a stored run or group, if it is built in or installed.
+
+    A file's word is not enough to import a module. For other code, the error gives the command in
+    which the user names it.
+    """
+    origin, algorithm = origin_of(folder, document), document["algorithm"]
+    if origin.config and not (origin.wiring or origin.networks):
+        for kind in all_algorithms().values():
+            if (code := Code.of_class(kind)) and origin.config.may_have_become(code):
+                return kind
+    if origin:
+        raise OtherCodeError.about(folder, origin, algorithm)
+    if (known := installed_class(algorithm)) is None:
+        raise TdrlError(
+            f"{folder} was made by {printable(algorithm):.60}, which is neither built in nor "
+            "installed. Resume it with the script that made it."
+        )
+    return known
+
+
+def check_class(kind: Any) -> None:
+    """Refuse what is not a config class, and warn of defaults that a dataclass would ignore."""
+    if not (isinstance(kind, type) and issubclass(kind, RunConfig)):
+        raise TdrlError(
+            f"{kind!r:.80} is not a config class. Subclass one of tdrl.algorithms, such as "
+            "SACConfig, OffPolicyConfig or OnPolicyConfig."
+        )
+    if _importing:
+        raise TdrlError(
+            f'Importing {_importing[-1]} starts a run. Put that under `if __name__ == "__main__":`.'
+        )
+    for field in () if "__slots__" in vars(kind) else fields(kind):
+        if vars(kind).get(field.name, field.default) is not field.default:
+            log.warning(
+                f"{kind.__name__}.{field.name} is ignored. To change a default, annotate its type "
+                "and decorate the class with @dataclass(frozen=True, kw_only=True)."
+            )
+
+
+def _entries() -> metadata.EntryPoints:
+    return metadata.entry_points(group=ENTRY_POINT_GROUP)
+
+
+def _loosely(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _load(name: str, module_name: str, attribute: str) -> Any:
+    try:
+        with _importing_module(module_name):
+            module = (_import_file if module_name.endswith(".py") else _import_module)(module_name)
+    except (ImportError, SyntaxError) as error:
+        raise TdrlError(f"Cannot import the module of {name!r}: {error}.") from error
+    try:
+        kind: Any = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        names = [name for name, value in vars(module).items() if isinstance(value, type)]
+        raise TdrlError(f"{module_name} has no {attribute!r}.{suggest(attribute, names)}") from None
+    if not (isinstance(kind, type) and issubclass(kind, RunConfig)):
+        check_class(kind)
+    return kind
+
+
+@contextmanager
+def _importing_module(name: str) -> Iterator[None]:
+    _importing.append(name)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        _importing.pop()
+
+
+def _import_module(name: str, root: Path | None = None) -> ModuleType:
+    if not name or name.startswith("."):
+        raise ImportError("give it as package.module or as file.py")
+    # The working folder is on the path of `python -m tdrl`, but not of the `tdrl` script.
+    if (place := str(root or Path.cwd())) not in sys.path:
+        sys.path.append(place)
+    return importlib.import_module(name)
+
+
+def _import_file(name: str) -> ModuleType:
+    """Under the name that it has in its package, so that its relative imports work."""
+    path = Path(name).expanduser().resolve()
+    if not path.is_file():
+        raise ImportError(f"there is no file {path}")
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    parts = [part for part in path.relative_to(root).with_suffix("").parts if part != "__init__"]
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    top = sys.modules[parts[0]].__spec__ if parts[0] in sys.modules else None
+    top = top or ("." not in path.stem and importlib.util.find_spec(parts[0])) or None
+    if top and root in Path(top.origin or "").resolve().parents[:2]:
+        return _import_module(".".join(parts), root)
+    # Another module has that name, and importing by name would silently give that one.
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{len(sys.modules)}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

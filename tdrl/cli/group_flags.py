@@ -1,0 +1,97 @@
+"""From `--seeds`, several envs, or a group's `--resume` to a group of runs."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tdrl.cli import groups
+from tdrl.cli.flags import make_config
+from tdrl.config import record
+from tdrl.config.origin import Code, noting, present_origin
+from tdrl.config.run_config import FREE_ON_RESUME
+from tdrl.config.settings import flag, values_if_absent
+from tdrl.envs.registry import canonical_name
+from tdrl.errors import TdrlError
+from tdrl.observers.loggers import require_loggers
+from tdrl.pipelines import train
+
+
+def run_if_group(
+    kind: Any,
+    main: Callable[[Any], object],
+    given: dict[str, Any],
+    command: list[str],
+    defaults: dict[str, Any],
+) -> bool:
+    """Run the group that `given` asks for, and tell whether it asks for one.
+
+    If it does not, `given` is left with the settings of the single run.
+
+    Args:
+        kind: The config class.
+        main: What each run's process will call. Any but `train` makes the group the script's own.
+        command: The words before the flags of the command that starts one run.
+    """
+    seeds, jobs, envs = given.pop("seeds", None), given.pop("jobs", None), given.pop("env", None)
+    envs = envs or ()
+    if any(count is not None and count < 1 for count in (seeds, jobs)):
+        raise TdrlError("--seeds and --jobs must be at least 1.")
+    origin = present_origin(kind)
+    origin = origin if main is train else replace(origin, wiring=Code.of_script(sys.argv[0]))
+    folder = Path(given.get("resume") or "").expanduser()
+    if given.get("resume") and (folder / groups.GROUP_FILE).exists():
+        group = groups.read_group(folder)
+        record.require_class(folder, group, kind)
+        record.require_origin(folder, group, origin)
+        _require_same_runs(group, seeds, envs)
+        changes = _changes(group, {k: v for k, v in given.items() if k != "resume"})
+        changes = _as_its_runs_were(folder, kind) | changes
+        config = kind(**defaults | group["settings"] | changes)
+    elif seeds in (None, 1) and len(envs) < 2:
+        given |= {"env": envs[0]} if envs else {}
+        return False
+    elif given.get("resume"):
+        raise TdrlError(f"{folder} is a single run, so it resumes without --seeds or more envs.")
+    else:
+        each = [
+            make_config(kind, given | own, defaults).with_env()
+            for own in [{"env": env} for env in envs] or [{}]
+        ]
+        config, changes, names = each[0], {}, list(dict.fromkeys(c.env_name for c in each))
+        require_loggers(config.logger)
+        numbers = range(config.seed, config.seed + (seeds or 1))
+        with noting(config=origin.config, wiring=origin.wiring):
+            folder = groups.create_group(kind.algorithm, names, numbers, config.steps, given)
+    launcher = [sys.executable, *(["-m", "tdrl"] if command[0] == "tdrl" else []), *command[1:]]
+    jobs = jobs or max(groups.cores() // (config.thread_count + config.workers), 1)
+    groups.run_group(folder, launcher, changes, jobs)
+    return True
+
+
+def _require_same_runs(group: dict[str, Any], seeds: int | None, envs: tuple[str, ...]) -> None:
+    stored = {key: {run[key] for run in group["runs"].values()} for key in ("seed", "env")}
+    if seeds not in (None, len(stored["seed"])):
+        raise TdrlError(
+            f"The group has {len(stored['seed'])} seeds, and resuming cannot change that."
+        )
+    if envs and set(map(canonical_name, envs)) != stored["env"]:
+        raise TdrlError("Resuming a group cannot change --env.")
+
+
+def _changes(group: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    for name in sorted(given.keys() - FREE_ON_RESUME):
+        if groups.plain(given[name]) != group["settings"].get(name):
+            raise TdrlError(f"Resuming a group cannot change {flag(name)}.")
+    if given.get("steps", steps := group["settings"]["steps"]) < steps:
+        raise TdrlError(f"The group has {steps:,} steps: --steps cannot be fewer.")
+    return {name: value for name, value in given.items() if name in FREE_ON_RESUME}
+
+
+def _as_its_runs_were(folder: Path, kind: type) -> dict[str, Any]:
+    """The settings that are newer than the group, so that runs yet to start match the others."""
+    for run in record.started_runs(folder)[:1]:
+        stored = record.read_config(run)
+        return {name: value for name, value in values_if_absent(kind).items() if name not in stored}
+    return {}
