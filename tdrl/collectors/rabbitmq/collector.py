@@ -1,65 +1,86 @@
 """The TorchRL collector whose envs run elsewhere."""
 
-import functools
+import math
 import os
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
-import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import BaseCollector
 
-from tdrl import codec
 from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.broker import PrivateBroker
+from tdrl.collectors.rabbitmq.factories import Factory, importable_name
 from tdrl.collectors.rabbitmq.hub import Hub
 from tdrl.collectors.rabbitmq.intake import Intake
-from tdrl.collectors.rabbitmq.job import Job, shared_weights
 from tdrl.collectors.rabbitmq.link import connect
-from tdrl.collectors.rabbitmq.local_workers import LocalWorkers
-from tdrl.envs import make_env
-from tdrl.envs.registry import canonical_name
+from tdrl.collectors.rabbitmq.local_workers import CAN_FORK, LocalWorkers
+from tdrl.collectors.rabbitmq.planning import make_plan
+from tdrl.collectors.rabbitmq.replies import Replies
+from tdrl.collectors.rabbitmq.weights import Weights, on_host
+from tdrl.collectors.rabbitmq.worker import work
 from tdrl.errors import BrokerError, log
+
+_STEPS_PER_BATCH = 50
 
 
 class RabbitMQCollector(BaseCollector):
-    """Yields batches of [num_envs, steps_per_batch], each from one worker, and each once.
+    """Yields batches of shape [num_envs, steps_per_batch], each from one worker, and each once.
 
     Under `collector`, a batch has the `source` whose episodes it continues, which an
     `EpisodicBuffer` reads by itself, and its `policy_lag` in calls of `update_policy_weights_`.
 
     Args:
-        env: a name for `make_env`, which also gets `env_options`.
-        policy: an `Explorer` of tdrl's own parts; or any module, with a `policy_factory`.
-        broker: a URL. Without one, a private node runs on loopback, with its data in `folder`.
-        workers: local processes to start. Others can join with `tdrl worker`.
-        policy_factory: `module:function`, with which local workers build the policy for an env.
-        label: the start of the name by which workers find this run.
-        commit: makes all batches so far durable. It is called now and then, and only then are
+        env: A name for `make_env`, or a function that builds an env. A TorchRL env from a function
+            is stepped as it is, transforms included, unless there are `env_options`.
+        policy: The module that acts. Workers rebuild an `Explorer` of tdrl's own parts. For another
+            module, remote workers need `--policy`; local ones use `policy_factory`, or are forked.
+        broker: A URL. Without one, a private node runs on loopback.
+        workers: How many local processes to start. Others can join with `tdrl worker`.
+        num_envs: The envs that each worker steps. A factory's batched env keeps its own number.
+        steps_per_batch: The steps of each env in a batch.
+        frames_per_batch: The steps of all envs in a batch, in place of `steps_per_batch`.
+        total_frames: The steps after which iterating ends, in whole batches; never if -1.
+        seed: What the workers' seeds are derived from, each with a random part of its own.
+        env_options: Arguments for `make_env`.
+        policy_factory: A function or its `module:function`, which returns the policy. It is given
+            the env if it takes an argument. Without `policy`, it builds the learner's as well.
+        postproc: Applied to each batch in this process, which then yields its result.
+        pre_collect_hook: Called in this process before each batch is waited for.
+        post_collect_hook: Called in this process with each batch, after `postproc`.
+        label: The start of the name by which workers find this run.
+        folder: Where a private node keeps its queues; a temporary folder if None.
+        commit: Makes all batches so far durable. It is called now and then, and only then are
             they acknowledged. Without it, a batch is acknowledged when the next is asked for.
-        waiting: called several times a second while there is no batch.
-        timeout: seconds without a batch, after which iterating raises `BrokerError`.
-        queue_length: chunks that may wait in the broker before workers are held back.
+        waiting: Called several times a second while there is no batch.
+        timeout: Seconds without a batch, after which iterating raises `BrokerError`.
+        queue_length: How many chunks may wait in the broker before workers are held back.
     """
 
     def __init__(
         self,
-        env: str,
-        policy: nn.Module,
+        env: Factory,
+        policy: nn.Module | None = None,
         *,
         broker: str | None = None,
         workers: int = 0,
         num_envs: int = 1,
-        steps_per_batch: int = 50,
+        steps_per_batch: int = _STEPS_PER_BATCH,
+        frames_per_batch: int | None = None,
         total_frames: int = -1,
         seed: int = 0,
         env_options: Mapping[str, Any] | None = None,
-        policy_factory: str | None = None,
+        policy_factory: Factory | None = None,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        pre_collect_hook: Callable[[], None] | None = None,
+        post_collect_hook: Callable[[TensorDictBase], None] | None = None,
         label: str = "run",
         folder: str | os.PathLike[str] | None = None,
         commit: Callable[[], object] | None = None,
@@ -67,22 +88,35 @@ class RabbitMQCollector(BaseCollector):
         timeout: float = 120,
         queue_length: int = 4,
     ) -> None:
-        super().__init__()
+        super().__init__(pre_collect_hook=pre_collect_hook, post_collect_hook=post_collect_hook)
         if broker is None and workers < 1:
             raise BrokerError("Give a broker's URL, a number of local workers, or both.")
-        self.policy, self.total_frames = policy, total_frames
-        self.requested_frames_per_batch = num_envs * steps_per_batch
+        if frames_per_batch is not None and steps_per_batch != _STEPS_PER_BATCH:
+            raise BrokerError("Give either frames_per_batch or steps_per_batch.")
+        self._plan = plan = make_plan(
+            env,
+            env_options or {},
+            policy,
+            policy_factory,
+            num_envs=num_envs,
+            steps_per_batch=steps_per_batch,
+            frames_per_batch=frames_per_batch,
+            seed=seed,
+        )
+        self.policy = plan.policy
+        self.total_frames = total_frames
+        self.requested_frames_per_batch = self.frames_per_batch = plan.example.numel()
+        self.postproc = postproc
         self.name = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', label)[:80]}-{secrets.token_hex(4)}"
         self._commit, self._waiting, self._timeout = commit, waiting, timeout
-        self._queue_length, self._policy_factory = queue_length, policy_factory
+        self._queue_length, self._policy_factory = queue_length, _named(policy_factory)
         self._workers = LocalWorkers(workers)
+        self._forks = bool(workers) and self._needs_forks()
+        self._intake = Intake(plan.example, plan.choices)
+        self._replies = Replies(plan.job, plan.policy)
         self._hub: Hub | None = None
-        self._version = self._frames = self._lag = 0
-        self._settings = {"num_envs": num_envs, "steps_per_batch": steps_per_batch, "seed": seed}
-        self._describe(canonical_name(env), dict(env_options or {}))
-        if workers and self._job.explorer is None and policy_factory is None:
-            raise BrokerError("Local workers need a policy_factory to build this policy.")
-        self._share()
+        self._frames = self._lag = 0
+        self._ended = False
         self._cleanup = ExitStack()
         self._private = None
         if broker is None:
@@ -95,34 +129,101 @@ class RabbitMQCollector(BaseCollector):
         return self.iterator()  # the parent's would end the run on any error
 
     def iterator(self) -> Iterator[TensorDictBase]:
-        hub = self.start()
+        """Yield batches as they arrive, until there have been `total_frames`."""
         while not 0 <= self.total_frames <= self._frames:
-            batch, deadline = None, time.monotonic() + self._timeout
+            if self.pre_collect_hook is not None:
+                self.pre_collect_hook()
+            hub, batch, deadline = self.start(), None, time.monotonic() + self._timeout
             while batch is None:
                 if self._commit is None or self._intake.commit_is_due:
                     self.acknowledge()
-                batch = self._intake.take(hub, self._version, timeout=0.2)
+                batch = self._intake.take(hub, self._replies.version, timeout=0.2)
                 if batch is None and hub.inbox.empty():
                     self._check_health(hub, overdue=time.monotonic() > deadline)
             self._frames += batch.numel()
             self._lag = int(batch["collector", "policy_lag"].max())
-            yield batch
+            yield self._finish(batch)
+
+    def next(self) -> TensorDictBase | None:
+        """Return the next batch, or None once there have been `total_frames`."""
+        return next(self.iterator(), None)
 
     def start(self) -> Hub:
-        """Open the run to workers. Iterating does this too."""
+        """Open the run to workers, and start the local ones. Iterating does this too."""
+        if self._ended:
+            raise BrokerError("This collector was shut down. Make a new one.")
         if self._hub is None:
-            self._hub = Hub(self._address, self.name, self._queue_length, self._answer)
+            self._cleanup.callback(self._workers.stop)
+            self._start_workers()  # first, since a fork should not meet the link's thread
+            self._hub = Hub(self._address, self.name, self._queue_length, self._replies.answer)
             self._cleanup.callback(self._hub.link.close)
             self._cleanup.callback(self._workers.stop)
-            self._workers.start(self._address, self.name, self._job, self._policy_factory)
             if self._private is None:
                 log.info(f"To join: tdrl worker --broker {self._address} --run {self.name}")
         return self._hub
 
-    def update_policy_weights_(self, *_: Any, **__: Any) -> None:
-        """Workers take the policy as it is now, before their next batch."""
-        self._version += 1
-        self._share()
+    def update_policy_weights_(
+        self,
+        policy_or_weights: Weights | None = None,
+        *,
+        weights: Weights | None = None,
+        policy: nn.Module | None = None,
+        worker_ids: Any = None,
+        model_id: str | None = None,
+        weights_dict: Mapping[str, Weights] | None = None,
+    ) -> None:
+        """Have every worker take new weights before its next batch. Those under way keep the old.
+
+        Args:
+            policy_or_weights: A module, a `TensorDict` of weights or a state dict, which is copied
+                now and leaves `self.policy` unchanged. If None, the weights of `self.policy`.
+            weights: The same, by another name.
+            policy: The same, by another name.
+            worker_ids: Refused, since workers come and go without ids.
+            model_id: "policy", the only model that workers have.
+            weights_dict: The same weights, under "policy".
+        """
+        by_model = dict(weights_dict or {})
+        given = [policy_or_weights, weights, policy, by_model.pop("policy", None)]
+        given = [each for each in given if each is not None]
+        if len(given) > 1:
+            raise ValueError("Give the weights in one argument only.")
+        if by_model or model_id not in (None, "policy"):
+            raise BrokerError('Workers have one model, "policy", so no other can be updated.')
+        if worker_ids is not None or self.weight_updater is not None:
+            raise BrokerError(
+                "All workers take the same weights, through the broker: leave out worker_ids and "
+                "weight_updater."
+            )
+        self._replies.update_weights(*given)
+
+    def reset(self, index: Any = None) -> None:
+        """Start new episodes in all envs. Batches from before that are dropped when they arrive.
+
+        Args:
+            index: Refused unless None, since no env has a lasting number.
+        """
+        if index is not None:
+            raise BrokerError("Workers' envs can only be reset all together: leave out index.")
+        self._intake.resets = self._replies.request_reset()
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the workers' envs and generators, and `reset`. Workers that join later count too.
+
+        The first worker to ask gets `seed`, and each further one a seed derived from it. So one
+        worker repeats its batches, as long as its weights are the same.
+
+        Args:
+            seed: From 0 to 2**32 - 1.
+            static_seed: Whether all workers get `seed` itself.
+
+        Returns:
+            The seed.
+        """
+        if not 0 <= seed < 2**32:
+            raise BrokerError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
+        self._intake.resets = self._replies.request_reset(int(seed), static_seed)
+        return seed
 
     def acknowledge(self) -> None:
         """Commit, and release the broker from all batches so far."""
@@ -136,19 +237,28 @@ class RabbitMQCollector(BaseCollector):
         hub = self.start()
         hub.stop_admitting()
         while hub.has_more():
-            if (batch := self._intake.take(hub, self._version, timeout=0)) is not None:
-                yield batch
+            if (batch := self._intake.take(hub, self._replies.version, timeout=0)) is not None:
+                yield self._finish(batch)
 
-    def shutdown(self, *_: Any, **__: Any) -> None:
-        """End the run: workers leave, and its queues are deleted with whatever they hold."""
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        """End the run: workers leave, and its queues are deleted with whatever they hold.
+
+        The arguments are TorchRL's, and have no bearing here: this process has no env, each wait
+        has a limit of its own, and the queues of a lost broker expire by themselves.
+        """
         with self._cleanup:
             hub, self._hub = self._hub, None
-            if hub is not None:
-                if self._commit is not None:
-                    self._commit()
-                with suppress(BrokerError):  # they expire by themselves
-                    hub.stop_admitting()
-                    hub.delete_queues()
+            try:
+                if hub is not None:
+                    if self._commit is not None:
+                        self._commit()
+                    with suppress(BrokerError):
+                        hub.stop_admitting()
+                        hub.delete_queues()
+            finally:
+                self._ended = True
             if self._private is not None:
                 self._private.keep_data = False
 
@@ -164,52 +274,66 @@ class RabbitMQCollector(BaseCollector):
         self.shutdown() if kind is None else self.suspend()
 
     def metrics(self) -> dict[str, float]:
-        repeat, hub = self._job.env_options.get("action_repeat", 1), self._hub
+        """Return each worker's frames, the latest `policy_lag`, and the counters of the link."""
+        repeat, hub = self._plan.job.env_options.get("action_repeat", 1), self._hub
         frames = {
             f"frames_{n}": steps * repeat for n, steps in enumerate(self._intake.ledger.steps)
         }
         link = {"queue_depth": hub.depth, "reconnects": hub.link.reconnects} if hub else {}
         return {**frames, **link, **self._intake.counts, "policy_lag": self._lag}
 
-    def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """For the workers that join from now on."""
-        self._settings["seed"] = seed
-        self._describe(self._job.env, self._job.env_options)
-        return seed
-
     def state_dict(self) -> dict[str, Any]:
-        counters = {"version": self._version, "frames": self._frames, "counts": self._intake.counts}
-        return {"name": self.name, "ledger": self._intake.ledger.state_dict(), **counters}
+        """Return the run's name and what has arrived, as JSON values; not weights or episodes."""
+        return {
+            "name": self.name,
+            "ledger": self._intake.ledger.state_dict(),
+            "version": self._replies.version,
+            "frames": self._frames,
+            "counts": dict(self._intake.counts),
+            "resets": self._intake.resets,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.name, self._version = state_dict["name"], state_dict["version"]
-        self._frames = state_dict["frames"]
+        """Go on with the run that was saved, with the weights that `self.policy` has now."""
+        if self._hub is not None and state_dict["name"] != self.name:
+            raise BrokerError("Load another collector's state before this one starts.")
+        self.name, self._frames = state_dict["name"], state_dict["frames"]
         self._intake.ledger.load_state_dict(state_dict["ledger"])
-        self._intake.counts.update(state_dict["counts"])
-        self._share()
+        self._intake.counts = Counter(state_dict["counts"])
+        self._intake.resets = state_dict.get("resets", 0)
+        self._replies.resume(state_dict["version"], self._intake.resets)
 
-    def _describe(self, name: str, options: dict[str, Any]) -> None:
-        env = make_env(name, num_envs=self._settings["num_envs"], **options)
-        self._job = Job.of(name, env, self.policy, env_options=options, **self._settings)
-        if not hasattr(self, "_intake"):
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                step = self.policy(env.fake_tensordict()).exclude("reward")
-            example = step.unsqueeze(1).expand(*step.shape, self._job.steps_per_batch)
-            self._intake = Intake(example, env.spaces.action.choices or env.spaces.action.parts)
-        env.close()
+    def _finish(self, batch: TensorDictBase) -> TensorDictBase:
+        if self.postproc is not None:
+            batch = self.postproc(batch)
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
 
-    def _share(self) -> None:
-        info = {name: getattr(self.policy, name, None) for name in ("step", "warming_up")}
-        info |= {"version": self._version, "stamp": secrets.token_hex(8)}
-        # A copy now, since training goes on; encoded only if a worker asks.
-        encoded = functools.partial(codec.encode, shared_weights(self.policy).clone(), info)
-        self._newest = info["stamp"], functools.cache(encoded)
+    def _needs_forks(self) -> bool:
+        """Tell whether local workers need something that they cannot import or rebuild."""
+        job, factory = self._plan.job, self._policy_factory
+        has_policy = isinstance(factory, str) or (factory is None and job.explorer is not None)
+        if has_policy and isinstance(self._plan.env, str):
+            return False
+        if not CAN_FORK or job.env_options.get("pixels"):  # a fork loses the GL context
+            raise BrokerError(
+                f"Local workers have to import the {'env' if has_policy else 'policy_factory'} "
+                "here. Give a function at the top of a module other than the main script."
+            )
+        return True
 
-    def _answer(self, request: dict[str, Any]) -> bytes:
-        if request["want"] == "job":
-            return codec.encode(TensorDict(), self._job.to_json())
-        stamp, encoded = self._newest
-        return codec.encode(TensorDict()) if request["have"] == stamp else encoded()
+    def _start_workers(self) -> None:
+        job, factory = self._plan.job, self._policy_factory
+        if not self._forks:
+            self._workers.start(self._address, self.name, job, factory and str(factory))
+            return
+        if factory is None:
+            factory = partial(lambda policy: policy, on_host(self.policy))
+        own = {"env": self._plan.env, "env_kwargs": job.env_options.get("kwargs")}
+        self._workers.fork(
+            partial(work, self._address, self.name, policy=factory, patience=math.inf, **own)
+        )
 
     def _check_health(self, hub: Hub, overdue: bool) -> None:
         hub.link.raise_if_failed()
@@ -224,3 +348,9 @@ class RabbitMQCollector(BaseCollector):
             raise BrokerError(
                 f"No worker has sent a batch for {self._timeout:g} s. {hub.link.problem or advice}"
             )
+
+
+def _named(factory: Factory | None) -> Factory | None:
+    """The factory's `module:function` if that says all about it, and otherwise the factory."""
+    found = None if factory is None else importable_name(factory)
+    return found[0] if found and not found[1] else factory

@@ -18,9 +18,16 @@ _MAX_CHUNKS, _MAX_BYTES, _MAX_SECONDS = 1_000, 64 * 2**20, 60
 
 
 class Intake:
-    """`example` has the layout of a batch; with `choices`, its actions are integers below that."""
+    """Turns a hub's chunks into batches, and holds their receipts until the next commit.
+
+    Args:
+        example: Has the keys, dtypes and shape of a batch, [envs, steps].
+        choices: If not 0, actions are integers below this, or below each of these.
+    """
 
     def __init__(self, example: TensorDictBase, choices: int | tuple[int, ...]) -> None:
+        self.resets = 0
+        """How often the envs were told to reset. Batches from before the last time are dropped."""
         self.ledger = Ledger()
         self.counts = Counter({"duplicates": 0, "malformed": 0})
         self._shape, self._layout, self._choices = example.shape, codec.layout_of(example), choices
@@ -29,15 +36,23 @@ class Intake:
 
     @property
     def commit_is_due(self) -> bool:
+        """Whether the broker has held so much for us, or so long, that it is time to commit."""
         overdue = bool(self._held) and time.monotonic() - self._since > _MAX_SECONDS
         return overdue or len(self._held) >= _MAX_CHUNKS or self._held_bytes >= _MAX_BYTES
 
     def acknowledge(self, hub: Hub) -> None:
+        """Release the broker from all batches so far. Call this once they are durable."""
         hub.settle(self._held)
         self._start_afresh()
 
     def take(self, hub: Hub, version: int, timeout: float) -> TensorDictBase | None:
-        """The batch that the next chunk completes, if there is one and it is new and sound."""
+        """Return the batch that the next chunk completes, if it does and that is new and sound.
+
+        Args:
+            hub: Where the chunks arrive.
+            version: The number of weight updates so far, from which `policy_lag` is counted.
+            timeout: Seconds to wait for a chunk.
+        """
         try:
             delivery = hub.inbox.get(timeout=timeout)
         except queue.Empty:
@@ -68,10 +83,16 @@ class Intake:
         batch, collected_by = message.data, message.info.get("version")
         if batch.shape != self._shape or type(collected_by) is not int or collected_by < 0:
             raise MessageError("it has another batch size, or no policy version")
+        resets = message.info.get("resets", 0)
+        if type(resets) is not int:
+            raise MessageError("its count of resets is not a whole number")
+        if resets < self.resets:
+            self.counts["before_reset"] += 1
+            return None
         for key, value in batch.items(True, True):
             if value.is_floating_point() and not value.isfinite().all():
                 raise MessageError(f"its {key} is not finite")
-        action = batch["action"]
+        action = batch.get("action", None)
         if self._choices and ((action < 0) | (action >= torch.tensor(self._choices))).any():
             raise MessageError("its actions are outside the env's choices")
         source = self.ledger.enter(parcel.sender, parcel.number, batch.numel())

@@ -3,23 +3,41 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import metadata
 from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
 from torch import nn
+from torchrl.envs import EnvBase
 
-from tdrl.envs import SimulatorEnv, make_env
+from tdrl import codec
+from tdrl.collectors.rabbitmq import factories
+from tdrl.collectors.rabbitmq.factories import Factory
+from tdrl.collectors.rabbitmq.weights import shared_weights as shared_weights
+from tdrl.envs import make_env
 from tdrl.envs.mujoco_setup import enable_rendering
-from tdrl.envs.registry import canonical_name, import_function
+from tdrl.envs.registry import canonical_name
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
 from tdrl.modules.descriptions import describe_explorer, rebuild_explorer
+from tdrl.spaces import Spaces
+
+UNNAMED = "object:"
+"""How the name of an env starts whose factory cannot be imported."""
 
 _MAX_ENVS, _MAX_STEPS = 4_096, 1_000_000
+_SHARED_OPTIONS = (
+    "action_repeat",
+    "max_episode_steps",
+    "reset_cost",
+    "pixels",
+    "frame_stack",
+    "costs",
+)
 
 
 def tdrl_version() -> str:
+    """Return the installed version of tdrl, which a run and its workers must share."""
     try:
         return metadata.version("tdrl")
     except metadata.PackageNotFoundError:
@@ -28,6 +46,21 @@ def tdrl_version() -> str:
 
 @dataclass(frozen=True)
 class Job:
+    """The learner's answer to a worker that joins.
+
+    Attributes:
+        version: The learner's version of tdrl.
+        env: The env's name. A worker compares it with its own, and never imports it.
+        env_options: The arguments of `make_env`.
+        spaces: The env's `Spaces` as JSON; empty if neither it nor the policy has any.
+        num_envs: The number of envs that each worker steps.
+        steps_per_batch: The steps of each env in a batch.
+        seed: What the workers' seeds are derived from.
+        explorer: The policy's description; None if workers have to build it themselves.
+        specs: The dtype and shape of each entry of a TorchRL env that is stepped as its factory
+            gives it; None for an env from `make_env`.
+    """
+
     version: str
     env: str
     env_options: dict[str, Any]
@@ -36,15 +69,26 @@ class Job:
     steps_per_batch: int
     seed: int
     explorer: dict[str, Any] | None
-    """None for a policy that workers have to build from their own command line."""
+    specs: dict[str, str] | None = None
 
     @classmethod
-    def of(cls, name: str, env: SimulatorEnv, policy: nn.Module, **settings: Any) -> "Job":
+    def of(
+        cls, name: str, env: EnvBase, policy: nn.Module, as_given: bool = False, **settings: Any
+    ) -> "Job":
+        """Describe the job of stepping `env` with `policy`. `settings` are the other fields."""
         explorer = describe_explorer(policy) if isinstance(policy, Explorer) else None
-        return cls(tdrl_version(), name, spaces=_spaces(env), explorer=explorer, **settings)
+        if not as_given:
+            return cls(
+                tdrl_version(), name, spaces=_json(env.spaces), explorer=explorer, **settings
+            )
+        spaces = _json(policy.policy.spaces) if isinstance(policy, Explorer) else {}
+        return cls(
+            tdrl_version(), name, spaces=spaces, explorer=explorer, specs=_specs(env), **settings
+        )
 
     @classmethod
     def from_json(cls, data: Any) -> "Job":
+        """Read what `to_json` returned, and raise `BrokerError` if this worker cannot do it."""
         theirs = data.get("version") if isinstance(data, dict) else None
         if theirs != tdrl_version():
             raise BrokerError(
@@ -60,12 +104,20 @@ class Job:
         return job
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Return the fields as a JSON object, with `specs` only if there are any."""
+        return {key: value for key, value in asdict(self).items() if key != "specs" or value}
 
     def make_env(
-        self, own_name: str | None, own_kwargs: Mapping[str, Any], seed: int
-    ) -> SimulatorEnv:
-        if own_name is None and ":" in self.env:
+        self, own_name: Factory | None, own_kwargs: Mapping[str, Any], seed: int
+    ) -> EnvBase:
+        """Build the worker's batch of envs, and check that it is the run's.
+
+        Args:
+            own_name: The name or factory that the worker's user gave, if any.
+            own_kwargs: The arguments that the user gave for it.
+            seed: The worker's seed.
+        """
+        if own_name is None and (":" in self.env or self.specs is not None):
             raise BrokerError(
                 f"The run's env is {self.env!r:.200}, and a worker imports nothing that a message "
                 "names. If you trust it, give it to the worker as --env."
@@ -77,47 +129,62 @@ class Job:
             )
         if self.env_options.get("pixels"):
             enable_rendering()
-        name = canonical_name(own_name or self.env)
-        # A factory's module may lie elsewhere on this machine.
-        if name.rpartition(":")[2] != self.env.rpartition(":")[2]:
-            raise BrokerError(f"This worker's env is {name}, and the run's is {self.env!r:.200}.")
+        source = self.env if own_name is None else own_name
+        if isinstance(source, str):
+            source = canonical_name(source)
+            # A factory's module may lie elsewhere on this machine.
+            is_other = source.rpartition(":")[2] != self.env.rpartition(":")[2]
+            if is_other and not self.env.startswith(UNNAMED):
+                raise BrokerError(
+                    f"This worker's env is {source}, and the run's is {self.env!r:.200}."
+                )
+        if self.specs is not None:
+            return self._make_as_given(source, own_kwargs, seed, self.specs)
         options = {key: self.env_options[key] for key in _SHARED_OPTIONS if key in self.env_options}
-        env = make_env(name, seed, num_envs=self.num_envs, kwargs=own_kwargs, **options)
-        if _spaces(env) != self.spaces:
-            raise BrokerError(
-                f"{name} has other observations, actions or costs here than in the run. "
-                "Install the same version of the env on both."
-            )
+        env = make_env(source, seed, num_envs=self.num_envs, kwargs=own_kwargs, **options)
+        if _json(env.spaces) != self.spaces:
+            raise _other_env(source)
         return env
 
-    def make_policy(self, own_factory: str | None, env: SimulatorEnv) -> nn.Module:
+    def make_policy(self, own_factory: Factory | None, env: EnvBase) -> nn.Module:
+        """Build the worker's policy for `env`: by the user's factory, or else as described."""
         if own_factory is not None:
-            policy: nn.Module = import_function(own_factory)(env)
-            return policy
+            return factories.build_policy(own_factory, env)
         if self.explorer is None:
             raise BrokerError(
                 "The run has a policy of its own making. Give the worker --policy module:function, "
                 "where the function takes the env and returns that policy."
             )
-        return rebuild_explorer(self.explorer, env.spaces)
+        spaces = env.spaces if self.specs is None else Spaces.from_json(self.spaces)
+        if self.specs is not None and not factories.has_spaces(env, spaces):
+            raise BrokerError("The run's policy does not fit its env's observations or actions.")
+        return rebuild_explorer(self.explorer, spaces)
+
+    def _make_as_given(
+        self, source: Factory, kwargs: Mapping[str, Any], seed: int, specs: dict[str, str]
+    ) -> EnvBase:
+        build = partial(factories.build_as_given, source, kwargs)
+        if (env := build()) is None:
+            raise _other_env(source)
+        env = factories.as_batch(env, build, self.num_envs, track_init="is_init" in specs)
+        if _specs(env) != specs:
+            raise _other_env(source)
+        env.set_seed(seed)
+        return env
 
 
-_SHARED_OPTIONS = (
-    "action_repeat",
-    "max_episode_steps",
-    "reset_cost",
-    "pixels",
-    "frame_stack",
-    "costs",
-)
+def _other_env(source: Factory) -> BrokerError:
+    return BrokerError(
+        f"{source} has other observations, actions or costs here than in the run. "
+        "Install the same version of the env on both."
+    )
 
 
-def shared_weights(policy: nn.Module) -> TensorDictBase:
-    """What workers take over, sharing memory with `policy`. Exploration noise stays their own."""
-    module = policy.policy if isinstance(policy, Explorer) else policy
-    return TensorDict(dict(module.state_dict()))
+def _json(spaces: Spaces) -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(json.dumps(spaces.to_json()))
+    return data
 
 
-def _spaces(env: SimulatorEnv) -> dict[str, Any]:
-    spaces: dict[str, Any] = json.loads(json.dumps(env.spaces.to_json()))
-    return spaces
+def _specs(env: EnvBase) -> dict[str, str]:
+    layout = codec.layout_of(env.fake_tensordict())
+    return {".".join(key): f"{dtype}{list(shape)}" for key, (dtype, shape) in layout.items()}

@@ -1,5 +1,6 @@
 """Which batches each worker has delivered, so that none counts twice."""
 
+import copy
 from typing import Any
 
 _MAX_MISSING = 100
@@ -35,10 +36,10 @@ class Ledger:
         return int(entry["source"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"workers": self._workers, "sources": self._sources}
+        return {"workers": copy.deepcopy(self._workers), "sources": self._sources}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._workers, self._sources = state["workers"], state["sources"]
+        self._workers, self._sources = copy.deepcopy(state["workers"]), state["sources"]
 
     def _new_source(self) -> int:
         self._sources += 1
