@@ -63,7 +63,7 @@ class KeyFilter:
             warnings.warn(
                 f"The buffer does not store {names}. Give it keep={names} to store them, or "
                 f"drop={names} to leave them out without this warning.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _decide(self, key: Key) -> bool:

@@ -101,7 +101,7 @@ class Steps:
             )
         for key, field in expected.items():
             array = self.arrays[key]
-            if array.shape[2:] != field.shape or array.dtype != field.dtype:
+            if array.shape[2:] != field.shape or array.dtype.str != field.dtype:
                 raise StorageError(
                     f"The data's {_name(key)} is {array.dtype}{list(array.shape[2:])}, "
                     f"and the buffer's is {field.describe()}."

@@ -95,7 +95,7 @@ class EpisodeWriter(Writer):
             warnings.warn(
                 "A step does not start where its episode stood, so that episode was closed as "
                 "truncated. Pass batches as [envs, time], and give each collector its own source.",
-                stacklevel=4,
+                stacklevel=5,
             )
             continues &= ~jumps
 

@@ -47,7 +47,7 @@ def finish(collector, buffer, workers):
 
 
 def test_two_runs_share_a_broker_without_meeting(broker, tmp_path):
-    buffers = [EpisodicBuffer(tmp_path / name, 10_000) for name in "ab"]
+    buffers = [EpisodicBuffer(tmp_path / name, 10_000, drop=["is_init"]) for name in "ab"]
     runs = [
         collect(broker, label=f"pair-{b.path.name}", num_envs=2, commit=b.commit) for b in buffers
     ]
@@ -146,7 +146,10 @@ def test_malformed_messages_are_set_aside_and_counted(broker):
 
 
 def test_silent_cuts_on_either_side_lose_nothing(broker, tmp_path):
-    relays, buffer = [Relay(broker), Relay(broker)], EpisodicBuffer(tmp_path, 10_000)
+    relays, buffer = (
+        [Relay(broker), Relay(broker)],
+        EpisodicBuffer(tmp_path, 10_000, drop=["is_init"]),
+    )
     urls = [url_of(broker, "?heartbeat=1", relay.port) for relay in relays]
     collector = RabbitMQCollector(
         TAGGED, explorer(), broker=urls[0], steps_per_batch=5, commit=buffer.commit

@@ -165,12 +165,13 @@ class RabbitMQCollector(BaseCollector):
     def update_policy_weights_(
         self,
         policy_or_weights: Weights | None = None,
-        *,
+        *_: Any,
         weights: Weights | None = None,
         policy: nn.Module | None = None,
         worker_ids: Any = None,
         model_id: str | None = None,
         weights_dict: Mapping[str, Weights] | None = None,
+        **__: Any,
     ) -> None:
         """Have every worker take new weights before its next batch. Those under way keep the old.
 
@@ -186,8 +187,8 @@ class RabbitMQCollector(BaseCollector):
         by_model = dict(weights_dict or {})
         given = [policy_or_weights, weights, policy, by_model.pop("policy", None)]
         given = [each for each in given if each is not None]
-        if len(given) > 1:
-            raise ValueError("Give the weights in one argument only.")
+        if len(given) > 1 or _ or __:
+            raise ValueError("Give the weights in one argument only, such as `weights`.")
         if by_model or model_id not in (None, "policy"):
             raise BrokerError('Workers have one model, "policy", so no other can be updated.')
         if worker_ids is not None or self.weight_updater is not None:
@@ -240,25 +241,20 @@ class RabbitMQCollector(BaseCollector):
             if (batch := self._intake.take(hub, self._replies.version, timeout=0)) is not None:
                 yield self._finish(batch)
 
-    def shutdown(
-        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
-    ) -> None:
+    def shutdown(self, *_: Any, **__: Any) -> None:
         """End the run: workers leave, and its queues are deleted with whatever they hold.
 
-        The arguments are TorchRL's, and have no bearing here: this process has no env, each wait
-        has a limit of its own, and the queues of a lost broker expire by themselves.
+        TorchRL's arguments have no bearing here: this process has no env to close, each wait has a
+        limit of its own, and the queues of a lost broker expire by themselves.
         """
         with self._cleanup:
-            hub, self._hub = self._hub, None
-            try:
-                if hub is not None:
-                    if self._commit is not None:
-                        self._commit()
-                    with suppress(BrokerError):
-                        hub.stop_admitting()
-                        hub.delete_queues()
-            finally:
-                self._ended = True
+            hub, self._hub, self._ended = self._hub, None, True
+            if hub is not None:
+                if self._commit is not None:
+                    self._commit()
+                with suppress(BrokerError):
+                    hub.stop_admitting()
+                    hub.delete_queues()
             if self._private is not None:
                 self._private.keep_data = False
 
