@@ -31,11 +31,14 @@ Layout = Mapping[Key, tuple[torch.dtype, tuple[int, ...]]]
 
 @dataclass(frozen=True)
 class Message:
+    """What was decoded: the `data`, and the JSON object `info` that came with it."""
+
     data: TensorDictBase
     info: dict[str, Any]
 
 
 def layout_of(data: TensorDictBase) -> Layout:
+    """Return the dtype and shape of each tensor, by its nested key."""
     return {
         (key,) if isinstance(key, str) else key: (value.dtype, tuple(value.shape))
         for key, value in data.items(True, True)
@@ -43,7 +46,12 @@ def layout_of(data: TensorDictBase) -> Layout:
 
 
 def encode(data: TensorDictBase, info: Mapping[str, Any] | None = None) -> bytes:
-    """`info` is any JSON object that is to travel with the data."""
+    """Turn a TensorDict into bytes.
+
+    Args:
+        data: Real or boolean tensors, at most 16 levels deep and 1 GiB in all.
+        info: Any JSON object that is to travel with the data.
+    """
     tensors: dict[str, torch.Tensor] = {}
 
     def describe(node: Any, path: Key) -> Any:
@@ -66,11 +74,21 @@ def encode(data: TensorDictBase, info: Mapping[str, Any] | None = None) -> bytes
 
 
 def seal(body: bytes) -> bytes:
+    """Put the envelope, with its version and checksum, around a safetensors file."""
     return _ENVELOPE.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
 
 def decode(payload: bytes, layout: Layout | None = None) -> Message:
-    """Raises `MessageError`, before it makes any tensor if the size, nesting or `layout` is off."""
+    """Turn what `encode` returned back into a TensorDict and its `info`.
+
+    Args:
+        payload: The bytes, which may come from anyone.
+        layout: The keys, dtypes and shapes that the data must have, if they are known.
+
+    Raises:
+        MessageError: If anything is wrong. Size, nesting and layout are checked before any tensor
+            is made.
+    """
     body = _unseal(payload)
     try:
         length = int.from_bytes(body[:8], "little")

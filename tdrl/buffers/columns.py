@@ -14,9 +14,16 @@ _MIN_GROWTH_BYTES = 1 << 16
 
 
 class Column:
-    """A raw array file of up to `limit` rows, of which `used` must exist.
+    """A memory-mapped file of raw rows, whose `array` has shape [rows so far, *shape].
 
-    A read-only column may be changed in memory only if it is `private`.
+    Args:
+        path: The file.
+        dtype: The type of its numbers.
+        shape: The shape of one row.
+        limit: The most rows that it can grow to.
+        used: The rows that must exist already.
+        writable: Whether changes go to the file.
+        private: Whether a read-only column can be changed in memory.
     """
 
     def __init__(
@@ -48,11 +55,12 @@ class Column:
 
     @property
     def unreserved_bytes(self) -> int:
+        """The disk space that the column still needs to reach its limit."""
         on_disk = self.path.stat().st_size if self.path.exists() else 0
         return max(self._limit * self.row_bytes - on_disk, 0)
 
     def reserve(self, rows: int) -> None:
-        """Allocate disk blocks now, since a full disk under a mapped page kills the process."""
+        """Grow to at least `rows` now, since a full disk under a mapped page kills the process."""
         if min(rows, self._limit) <= len(self.array):
             return
         rows = min(rows + max(rows // 16, _MIN_GROWTH_BYTES // self.row_bytes), self._limit)
@@ -71,6 +79,7 @@ class Column:
         self._map(rows)
 
     def flush(self) -> None:
+        """Write the changed pages to disk."""
         if self._mapping is not None:
             self._mapping.flush()
 

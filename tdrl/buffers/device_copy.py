@@ -12,6 +12,13 @@ _ROWS_PER_COPY = 4096
 
 
 class DeviceCopy:
+    """Holds every field of a ring on a device, row for row.
+
+    Args:
+        ring: The files, whose present steps are copied at once.
+        device: Where the copy lives.
+    """
+
     def __init__(self, ring: Ring, device: torch.device | str) -> None:
         self._ring, self._device, manifest = ring, device, ring.manifest
         try:
@@ -30,11 +37,13 @@ class DeviceCopy:
             self.copy(np.arange(first, min(first + _ROWS_PER_COPY, manifest.head)) % manifest.ring)
 
     def copy(self, rows: np.ndarray) -> None:
+        """Bring these rows, shape [count], up to date with the files."""
         places = self._sent(rows)
         for key, column in self._columns.items():
             column[places] = self._sent(self._ring.fields[key].array.take(rows, axis=0))
 
     def take(self, key: Key, rows: np.ndarray) -> Tensor:
+        """Return a field's values in these rows, with the shape [*rows.shape, *field.shape]."""
         return self._columns[key][self._sent(rows)]
 
     def _sent(self, array: np.ndarray) -> Tensor:

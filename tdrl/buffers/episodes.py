@@ -11,9 +11,19 @@ from tdrl.errors import StorageError
 
 
 class Episodes(Sequence[TensorDictBase]):
-    """The episodes held when this was made, oldest first; each is read, and checked, on access.
+    """The episodes that a buffer held when this was made, oldest first.
 
-    `ids`, `lengths`, `returns` and `finished` are arrays with an entry per episode.
+    Each is read and checked on access, as a TensorDict of shape [time].
+
+    Args:
+        storage: The buffer's storage.
+        finished_only: Whether to leave out the episodes in progress.
+
+    Attributes:
+        ids: Shape [episodes]. An id is never used twice in a buffer.
+        lengths: Shape [episodes]. The number of steps.
+        returns: Shape [episodes]. The undiscounted sum of rewards.
+        finished: Shape [episodes]. False for an episode in progress.
     """
 
     def __init__(self, storage: EpisodeStorage, finished_only: bool = False) -> None:

@@ -19,15 +19,16 @@ _MAX_NUMBER = 2**31 - 1  # rows and episode numbers are stored as int32
 
 
 def ring_size(capacity: int) -> int:
-    """Capacity and two margins: one for final observations, one for uncommitted rows.
+    """Return the number of rows in the files of a buffer of `capacity` steps.
 
-    The second margin is what lets new rows be written without touching any committed one.
+    It has two margins more. One is for final observations. The other is for uncommitted rows, and
+    lets them be written without touching any committed one.
     """
     return capacity + 2 * max(capacity // 20, 256)
 
 
 def lock(folder: Path) -> FileLock:
-    """The operating system releases this lock when its process dies."""
+    """Take the folder's writer lock, which the operating system releases if the process dies."""
     held = FileLock(folder / LOCK_FILE, timeout=0, thread_local=False)
     try:
         held.acquire()
@@ -41,6 +42,13 @@ def lock(folder: Path) -> FileLock:
 
 
 class Journal:
+    """Appends to a ring's episodes, evicts the oldest, and commits.
+
+    Args:
+        ring: The files, mapped for writing.
+        held: Their writer lock, which `close` releases.
+    """
+
     def __init__(self, ring: Ring, held: FileLock) -> None:
         self.ring = ring
         self.margin = (ring.manifest.ring - ring.manifest.capacity) // 2
@@ -49,7 +57,7 @@ class Journal:
 
     @property
     def headroom(self) -> int:
-        """Rows that can be appended before the next commit; at least `margin` after one."""
+        """The rows that can be appended before the next commit; at least `margin` after one."""
         return self.ring.manifest.ring - (self.ring.manifest.head - self._committed_tail)
 
     def declare(self, fields: list[Field]) -> None:
@@ -64,6 +72,7 @@ class Journal:
         self._changed = True
 
     def check_space(self) -> None:
+        """Raise `StorageError` unless the disk, and the format, can hold a full ring."""
         needed = sum(column.unreserved_bytes for column in self.ring.row_columns)
         free = shutil.disk_usage(self.ring.folder).free
         capacity = self.ring.manifest.capacity
@@ -84,10 +93,17 @@ class Journal:
         ending: Ending,
         start: dict[Key, np.ndarray] | None = None,
     ) -> np.ndarray:
-        """Add T steps to each of E open episodes, or to one that begins at the observation `start`.
+        """Add steps to open episodes. At most `margin` rows fit in one call.
 
-        `values` are [E, T, ...]; an observation's are those after each step. At most `margin` rows
-        fit in one call. Returns the rows of the steps, [E, T].
+        Args:
+            streams: The names of the envs whose episodes go on.
+            values: Each field's values, shape [envs, time, ...]. An observation's are those after
+                each step.
+            ending: How the episodes stand after the last step.
+            start: The first observation of a new episode, if `streams` is one env that begins one.
+
+        Returns:
+            The rows of the steps, shape [envs, time].
         """
         steps = len(streams) * values[REWARD].shape[1]
         self._require_consistent()
@@ -122,12 +138,14 @@ class Journal:
         self._changed = False
 
     def clear(self) -> None:
+        """Evict every episode, those in progress too."""
         manifest = self.ring.manifest
         manifest.open_episodes, manifest.steps = {}, 0
         manifest.first_episode, manifest.tail = manifest.next_episode, manifest.head
         self._changed = True
 
     def commit(self, for_checkpoint: bool = False) -> None:
+        """Make all steps durable and visible. With `for_checkpoint`, `roll_back` can undo it."""
         self._require_consistent()
         ring, manifest = self.ring, self.ring.manifest
         for number in self._unsealed:
@@ -158,6 +176,7 @@ class Journal:
         self._start_from(snapshot)
 
     def close(self, commit: bool = True) -> None:
+        """Release the lock, after committing any changes unless `commit` is False."""
         try:
             if commit and self._changed and self.ring.folder.is_dir():
                 self.commit()
@@ -263,6 +282,7 @@ class Journal:
 
 
 def too_long(capacity: int) -> StorageError:
+    """Return the error for episodes in progress that do not fit in `capacity` steps."""
     return StorageError(
         f"The episodes in progress do not fit in a capacity of {capacity:,} steps, and only whole, "
         "finished episodes are evicted. The capacity must be at least the number of envs times "

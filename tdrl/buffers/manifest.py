@@ -21,7 +21,15 @@ Kind = Literal["observation", "step"]
 
 @dataclass(frozen=True)
 class Field:
-    """A column. An "observation" is stored once, and read under both `key` and `next`."""
+    """One stored entry of the steps.
+
+    Attributes:
+        key: Its nested key.
+        kind: An "observation" is stored once, and read under both `key` and `next`.
+        dtype: NumPy's code for its type, such as "<f4".
+        shape: Its shape in one step.
+        file: The name of its file.
+    """
 
     key: Key
     kind: Kind
@@ -30,12 +38,13 @@ class Field:
     file: str
 
     def describe(self) -> str:
+        """Return the dtype and shape for a message, such as `float32[3]`."""
         return f"{np.dtype(self.dtype).name}{list(self.shape)}"
 
 
 @dataclass
 class OpenEpisode:
-    """An episode in progress. `last` is the position of its newest observation."""
+    """An episode in progress. `first` and `last` are the positions of its observations so far."""
 
     number: int
     first: int
@@ -46,7 +55,10 @@ class OpenEpisode:
 
 @dataclass
 class Manifest:
-    """Positions count every row ever written; position p lies in row p % ring of the files."""
+    """What a buffer holds as of one commit; docs/buffer-format.md describes each entry.
+
+    Positions count every row ever written, and position p lies in row p % ring of the files.
+    """
 
     env: str | None
     action_repeat: int
@@ -64,10 +76,12 @@ class Manifest:
     open_episodes: dict[str, OpenEpisode] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the entries as a JSON object."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
+        """Read what `to_json` returned, and raise `ValueError` at a field that is not valid."""
         fields = [
             Field(**{**entry, "key": tuple(entry["key"]), "shape": tuple(entry["shape"])})
             for entry in data["fields"]
@@ -79,12 +93,14 @@ class Manifest:
         return cls(**{**data, "fields": fields, "open_episodes": episodes})
 
     def write(self, folder: Path) -> None:
+        """Replace the folder's manifest atomically."""
         body = self.to_json()
         document = {"format": _FORMAT, "version": _VERSION, "crc32": _checksum(body), **body}
         write_atomically(folder / MANIFEST_FILE, json.dumps(document, indent=1).encode())
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the folder's manifest, and raise `StorageError` if it is missing or damaged."""
         path = folder / MANIFEST_FILE
         if not path.is_file():
             why = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"

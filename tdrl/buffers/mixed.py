@@ -12,9 +12,13 @@ _SAMPLER_KEYS = {"row": -1, "index": -1, "priority_weight": 1.0, "steps_to_next_
 
 
 class MixedReplay:
-    """Every batch takes `share` of its rows from `other`, and the rest from `main`.
+    """Takes a fixed share of every batch from a second replay.
 
-    New data goes to `main`. The rows of `main` come first along the last dimension asked for.
+    Args:
+        main: Takes all new data. Its rows come first along the last dimension that is asked for.
+        other: The second replay, which is only sampled.
+        share: The part of each batch that comes from `other`, from 0 to 1.
+        batch_size: The size of a sample, where `sample` is given none.
     """
 
     def __init__(self, main: Any, other: Any, share: float, batch_size: int | None = None) -> None:
@@ -30,9 +34,11 @@ class MixedReplay:
         return len(self.main) + len(self.other)
 
     def extend(self, batch: TensorDictBase, **options: Any) -> Any:
+        """Add steps, of shape [time] or [envs, time], to `main`, and return their indices there."""
         return self.main.extend(batch, **options)
 
     def sample(self, batch_size: int | tuple[int, ...] | None = None) -> TensorDictBase:
+        """Draw a batch of this size, or of a shape such as (updates, batch), from both replays."""
         size = self.batch_size if batch_size is None else batch_size
         if size is None:
             raise ValueError("Give a batch_size, here or to the replay.")
@@ -49,6 +55,7 @@ class MixedReplay:
         return torch.cat(parts, dim=self._dim)
 
     def update_tensordict_priority(self, batch: TensorDictBase) -> None:
+        """Pass each replay its own rows of the latest sample, with their `td_error`."""
         start = 0
         for replay, count in self._split(batch.shape[self._dim]):
             rows = (*[slice(None)] * self._dim, slice(start, start + count))
@@ -56,9 +63,11 @@ class MixedReplay:
             start += count
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the states of both replays."""
         return {"other": self.other.state_dict(), "main": self.main.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore both replays from what `state_dict` returned."""
         self.main.load_state_dict(state["main"])
         self.other.load_state_dict(state["other"])
 

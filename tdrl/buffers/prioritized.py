@@ -10,7 +10,7 @@ from tdrl.buffers.storage import EpisodeStorage
 
 
 class SumTree:
-    """Leaves and their partial sums. Sums are always recomputed, so rounding never builds up."""
+    """Holds `size` leaves and their partial sums, recomputed so that no error builds up."""
 
     def __init__(self, size: int) -> None:
         self._depth = max(size - 1, 1).bit_length()
@@ -20,9 +20,11 @@ class SumTree:
 
     @property
     def total(self) -> float:
+        """The sum of all leaves."""
         return float(self._nodes[1])
 
     def set(self, leaves: np.ndarray, values: Any) -> None:
+        """Set these leaves, shape [count], to `values`: one for each, or one for all."""
         self.leaves[leaves] = values
         self.used = max(self.used, int(leaves.max(initial=-1)) + 1)
         nodes = leaves + (1 << self._depth)
@@ -35,7 +37,7 @@ class SumTree:
                 self._nodes[nodes] = self._nodes.take(left) + self._nodes.take(left + 1)
 
     def find(self, masses: np.ndarray) -> np.ndarray:
-        """The leaves at which the running sum passes each mass."""
+        """Return the leaves at which the running sum passes each of `masses`, shape [count]."""
         nodes = np.ones(len(masses), np.int64)
         for _ in range(self._depth):
             nodes <<= 1
@@ -47,10 +49,15 @@ class SumTree:
 
 
 class PrioritizedSampler(EpisodeSampler):
-    """Steps in proportion to (priority + eps) ** alpha (Schaul et al. 2016).
+    """Draws steps in proportion to (priority + eps) ** alpha (Schaul et al. 2016, "Prioritized
+    Experience Replay"). New steps get the highest priority so far.
 
-    New steps get the highest priority so far. `priority_weight` is the importance weight with
-    exponent `beta`, scaled so that the largest along the batch's last dimension is 1.
+    Args:
+        alpha: How much priorities count; 0 is uniform.
+        beta: The exponent of the importance weights. They are in a batch as `priority_weight`,
+            scaled so that the largest along its last dimension is 1.
+        eps: What keeps a step of priority 0 within reach.
+        seed: As for `EpisodeSampler`.
     """
 
     def __init__(
@@ -64,6 +71,7 @@ class PrioritizedSampler(EpisodeSampler):
         self._tree: SumTree | None = None
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        """Return rows in the shape `batch_size`, and their `priority_weight` in that shape."""
         ring, tree = storage.ring, self._tree_of(storage)
 
         def propose(missing: int) -> np.ndarray:
@@ -81,10 +89,12 @@ class PrioritizedSampler(EpisodeSampler):
         return rows, {"priority_weight": weights.astype(np.float32)}
 
     def mark_update(self, index: Any, *, storage: EpisodeStorage) -> None:
+        """Give the new steps in the rows `index` the default priority."""
         if self._tree is not None:
             self._tree.set(np.asarray(index).reshape(-1), self._mass(self.default_priority))
 
     def update_priority(self, index: Any, priority: Any, *, storage: EpisodeStorage) -> None:
+        """Set the priorities of the steps with these rows or indices: one each, or one for all."""
         rows = torch.as_tensor(index).cpu().numpy().reshape(-1)
         values = torch.as_tensor(priority).detach().cpu().double().numpy().reshape(-1)
         if not (np.isfinite(values) & (values >= 0)).all():
@@ -99,9 +109,11 @@ class PrioritizedSampler(EpisodeSampler):
 
     @property
     def default_priority(self) -> float:
+        """The priority of a new step, which is the highest so far, or 1 at first."""
         return self._highest or 1.0
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the generator's state and the priorities."""
         state = {**super().state_dict(), "highest": self._highest}
         if self._tree is not None:
             masses = self._tree.leaves[: self._tree.used].astype(np.float32)
@@ -109,6 +121,7 @@ class PrioritizedSampler(EpisodeSampler):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         super().load_state_dict(state_dict)
         self._highest, self._tree = state_dict["highest"], None
         if "masses" in state_dict:

@@ -26,13 +26,19 @@ class Ending(IntEnum):
 
 
 class OverwrittenError(StorageError):
-    """A reader's snapshot was overtaken by the writer."""
+    """The writer has overwritten rows of the commit that a reader is on."""
 
 
 class Ring:
-    """Each row is one observation, and the step taken from it unless it is an episode's newest.
+    """A buffer's files as arrays of rows, which are reused from the oldest on.
 
-    The rows of concurrent episodes interleave, and each links to the next row of its own.
+    Each row is one observation, and the step taken from it unless it is an episode's newest. The
+    rows of concurrent episodes interleave, and each links to the next row of its own.
+
+    Args:
+        folder: Where the files are.
+        manifest: What they hold.
+        writable: Whether changes go to the files.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
@@ -60,24 +66,27 @@ class Ring:
         self.reopen_episodes()
 
     def reopen_episodes(self) -> None:
+        """Mark the manifest's open episodes as ending where it says, whatever was written since."""
         for episode in self.manifest.open_episodes.values():
             self.link.array[episode.last % self.manifest.ring] = Ending.OPEN
         self.record_open_episodes()
 
     @property
     def row_columns(self) -> list[Column]:
+        """The columns that have an entry for each row."""
         return [*self.fields.values(), self.link, self.owner]
 
     def record(self, episode: OpenEpisode) -> None:
+        """Write an episode's entry in the index, without a checksum."""
         entry = episode.first, episode.last, episode.total_reward, episode.length, 0
         self.index.array[episode.number % self._index_size] = entry
 
     def records(self, numbers: Any) -> Any:
-        """Entries of the episode index; a single one is a view."""
+        """Return the index entries of the episodes with these numbers; a single one is a view."""
         return self.index.array[numbers % self._index_size]
 
     def all_records(self) -> np.ndarray:
-        """A copy of the index entries of the episodes held, oldest first."""
+        """Return a copy of the index entries of the episodes held, oldest first."""
         self.record_open_episodes()
         entries: np.ndarray = self.records(
             np.arange(self.manifest.first_episode, self.manifest.next_episode)
@@ -85,18 +94,19 @@ class Ring:
         return entries
 
     def record_open_episodes(self) -> None:
-        """Appending does not keep their index entries current."""
+        """Update the index entries of the open episodes, which appending does not do."""
         for episode in self.manifest.open_episodes.values():
             self.record(episode)
 
     def is_step(self, rows: np.ndarray) -> np.ndarray:
-        """For rows between tail and head: is a step of an episode still held taken from them?"""
+        """Tell for each row between tail and head whether it holds a step that is not evicted."""
         steps: np.ndarray = self.link.array.take(rows) >= 0
         if self.manifest.first_episode:
             steps &= self.owner.array.take(rows) >= self.manifest.first_episode
         return steps
 
     def in_window(self, rows: np.ndarray) -> np.ndarray:
+        """Tell for each row whether it lies between tail and head."""
         manifest = self.manifest
         inside: np.ndarray = (rows - manifest.tail) % manifest.ring < manifest.head - manifest.tail
         return inside
@@ -111,7 +121,7 @@ class Ring:
         return index
 
     def rows_of(self, number: int) -> np.ndarray:
-        """An episode's rows in order, its newest observation included."""
+        """Return an episode's rows in order, shape [length + 1], with its newest observation."""
         entry = self.records(number)
         first, last = int(entry["first"]), int(entry["last"])
         if not self.manifest.tail <= first < last < self.manifest.head:
@@ -121,6 +131,7 @@ class Ring:
         return own
 
     def verified_rows_of(self, number: int) -> np.ndarray:
+        """Return `rows_of(number)`, after checking the episode's links and checksum."""
         rows, entry = self.rows_of(number), self.records(number)
         linked = np.array_equal(self.link.array.take(rows[:-1]), rows[1:])
         sealed = not entry["crc32"] or entry["crc32"] == self.checksum(rows)
@@ -129,6 +140,7 @@ class Ring:
         return rows
 
     def checksum(self, rows: np.ndarray) -> int:
+        """Return the CRC-32 of the episode in these rows."""
         crc = zlib.crc32(self.link.array.take(rows).data)
         for field in self.manifest.fields:
             own = rows if field.kind == "observation" else rows[:-1]
@@ -136,10 +148,14 @@ class Ring:
         return crc
 
     def episode_id(self, number: Any) -> Any:
+        """Return the public ids of the episodes with these numbers."""
         return number + self.manifest.id_offset
 
     def check_not_overwritten(self) -> None:
-        """Call after reading. The writer reaches the tail first, and changes its owner first."""
+        """Raise `OverwrittenError` if the writer has reached this reader's rows.
+
+        Call it after reading. The writer reaches the tail first, and changes its owner first.
+        """
         manifest = self.manifest
         if self.writable or not manifest.steps:
             return
@@ -152,5 +168,6 @@ class Ring:
             )
 
     def damage(self, where: str) -> StorageError:
+        """Return the error for damage in `where`, unless a writer's overwriting explains it."""
         self.check_not_overwritten()
         return StorageError(f"The buffer in {self.folder} is damaged, in {where}.")

@@ -16,25 +16,39 @@ Draw = tuple[np.ndarray, dict[Any, np.ndarray]]
 
 
 class EpisodeSampler(Sampler):
-    """A sampler of an `EpisodicBuffer`, with a random stream of its own.
+    """The base of samplers that choose rows of an `EpisodicBuffer`'s files. Override `sample`.
 
-    Without a `seed`, it takes one from NumPy's global generator.
+    Args:
+        seed: Starts `generator`, the sampler's own random stream. If None, it is drawn from
+            NumPy's global generator.
     """
 
     def __init__(self, seed: int | None = None) -> None:
         self.generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
-        """Rows of steps, and any further entries for the batch."""
+        """Choose steps.
+
+        Args:
+            storage: The buffer's storage. Its `step_rows()` are the rows to choose from.
+            batch_size: The shape of the batch, such as (batch,) or (updates, batch).
+
+        Returns:
+            The rows, in that shape or with time as a further dimension; and a dict of further
+            entries for the batch, as arrays whose shapes start with that of the rows.
+        """
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the sampler's generator."""
         return {"generator": self.generator.bit_generator.state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self.generator.bit_generator.state = state_dict["generator"]
 
     def dumps(self, path: Any) -> None:
+        """Refuse, as `loads` does, since the sampler is saved through `state_dict`."""
         raise StorageError("Save this sampler through state_dict().")
 
     loads = dumps
@@ -60,14 +74,20 @@ class EpisodeSampler(Sampler):
 
 
 class UniformSampler(EpisodeSampler):
-    """Every stored step is equally likely."""
+    """Draws every stored step with the same chance."""
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        """Return rows in the shape `batch_size`, and no further entries."""
         return self._any_steps(storage.ring, math.prod(batch_size)).reshape(batch_size), {}
 
 
 class SliceSampler(EpisodeSampler):
-    """`length` consecutive steps of one episode, as a last batch dimension; all equally likely."""
+    """Draws runs of consecutive steps from single episodes, each run with the same chance.
+
+    Args:
+        length: The steps in a slice, which become the batch's last dimension.
+        seed: As for `EpisodeSampler`.
+    """
 
     def __init__(self, length: int, seed: int | None = None) -> None:
         super().__init__(seed)
@@ -76,6 +96,7 @@ class SliceSampler(EpisodeSampler):
         self.length = length
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        """Return rows in the shape [*batch_size, length], and no further entries."""
         ring, link = storage.ring, storage.ring.link.array
         rounds = 0
 
@@ -105,10 +126,15 @@ class SliceSampler(EpisodeSampler):
 
 
 class SequenceSampler(EpisodeSampler):
-    """`burn_in` + `length` steps around a random one, for memory; episodes may be of any length.
+    """Draws sequences around random steps, for networks with memory. Episodes may be of any length.
 
     Where its episode falls short, a sequence repeats that episode's first or last step. `is_init`
     marks where the state is to be zero, and `mask` the real steps after the burn-in.
+
+    Args:
+        length: The steps that are learned from.
+        burn_in: The steps before those, which only warm the memory up.
+        seed: As for `EpisodeSampler`.
     """
 
     def __init__(self, length: int, burn_in: int = 0, seed: int | None = None) -> None:
@@ -118,6 +144,7 @@ class SequenceSampler(EpisodeSampler):
         self.length, self.burn_in = length, burn_in
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        """Return rows in the shape [*batch_size, burn_in + length], with `is_init` and `mask`."""
         count, size = int(np.prod(batch_size)), self.burn_in + self.length
         link, line = storage.ring.link.array, [self._any_steps(storage.ring, count)]
         for _ in range(size):
@@ -139,7 +166,7 @@ class SequenceSampler(EpisodeSampler):
 
 
 def draw_until(count: int, propose: Callable[[int], np.ndarray], ring: Ring) -> np.ndarray:
-    """Rejection sampling: `propose(missing)` returns the draws that it accepted."""
+    """Return `count` draws by rejection; `propose(missing)` returns those that it accepted."""
     accepted = propose(count)
     for _ in range(10_000):
         if len(accepted) >= count:

@@ -70,6 +70,7 @@ class Steps:
         return cls(arrays, terminated, truncated)
 
     def infer_fields(self) -> list[Field]:
+        """Return the fields that these steps need. A key that is under `next` too is observed."""
         fields: list[Field] = []
         for key, array in sorted(self.arrays.items()):
             if key[0] == "next" and key[1:] in self.arrays:
@@ -87,6 +88,7 @@ class Steps:
         return fields
 
     def check(self, fields: list[Field]) -> None:
+        """Raise `StorageError` unless the steps have exactly these fields, and are finite."""
         expected = {field.key: field for field in fields}
         expected |= {("next", *f.key): f for f in fields if f.kind == "observation"}
         if expected.keys() != self.arrays.keys():
@@ -118,7 +120,7 @@ class Steps:
 
 
 def source_of(batch: TensorDictBase) -> str:
-    """The worker whose episodes a batch continues; empty for a local collector."""
+    """Return the name of the worker whose episodes a batch continues; empty if it has none."""
     labels = batch.get("collector", None)
     source = None if labels is None else labels.get("source", None)
     return "" if source is None or not source.numel() else f"worker {source.flatten()[0].item()}"

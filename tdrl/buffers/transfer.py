@@ -46,7 +46,13 @@ def merge_buffers(
     destination: str | os.PathLike[str],
     capacity: int | None = None,
 ) -> EpisodicBuffer:
-    """Copy buffers, in order, into a new one; by default it has room for all. Returns a reader."""
+    """Copy buffers, in order, into a new one, and return that for reading.
+
+    Args:
+        sources: The folders of buffers or runs.
+        destination: A new folder.
+        capacity: The new buffer's; enough for all if None.
+    """
     buffers = [EpisodicBuffer.open(source) for source in sources]
     if not buffers:
         raise ValueError("Give at least one buffer to merge.")
@@ -64,7 +70,7 @@ def merge_buffers(
 
 
 def room_for(buffer: EpisodicBuffer) -> int:
-    """A capacity that is sure to hold all of `buffer`, however short its episodes."""
+    """Return a capacity that is sure to hold all of `buffer`, however short its episodes."""
     return len(buffer) + len(buffer.episodes())
 
 
@@ -72,7 +78,7 @@ def room_for(buffer: EpisodicBuffer) -> int:
 def new_buffer(
     destination: str | os.PathLike[str], capacity: int, env: str | None, action_repeat: int
 ) -> Iterator[EpisodicBuffer]:
-    """A buffer to fill, which appears at `destination` only once it is complete."""
+    """Yield a buffer to fill, which appears at `destination` only once it is complete."""
     folder = Path(destination).absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StorageError(f"{folder} already exists. Name a new folder.")
@@ -92,6 +98,7 @@ def new_buffer(
 
 
 def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
+    """Raise `StorageError` unless `source` has the env, action repeat and fields of `target`."""
     if source.env and target.env and source.env != target.env:
         raise StorageError(f"{source.path} holds data of {source.env}, not of {target.env}.")
     if source.action_repeat != target.action_repeat:

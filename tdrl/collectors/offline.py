@@ -6,7 +6,7 @@ from tensordict import TensorDict, TensorDictBase
 
 
 class NoCollection:
-    """Yields batches with no entries, whose size only tells the loop how far to advance."""
+    """Yields batches of shape [steps_per_batch] with no entries, which only advance the loop."""
 
     def __init__(self, steps_per_batch: int) -> None:
         self.steps_per_batch = steps_per_batch

@@ -23,7 +23,13 @@ _EXPORTED = {("observation",), ("action",), ("next", "reward")}
 
 
 def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> Path:
-    """Write a dataset under Minari's own root, MINARI_DATASETS_PATH, and return its folder."""
+    """Write a buffer as a dataset under MINARI_DATASETS_PATH, and return the dataset's folder.
+
+    Args:
+        path: The buffer's folder, or its run's.
+        dataset_id: A new id, such as `walker/sac-v0`.
+        env: The env that the data is from, if the buffer names none or a `module:factory`.
+    """
     minari = _import_minari()
     buffer = EpisodicBuffer.open(path)
     fields = {field.key: field for field in buffer.fields}
@@ -76,7 +82,13 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
 
 
 def import_minari(dataset: str, destination: str | Path, env: str | None = None) -> EpisodicBuffer:
-    """Read a dataset, by id or folder, into a new buffer, flattened as `make_env` would."""
+    """Read a dataset into a new buffer, flattened as `make_env` would, and return that.
+
+    Args:
+        dataset: The id or the folder of a local dataset.
+        destination: A new folder.
+        env: The env's name for the buffer; the one that the dataset records if None.
+    """
     minari = _import_minari()
     folder = Path(dataset) if Path(dataset).is_dir() else minari.storage.get_dataset_path(dataset)
     folder = folder / "data" if (folder / "data").is_dir() else folder

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.data import replay_buffers as stock
 from torchrl.collectors import Collector
+from torchrl.data import replay_buffers as stock
 from torchrl.envs import (
     GymEnv,
     InitTracker,

@@ -16,13 +16,15 @@ _SECONDS_TO_CONNECT = 10
 
 @dataclass(frozen=True)
 class Address:
+    """Where a broker is: its `url`, which has no password in it, and the `password`."""
+
     url: str
     """Without the password."""
     password: str = field(repr=False)
 
     @classmethod
     def parse(cls, url: str) -> "Address":
-        """amqp[s]://user:password@host:port/vhost?option=value; the password may be left out."""
+        """Read amqp[s]://user:password@host:port/vhost?option=value, with or without password."""
         public = without_passwords(url.strip(), one_url=True)
         scheme, _, rest = url.strip().partition("://")
         given = unquote(rest.rpartition("@")[0].partition(":")[2])
@@ -33,6 +35,7 @@ class Address:
         return address
 
     def parameters(self) -> pika.ConnectionParameters:
+        """Return pika's settings for a connection, or raise `BrokerError` at a bad URL."""
         try:
             parts = urlsplit(self.url)
             options, secure = dict(parse_qsl(parts.query)), parts.scheme == "amqps"

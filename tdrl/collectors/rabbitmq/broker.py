@@ -24,7 +24,7 @@ _SECONDS_TO_START = 120
 
 
 def find_server() -> Path | None:
-    """The start script itself: the one on PATH is a wrapper that switches to a system user."""
+    """Return RabbitMQ's start script, or None. The one on PATH would switch to a system user."""
     prefixes = [Path(found).parent.parent for found in [shutil.which("rabbitmq-server")] if found]
     prefixes += [Path("/usr"), Path(sys.prefix), cache_folder() / "rabbitmq"]
     folders = ("lib/rabbitmq/bin", "lib/rabbitmq/sbin", "opt/rabbitmq/sbin")
@@ -33,9 +33,11 @@ def find_server() -> Path | None:
 
 
 class PrivateBroker:
-    """A context in which the node runs. Its queues stay in `folder`, if one is given.
+    """A context in which a RabbitMQ node runs on loopback, at `address`.
 
-    `settings` are further lines of rabbitmq.conf.
+    Args:
+        folder: Where its queues stay afterwards; a temporary folder if None.
+        settings: Further lines of rabbitmq.conf.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, settings: str = "") -> None:
@@ -67,6 +69,7 @@ class PrivateBroker:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def start(self) -> None:
+        """Start the node, and wait up to two minutes until it takes connections."""
         environment, output = self._configure(), self.folder / "output.log"
         epmd = shutil.which("epmd", path=environment["PATH"]) or "epmd"
         script = Path(__file__).with_name("guardian.py")
@@ -92,12 +95,14 @@ class PrivateBroker:
         raise BrokerError("\n".join(["The private RabbitMQ node did not start:", *last_lines]))
 
     def revive(self) -> None:
+        """Start the node again if it has died."""
         if self._guardian is not None and self._guardian.poll() is not None:
             log.warning("The private RabbitMQ node has died; starting it again.")
             self.stop()
             self.start()
 
     def stop(self) -> None:
+        """End the node, and wait until it has exited."""
         if self._guardian is not None:
             self._guardian.communicate()
             self._guardian = None
@@ -148,6 +153,7 @@ class PrivateBroker:
 
 
 def free_ports(count: int) -> list[int]:
+    """Return `count` different ports on loopback that are free at this moment."""
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]

@@ -14,6 +14,7 @@ _MAGIC = b"TDRC"
 
 
 def split(payload: bytes, sender: int, number: int) -> Iterator[bytes]:
+    """Yield the chunks, of up to 4 MiB, of the `number`-th payload of a `sender`."""
     starts = range(0, len(payload), CHUNK_BYTES)
     for part, start in enumerate(starts):
         header = _HEADER.pack(_MAGIC, sender, number, part, len(starts))
@@ -32,17 +33,18 @@ class Parcel:
 
     @property
     def payload(self) -> bytes:
+        """The parts, joined in order."""
         return b"".join(self.parts[part] for part in range(self.count))
 
 
 class Assembler:
-    """Takes chunks in any order, and more than once."""
+    """Puts payloads together from chunks that come in any order, and more than once."""
 
     def __init__(self) -> None:
         self._open: dict[tuple[int, int, int], Parcel] = {}
 
     def add(self, chunk: bytes, receipt: Any = None) -> Parcel | None:
-        """The parcel that this chunk completes, if any."""
+        """Take a chunk with its receipt, and return the parcel that it completes, if any."""
         if not _HEADER.size < len(chunk) <= _HEADER.size + CHUNK_BYTES or chunk[:4] != _MAGIC:
             raise MessageError("it is not a chunk of a tdrl message")
         _, sender, number, part, count = _HEADER.unpack_from(chunk)

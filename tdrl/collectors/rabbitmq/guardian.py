@@ -16,6 +16,7 @@ from filelock import FileLock
 
 
 def main(folder: str, epmd: str, server: str) -> None:
+    """Run the programs `epmd` and `server` for the node in `folder`, until told to stop."""
     finished = threading.Event()
 
     def after(wait: Callable[[], object]) -> None:

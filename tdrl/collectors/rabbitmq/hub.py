@@ -24,11 +24,14 @@ Receipt = tuple[Channel, int]
 
 
 def exchange_of(run: str) -> str:
+    """Return the name of a run's exchange, with which those of its queues start too."""
     return f"tdrl.run.{run}"
 
 
 @dataclass(frozen=True)
 class Delivery:
+    """A `chunk` from the broker, and the `receipt` by which it is settled."""
+
     chunk: bytes
     receipt: Receipt
 
@@ -36,8 +39,12 @@ class Delivery:
 class Hub:
     """Fetches chunks a little ahead into `inbox`, and leaves them with the broker until settled.
 
-    `answer` makes the reply to a worker's request, and is called in the link's thread. A worker
-    asks before each batch, and gets no reply while `queue_length` chunks wait in the broker.
+    Args:
+        address: The broker.
+        run: The run's name there.
+        queue_length: A worker asks before each batch, and gets no reply while this many chunks
+            wait in the broker.
+        answer: Makes the reply to a worker's request. It is called in the link's thread.
     """
 
     def __init__(
@@ -65,15 +72,18 @@ class Hub:
         self.link.wake()
 
     def stop_admitting(self) -> None:
-        """From here on, nothing more is confirmed, and workers know that the run has ended."""
+        """Have the broker confirm nothing more, which tells workers that the run has ended."""
         self._admitting = False
         self.link.call(lambda channel: channel.exchange_delete(self._exchange), _SECONDS_TO_CLOSE)
 
     def has_more(self) -> bool:
+        """Fetch from the broker, and tell whether any chunk is in `inbox`."""
         self.link.call(self._tick, _SECONDS_TO_CLOSE)
         return not self.inbox.empty()
 
     def delete_queues(self) -> None:
+        """Delete the run's queue of data, and that of rejected messages if it is empty."""
+
         def delete(channel: Channel) -> None:
             self._send_settlements(channel)
             self._data, data = "", self._data

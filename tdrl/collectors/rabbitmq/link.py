@@ -25,7 +25,7 @@ _LONGEST_PAUSE = 2.0
 
 
 def connect(address: Address) -> pika.BlockingConnection:
-    """One attempt, of at most ten seconds."""
+    """Connect to the broker in one attempt of at most ten seconds, or raise `BrokerError`."""
     logging.getLogger("pika").setLevel(logging.CRITICAL)  # a traceback for every failed attempt
     try:
         return pika.BlockingConnection(address.parameters())
@@ -43,9 +43,14 @@ def connect(address: Address) -> pika.BlockingConnection:
 
 
 class Link:
-    """Runs `prepare` on each new connection, then calls and `tick` until it is lost, and so on.
+    """A connection that a thread keeps alive, and makes anew when it is lost.
 
-    All three get the channel, and run in the link's thread: a connection belongs to one thread.
+    Every function gets the channel, and runs in that thread: a connection belongs to one thread.
+
+    Args:
+        address: The broker.
+        prepare: Runs on each new connection.
+        tick: Runs whenever no call is waiting, at least 20 times a second.
     """
 
     def __init__(
@@ -67,7 +72,7 @@ class Link:
         self._thread.start()
 
     def call(self, action: Callable[[Channel], Result], timeout: float) -> Result:
-        """The result of `action`, which is repeated if the connection is lost under it."""
+        """Return the result of `action`, which is repeated if the connection is lost under it."""
         future: Future[Result] = Future()
         self._calls.put((action, future))
         self.wake()
@@ -81,14 +86,17 @@ class Link:
         )
 
     def wake(self) -> None:
+        """Make the link's thread look for work now."""
         with suppress(*_LOST):
             self._connection.add_callback_threadsafe(lambda: None)
 
     def raise_if_failed(self) -> None:
+        """Raise the error that has ended the link's thread, if one has."""
         if self._failure is not None:
             raise self._failure
 
     def close(self) -> None:
+        """Close the connection, and wait up to five seconds for the thread."""
         self._closing.set()
         self.wake()
         self._thread.join(5)

@@ -23,11 +23,17 @@ _PERSISTENT = pika.BasicProperties(delivery_mode=2)
 
 
 class RunEnded(Exception):
-    pass
+    """The learner has ended the run, so the worker can leave."""
 
 
 class Uplink:
-    """Every wait ends within `patience` seconds, in a `BrokerError` if need be."""
+    """A worker's connection to a run.
+
+    Args:
+        address: The broker.
+        worker: The worker's number, which no other has.
+        patience: Seconds after which any wait ends in a `BrokerError`.
+    """
 
     def __init__(self, address: Address, worker: int, patience: float) -> None:
         self._worker, self._patience = worker, patience
@@ -36,7 +42,7 @@ class Uplink:
         self.link = Link(address, self._declare)
 
     def find_run(self, prefix: str) -> str:
-        """The one run on the broker whose name starts with `prefix`."""
+        """Join the one run on the broker whose name starts with `prefix`, and return its name."""
         wanted = f"run named {prefix}*" if prefix else "run"
         names = self._insist(partial(self._listen, prefix), f"The broker has had no {wanted}")
         if len(names) > 1:
@@ -45,10 +51,11 @@ class Uplink:
         return names[0]
 
     def ask(self, **request: Any) -> bytes:
+        """Send the learner a request of JSON values, and return its encoded reply."""
         return self._insist(partial(self._ask, request), "The learner has asked for no batch")
 
     def deliver(self, payload: bytes, number: int) -> None:
-        """Returns once the broker has confirmed all of it."""
+        """Send the worker's `number`-th batch, and return once the broker has confirmed it all."""
         for chunk in split(payload, self._worker, number):
             publish = partial(self._publish, "data", chunk, _PERSISTENT)
             self._insist(publish, "The broker has taken no batch")
