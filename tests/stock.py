@@ -46,7 +46,7 @@ def deterministic_actor(actor):
     return TensorDictModule(net, ["observation"], ["action"])
 
 
-class _Member(nn.Sequential):
+class Member(nn.Sequential):
     def forward(self, observation, action):
         return super().forward(torch.cat([observation, action], -1))
 
@@ -64,7 +64,7 @@ def critics(critic):
         copied.bias.data = layer.bias.data[member, 0].clone()
         return copied
 
-    nets = [_Member(*(plain(layer, i) for layer in critic.net)) for i in range(critic.members)]
+    nets = [Member(*(plain(layer, i) for layer in critic.net)) for i in range(critic.members)]
     return [
         TensorDictModule(net, ["observation", "action"], ["state_action_value"]) for net in nets
     ]

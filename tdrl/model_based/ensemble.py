@@ -54,6 +54,11 @@ class ProbabilisticEnsemble(nn.Module):
             self.register_buffer(f"{name}_mean", torch.zeros(size))
             self.register_buffer(f"{name}_std", torch.ones(size))
 
+    def reset_parameters(self) -> None:
+        """Return the bounds of the log-variance to their first values."""
+        nn.init.constant_(self.max_log_variance, 0.5)
+        nn.init.constant_(self.min_log_variance, -10.0)
+
     def forward(
         self, observation: Tensor, action: Tensor, members: Tensor | None = None
     ) -> Prediction:

@@ -1,11 +1,12 @@
 """Training the ensemble: its likelihood, bootstrapped data and early stopping."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchrl.objectives import LossModule
@@ -15,6 +16,7 @@ from tdrl.learners import TracedLearner
 from tdrl.learners.team import Team
 from tdrl.model_based.ensemble import ProbabilisticEnsemble
 from tdrl.modules.layers import EnsembleLinear
+from tdrl.objectives.contract import LossContract
 
 # From the first layer to the last, as in the MBPO code; other depths interpolate.
 _WEIGHT_DECAYS = (2.5e-5, 5e-5, 7.5e-5, 7.5e-5, 1e-4)
@@ -27,16 +29,27 @@ _BLOCK = 50
 _KEYS = ("observation", "action", *(("next", k) for k in ("observation", "reward", "terminated")))
 
 
-class DynamicsLoss(LossModule):
+class DynamicsLoss(LossContract, LossModule):
     """The members' summed Gaussian likelihood loss on transitions, [B] or [members, B]."""
+
+    @dataclass
+    class _AcceptedKeys:
+        observation: NestedKey = "observation"
+        action: NestedKey = "action"
+        reward: NestedKey = "reward"
+        terminated: NestedKey = "terminated"
+
+    default_keys = _AcceptedKeys
 
     def __init__(self, model: ProbabilisticEnsemble) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.in_keys = model, list(_KEYS)
+        self.out_keys = ["loss_model", "loss_model_penalty"]
+        self.out_keys += ["loss_termination"] * model.learn_termination
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        model = self.model
-        observation, action, next_observation, reward, terminated = (tensordict[k] for k in _KEYS)
+        model, entries = self.model, (tensordict[key] for key in self.in_keys)
+        observation, action, next_observation, reward, terminated = entries
         mean, log_variance, logit = model(observation, action)
         target = model.target(observation, next_observation, reward)
         weights = [layer.weight for layer in model.net if isinstance(layer, EnsembleLinear)]

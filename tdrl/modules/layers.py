@@ -12,18 +12,26 @@ from tdrl.internals.layers import is_plain_call, weight_and_bias
 
 
 class EnsembleLinear(nn.Module):
-    """Independent linear layers in one batched product: [B, I] or [N, B, I] -> [N, B, O].
+    """Independent linear layers, computed in one batched product.
 
-    N is read off the weights at each call, so a slice of them evaluates a subset of members.
+    The number of members is read off the weights at each call, so that a slice of the weights
+    evaluates a subset of the members.
     """
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        bound = inputs**-0.5  # as nn.Linear
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw new weights, as `nn.Linear` would for each member."""
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+        nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [batch, inputs] or [members, batch, inputs] to [members, batch, outputs]."""
         members, _, outputs = self.weight.shape
         if outputs == 1:  # fuses with the activation before it, which a thin product would not
             return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
@@ -31,16 +39,34 @@ class EnsembleLinear(nn.Module):
 
 
 class EnsembleLayerNorm(nn.Module):
+    """Layer normalisation (Ba et al. 2016) with a scale and a shift for each member."""
+
     def __init__(self, members: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(members, 1, width))
         self.bias = nn.Parameter(torch.zeros(members, 1, width))
 
+    def reset_parameters(self) -> None:
+        """Return the scale to 1 and the shift to 0."""
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise the last dimension of [members, batch, width]."""
         # Two plain passes compile to faster code than layer_norm's one-pass variance.
         centered = x - x.mean(-1, keepdim=True)
         scale = (centered.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
         return centered * scale * self.weight + self.bias
+
+
+class _OrthogonalLinear(nn.Linear):
+    gain: float | None = None
+
+    def reset_parameters(self) -> None:
+        if self.gain is None:
+            return super().reset_parameters()
+        nn.init.orthogonal_(self.weight, self.gain)  # type: ignore[arg-type]
+        nn.init.zeros_(self.bias)
 
 
 class _Perceptron(nn.Sequential):
@@ -48,7 +74,7 @@ class _Perceptron(nn.Sequential):
         # For one observation, calling each layer as a module costs more than its arithmetic.
         for layer in self:
             kind = type(layer) if is_plain_call(layer) else None
-            if kind is nn.Linear:
+            if kind is nn.Linear or kind is _OrthogonalLinear:
                 x = linear(x, *weight_and_bias(layer))
             else:
                 x = x.relu() if kind is nn.ReLU else x.tanh() if kind is nn.Tanh else layer(x)
@@ -56,11 +82,28 @@ class _Perceptron(nn.Sequential):
 
 
 def mlp(
-    inputs: int, hidden: Sequence[int], outputs: int, activation: str = "relu"
+    inputs: int,
+    hidden: Sequence[int],
+    outputs: int,
+    activation: str = "relu",
+    last_gain: float | None = None,
 ) -> nn.Sequential:
-    sizes, kind = [inputs, *hidden], {"relu": nn.ReLU, "tanh": nn.Tanh}[activation]
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), kind())]
-    return _Perceptron(*layers, nn.Linear(sizes[-1], outputs))
+    """Build a perceptron that maps [..., inputs] to [..., outputs].
+
+    Args:
+        hidden: The width of each hidden layer.
+        activation: Either "relu" or "tanh".
+        last_gain: If given, weights are orthogonal, with this gain in the last layer. A small one
+            starts a policy out the same in all states (Andrychowicz et al. 2021).
+    """
+    kind = {"relu": nn.ReLU, "tanh": nn.Tanh}[activation]
+    make = nn.Linear if last_gain is None else _OrthogonalLinear
+    *first, last = [make(*pair) for pair in pairwise([inputs, *hidden, outputs])]
+    for layer in (*first, last):
+        if isinstance(layer, _OrthogonalLinear):
+            layer.gain = last_gain if layer is last else 2**0.5
+            layer.reset_parameters()
+    return _Perceptron(*(part for layer in first for part in (layer, kind())), last)
 
 
 def ensemble_mlp(
@@ -71,6 +114,10 @@ def ensemble_mlp(
     layer_norm: bool = False,
     activation: type[nn.Module] = nn.ReLU,
 ) -> nn.Sequential:
+    """Build `members` perceptrons that map [batch, inputs] to [members, batch, outputs].
+
+    With `layer_norm`, each hidden layer is normalised before its activation.
+    """
     sizes = [inputs, *hidden]
     layers: list[nn.Module] = []
     for before, width in pairwise(sizes):
@@ -81,10 +128,18 @@ def ensemble_mlp(
     return nn.Sequential(*layers, EnsembleLinear(members, sizes[-1], outputs))
 
 
+def reset_all(*networks: nn.Module) -> None:
+    """Call `reset_parameters` on every layer that has it, inner layers first."""
+    for layer in reversed(list(nn.ModuleList(networks).modules())):
+        if callable(reset := getattr(layer, "reset_parameters", None)):
+            reset()
+
+
 @contextmanager
-def at_rest(network: nn.Module) -> Iterator[None]:
-    """Put a network in evaluation mode, where dropout and batch norm rest, and then back."""
-    training = [module for module in network.modules() if module.training]
+def at_rest(*networks: nn.Module | None) -> Iterator[None]:
+    """Put networks in evaluation mode, where dropout and batch norm rest, and then back."""
+    layers = (layer for network in networks if network is not None for layer in network.modules())
+    training = [layer for layer in layers if layer.training]
     try:
         for module in training:
             vars(module)["training"] = False  # a module's own __setattr__ is slow

@@ -36,9 +36,7 @@ class DistributionActor(Actor):
         self, spec: TensorSpec, hidden: Sequence[int], outputs: int, activation: str
     ) -> None:
         self.settings = {"hidden": list(hidden), "activation": activation}
-        self.net = _orthogonal_mlp(
-            observation_size(spec), hidden, outputs, activation, last_gain=0.01
-        )
+        self.net = mlp(observation_size(spec), hidden, outputs, activation, last_gain=0.01)
 
 
 class NormalActor(DistributionActor):
@@ -58,7 +56,12 @@ class NormalActor(DistributionActor):
         super().__init__()
         self.bounds = ActionBounds(action_spec)
         self._build(observation_spec, hidden, self.bounds.size, activation)
+        self.settings["initial_std"] = initial_std
         self.log_std = nn.Parameter(torch.full((self.bounds.size,), math.log(initial_std)))
+
+    def reset_parameters(self) -> None:
+        """Return the deviation to its first value. The layers have a method of their own."""
+        nn.init.constant_(self.log_std, math.log(self.settings["initial_std"]))
 
     def distribution(self, observation: Tensor) -> Distribution:
         normal = Normal(
@@ -152,6 +155,9 @@ class StateValues(nn.Module):
     Each has a network of its own, so that a rare cost does not disturb the reward's features.
     """
 
+    takes_rows = False
+    """Whether the networks must be given exactly one batch dimension, as a user's may."""
+
     def __init__(
         self,
         observation_spec: TensorSpec,
@@ -162,11 +168,13 @@ class StateValues(nn.Module):
         super().__init__()
         inputs = observation_size(observation_spec)
         self.nets = nn.ModuleList(
-            _orthogonal_mlp(inputs, hidden, 1, activation, last_gain=1.0) for _ in range(1 + costs)
+            mlp(inputs, hidden, 1, activation, last_gain=1.0) for _ in range(1 + costs)
         )
 
     def forward(self, observation: Tensor) -> Tensor:
-        return torch.cat([net(observation) for net in self.nets], dim=-1)
+        rows = observation.reshape(-1, observation.shape[-1]) if self.takes_rows else observation
+        values = torch.cat([net(rows) for net in self.nets], dim=-1)
+        return values.reshape(*observation.shape[:-1], -1) if self.takes_rows else values
 
 
 class DistributionSampling(nn.Module):
@@ -177,15 +185,3 @@ class DistributionSampling(nn.Module):
     def forward(self, actor: DistributionActor, observation: Tensor, *_: Any) -> tuple[Tensor, ...]:
         sample, log_prob = actor.sample(observation)
         return actor.to_action(sample), sample, log_prob
-
-
-def _orthogonal_mlp(
-    inputs: int, hidden: Sequence[int], outputs: int, activation: str, last_gain: float
-) -> nn.Sequential:
-    """A small last gain starts a policy out the same in all states (Andrychowicz et al. 2021)."""
-    network = mlp(inputs, hidden, outputs, activation)
-    layers = [layer for layer in network if isinstance(layer, nn.Linear)]
-    for layer in layers:
-        nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 2**0.5)
-        nn.init.zeros_(layer.bias)
-    return network

@@ -1,33 +1,40 @@
 """`LossModule`s. Each works in a plain TorchRL loop with `SoftUpdate` or `HardUpdate`."""
 
+from tdrl.objectives.actor_critic import ActorCriticLoss, call_with
 from tdrl.objectives.advantages import Advantages
 from tdrl.objectives.constraint import Constraint
-from tdrl.objectives.deterministic import D4PGLoss, DDPGLoss, TD3BCLoss, TD3Loss
+from tdrl.objectives.deterministic import D4PGLoss, DDPGLoss, DeterministicLoss, TD3BCLoss, TD3Loss
 from tdrl.objectives.dqn import DQNLoss
 from tdrl.objectives.iql import IQLLoss
-from tdrl.objectives.max_entropy import REDQLoss, SACLoss, TQCLoss
+from tdrl.objectives.max_entropy import MaxEntropyLoss, REDQLoss, SACLoss, TQCLoss
 from tdrl.objectives.policy_gradient import A2CLoss, PPOLoss, TRPOLoss
 from tdrl.objectives.return_scale import ReturnScale
 from tdrl.objectives.sac_lag import SACLagLoss
-from tdrl.objectives.values import CategoricalValues, TruncatedQuantiles
+from tdrl.objectives.values import CategoricalValues, ScalarValues, TruncatedQuantiles, Values
 
 __all__ = [
     "A2CLoss",
+    "ActorCriticLoss",
     "Advantages",
     "CategoricalValues",
     "Constraint",
     "D4PGLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DeterministicLoss",
     "IQLLoss",
+    "MaxEntropyLoss",
     "PPOLoss",
     "REDQLoss",
     "ReturnScale",
     "SACLagLoss",
     "SACLoss",
+    "ScalarValues",
     "TD3BCLoss",
     "TD3Loss",
     "TQCLoss",
     "TRPOLoss",
     "TruncatedQuantiles",
+    "Values",
+    "call_with",
 ]

@@ -1,24 +1,58 @@
 """What the continuous off-policy losses share: networks with targets, and the Bellman step."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, TensorDictParams
+from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
+from tensordict.nn import dispatch
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
+from torchrl.objectives import LossModule, ValueEstimators
+from torchrl.objectives.value import TD0Estimator
 
+from tdrl.objectives.contract import EstimatorError, LossContract, note_multi_step
 from tdrl.objectives.values import Values
 
 Members = Tensor | slice | None
 """Some members of a critic ensemble, or all of them."""
 
 
-class ActorCriticLoss(LossModule):
-    """Reads `observation`, `action` and, under `next`, `observation`, `reward` and `terminated`.
+class ActorCriticLoss(LossContract, LossModule):
+    """The base of off-policy losses with a continuous actor and an ensemble of critics.
 
-    It honours `steps_to_next_obs` (n-step rows) and `priority_weight`, and writes `td_error`.
-    Each `loss_*` term has gradients for its own parameters only, so one optimiser can take the sum.
+    It reads `observation`, `action` and, under `next`, `observation`, `reward` and `terminated`.
+    It honours `steps_to_next_obs` (n-step rows) and `priority_weight`, and writes the absolute
+    `td_error`. `set_keys` renames any of these. Each `loss_*` term has gradients for its own
+    parameters only, so one optimiser can take the sum.
+
+    A subclass defines `next_action` and `policy_terms`, and adds what else it returns to
+    `out_keys`. It may also override `predictions`, `more_terms`, `target_members`,
+    `policy_members` and `policy_value`. In all of these, a batch has one dimension and the
+    default keys, and actions lie in [-1, 1].
+
+    Args:
+        actor: An `Actor` with `bounds`. Its parameters are `actor_params`.
+        critic: Maps observations and actions to [members, batch, outputs], as `Critic` does.
+        values: What the critic's outputs mean.
+        discount: The discount of one step.
+        target_actor: Whether `target_actor_params` is a delayed copy, or the actor's own weights.
+        target_critic: The same for `target_critic_params`.
     """
+
+    @dataclass
+    class _AcceptedKeys:
+        observation: NestedKey = "observation"
+        action: NestedKey = "action"
+        reward: NestedKey = "reward"
+        cost: NestedKey = "cost"
+        done: NestedKey = "done"
+        terminated: NestedKey = "terminated"
+        steps_to_next_obs: NestedKey = "steps_to_next_obs"
+        priority: NestedKey = "td_error"
+        priority_weight: NestedKey = "priority_weight"
+
+    default_keys = _AcceptedKeys
+    default_value_estimator = ValueEstimators.TD0
 
     actor: Any
     critic: Any
@@ -35,20 +69,114 @@ class ActorCriticLoss(LossModule):
         values: Values,
         discount: float,
         target_actor: bool,
+        target_critic: bool = True,
     ) -> None:
         super().__init__()
-        self.in_keys: list[Any] = ["observation", "action"]
-        self.in_keys += [("next", key) for key in ("observation", "reward", "terminated")]
+        following = [("next", key) for key in ("observation", "reward", "terminated")]
+        self.in_keys = ["observation", "action", *following]
+        self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]
         self.convert_to_functional(actor, "actor", create_target_params=target_actor)
-        self.convert_to_functional(critic, "critic", create_target_params=True)
+        self.convert_to_functional(critic, "critic", create_target_params=target_critic)
         self.values = values
         self.register_buffer("discount", torch.tensor(float(discount)))
 
+    @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch = tensordict if tensordict.ndim == 1 else tensordict.reshape(-1)
+        """Return the scalars of `out_keys` for transitions of any batch shape."""
+        self.check_networks()
+        note_multi_step(tensordict)
+        batch, counted = self._with_default_keys(tensordict), self.counted_rows(tensordict)
+        if counted is not None:
+            batch = batch[counted]
+        terms, priority = self._terms(batch if batch.ndim == 1 else batch.reshape(-1))
+        if counted is not None:
+            priority = priority.new_zeros(counted.shape).masked_scatter(counted, priority)
+        tensordict.set(self.tensor_keys.priority, priority.reshape(tensordict.shape))
+        return TensorDict(terms)
+
+    def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return the critics' value, [batch], of actions in the env's range. Nothing is changed."""
+        with self.observing():
+            return self._policy_value(observation, self.actor.bounds.to_unit(action))
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
+        """Set the discount, as in `make_value_estimator(gamma=0.98)`. Only TD(0) is possible."""
+        if isinstance(value_type, TD0Estimator) and not value_type.average_rewards:
+            value_type, hyperparams = None, {"gamma": value_type.gamma}
+        others = sorted(hyperparams.keys() - {"gamma", "device"})
+        if others or value_type not in (None, ValueEstimators.TD0, TD0Estimator):
+            raise EstimatorError(
+                f"{type(self).__name__} takes TD0 and its gamma, not {others or value_type}. For "
+                "longer returns, sample n-step rows, which have `steps_to_next_obs`."
+            )
+        self.discount.fill_(float(hyperparams.get("gamma", self.discount)))
+
+    @property
+    def value_estimator(self) -> TD0Estimator:
+        """A TD(0) estimator whose `gamma` is this loss's `discount`."""
+        estimator = TD0Estimator(gamma=0.0, value_network=None)
+        estimator.gamma = self.discount
+        return estimator
+
+    def next_action(self, observation: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Return the action to bootstrap from, and a bonus to its value, [batch, 1] or a number.
+
+        It is called with the next observations, and without gradients.
+        """
+        raise NotImplementedError
+
+    def policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
+        """Return the scalar `loss_actor`, and any other terms and metrics of the policy."""
+        raise NotImplementedError
+
+    def predictions(
+        self, observation: Tensor, action: Tensor, next_observation: Tensor, next_action: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the critics' outputs for these steps, and those to bootstrap from.
+
+        Both are [members, batch, outputs]. No gradient flows through the second.
+        """
+        with torch.no_grad():
+            targets, members = self.target_critic_params.data, self._target_members()
+            ahead = self._predict(targets, next_observation, next_action, members)
+        return self._predict(self.critic_params, observation, action), ahead
+
+    def more_terms(
+        self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
+    ) -> dict[str, Tensor]:
+        """Return the terms of further critics, which share the Bellman step's action and discount.
+
+        `discount` has shape [batch, 1], and is zero after a termination.
+        """
+        return {}
+
+    def target_members(self) -> Members:
+        """Return the critics that this update bootstraps from."""
+        return None
+
+    def policy_members(self) -> Members:
+        """Return the critics that the actor follows."""
+        return None
+
+    def policy_value(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return the value that the actor maximises, [batch]. It gives the critics no gradient."""
+        critics, members = self.critic_params.detach(), self._policy_members()
+        return self.values.for_policy(self._predict(critics, observation, action, members))
+
+    def predict(
+        self, params: TensorDictBase, observation: Tensor, action: Tensor, members: Members = None
+    ) -> Tensor:
+        """Return the outputs, [members, batch, outputs], of the critics with weights `params`."""
+        if members is not None and self.critic.is_batched:  # the others need not be computed
+            weights = params.values(True, True)
+            if all(x.ndim > 1 and len(x) == self.critic.members for x in weights):
+                params, members = params.apply(lambda weights: weights[members]), None
+        prediction: Tensor = call_with(params, self.critic, observation, action)
+        return prediction if members is None else prediction[members]
+
+    def _terms(self, batch: TensorDictBase) -> tuple[dict[str, Tensor], Tensor]:
         observation, next_observation = batch["observation"], batch["next", "observation"]
         action = self.actor.bounds.to_unit(batch["action"])
-
         with torch.no_grad():
             # Only termination stops the bootstrap: a time limit is not part of the task.
             discount = self.discount * ~batch["next", "terminated"].reshape(-1, 1)
@@ -56,60 +184,57 @@ class ActorCriticLoss(LossModule):
                 discount = discount ** batch["steps_to_next_obs"].reshape(-1, 1)
             next_action, bonus = self._next_action(next_observation)
             reward = batch["next", "reward"].reshape(-1, 1) + discount * bonus
-            next_prediction = self._predict(
-                self.target_critic_params.data,
-                next_observation,
-                next_action,
-                self._target_members(),
-            )
-        prediction = self._predict(self.critic_params, observation, action)
-        losses, priority = self.values.regress(prediction, next_prediction, reward, discount)
+        prediction, ahead = self.predictions(observation, action, next_observation, next_action)
+        ahead = ahead.detach() if ahead.requires_grad else ahead
+        losses, priority = self.values.regress(prediction, ahead, reward, discount)
         if "priority_weight" in batch:
             losses = losses * batch["priority_weight"].reshape(-1)
-        tensordict.set("td_error", priority.detach().reshape(tensordict.shape))
 
         q_value = self.values.for_policy(prediction.detach()).mean()
         terms = self._policy_terms(observation.detach(), action)  # an encoder learns from critics
         terms |= self._more_terms(batch, action, next_action, discount)
-        return TensorDict(loss_qvalue=losses.mean(), q_value=q_value, **terms)
+        return {"loss_qvalue": losses.mean(), "q_value": q_value, **terms}, priority.detach()
 
-    @torch.no_grad()
-    def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        """[B]: the critics' value of actions in the env's own range."""
-        return self._policy_value(observation, self.actor.bounds.to_unit(action))
+    def _with_default_keys(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Also in the networks' precision, since some of TorchRL's envs give float64."""
+        batch, dtype = tensordict.copy(), self.discount.dtype
+        for field, default in vars(self._AcceptedKeys()).items():
+            name = getattr(self.tensor_keys, field)
+            for source, place in ((name, default), (("next", name), ("next", default))):
+                value = tensordict.get(source, None)
+                if isinstance(value, Tensor) and value.dtype == torch.float64:
+                    batch.set(place, value.to(dtype))
+                elif name != default and value is not None:
+                    batch.set(place, value)
+                elif name != default:
+                    batch.pop(place, None)
+        return batch
+
+    # The hooks' former names. Losses call these, so that overriding either name takes effect.
 
     def _next_action(self, observation: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The action to bootstrap from, and what is added to its value ([B, 1])."""
-        raise NotImplementedError
+        return self.next_action(observation)
 
     def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
-        raise NotImplementedError
+        return self.policy_terms(observation, action_taken)
 
-    def _more_terms(
-        self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
-    ) -> dict[str, Tensor]:
-        """Of further critics, which share the Bellman step's action and discount."""
-        return {}
+    def _more_terms(self, *arguments: Any) -> dict[str, Tensor]:
+        return self.more_terms(*arguments)
 
     def _target_members(self) -> Members:
-        return None
+        return self.target_members()
 
     def _policy_members(self) -> Members:
-        return None
+        return self.policy_members()
 
     def _policy_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        critics, members = self.critic_params.detach(), self._policy_members()
-        return self.values.for_policy(self._predict(critics, observation, action, members))
+        return self.policy_value(observation, action)
 
-    def _predict(
-        self, params: TensorDictBase, observation: Tensor, action: Tensor, members: Members = None
-    ) -> Tensor:
-        if members is not None and self.critic.is_batched:  # the others need not be computed
-            params, members = params.apply(lambda weights: weights[members]), None
-        prediction: Tensor = call_with(params, self.critic, observation, action)
-        return prediction if members is None else prediction[members]
+    def _predict(self, *arguments: Any, **options: Any) -> Tensor:
+        return self.predict(*arguments, **options)
 
 
 def call_with(params: TensorDictBase, network: nn.Module, *inputs: Tensor) -> Any:
+    """Return `network(*inputs)` as computed with the weights `params`, such as a target's."""
     with params.to_module(network, preserve_module_state=False):
         return network(*inputs)

@@ -6,16 +6,23 @@ from torch import nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from tdrl.modules import Encoder
+from tdrl.modules.layers import at_rest
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.return_scale import signals
 
 
 class Advantages:
-    """Generalised advantage estimation (Schulman et al. 2016) by TorchRL's function.
+    """Generalised advantage estimation (Schulman et al. 2016, equation 16).
 
-    It bootstraps through a time limit from the episode's true final observation. With a
-    `constraint`, `critic` also values each cost, and the advantages are blended into one.
-    `normalize` standardises them over the whole batch.
+    It bootstraps through a time limit from the episode's true final observation.
+
+    Args:
+        critic: Maps observations to [..., 1], or with a `constraint` to [..., 1 + costs].
+        discount: The discount of one step.
+        gae_lambda: From 0 for one-step errors to 1 for whole returns.
+        normalize: Whether advantages are standardised over the whole batch.
+        constraint: It blends the advantages of the reward and of the costs into one.
+        encoder: It turns observations into the critic's features.
     """
 
     def __init__(
@@ -34,9 +41,10 @@ class Advantages:
     @torch.no_grad()
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Set `advantage` and `value_target` in consecutive steps, [time] or [envs, time]."""
-        steps = self.encoder.rollout(batch) if self.encoder else batch
-        after = steps["next"]
-        value, next_value = self.critic(steps["observation"]), self.critic(after["observation"])
+        with at_rest(self.critic, self.encoder):
+            steps = self.encoder.rollout(batch) if self.encoder else batch
+            after = steps["next"]
+            value, next_value = self.critic(steps["observation"]), self.critic(after["observation"])
         advantage, target = generalized_advantage_estimate(
             self.discount,
             self.gae_lambda,

@@ -20,13 +20,14 @@ class Constraint:
     With only an integral gain, that is gradient ascent on the multiplier.
 
     Args:
-        limits: on each cost's sum over an episode, on average.
-        gains: proportional, integral and derivative.
-        period: the frames that the integral and the derivative take as their unit of time, so
+        limits: The most that each cost may sum to over an episode, on average.
+        gains: The proportional, integral and derivative gains.
+        period: The frames that the integral and the derivative take as their unit of time, so
             that the size of a batch does not matter.
-        margin: aim this share below the limits.
-        relative: measure errors in limits, and count at most one.
-        scale: if given, multipliers are in its units, in which rewards and costs are alike.
+        margin: The controller aims this share below the limits.
+        relative: Whether errors are measured in limits, and count as one at most.
+        scale: If given, multipliers are in its units, in which rewards and costs are alike.
+        device: Where `weights` lives.
     """
 
     def __init__(
@@ -47,10 +48,14 @@ class Constraint:
         self._gains, self._period, self._relative, self._scale = gains, period, relative, scale
         self._aim = self.limits - margin * np.abs(self.limits)
         self.weights = torch.eye(1 + len(limits), device=device)[0].clone()
-        """Of the reward and each cost. It changes in place, so a traced update stays current."""
+        """The weights of the reward and of each cost. They change in place, for traced updates."""
 
     def blend(self, values: Tensor) -> Tensor:
-        """[..., 1 + costs] -> [...]: (reward - multipliers . costs) / (1 + sum of multipliers)."""
+        """Return (reward - multipliers . costs) / (1 + the sum of the multipliers).
+
+        Args:
+            values: Shape [..., 1 + costs]. The result has shape [...].
+        """
         return (values * self.weights).sum(-1)
 
     def update(self, batch: TensorDictBase, episode_costs: Sequence[Any], frames: int) -> None:
@@ -66,6 +71,7 @@ class Constraint:
             self._steer(self._recent.mean(0), frames / self._period)
 
     def holds(self, costs: Sequence[float]) -> bool:
+        """Tell whether each of an episode's mean `costs` is within its limit."""
         return bool((np.array(costs) <= self.limits).all())
 
     def _steer(self, cost: np.ndarray, periods: float) -> None:
@@ -83,6 +89,7 @@ class Constraint:
         self.weights.copy_(torch.from_numpy(weights))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the multipliers and the controller's state, for a checkpoint."""
         arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
         return {
             **arrays,
@@ -91,6 +98,7 @@ class Constraint:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         for name in _ARRAYS:
             setattr(self, name, np.array(state[name]))
         self._recent = self._recent.reshape(-1, len(self.limits))

@@ -11,23 +11,42 @@ from tdrl.objectives.values import Reduction, ScalarValues, Values
 
 
 class DeterministicLoss(ActorCriticLoss):
-    """The deterministic policy gradient, bootstrapping from a target actor."""
+    """The deterministic policy gradient (Silver et al. 2014), bootstrapping from a target actor.
+
+    Args:
+        actor: Maps observations to actions in [-1, 1].
+        critic: An ensemble of critics.
+        values: What the critic's outputs mean.
+        discount: The discount of one step.
+    """
 
     def __init__(
         self, actor: DeterministicActor, critic: Critic, values: Values, *, discount: float = 0.99
     ) -> None:
         super().__init__(actor, critic, values, discount, target_actor=True)
 
-    def _next_action(self, observation: Tensor) -> tuple[Tensor, float]:
+    def next_action(self, observation: Tensor) -> tuple[Tensor, float]:
+        """Return the target actor's action, and no bonus."""
         return call_with(self.target_actor_params, self.actor, observation), 0.0
 
-    def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
+    def policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
+        """Return `loss_actor`."""
         action = call_with(self.actor_params, self.actor, observation)
         value = self._policy_value(observation, action)
         return {"loss_actor": self._actor_loss(value, action, action_taken)}
 
-    def _actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
+    def actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
+        """Return the scalar that the actor minimises: minus the mean value.
+
+        Args:
+            value: Shape [batch]. The critics' value of `action`.
+            action: Shape [batch, actions]. The actor's own, in [-1, 1].
+            action_taken: The same for the action in the data.
+        """
         return -value.mean()
+
+    def _actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
+        return self.actor_loss(value, action, action_taken)  # under its former name
 
 
 class DDPGLoss(DeterministicLoss):
@@ -40,14 +59,23 @@ class DDPGLoss(DeterministicLoss):
 
 
 class D4PGLoss(DeterministicLoss):
-    """Distributional DDPG (Barth-Maron et al. 2018).
+    """Distributional DDPG (Barth-Maron et al. 2018, algorithm 1).
 
-    `values` is `CategoricalValues`, as in the paper, or `TruncatedQuantiles`.
+    Its `values` are `CategoricalValues`, as in the paper, or `TruncatedQuantiles`.
     """
 
 
 class SmoothedTwinLoss(DeterministicLoss):
-    """Algorithm 1 of Fujimoto et al. 2018. Noise is in units of half the action range."""
+    """Twin critics and smoothed targets (Fujimoto et al. 2018, algorithm 1).
+
+    Args:
+        actor: Maps observations to actions in [-1, 1].
+        critic: An ensemble of critics. The actor follows the first.
+        discount: The discount of one step.
+        target_noise: The deviation of the noise on the next action, in half action ranges.
+        target_noise_clip: The largest size of that noise.
+        combine: How the critics' targets become one.
+    """
 
     def __init__(
         self,
@@ -63,13 +91,15 @@ class SmoothedTwinLoss(DeterministicLoss):
         self.register_buffer("target_noise", torch.tensor(float(target_noise)))
         self.register_buffer("target_noise_clip", torch.tensor(float(target_noise_clip)))
 
-    def _next_action(self, observation: Tensor) -> tuple[Tensor, float]:
-        action, bonus = super()._next_action(observation)
+    def next_action(self, observation: Tensor) -> tuple[Tensor, float]:
+        """Return the target actor's action with clipped noise, and no bonus."""
+        action, bonus = super().next_action(observation)
         noise = self.target_noise * torch.randn_like(action)
         noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
         return (action + noise).clamp(-1, 1), bonus
 
-    def _policy_members(self) -> slice:
+    def policy_members(self) -> slice:
+        """Return the first critic."""
         return slice(1)
 
 
@@ -94,7 +124,8 @@ class TD3BCLoss(SmoothedTwinLoss):
         super().__init__(actor, critic, **td3_options)
         self.register_buffer("bc_alpha", torch.tensor(float(bc_alpha)))
 
-    def _actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
+    def actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
+        """Return the squared distance from the data's actions, less the scaled value."""
         weight = self.bc_alpha / value.detach().abs().mean().clamp(min=1e-8)
         loss: Tensor = (action - action_taken).square().mean() - weight * value.mean()
         return loss

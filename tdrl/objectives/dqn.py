@@ -1,21 +1,38 @@
-"""TorchRL's DQN loss, fitted to `QNetwork`."""
+"""Deep Q-learning for a `QNetwork`, with the parameters and value estimators of TorchRL's."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import dispatch
 from torch import Tensor
 from torchrl import objectives
 from torchrl.modules import QValueActor
 
 from tdrl.modules import QNetwork
+from tdrl.objectives.contract import LossContract, note_multi_step
 
 
-class DQNLoss(objectives.DQNLoss):
-    """Deep Q-learning (Mnih et al. 2015); `double` as in van Hasselt et al. 2016.
+class DQNLoss(LossContract, objectives.DQNLoss):
+    """Deep Q-learning (Mnih et al. 2015, algorithm 1).
 
-    `error` "smooth_l1" is the paper's clipped error. `td_error` is the absolute error.
+    It reads transitions whose actions are indices or one-hot, honours `steps_to_next_obs` and
+    `priority_weight`, writes the absolute `td_error`, and returns `loss_qvalue`.
+
+    Args:
+        network: Maps observations to the value of each action.
+        discount: The discount of one step.
+        double: The network picks the next action that its target values (van Hasselt et al. 2016).
+        error: The squared error, or "smooth_l1" for the paper's clipped one.
     """
+
+    @dataclass
+    class _AcceptedKeys(objectives.DQNLoss.default_keys):  # type: ignore[misc]
+        observation: NestedKey = "observation"
+
+    default_keys = _AcceptedKeys
+    network: QNetwork
 
     def __init__(
         self,
@@ -33,22 +50,63 @@ class DQNLoss(objectives.DQNLoss):
             action_space="categorical",
             reduction="none",
         )
-        self.make_value_estimator(gamma=discount)
+        super().make_value_estimator(gamma=discount)
         self.__dict__["network"] = network  # not a submodule: its parameters are listed already
+        following = [("next", key) for key in ("observation", "reward", "done", "terminated")]
+        self.in_keys, self.out_keys = ["observation", "action", *following], ["loss_qvalue"]
 
+    @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch = tensordict.exclude("td_error")
-        loss = super().forward(batch)["loss"].mean()  # TorchRL's mean divides by the summed weights
+        """Return `loss_qvalue` for transitions of any batch shape."""
+        self.check_networks()
+        note_multi_step(tensordict)
+        keys, online = self.tensor_keys, self.value_network_params
+        values = self._values(online, tensordict[keys.observation])
+        value = _chosen(values, tensordict[keys.action])
+        with torch.no_grad():
+            following = tensordict["next", keys.observation]
+            own = self._values(online.data, following) if self.double_dqn else None
+            ahead = self._values(self.target_value_network_params, following)
+            ahead = ahead.gather(-1, (ahead if own is None else own).argmax(-1, keepdim=True))
+            target = self.value_estimator.value_estimate(tensordict.copy(), next_value=ahead)
+        target = target.squeeze(-1).to(value.dtype)
         # TorchRL squares the error, which would double the exponent of prioritised replay.
-        tensordict.set("td_error", batch["td_error"].sqrt().squeeze(-1))
-        return TensorDict(loss_qvalue=loss)
+        tensordict.set(keys.priority, (value.detach() - target).pow(2).sqrt())
+        losses = objectives.distance_loss(value, target, self.loss_function)
+        if (weight := tensordict.get(keys.priority_weight, None)) is not None:
+            losses = losses * weight.reshape(losses.shape)
+        counted = self.counted_rows(tensordict)
+        return TensorDict(loss_qvalue=(losses if counted is None else losses[counted]).mean())
 
     @property
     def discount(self) -> Tensor:
+        """The discount of one step."""
         gamma: Tensor = self.value_estimator.gamma
         return gamma
 
-    @torch.no_grad()
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
+        """Choose TD(0), TD(1) or TD(lambda), as in TorchRL. Without `gamma`, the discount stays."""
+        super().make_value_estimator(value_type, **{"gamma": float(self.discount), **hyperparams})
+        self._forward_value_estimator_keys()
+
+    def _forward_value_estimator_keys(self, **_: Any) -> None:
+        names = ("reward", "done", "terminated")  # it is given the values, and needs no others
+        self.value_estimator.set_keys(**{name: getattr(self.tensor_keys, name) for name in names})
+
     def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        values: Tensor = self.network(observation)
-        return values.gather(-1, action[:, None]).squeeze(-1)
+        """Return the network's value, [batch], of these actions. Nothing is changed."""
+        with self.observing():
+            return _chosen(self.network(observation), action)
+
+    def _values(self, params: TensorDictBase, observation: Tensor) -> Tensor:
+        if observation.dtype == torch.float64:  # as some of TorchRL's envs give it
+            observation = observation.to(next(self.parameters()).dtype)
+        with params.to_module(self.value_network, preserve_module_state=False):
+            values: Tensor = self.network(observation)
+        return values
+
+
+def _chosen(values: Tensor, action: Tensor) -> Tensor:
+    if action.shape == values.shape and values.shape[-1] > 1:
+        action = action.long().argmax(-1)
+    return values.gather(-1, action.reshape(*values.shape[:-1], 1)).squeeze(-1)

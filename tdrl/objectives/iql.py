@@ -1,23 +1,42 @@
 """TorchRL's IQL loss, fitted to our networks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModule
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 from torchrl import objectives
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
 from tdrl.modules import Critic, DeterministicActor
+from tdrl.objectives.contract import KeyedModule, LossContract, note_multi_step
+
+# TorchRL's loss hands its estimator only what lies under "next".
+_STEPS = "next", "steps_to_next_obs"
 
 
-class IQLLoss(objectives.IQLLoss):
+class IQLLoss(LossContract, objectives.IQLLoss):
     """Implicit Q-Learning (Kostrikov et al. 2022, equations 5 to 7).
 
-    `critics` have one member each, and `value` maps observations to [B, 1]. The actor is the mean
-    of a Gaussian with a learned, state-independent deviation, as in the paper.
+    It returns `loss_actor`, `loss_qvalue` and `loss_value`, and writes the absolute `td_error`.
+
+    Args:
+        actor: The mean of a Gaussian with a learned deviation that is the same in all states.
+        critics: Critics of one member each.
+        value: Maps observations to [batch, 1].
+        discount: The discount of one step.
+        expectile: The expectile of the action values that `value` is fitted to.
+        inverse_temperature: How strongly the actor favours advantageous actions; 0 only clones.
     """
+
+    @dataclass
+    class _AcceptedKeys(objectives.IQLLoss.default_keys):  # type: ignore[misc]
+        observation: NestedKey = "observation"
+
+    default_keys = _AcceptedKeys
 
     def __init__(
         self,
@@ -30,38 +49,69 @@ class IQLLoss(objectives.IQLLoss):
         inverse_temperature: float = 3.0,
     ) -> None:
         gaussian = TensorDictModule(_Gaussian(actor), ["observation"], ["loc", "scale"])
-        keys = ["observation", "action"], ["state_action_value"]
+        keys, reads = self._AcceptedKeys(), ("observation", "action")
+        members = [KeyedModule(_OnlyMember(c), keys, reads, "state_action_value") for c in critics]
         super().__init__(
             ProbabilisticActor(gaussian, ["loc", "scale"], distribution_class=IndependentNormal),
-            [TensorDictModule(_OnlyMember(critic), *keys) for critic in critics],
-            TensorDictModule(value, ["observation"], ["state_value"]),
+            members,
+            KeyedModule(value, keys, ["observation"], "value"),
             num_qvalue_nets=len(critics),
             loss_function="l2",
             temperature=inverse_temperature,
             expectile=expectile,
         )
-        self.make_value_estimator(gamma=discount)
+        for network in (*members, self.value_network):
+            network.keys = self.tensor_keys
+        super().make_value_estimator(gamma=discount)
+        self.value_estimator.set_keys(steps_to_next_obs=_STEPS)
         self.bounds = actor.bounds
+        following = [("next", key) for key in ("observation", "reward", "done", "terminated")]
+        self.in_keys = ["observation", "action", *following]
+        self.out_keys = ["loss_actor", "loss_qvalue", "loss_value"]
 
+    @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch = tensordict.copy().set("action", self.bounds.to_unit(tensordict["action"]))
-        terms = super().forward(batch)
-        tensordict.set("td_error", batch["td_error"].sqrt())
+        """Return the three terms for transitions whose actions are in the env's range."""
+        self.check_networks()
+        note_multi_step(tensordict)
+        keys, batch = self.tensor_keys, tensordict.copy()
+        for key in (keys.observation, ("next", keys.observation), ("next", keys.reward)):
+            if batch[key].dtype == torch.float64:  # as some of TorchRL's envs give it
+                batch[key] = batch[key].to(self.bounds.center.dtype)
+        if "steps_to_next_obs" in batch:
+            batch[_STEPS] = batch["steps_to_next_obs"]
+        terms = super().forward(batch.set(keys.action, self.bounds.to_unit(batch[keys.action])))
+        tensordict.set(keys.priority, batch[keys.priority].sqrt())
         return terms.exclude("entropy")  # TorchRL's is the cross-entropy with the data
 
     @property
     def discount(self) -> Tensor:
+        """The discount of one step."""
         gamma: Tensor = self.value_estimator.gamma
         return gamma
 
-    @torch.no_grad()
+    def set_keys(self, **keys: NestedKey | None) -> None:
+        """Rename entries, as in `set_keys(action=("agent", "torque"))`. None restores a name."""
+        super().set_keys(**keys)
+        for network in (self.actor_network, self.actor_network[0]):
+            network.in_keys = [self.tensor_keys.observation]
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
+        """Choose TD(0), TD(1) or TD(lambda). Without `gamma`, the discount stays."""
+        super().make_value_estimator(value_type, **{"gamma": float(self.discount), **hyperparams})
+        self.value_estimator.set_keys(steps_to_next_obs=_STEPS)
+
     def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        inputs = {"observation": observation, "action": self.bounds.to_unit(action)}
-        batch = TensorDict(inputs, [len(action)])
-        values: Tensor = self._vmap_qvalue_networkN0(batch, self.qvalue_network_params)[
-            "state_action_value"
-        ]
-        return values.amin(0).squeeze(-1)
+        """Return the critics' least value, [batch], of actions in the env's range.
+
+        Nothing is changed.
+        """
+        with self.observing():
+            unit = self.bounds.to_unit(action)
+            values = [
+                member.module(observation, unit) for member in self.networks("qvalue_network")
+            ]
+        return torch.stack(values).amin(0).squeeze(-1)
 
 
 class _Gaussian(nn.Module):
@@ -69,6 +119,9 @@ class _Gaussian(nn.Module):
         super().__init__()
         self.actor = actor
         self.log_std = nn.Parameter(torch.zeros(actor.bounds.size))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.log_std)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.actor(observation)
@@ -83,5 +136,8 @@ class _OnlyMember(nn.Module):
         self.critic = critic
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+        if observation.ndim > 2:
+            rows = self(observation.flatten(0, -2), action.flatten(0, -2))
+            return rows.unflatten(0, observation.shape[:-1])  # type: ignore[no-any-return]
         value: Tensor = self.critic(observation, action)[0]
         return value

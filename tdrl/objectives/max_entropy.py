@@ -12,21 +12,30 @@ from tdrl.objectives.values import Reduction, ScalarValues, TruncatedQuantiles, 
 
 
 class EntropyOptions(TypedDict, total=False):
+    """The keyword arguments of `MaxEntropyLoss`, which its subclasses pass on."""
+
     discount: float
     temperature: float
     tune_temperature: bool
     target_entropy: float | None
+    target_critic: bool
     center_entropy: bool
 
 
 class MaxEntropyLoss(ActorCriticLoss):
-    """Equations 5, 9 and 18 of Haarnoja et al. 2018 (arXiv 1812.05905).
+    """The soft actor-critic objectives (Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and
+    Applications", equations 5, 9 and 18).
 
     Args:
-        temperature: the weight of the entropy bonus; its first value if it is tuned.
-        target_entropy: of actions scaled to [-1, 1]; minus the action dimension if None.
-        center_entropy: Take the batch's mean off the entropy bonus in targets, so that it neither
-            pays for avoiding an episode's end nor for seeking it (Yu et al. 2022, "SACZero").
+        actor: Maps observations to a sampled action in [-1, 1] and its log-probability.
+        critic: An ensemble of critics.
+        values: What the critic's outputs mean.
+        discount: The discount of one step.
+        temperature: The weight of the entropy bonus, or its first value if it is tuned.
+        tune_temperature: Whether `loss_alpha` steers the entropy towards `target_entropy`.
+        target_entropy: It is of actions in [-1, 1]. None means minus the number of actions.
+        center_entropy: Whether the bonus in targets has its mean over the batch taken off.
+        target_critic: Whether targets come from a delayed copy of the critic, or from itself.
     """
 
     log_alpha: Tensor
@@ -43,11 +52,14 @@ class MaxEntropyLoss(ActorCriticLoss):
         tune_temperature: bool = True,
         target_entropy: float | None = None,
         center_entropy: bool = False,
+        target_critic: bool = True,
     ) -> None:
-        super().__init__(actor, critic, values, discount, target_actor=False)
+        super().__init__(actor, critic, values, discount, False, target_critic)
+        self.out_keys = [*self.out_keys, "alpha", "entropy", *["loss_alpha"] * tune_temperature]
         if temperature < 0 or (tune_temperature and temperature == 0):
             raise ValueError(f"temperature must be positive, or 0 if fixed; not {temperature}.")
-        log_alpha = torch.tensor(math.log(temperature) if temperature else -math.inf)
+        self._first_log_alpha = math.log(temperature) if temperature else -math.inf
+        log_alpha = torch.tensor(self._first_log_alpha)
         if tune_temperature:
             self.log_alpha = nn.Parameter(log_alpha)
         else:
@@ -56,13 +68,21 @@ class MaxEntropyLoss(ActorCriticLoss):
         self.register_buffer("target_entropy", torch.tensor(float(target)))
         self.center_entropy = center_entropy
 
-    def _next_action(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+    def reset_parameters(self) -> None:
+        """Draw new weights for all networks, and return a tuned temperature to its first value."""
+        super().reset_parameters()
+        if self.log_alpha.requires_grad:
+            nn.init.constant_(self.log_alpha, self._first_log_alpha)
+
+    def next_action(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a sampled action, and the entropy bonus, [batch, 1]."""
         action, log_prob = call_with(self.actor_params, self.actor, observation)
         if self.center_entropy:
             log_prob = log_prob - log_prob.mean()
         return action, -self.log_alpha.exp() * log_prob[:, None]
 
-    def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
+    def policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
+        """Return `loss_actor`, `alpha`, `entropy` and, with a tuned temperature, `loss_alpha`."""
         action, log_prob = call_with(self.actor_params, self.actor, observation)
         alpha, entropy = self.log_alpha.detach().exp(), -log_prob.detach().mean()
         loss_actor = (alpha * log_prob - self._actor_objective(observation, action)).mean()
@@ -71,12 +91,20 @@ class MaxEntropyLoss(ActorCriticLoss):
             terms["loss_alpha"] = self.log_alpha * (entropy - self.target_entropy)
         return terms
 
-    def _actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+    def actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return what the actor maximises beside its entropy, [batch]: the critics' value."""
         return self._policy_value(observation, action)
+
+    def _actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+        return self.actor_objective(observation, action)  # under its former name
 
 
 class SACLoss(MaxEntropyLoss):
-    """Soft Actor-Critic. `combine` makes one value of the critics'; the paper takes the minimum."""
+    """Soft Actor-Critic (Haarnoja et al. 2018). The other arguments are `MaxEntropyLoss`'s.
+
+    Args:
+        combine: How the critics' values become one. The paper takes the minimum.
+    """
 
     def __init__(
         self,
@@ -90,7 +118,11 @@ class SACLoss(MaxEntropyLoss):
 
 
 class TQCLoss(MaxEntropyLoss):
-    """Truncated Quantile Critics (Kuznetsov et al. 2020); each critic output is one quantile."""
+    """Truncated Quantile Critics (Kuznetsov et al. 2020). Each output of a critic is a quantile.
+
+    Args:
+        drop_per_critic: The targets lose this many of their largest quantiles for each critic.
+    """
 
     def __init__(
         self,
@@ -123,6 +155,7 @@ class REDQLoss(MaxEntropyLoss):
             raise ValueError(f"Cannot draw a subset of {subset} from {critic.members} critics.")
         self.subset = subset
 
-    def _target_members(self) -> Tensor:
+    def target_members(self) -> Tensor:
+        """Return the indices of `subset` critics, drawn anew."""
         order = torch.rand(self.critic.members, device=self.discount.device).argsort()
         return order[: self.subset]

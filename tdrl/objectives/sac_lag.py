@@ -14,9 +14,14 @@ from tdrl.objectives.values import Reduction, ScalarValues
 
 
 class SACLagLoss(MaxEntropyLoss):
-    """SAC whose actor maximises the `constraint`'s blend of the reward's and the costs' values.
+    """SAC whose actor maximises a blend of the values of the reward and of the costs.
 
-    `cost_critic` has an output per cost, and its members are averaged. It gets no entropy bonus.
+    It also reads `cost` under `next`, of shape [batch, costs].
+
+    Args:
+        cost_critic: It has an output for each cost. Its members are averaged, and its targets
+            have no entropy bonus.
+        constraint: It holds the multipliers, which set the blend.
     """
 
     cost_critic: Critic
@@ -35,12 +40,14 @@ class SACLagLoss(MaxEntropyLoss):
     ) -> None:
         super().__init__(actor, critic, ScalarValues(combine, combine), **options)
         self.in_keys.append(("next", "cost"))
+        self.out_keys = [*self.out_keys, "loss_cost", "cost_value"]
         self.convert_to_functional(cost_critic, "cost_critic", create_target_params=True)
         self.constraint = constraint
 
-    def _more_terms(
+    def more_terms(
         self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
     ) -> dict[str, Tensor]:
+        """Return the cost critic's squared error `loss_cost`, and its mean `cost_value`."""
         cost = batch["next", "cost"]
         with torch.no_grad():
             ahead = self._costs(self.target_cost_critic_params, batch["next"], next_action).mean(0)
@@ -53,7 +60,8 @@ class SACLagLoss(MaxEntropyLoss):
             losses = losses * batch["priority_weight"].reshape(-1)
         return {"loss_cost": losses.mean(), "cost_value": prediction.detach().mean()}
 
-    def _actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+    def actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return the constraint's blend of the values, [batch]."""
         critics = self.cost_critic_params.detach()
         costs = call_with(critics, self.cost_critic, observation, action).mean(0)
         reward = self._policy_value(observation, action)
