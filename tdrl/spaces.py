@@ -12,7 +12,15 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 
 @dataclass(frozen=True)
 class Feature:
-    """One array inside a raw observation. With `categories`, its elements are one-hot encoded."""
+    """One array inside a raw observation.
+
+    Attributes:
+        path: The keys and indices that lead to it. It is empty if the array is the observation.
+        shape: Its shape in the raw observation.
+        categories: If given, each element is one of that many integers, and is one-hot encoded.
+        starts: The first of those integers, for each element.
+        image: Whether it is kept as a uint8 image, and not put into the flat vector.
+    """
 
     path: tuple[str | int, ...]
     shape: tuple[int, ...]
@@ -22,25 +30,27 @@ class Feature:
 
     @classmethod
     def of_array(cls, path: tuple[str | int, ...], shape: tuple[int, ...], dtype: Any) -> Self:
-        """Bytes in two dimensions of 5 or more, with or without channels, are an image."""
+        """Describe an array. Bytes of at least 5 x 5, with or without channels, are an image."""
         grid = len(shape) in (2, 3) and min(cls(path, shape).image_shape[1:]) >= 5
         return cls(path, shape, image=grid and str(dtype).endswith("uint8"))
 
     @property
     def size(self) -> int:
+        """The number of elements that it has in the flat vector."""
         return sum(self.categories) or math.prod(self.shape)
 
     @property
     def channels_last(self) -> bool:
+        """Whether the raw image has the shape [height, width, channels]."""
         return len(self.shape) == 3 and self.shape[2] <= min(self.shape[0], 4)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """Channels, height and width."""
+        """The image's channels, height and width."""
         return (self.shape[2], *self.shape[:2]) if self.channels_last else (1, *self.shape)[-3:]
 
     def encode(self, observation: Any) -> np.ndarray:
-        """[..., size] or [..., *image_shape], where ... is any batch shape that it has."""
+        """Take it from a raw observation, as [*batch, size] or [*batch, *image_shape]."""
         for key in self.path:
             observation = observation[key]
         value = np.asarray(observation)
@@ -65,14 +75,21 @@ class Feature:
 
     @property
     def name(self) -> str:
+        """How messages refer to it, such as `observation['velocity']`."""
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
 
 @dataclass(frozen=True)
 class ActionSpace:
-    """A box from `low` to `high` (flattened), or `choices` integers counted from `start`.
+    """An env's actions: a box, one discrete choice, or several choices at once.
 
-    With `parts`, it is several such choices at once, counted from `starts`.
+    Attributes:
+        shape: The shape in which the env takes an action.
+        dtype: The name of the NumPy type in which it does.
+        low: A box's lower bounds, flattened.
+        high: A box's upper bounds, flattened.
+        choices: How many integers a discrete action has, counted from `start`.
+        parts: How many each of several choices has, counted from `starts`.
     """
 
     shape: tuple[int, ...]
@@ -86,10 +103,12 @@ class ActionSpace:
 
     @property
     def discrete(self) -> bool:
+        """Whether an action is a single choice."""
         return self.choices > 0
 
     @property
     def kind(self) -> str:
+        """One of "discrete", "multi-discrete" and "continuous"."""
         return "discrete" if self.discrete else "multi-discrete" if self.parts else "continuous"
 
     @property
@@ -98,7 +117,7 @@ class ActionSpace:
         return self.choices or sum(self.parts) or len(self.low)
 
     def to_env(self, action: np.ndarray) -> Any:
-        """A flat action, or choices counted from 0, as the env itself takes it."""
+        """Turn flat actions, or choices counted from 0, into what the env itself takes."""
         if self.discrete:
             return (action.item() if action.ndim == 0 else action) + self.start
         if self.parts:
@@ -108,7 +127,7 @@ class ActionSpace:
         return own.reshape((*action.shape[:-1], *self.shape))
 
     def random(self, generator: np.random.Generator) -> np.ndarray:
-        """A uniform action for `to_env`; within a range of 2 where the box has no bound."""
+        """Draw a uniform action for `to_env`, within a range of 2 where the box has no bound."""
         if self.discrete or self.parts:
             return np.asarray(generator.integers(self.choices or self.parts))
         low = np.where(np.isfinite(self.low), self.low, np.minimum(self.high, 1) - 2)
@@ -127,7 +146,10 @@ class ActionSpace:
 
 @dataclass(frozen=True)
 class Spaces:
-    """How raw observations become a flat float32 vector and images, and what the actions are."""
+    """How raw observations become a flat float32 vector and images, and what the actions are.
+
+    Every env from `make_env` has them as `env.spaces`, and networks are built from their `specs()`.
+    """
 
     features: tuple[Feature, ...]
     action: ActionSpace
@@ -140,30 +162,33 @@ class Spaces:
 
     @cached_property
     def vectors(self) -> list[list[Feature]]:
-        """The features that are not images: of each agent, or of the only one."""
+        """The features that are not images, as a list for each agent or for the only one."""
         flat = [feature for feature in self.features if not feature.image]
         return [[f for f in flat if f.path[0] == agent] for agent in self.agents] or [flat]
 
     @cached_property
     def images(self) -> dict[str, Feature]:
+        """The features that are images, under their keys: `pixels`, `pixels_1` and so on."""
         found = [feature for feature in self.features if feature.image]
         return {f"pixels_{index}" if index else "pixels": f for index, f in enumerate(found)}
 
     @cached_property
     def observation_size(self) -> int:
+        """The length of the flat vector. With several agents, it is that of the longest."""
         return max(sum(feature.size for feature in features) for features in self.vectors)
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
-        """The entries that a policy sees."""
+        """The keys of the entries that a policy sees."""
         return (*["observation"] * (self.observation_size > 0), *self.images)
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
+        """The shape [agents], or an empty one if the env has no agents."""
         return (len(self.agents),) if self.agents else ()
 
     def encode(self, observation: Any) -> dict[str, np.ndarray]:
-        """A raw observation under `keys`, with single images."""
+        """Turn a raw observation, or a batch, into the entries under `keys`, with single images."""
         entries = {"observation": self.flatten(observation)} if self.observation_size else {}
         for key, feature in self.images.items():
             entries[key] = feature.encode(observation)
@@ -172,7 +197,7 @@ class Spaces:
     def stack(
         self, entries: dict[str, np.ndarray], before: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        """The images of `entries` joined to the stacks `before`; an episode's first is repeated."""
+        """Join the images of `entries` to the stacks `before`. An episode's first is repeated."""
         stacks = {}
         for key in self.images if self.frame_stack > 1 else ():
             new, old = entries[key], before.get(key)
@@ -182,9 +207,15 @@ class Spaces:
         return stacks
 
     def flatten(self, observation: Any) -> np.ndarray:
-        """[..., size]; or [agents, size], with zeros for a shorter or missing observation."""
+        """Return the flat float32 vector of a raw observation, with shape [*batch, size].
+
+        With agents it is [agents, size], with zeros for a shorter or missing observation.
+        """
         if not self.agents:
-            parts = [feature.encode(observation) for feature in self.vectors[0]]
+            features = self.vectors[0]
+            if len(features) == 1:
+                return features[0].encode(observation).astype(np.float32)
+            parts = [feature.encode(observation) for feature in features]
             return np.concatenate(parts, axis=-1, dtype=np.float32)
         table = np.zeros((len(self.agents), self.observation_size), np.float32)
         for row, agent, features in zip(table, self.agents, self.vectors, strict=True):
@@ -194,21 +225,24 @@ class Spaces:
         return table
 
     def to_env(self, action: np.ndarray) -> Any:
+        """Turn a policy's action into the env's own. With agents, that is a dict of them."""
         if not self.agents:
             return self.action.to_env(action)
         return {agent: self.action.to_env(action[i, ...]) for i, agent in enumerate(self.agents)}
 
     def random_action(self, generator: np.random.Generator) -> np.ndarray:
+        """Draw a uniform action for `to_env`, with a row for each agent if there are any."""
         actions = [self.action.random(generator) for _ in self.agents or [None]]
         return np.stack(actions) if self.agents else actions[0]
 
     def feature_at(self, index: int) -> Feature:
-        """The feature that holds element `index` of the flattened observation."""
+        """Return the feature that holds element `index` of the flattened observation."""
         features = self.vectors[index // self.observation_size]
         ends = np.cumsum([feature.size for feature in features])
         return features[int(np.searchsorted(ends, index % self.observation_size, side="right"))]
 
     def observation_spec(self, batch: tuple[int, ...] = ()) -> Composite:
+        """Return the spec of the entries under `keys`, for envs of the batch size `batch`."""
         spec = Composite(shape=batch)
         if self.observation_size:
             spec["observation"] = Unbounded((*batch, *self.agent_shape, self.observation_size))
@@ -220,6 +254,7 @@ class Spaces:
         return spec
 
     def action_spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
+        """Return the spec of a policy's actions, for envs of the batch size `batch`."""
         batch, action = (*batch, *self.agent_shape), self.action
         if action.discrete:
             return Categorical(action.choices, batch)
@@ -230,14 +265,17 @@ class Spaces:
         return Bounded(low.expand(shape).clone(), high.expand(shape).clone(), shape)
 
     def specs(self) -> tuple[Composite, TensorSpec]:
-        """The first two arguments of a network."""
+        """Return one env's observation and action specs, a network's first two arguments."""
         return self.observation_spec(), self.action_spec()
 
     def to_json(self) -> dict[str, Any]:
+        """Return the spaces as plain values, for `from_json`."""
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
+        """Rebuild the spaces from what `to_json` returned."""
+
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 

@@ -2,18 +2,23 @@
 
 from typing import Any
 
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
+from tdrl.envs import FlatEnv
+from tdrl.envs.progress import lossy_transforms, restore_progress, save_progress
 from tdrl.errors import log
+from tdrl.internals.envs import carrier_of, counters_of, set_counters, skip_tidying
 
 
 def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Collector:
-    """A stock `Collector` of [envs, steps_per_batch] batches, less what a buffer does not need.
+    """Build a stock `Collector`, without the bookkeeping that a buffer does not need.
 
-    It yields the same TensorDict each time, so clone a batch to keep it.
+    Its batches have the shape [envs, steps_per_batch]. It yields the same TensorDict each time,
+    so clone a batch to keep it.
     """
     collector = Collector(
         env,
@@ -24,12 +29,20 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
         return_same_td=True,
         auto_register_policy_transforms=False,
     )
-    collector._exclude_private_keys = False  # it searches every batch, and a buffer skips them
+    skip_tidying(collector, clear_devices=not isinstance(env, FlatEnv))
     return collector
 
 
 class CollectorState:
-    """Saves the episodes in progress, which `Collector.state_dict` would restart."""
+    """Saves a `Collector`'s episodes in progress, which its own `state_dict` would restart.
+
+    They go on exactly if the env is from `make_env` and any transforms around it are known to be
+    saved whole. Otherwise loading starts new episodes, and says so.
+
+    Args:
+        collector: A stock `Collector` over any env.
+        buffer: Where its steps go. Episodes that are given up are closed there as truncated.
+    """
 
     def __init__(self, collector: Collector, buffer: EpisodicBuffer | None) -> None:
         self._collector = collector
@@ -41,22 +54,30 @@ class CollectorState:
         """The envs whose episodes the last `load_state_dict` had to give up."""
 
     def state_dict(self) -> dict[str, Any]:
-        snapshot = getattr(self._env, "snapshot", None)
-        return {"episodes": snapshot and snapshot(), "failed": self.failed}
+        """Return the episodes in progress, and the state of any transforms."""
+        state = save_progress(self._env, carrier_of(self._collector)) | {"failed": self.failed}
+        counters = counters_of(self._collector)
+        return state | {"counters": counters} if counters else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        env = self._env
-        if state["episodes"] is None:
-            self.restarted = list(range(env.batch_size.numel()))
-        else:
-            self.restarted = env.restore(state["episodes"], replay=not state["failed"])
+        """Go on with the saved episodes where that is exact, and note the others in `restarted`."""
+        counters = state.get("counters", {})
+        set_counters(self._collector, counters)
+        self.restarted = restore_progress(self._env, state, self._reset, not state["failed"])
+        if not self.restarted:
+            set_counters(self._collector, counters)  # the reset has drawn trajectory ids
+            return
+        if self._buffer is not None:
+            self._buffer.end_episodes(self.restarted)
+        lossy = ", ".join(lossy_transforms(self._env)) if state["episodes"] else ""
+        log.warning(
+            "The episode in progress cannot be replayed in %d of %d envs%s. It was closed as "
+            "truncated, and the run goes on with a new one: these episodes restart.",
+            len(self.restarted),
+            self._env.batch_size.numel(),
+            lossy and f", since {lossy} may remember more than a checkpoint holds",
+        )
+
+    def _reset(self) -> TensorDictBase:
         self._collector.reset()
-        if self.restarted:
-            if self._buffer is not None:
-                self._buffer.end_episodes(self.restarted)
-            log.warning(
-                "The episode in progress cannot be replayed in %d of %d envs. It was closed as "
-                "truncated, and the run goes on with a new one.",
-                len(self.restarted),
-                env.batch_size.numel(),
-            )
+        return carrier_of(self._collector)

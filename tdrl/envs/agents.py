@@ -11,7 +11,10 @@ from tdrl.spaces import Feature, Spaces
 
 
 class ParallelSimulator(Simulator):
-    """The episode lasts until no agent is left. One that has left keeps its last observation."""
+    """A PettingZoo parallel env, whose episode lasts until no agent is left.
+
+    An agent that has left keeps its last observation.
+    """
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -36,11 +39,13 @@ class ParallelSimulator(Simulator):
         self.frames_per_second = getattr(env, "metadata", {}).get("render_fps") or 10
 
     def reset(self, seed: int) -> Any:
+        """Reset the env with `seed`, and return a dict of the agents' observations."""
         self._latest = dict(self.env.reset(seed=seed)[0])
         self._terminated: set[Any] = set()
         return self._latest
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        """Take a dict of actions. Return observations, rewards of shape [agents], and the flags."""
         acting = {agent: action[agent] for agent in self.env.agents}
         observations, rewards, terminations, _, _ = self.env.step(acting)
         self._latest |= observations
@@ -51,9 +56,11 @@ class ParallelSimulator(Simulator):
         return self._latest, reward, over and by_task, over and not by_task
 
     def agent_flags(self) -> dict[str, np.ndarray]:
+        """Return `alive` and `agent_terminated`, each of shape [agents, 1]."""
         groups = {"alive": self.env.agents, "agent_terminated": self._terminated}
         agents = self.spaces.agents
         return {key: np.array([[a in group] for a in agents]) for key, group in groups.items()}
 
     def render(self) -> np.ndarray | None:
+        """Return a frame, if the env was built with the render mode `rgb_array`."""
         return self.env.render() if getattr(self.env, "render_mode", "") == "rgb_array" else None

@@ -5,100 +5,89 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase
+from tensordict import TensorDictBase
 
+from tdrl.envs.base import FLAGS, FlatEnv
 from tdrl.envs.episodes import EpisodeStream, env_seeds
 from tdrl.envs.processes import RemoteStream
-from tdrl.errors import EnvError
+from tdrl.internals.envs import set_unchecked, unchecked_tensordict
 
 Stream = EpisodeStream | RemoteStream
-_FLAGS = ("done", "terminated", "truncated")
 _POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
+_FLAGS_AT_ONCE = 256
 
 
-class SimulatorEnv(EnvBase):
-    """What `make_env` returns. `spaces` describes the raw observations and actions."""
+class SimulatorEnv(FlatEnv):
+    """A batch of single simulators, each of which has its own seeds and can be replayed.
+
+    Args:
+        streams: One for each env.
+        batched: Whether the batch size is [envs]. If not, it is empty, and there is one stream.
+        members: The size of the vector env that it was made from, if it was.
+    """
 
     def __init__(self, streams: list[Stream], batched: bool, members: int = 0) -> None:
-        batch = (len(streams),) if batched else ()
-        super().__init__(batch_size=batch)
+        super().__init__(streams[0].spaces, (len(streams),) if batched else (), members)
         self.streams = streams
-        self.spaces = streams[0].spaces
-        self.members = members
-        """The size of the vector env that it was made from, if it was."""
-        self._batch = torch.Size(batch)
+        self._batch = self.batch_size  # the property is slow
         self._just_restored = False
         self._all = [True] * len(streams)
-        self._action_shape = (len(streams), *self.spaces.action_spec().shape)
-
-        flag = Categorical(2, (*batch, 1), dtype=torch.bool)
-        observed = self.spaces.observation_spec(batch).set("is_init", flag.clone())
-        if self.spaces.costs:  # beside the reward, it would leave the env with no `reward_key`
-            observed["cost"] = Unbounded((*batch, self.spaces.costs))
-        per_agent = (*batch, *self.spaces.agent_shape, 1)
-        for key in ("alive", "agent_terminated") if self.spaces.agents else ():
-            observed[key] = Categorical(2, per_agent, dtype=torch.bool)
-        self.observation_spec = observed
-        self._usual_inputs = {*observed.keys(), *_FLAGS, *_POLICY_OUTPUTS}
+        self._usual_inputs = {*self.observation_spec.keys(), *FLAGS, *_POLICY_OUTPUTS}
         self._idle = np.zeros(self.spaces.agent_shape), False, False
-        self.action_spec = self.spaces.action_spec(batch)
-        self.reward_spec = Unbounded(per_agent)
-        self.done_spec = Composite({name: flag.clone() for name in _FLAGS}, shape=batch)
-        self.is_closed = False
+        self._spare_flags: list[torch.Tensor] = []
 
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         if not self._just_restored:
-            for stream, chosen in zip(self.streams, self._mask(tensordict, "_reset"), strict=True):
-                if chosen:
-                    stream.reset()
+            for stream in compress(self.streams, self._mask(tensordict, "_reset")):
+                stream.reset()
         self._just_restored = False
         return self._start_of_step()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._advance(tensordict.get("action"), self._mask(tensordict, "_step"))[0]
+        after, _ = self._advance(tensordict.get("action"), self._mask(tensordict, "_step"))
+        return unchecked_tensordict(after, self._batch)
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
+        """Step, and reset the envs that are done. Return the transition and the next input."""
         # The collector's hot path. The generic version spends longer on bookkeeping for nested
         # keys than most simulators spend on physics, so it is kept for unusual inputs.
         entries = dict(tensordict.items())
-        if not entries.keys() <= self._usual_inputs:
+        if not self._usual_inputs.issuperset(entries):
             generic: tuple[TensorDictBase, TensorDictBase]
             generic = super().step_and_maybe_reset(tensordict)
             return generic
-        after, ended = self._advance(entries["action"], self._all)
-        tensordict._set_str("next", after, validated=True, inplace=False)
-        if not ended:
-            return tensordict, self._wrap({k: v for k, v in after.items() if k != "reward"})
-        for stream in ended:
+        after, done = self._advance(entries["action"], self._all)
+        set_unchecked(tensordict, "next", unchecked_tensordict(after, self._batch))
+        if True not in done:
+            del after["reward"]
+            return tensordict, unchecked_tensordict(after, self._batch)
+        for stream in compress(self.streams, done):
             stream.reset()
         return tensordict, self._start_of_step()
 
     def _advance(
         self, action: torch.Tensor, chosen: list[bool]
-    ) -> tuple[TensorDictBase, list[Stream]]:
-        """Step the chosen envs. Returns the outcome, and the streams whose episodes have ended."""
-        actions = action.numpy(force=True).reshape(self._action_shape).copy()
-        if actions.dtype.kind == "f" and not np.isfinite(actions).all():
-            raise EnvError("The policy gave the env an action that is not finite.")
-        for index in compress(range(len(chosen)), chosen):
-            self.streams[index].prepare(actions[index, ...])
-        outcomes = [
-            stream.step(actions[index, ...]) if chosen[index] else self._idle
-            for index, stream in enumerate(self.streams)
-        ]
-        rewards, terminated, truncated = zip(*outcomes, strict=True)
-        done = [outcome[1] or outcome[2] for outcome in outcomes]
-        after = self._pack(
-            reward=np.array(rewards, np.float32)[..., None],
-            done=np.array(done)[:, None],
-            terminated=np.array(terminated)[:, None],
-            truncated=np.array(truncated)[:, None],
-        )
-        return after, list(compress(self.streams, done))
+    ) -> tuple[dict[str, torch.Tensor], list[bool]]:
+        """Step the chosen envs. Return the entries of `next`, and whether each env is done."""
+        actions, streams = self._checked_actions(action), self.streams
+        if type(streams[0]) is not EpisodeStream:  # other processes can step at once
+            for index in compress(range(len(streams)), chosen):
+                streams[index].prepare(actions[index, ...])
+        rewards, terminated, truncated, done = [], [], [], []
+        for index, stream in enumerate(streams):
+            outcome = stream.step(actions[index, ...]) if chosen[index] else self._idle
+            rewards.append(outcome[0])
+            terminated.append(outcome[1])
+            truncated.append(outcome[2])
+            done.append(outcome[1] or outcome[2])
+        after = self._observe()
+        after["reward"] = self._tensor(np.array(rewards, np.float32)[..., None])
+        after["done"] = self._flag(done)
+        after["terminated"] = self._flag(terminated)
+        after["truncated"] = self._flag(truncated)
+        return after, done
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
@@ -106,14 +95,15 @@ class SimulatorEnv(EnvBase):
                 stream.reseed(own)
 
     def snapshot(self) -> list[dict[str, Any]]:
-        """The episodes in progress, for `restore`."""
+        """Return each env's episode in progress, for `restore`."""
         return [stream.snapshot() for stream in self.streams]
 
     def restore(self, snapshot: list[dict[str, Any]], replay: bool = True) -> list[int]:
-        """Return to the episodes of `snapshot`, which the next `reset` observes without ending.
+        """Replay the episodes of `snapshot`, which the next `reset` observes without ending.
 
-        Returns the envs that start a new episode instead: those that did not repeat themselves,
-        or all of them if `replay` is false.
+        Returns:
+            The envs that start a new episode instead: those that did not repeat themselves, or
+            all of them if `replay` is false.
         """
         restarted = []
         for index, (stream, state) in enumerate(zip(self.streams, snapshot, strict=True)):
@@ -124,6 +114,7 @@ class SimulatorEnv(EnvBase):
         return restarted
 
     def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the simulators. Closing twice does no harm."""
         if not self.is_closed:
             for stream in self.streams:
                 stream.close()
@@ -134,16 +125,25 @@ class SimulatorEnv(EnvBase):
         return self._all if mask is None else mask.reshape(-1).tolist()
 
     def _start_of_step(self) -> TensorDictBase:
-        return self._pack(**{flag: np.zeros((len(self.streams), 1), bool) for flag in _FLAGS})
+        flags = {name: self._flag([]) for name in FLAGS}
+        return unchecked_tensordict(self._observe() | flags, self._batch)
 
-    def _pack(self, **columns: np.ndarray) -> TensorDictBase:
-        for key in self.streams[0].entries:
-            columns[key] = np.array([stream.entries[key] for stream in self.streams])
-        columns["is_init"] = np.array([[stream.frames == 0] for stream in self.streams])
+    def _observe(self) -> dict[str, torch.Tensor]:
+        streams, entries = self.streams, {}
+        for key in streams[0].entries:
+            entries[key] = self._tensor(np.array([stream.entries[key] for stream in streams]))
+        entries["is_init"] = self._flag([stream.frames == 0 for stream in streams])
         if self.spaces.costs:
-            columns["cost"] = np.array([stream.cost for stream in self.streams])
-        own = slice(None) if self._batch else 0
-        return self._wrap({key: torch.from_numpy(value[own]) for key, value in columns.items()})
+            entries["cost"] = self._tensor(np.array([stream.cost for stream in streams]))
+        return entries
 
-    def _wrap(self, tensors: dict[str, torch.Tensor]) -> TensorDictBase:
-        return TensorDict._new_unsafe(tensors, self._batch, nested=False)  # the shapes are known
+    def _flag(self, values: list[bool]) -> torch.Tensor:
+        if True in values:
+            return self._tensor(np.array(values)[:, None])
+        if not self._spare_flags:  # most flags are all false, and are cheaper made in bulk
+            block = torch.zeros(_FLAGS_AT_ONCE, *self._batch, 1, dtype=torch.bool, device="cpu")
+            self._spare_flags += block.unbind()
+        return self._spare_flags.pop()
+
+    def _tensor(self, rows: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(rows if self._batch else rows[0])

@@ -6,8 +6,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 
 from tdrl.envs.making import make_env
+from tdrl.envs.native import NativeEnv
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError
 from tdrl.spaces import Spaces
@@ -15,23 +17,33 @@ from tdrl.spaces import Spaces
 
 @dataclass
 class Trial:
+    """What `try_out` found: the env's spaces and speed, its finished episodes, and problems."""
+
     spaces: Spaces
     steps: int = 0
     seconds: float = 0.0
     lengths: list[int] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
-    """The first example of each kind."""
+    """The first example of each kind of problem."""
 
 
 def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any) -> Trial:
-    """Act at random for that many steps, or seconds if they are over first."""
-    env = make_env(source, num_envs=1, **options)
-    stream: Any = env.streams[0]
-    trial = Trial(env.spaces)
-    _watch(stream.simulator, trial)
+    """Act at random for that many steps, or seconds if they are over first.
+
+    `source` and `options` are the arguments of `make_env`.
+    """
+    env = make_env(source, **{"seed": 0, "num_envs": 1, **options})
+    trial, native = Trial(env.spaces), isinstance(env, NativeEnv)
+    stream: Any = _FirstEnv(env) if native else env.streams[0]
+    if not native:
+        _watch(stream.simulator, trial)
     try:
         _play(stream, trial, steps, seconds)
+        if not trial.lengths and (native or not stream.simulator.time_limit):
+            trial.problems["endless"] = (
+                f"No episode ended in {trial.steps:,} steps. If none does, set --max-episode-steps."
+            )
         _check_seeds(stream, trial)
     except EnvError as error:
         trial.problems["failure"] = str(error)
@@ -40,6 +52,26 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
     finally:
         env.close()
     return trial
+
+
+class _FirstEnv:
+    """The first env of a native batch, played like an `EpisodeStream`. The others act alike."""
+
+    def __init__(self, env: NativeEnv) -> None:
+        self._env, self.reseed = env, env.set_seed
+
+    def reset(self) -> None:
+        self.frames, self._state = 0, self._env.reset()
+
+    def step(self, action: np.ndarray) -> tuple[float, bool]:
+        actions = torch.from_numpy(action).expand(self._env.action_spec.shape)
+        step, self._state = self._env.step_and_maybe_reset(self._state.set("action", actions))
+        self.frames += 1
+        return float(step["next", "reward"][0]), bool(step["next", "done"][0])
+
+    @property
+    def entries(self) -> dict[str, np.ndarray]:
+        return {key: self._state[key][0].numpy() for key in self._env.spaces.keys}
 
 
 def _watch(simulator: Simulator, trial: Trial) -> None:
@@ -95,11 +127,6 @@ def _play(stream: Any, trial: Trial, steps: int, seconds: float) -> None:
                 stream.reset()
     finally:
         trial.seconds += time.perf_counter() - started
-    limit = stream.simulator.time_limit
-    if not trial.lengths and limit is None:
-        trial.problems["endless"] = (
-            f"No episode ended in {trial.steps:,} steps. If none does, set --max-episode-steps."
-        )
 
 
 def _check_seeds(stream: Any, trial: Trial) -> None:

@@ -7,14 +7,14 @@ from contextlib import suppress
 import numpy as np
 
 from tdrl.envs.simulators import Simulator
-from tdrl.envs.sources import Supply
+from tdrl.envs.sources import SimulatorFactory
 
 # An env may name a cost only in the steps that have one, so one step is not enough to tell.
 _MAX_STEPS, _MAX_SECONDS = 1_000, 0.5
 
 
-def count_costs(first: Simulator, supply: Supply, known: int | None = None) -> int:
-    """As `first` declares, as is `known`, or as a spare env shows in the start of an episode."""
+def count_costs(first: Simulator, supply: SimulatorFactory, known: int | None = None) -> int:
+    """Return the number of costs: as `first` declares, as is `known`, or as a spare env shows."""
     if not first.may_hide_costs:
         return first.spaces.costs
     if known is not None:
@@ -35,12 +35,12 @@ def count_costs(first: Simulator, supply: Supply, known: int | None = None) -> i
 
 
 def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:
-    """`name` for a single cost. For several, their sum under `name`, and `name_0`, `name_1`..."""
+    """Name costs for a log: their sum is `name`, and several are also `name_0`, `name_1`..."""
     values = [float(value) for value in values]
     each = {f"{name}_{index}": value for index, value in enumerate(values)}
     return ({name: sum(values)} if values else {}) | (each if len(values) > 1 else {})
 
 
 def costs_in(results: Mapping[str, float], name: str, count: int) -> list[float]:
-    """The inverse of `per_cost`."""
+    """Read `count` costs back from what `per_cost` returned."""
     return [results[name if count == 1 else f"{name}_{index}"] for index in range(count)]

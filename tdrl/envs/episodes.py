@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tdrl.envs.base import all_finite
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError, log
 from tdrl.spaces import Spaces
@@ -17,19 +18,29 @@ MAX_REPLAYED_DECISIONS = 100_000
 
 
 def derive_seed(seed: int, *branch: int) -> int:
-    """A 32-bit seed whose stream is unrelated to that of any other seed or branch."""
+    """Return a 32-bit seed whose stream is unrelated to that of any other seed or branch."""
     return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
 
 
 def env_seeds(seed: int, count: int) -> list[int]:
+    """Return a seed for each of `count` envs. The first is `seed` itself."""
     return [seed, *(derive_seed(seed, 1, index) for index in range(1, count))]
 
 
 class EpisodeStream:
     """Adds flat observations, action repeat, a time limit and a reset cost to a simulator.
 
-    Each episode has a seed of its own, so its number and its actions are its whole state.
-    With `pixels`, it observes rendered frames, as `spaces` then say.
+    Each episode has a seed of its own, so its number and its actions are its whole state. After
+    `reset` and `step`, `entries` holds the observation, and `frames` the episode's length so far.
+
+    Args:
+        simulator: The env to play.
+        seed: The first episode's seed, from which the others are derived.
+        action_repeat: Frames per step. Their rewards and costs are summed.
+        max_episode_steps: Truncates episodes after this many frames.
+        reset_cost: Turns a termination into this penalty and a reset within the episode.
+        spaces: Replaces the simulator's own, to add costs, a frame stack or rendered frames.
+        pixels: Whether to observe rendered frames, of the size that `spaces` give.
     """
 
     def __init__(
@@ -60,13 +71,16 @@ class EpisodeStream:
         self.reseed(seed)
 
     def reseed(self, seed: int) -> None:
+        """Make the next `reset` start the first episode of `seed`."""
         self._seed = seed
         self.episode = -1
         self.frames = 0
         self._return = 0.0
         self._actions: list[np.ndarray] = []
+        self._start: dict[str, Any] | None = None
 
     def reset(self) -> None:
+        """Start the next episode."""
         self.episode += 1
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
@@ -76,26 +90,30 @@ class EpisodeStream:
             torch.manual_seed(derive_seed(seed, 7, 2))
         self.entries = {}
         self._observe(self.simulator.reset(seed))
+        self._start = self.simulator.save_start()
 
     def prepare(self, action: np.ndarray) -> None:
-        """Announces the next `step`, which a stream in another process can start on."""
+        """Announce the next `step`, which a stream in another process can start on."""
 
     def step(self, action: np.ndarray) -> tuple[Any, bool, bool]:
-        """Return reward, terminated and truncated; `entries` and `cost` hold the rest."""
+        """Take a flat action, and return reward, terminated and truncated.
+
+        `entries` and `cost` hold the rest. With several agents, the reward has shape [agents].
+        """
         if len(self._actions) < MAX_REPLAYED_DECISIONS:
             self._actions.append(action)
-        total, self.cost = 0.0, self._no_cost
+        total, self.cost, simulator = 0.0, self._no_cost, self.simulator
         last = min(self.frames + self._action_repeat, self._max_frames) - 1
         for _ in range(self._action_repeat):
-            self.simulator.observes = self.frames >= last
-            raw, reward, terminated, truncated = self.simulator.step(self.spaces.to_env(action))
+            simulator.observes = self.frames >= last
+            raw, reward, terminated, truncated = simulator.step(self.spaces.to_env(action))
             self.frames += 1
             total += reward
-            if self.simulator.cost is not None:
-                self._charge(self.simulator.cost)
+            if simulator.cost is not None:
+                self._charge(simulator.cost)
             truncated = truncated or self.frames >= self._max_frames
             if terminated and self._reset_cost is not None:
-                raw = self.simulator.reset(derive_seed(self._seed, 0, self.episode, self.frames))
+                raw = simulator.reset(derive_seed(self._seed, 0, self.episode, self.frames))
                 total, terminated = total - self._reset_cost, False
                 break
             if terminated or truncated:
@@ -108,11 +126,13 @@ class EpisodeStream:
         return total, terminated, truncated
 
     def snapshot(self) -> dict[str, Any]:
+        """Return the episode in progress as tensors and plain values, for `replay`."""
         return {
             "episode": self.episode,
             "actions": torch.from_numpy(np.array(self._actions)),
             "observation": torch.from_numpy(self._fingerprint()),
             "return": self._return,
+            **({"start": self._start} if self._start else {}),
         }
 
     def replay(self, snapshot: dict[str, Any]) -> bool:
@@ -120,6 +140,9 @@ class EpisodeStream:
         self.episode = snapshot["episode"] - 1
         try:
             self.reset()
+            if "start" in snapshot:
+                self.entries, self._start = {}, snapshot["start"]
+                self._observe(self.simulator.load_start(snapshot["start"]))
             ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].numpy())
         except EnvError:
             return False
@@ -128,10 +151,15 @@ class EpisodeStream:
 
     def skip(self, snapshot: dict[str, Any]) -> None:
         """Start the episode after the snapshot's."""
+        if "start" in snapshot:
+            if self.episode < 0:  # transforms take their shapes at the first reset
+                self.reset()
+            self.simulator.load_start(snapshot["start"])
         self.episode = snapshot["episode"]
         self.reset()
 
     def close(self) -> None:
+        """Close the simulator."""
         self.simulator.close()
 
     def _fingerprint(self) -> np.ndarray:
@@ -171,9 +199,8 @@ class EpisodeStream:
         if vector is not None:
             if vector.shape != self._flat_shape:
                 raise self._fault(f"its observation has the wrong shape, {vector.shape}")
-            finite = np.isfinite(vector)
-            if not finite.all():
-                index = int(finite.argmin())
+            if not all_finite(vector):
+                index = int(np.isfinite(vector).argmin())
                 raise self._fault(f"its {spaces.feature_at(index).name} holds {vector.flat[index]}")
         if spaces.images or spaces.agents:
             entries |= spaces.stack(entries, self.entries) | self.simulator.agent_flags()

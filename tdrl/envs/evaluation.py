@@ -1,19 +1,26 @@
 """Deterministic episodes, and how the critic's estimates compare with their returns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from tdrl.envs import SimulatorEnv
+from tdrl.envs.base import FlatEnv
+from tdrl.envs.batched import SimulatorEnv
 from tdrl.envs.costs import per_cost
+from tdrl.envs.progress import layers
+from tdrl.envs.translation import Translation
 from tdrl.errors import EnvError
+from tdrl.spaces import Spaces
 
 MAX_DECISIONS = 100_000
 ValueFunction = Callable[[Tensor, Tensor], Tensor]
+PolicyCall = Callable[[TensorDictBase], TensorDictBase]
 
 
 class _Episode:
@@ -24,19 +31,36 @@ class _Episode:
         self.cost: np.ndarray = np.zeros(())
         self.terminated = False
 
+    def check_length(self) -> None:
+        if len(self.rewards) >= MAX_DECISIONS:
+            raise EnvError(
+                f"An evaluation episode has not ended after {MAX_DECISIONS:,} decisions. "
+                "Give the env a time limit, or set --max-episode-steps."
+            )
+
 
 @torch.no_grad()
 def evaluate(
-    env: SimulatorEnv,
-    policy: Callable[[TensorDictBase], TensorDictBase],
+    env: EnvBase,
+    policy: PolicyCall,
     episodes: int,
     value: ValueFunction | None = None,
     discount: float = 0.99,
 ) -> dict[str, float]:
-    """Mean results of `episodes` episodes, with lengths in decisions.
+    """Play whole episodes without exploration, as `env.rollout` would, and average them.
 
-    Each env plays a fixed share of them, so that short episodes are not favoured. With `value`, a
-    critic's estimate for raw observations and actions, the result also has the value diagnostic.
+    Args:
+        env: Any `EnvBase`, with its transforms. Each env of a batch plays a fixed share of the
+            episodes, so that short ones are not favoured.
+        policy: A function or module that sets the action in a TensorDict. One of tdrl's also
+            plays on a stock env with the keys and the action encoding of that env.
+        episodes: How many to play in all.
+        value: A critic's estimate, of shape [steps], for `observation`s and actions.
+        discount: The discount of that estimate.
+
+    Returns:
+        `return`, `return_std`, `length` in decisions, and any costs. With `value`, also the mean
+        `value_estimate`, and beside it the discounted return, `value_monte_carlo`.
     """
     played = play(env, policy, episodes)
     returns = [sum(episode.rewards) for episode in played]
@@ -53,17 +77,106 @@ def evaluate(
     return results
 
 
-def play(
-    env: SimulatorEnv, policy: Callable[[TensorDictBase], TensorDictBase], episodes: int
-) -> list[_Episode]:
+@torch.no_grad()
+def play(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episode]:
+    """Play the episodes of `evaluate`, and return the `rewards` and the summed `cost` of each."""
+    if episodes < 1:
+        raise EnvError(f"An evaluation needs at least 1 episode, not {episodes}.")
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        # A stock module may need more than the observation, such as its own earlier outputs.
+        stock = hasattr(policy, "in_keys") and _spaces_of(policy) is None
+        if type(env) is SimulatorEnv and not stock:
+            return _play_streams(env, policy, episodes)
+        return _play_batch(env, policy, episodes)
+
+
+def _spaces_of(policy: Any) -> Spaces | None:
+    """Return the spaces of a `Policy` or an `Explorer`, and None for any other policy."""
+    spaces = getattr(getattr(policy, "policy", policy), "spaces", None)
+    return spaces if isinstance(spaces, Spaces) else None
+
+
+def _shares(episodes: int, envs: int) -> list[int]:
+    return [len(range(index, episodes, envs)) for index in range(envs)]
+
+
+def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episode]:
+    """Step the whole batch of any env, and follow no more of its envs than there are episodes."""
+    envs = env.batch_size.numel()
+    left = _shares(episodes, min(envs, episodes))
+    current, played = [_Episode() for _ in left], []
+    rewards = [key for key in env.reward_keys if key != "cost"]
+    ends = ["done"] if "done" in env.done_keys else env.done_keys
+
+    def rows(entries: TensorDictBase, key: Any) -> Any:
+        value = entries.get(key, None)
+        if not torch.is_tensor(value):
+            return [None] * len(left)
+        own = value.reshape(envs, *value.shape[len(env.batch_size) :])
+        return own[: len(left)].numpy(force=True).copy()
+
+    spaces, translated = _spaces_of(policy), None
+    if spaces is not None and not isinstance(layers(env)[-1], FlatEnv):
+        translated = _Translated(policy, spaces, env)
+    state, done = env.reset(), np.ones(envs, bool)
+    while any(left):
+        before = rows(state, "observation")  # an env may overwrite its tensors
+        state = translated(state, done) if translated else policy(state)
+        step, state = env.step_and_maybe_reset(state)
+        after, actions = step.get("next"), rows(step, "action")
+        paid, costs = [rows(after, key) for key in rewards], rows(after, "cost")
+        done = torch.cat([after.get(key).reshape(envs, -1) for key in ends], 1).any(1).cpu().numpy()
+        for index in np.flatnonzero(left).tolist():
+            episode = current[index]
+            episode.observations.append(before[index])
+            episode.actions.append(actions[index])
+            episode.rewards.append(sum(float(np.sum(reward[index])) for reward in paid))
+            episode.cost = episode.cost + np.ravel([] if costs[index] is None else costs[index])
+            if done[index]:
+                episode.observations.append(rows(after, "observation")[index])
+                episode.terminated = bool(np.any(rows(after, "terminated")[index]))
+                played.append(episode)
+                current[index], left[index] = _Episode(), left[index] - 1
+            current[index].check_length()
+    return played
+
+
+class _Translated:
+    """Gives a policy of tdrl's its flat entries on a stock env, and that env its own actions."""
+
+    def __init__(self, policy: PolicyCall, spaces: Spaces, env: EnvBase) -> None:
+        self._policy, self._translation = policy, Translation(env)
+        own, keys = self._translation.spaces, env.observation_spec.keys(True, True)
+        if all(feature.path and feature.path in keys for feature in spaces.features):
+            own = self._translation.spaces = replace(own, features=spaces.features)
+        same_actions = (own.action.kind, own.action.size) == (
+            spaces.action.kind,
+            spaces.action.size,
+        )
+        if own.observation_spec() != spaces.observation_spec() or not same_actions:
+            raise EnvError(
+                "The env has other observations or actions than the policy. If the policy stacks "
+                "frames, evaluate it on make_env(env, frame_stack=...)."
+            )
+
+    def __call__(self, state: TensorDictBase, is_init: np.ndarray) -> TensorDictBase:
+        spaces = self._translation.spaces
+        entries = spaces.encode(self._translation.observation(state).reshape(-1))
+        inputs = TensorDict(entries | {"is_init": is_init[:, None]}, [len(is_init)])
+        action = self._policy(inputs)["action"].numpy(force=True)
+        return self._translation.set_action(state, spaces.to_env(action))
+
+
+def _play_streams(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[_Episode]:
+    """Step the simulators themselves, so that those that have played their share can rest."""
     streams = env.streams
-    left = [len(range(index, episodes, len(streams))) for index in range(len(streams))]
+    left = _shares(episodes, len(streams))
     current, played = [_Episode() for _ in streams], []
     env.reset()
     while any(left):
         inputs = {key: np.array([s.entries[key] for s in streams]) for key in env.spaces.keys}
         inputs["is_init"] = np.array([[stream.frames == 0] for stream in streams])
-        actions = policy(TensorDict(inputs, [len(streams)]))["action"].numpy()
+        actions = policy(TensorDict(inputs, [len(streams)]))["action"].numpy(force=True)
         for index in np.flatnonzero(left).tolist():
             streams[index].prepare(actions[index, ...])
         for index, (stream, episode) in enumerate(zip(streams, current, strict=True)):
@@ -80,15 +193,12 @@ def play(
                 current[index], left[index] = _Episode(), left[index] - 1
                 if left[index]:
                     stream.reset()
-            elif len(episode.rewards) == MAX_DECISIONS:
-                raise EnvError(
-                    f"An evaluation episode has not ended after {MAX_DECISIONS:,} decisions. "
-                    "Give the env a time limit, or set --max-episode-steps."
-                )
+            current[index].check_length()
     return played
 
 
-def _act(policy: Callable[[TensorDictBase], TensorDictBase], observations: Tensor) -> Tensor:
+@set_exploration_type(ExplorationType.DETERMINISTIC)
+def _act(policy: PolicyCall, observations: Tensor) -> Tensor:
     action: Tensor = policy(TensorDict({"observation": observations}, [len(observations)]))[
         "action"
     ]
@@ -97,7 +207,7 @@ def _act(policy: Callable[[TensorDictBase], TensorDictBase], observations: Tenso
 
 def _estimates_and_returns(
     episode: _Episode,
-    policy: Callable[[TensorDictBase], TensorDictBase],
+    policy: PolicyCall,
     value: ValueFunction,
     discount: float,
 ) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reading the spaces of Gymnasium, dm_env and TorchRL."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,15 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    NonTensor,
+    OneHot,
+    Unbounded,
+)
 from torchrl.envs import EnvBase
 
 from tdrl.errors import EnvError
@@ -16,18 +25,22 @@ from tdrl.spaces import ActionSpace, Feature, Spaces
 
 Path = tuple[str | int, ...]
 MAX_DEPTH = 32
+_BOOKKEEPING = "is_init|step_count|traj_count|episode_reward|recurrent_state.*"  # of transforms
 _SUPPORTED_ACTIONS = "tdrl takes a Box of floats, a Discrete, a MultiDiscrete or a MultiBinary."
 
 
 def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Spaces:
+    """Describe a Gymnasium env's spaces. Dict keys are taken in sorted order."""
     return Spaces(tuple(_gym_features(observation)), _gym_action(action))
 
 
 def dm_spaces(env: dm_env.Environment) -> Spaces:
+    """Describe a dm_env's specs. Dict keys are taken in the spec's own order."""
     return Spaces(tuple(_dm_features(env.observation_spec())), _dm_action(env))
 
 
 def torchrl_spaces(env: EnvBase) -> Spaces:
+    """Describe one env of an `EnvBase`. The features' paths are its keys, in sorted order."""
     return Spaces(tuple(_torchrl_features(env)), _torchrl_action(env))
 
 
@@ -101,12 +114,13 @@ def _dm_action(env: dm_env.Environment) -> ActionSpace:
 def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
     specs = {
         (key,) if isinstance(key, str) else key: spec
-        for key, spec in env.observation_spec.items(True, True)
-        if key != "cost"
+        for key, spec in env.full_observation_spec_unbatched.items(True, True)
+        if key != "cost" and not isinstance(spec, NonTensor)
     }
-    # With an "observation" or "pixels" entry, the others are bookkeeping such as a step count.
-    paths = [path for path in specs if path[0] in ("observation", "pixels")] or list(specs)
-    for path in sorted(paths):
+    # With an "observation" or "pixels" entry, the others are taken for bookkeeping.
+    paths = [path for path in specs if re.fullmatch(r"observation|pixels(_\d+)?", path[0])]
+    paths = paths or [path for path in specs if not re.fullmatch(_BOOKKEEPING, path[-1])]
+    for path in sorted(paths or specs):
         shape = tuple(specs[path].shape)
         if type(specs[path]) is Categorical and specs[path].dtype != torch.bool:
             count = specs[path].shape.numel()
@@ -116,7 +130,7 @@ def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
 
 
 def _torchrl_action(env: EnvBase) -> ActionSpace:
-    spec = env.action_spec
+    spec = env.action_spec_unbatched
     if (type(spec) is OneHot and spec.ndim == 1) or (
         type(spec) is Categorical and spec.shape.numel() == 1
     ):

@@ -1,24 +1,35 @@
 """`make_env`."""
 
-from collections.abc import Mapping
+import itertools
+import multiprocessing
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torchrl.envs import TransformedEnv
+
+from tdrl.envs.base import FlatEnv
 from tdrl.envs.batched import SimulatorEnv, Stream
 from tdrl.envs.costs import count_costs
-from tdrl.envs.episodes import EpisodeStream, env_seeds
+from tdrl.envs.episodes import EpisodeStream, derive_seed, env_seeds
 from tdrl.envs.mujoco_setup import enable_rendering
+from tdrl.envs.native import NativeEnv
 from tdrl.envs.processes import RemoteStream
-from tdrl.envs.simulators import Simulator
-from tdrl.envs.sources import EnvSource, Supply
+from tdrl.envs.reset_cost import ResetCost
+from tdrl.envs.simulators import Simulator, TorchRLSimulator
+from tdrl.envs.sources import EnvSource, SimulatorFactory
 from tdrl.errors import EnvError
 from tdrl.spaces import Feature
+
+_UNSEEDED_STREAM = 8  # a branch of the seed 0
+_unseeded = itertools.count()
 
 
 def make_env(
     name_or_factory: EnvSource,
-    seed: int = 0,
+    seed: int | None = None,
     *,
     num_envs: int | None = None,
     action_repeat: int = 1,
@@ -30,26 +41,34 @@ def make_env(
     subprocess: bool = False,
     copies_only: bool = False,
     costs: int | None = None,
-) -> SimulatorEnv:
+    features: Sequence[Feature] = (),
+) -> FlatEnv:
     """Build an `EnvBase` with flat float32 observations, and uint8 images.
 
     Args:
         name_or_factory: `cheetah-run`, `Hopper-v5`, `module:factory`; or an env, or a function that
             returns one. That is a Gymnasium env or vector env, a dm_env, an `EnvBase` or a
             PettingZoo parallel env.
-        seed: the first env's first episode is the simulator's own for this seed; every other
-            episode has a seed derived from it.
-        num_envs: the batch size. If None, it is a vector env's own, or else there is no batch.
-        action_repeat: simulator frames per step; their rewards are summed.
-        max_episode_steps: truncate episodes after this many frames, if they last that long.
-        reset_cost: on termination, take this off the reward, reset, and go on with the episode.
-        kwargs: for the env's constructor.
-        pixels: observe only rendered frames, this many pixels wide and high.
-        frame_stack: how many of the latest images are joined along their channels.
-        subprocess: step each env in a process of its own.
-        copies_only: leave an env that is given as an instance untouched.
-        costs: how many a Gymnasium env has, if it does not say. If None, a spare env is tried out.
+        seed: The first env's first episode is the simulator's own for this seed, and every other
+            episode has a seed derived from it. If None, each call takes another, starting with 0.
+        num_envs: The batch size. If None, it is a vector env's own, or else there is no batch.
+            A batched `EnvBase` with no member envs always keeps its own.
+        action_repeat: Simulator frames per step. Their rewards are summed.
+        max_episode_steps: Truncates episodes after this many frames, if they last that long.
+        reset_cost: On termination, takes this off the reward, resets, and goes on with the episode.
+        kwargs: Arguments for the env's constructor.
+        pixels: Observes only rendered frames, this many pixels wide and high.
+        frame_stack: How many of the latest images are joined along their channels.
+        subprocess: Whether to step each env in a process of its own.
+        copies_only: Whether to leave an env that is given as an instance untouched.
+        costs: How many a Gymnasium env has, if it does not say. If None, a spare env is tried out.
+        features: Those of a stored policy. A single `EnvBase` that has their keys observes them,
+            in place of the entries that tdrl would choose.
+
+    Returns:
+        A `NativeEnv` for a batched `EnvBase` with no member envs, and otherwise a `SimulatorEnv`.
     """
+    seed = _next_seed() if seed is None else seed
     if not 0 <= seed < 2**32:
         raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     counts = {"num_envs": num_envs, "action_repeat": action_repeat, "frame_stack": frame_stack}
@@ -60,14 +79,28 @@ def make_env(
             raise EnvError(f"{name} must be at least 1, not {count}.")
     if pixels:
         enable_rendering()
-    supply = Supply(name_or_factory, kwargs, render=bool(pixels), copies_only=copies_only)
-    first = supply.take(seed)
+    supply = SimulatorFactory(name_or_factory, kwargs, bool(pixels), copies_only)
+    first = supply.take_any(seed)
+    if not isinstance(first, Simulator):
+        if pixels or subprocess:
+            flag = "--pixels" if pixels else "--subprocess-envs"
+            raise EnvError(f"{flag} needs single envs, and this is a batch with no members.")
+        if reset_cost is not None:
+            if max_episode_steps is None:
+                raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
+            penalty = ResetCost(reset_cost, max_episode_steps)
+            first = TransformedEnv(first, penalty, auto_unwrap=False)
+        return NativeEnv(first, seed, action_repeat, max_episode_steps, frame_stack)
     members = supply.members
     seeds = env_seeds(seed, num_envs or members or 1)
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
     apart = subprocess and not (supply.is_instance or members)
     simulators = [first, *(supply.take(own) for own in seeds[1:] if not apart)]
     spaces = replace(first.spaces, costs=count_costs(first, supply, costs))
+    if features and isinstance(first, TorchRLSimulator) and not spaces.agents:
+        keys = first.env.observation_spec.keys(True, True)
+        if all(feature.path and feature.path in keys for feature in features):
+            spaces = replace(spaces, features=tuple(features))
     if pixels:
         if spaces.agents:
             raise EnvError("Several agents cannot observe images; leave out --pixels.")
@@ -86,3 +119,11 @@ def make_env(
         for pair in pairs
     ]
     return SimulatorEnv(streams, batched=num_envs is not None or members > 0, members=members)
+
+
+def _next_seed() -> int:
+    """Return 0, and then other seeds: a script repeats itself, and yet its envs differ."""
+    if multiprocessing.parent_process() is not None:  # its siblings count from the same number
+        return secrets.randbits(32)
+    count = next(_unseeded)
+    return count and derive_seed(0, _UNSEEDED_STREAM, count)

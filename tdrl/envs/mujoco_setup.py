@@ -47,7 +47,7 @@ def import_suite() -> ModuleType:
 
 
 def working_backend() -> str | None:
-    """Tried in a child process, since a broken GL stack aborts."""
+    """Return a GL backend that renders here, or None. A child tries each, since one may abort."""
     chosen = os.environ.get("MUJOCO_GL")
     usual = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl"]}.get(sys.platform, ["glfw"])
     for backend in [chosen] if chosen else usual:
@@ -68,6 +68,7 @@ def enable_rendering() -> None:
 
 
 def cannot_render(error: Exception) -> EnvError:
+    """Turn MuJoCo's failure to render into an error that gives the remedy."""
     late = "MuJoCo was loaded without a renderer. Set MUJOCO_GL=egl before Python starts"
     return EnvError(
         f"The env cannot render ({error!s:.100}): {late if working_backend() else NO_GL}."

@@ -18,7 +18,7 @@ from tdrl.spaces import Spaces
 
 
 class RemoteStream:
-    """Stands in for the `EpisodeStream` that `build` makes. `prepare` lets all step at once."""
+    """Stands in for the `EpisodeStream` that `build` makes in a forked process."""
 
     def __init__(self, build: Callable[[], EpisodeStream], spaces: Spaces) -> None:
         if "fork" not in multiprocessing.get_all_start_methods():
@@ -36,31 +36,39 @@ class RemoteStream:
         self._kill = Finalize(self, self._process.kill, exitpriority=0)
 
     def prepare(self, action: np.ndarray) -> None:
+        """Send the action, so that the process steps while others get theirs."""
         self._send("step", torch.from_numpy(np.array(action)))
 
     def step(self, action: np.ndarray) -> tuple[Any, bool, bool]:
+        """Wait for the step that `prepare` began. Return reward, terminated and truncated."""
         reward, terminated, truncated = self._receive()
         return np.array(reward) if self.spaces.agents else reward, terminated, truncated
 
     def reset(self) -> None:
+        """Start the next episode."""
         self._call("reset")
 
     def reseed(self, seed: int) -> None:
+        """Make the next `reset` start the first episode of `seed`."""
         self._call("reseed", seed)
 
     def snapshot(self) -> Any:
+        """Return the episode in progress, or only its number if the process has died."""
         try:
             return self._call("snapshot")
         except EnvError:  # its process is dead, and the run must still be able to save
             return {"episode": self._episode}
 
     def replay(self, snapshot: dict[str, Any]) -> Any:
+        """Repeat the snapshot's episode, and tell whether it led to the same place."""
         return "actions" in snapshot and self._call("replay", snapshot)
 
     def skip(self, snapshot: dict[str, Any]) -> None:
+        """Start the episode after the snapshot's."""
         self._call("skip", snapshot)
 
     def close(self) -> None:
+        """Close the env, and kill its process if that takes over five seconds."""
         with suppress(EnvError):
             self._send("close")
         self._process.join(5)

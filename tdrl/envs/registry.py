@@ -18,11 +18,12 @@ from tdrl.errors import EnvError, suggest
 
 
 def suite_tasks() -> dict[str, tuple[str, str]]:
+    """Return the domain and task of each name in the dm_control suite."""
     return {f"{domain}-{task}": (domain, task) for domain, task in import_suite().ALL_TASKS}
 
 
 def canonical_name(name: str) -> str:
-    """The registered spelling of `name`, ignoring letter case and `_` for `-`."""
+    """Return the registered spelling of `name`, ignoring letter case and `_` for `-`."""
     if name.startswith("object:"):
         raise EnvError(
             f"This run's env was given as an object, {name[7:]}. Give it again, from Python: "
@@ -42,11 +43,12 @@ def canonical_name(name: str) -> str:
 
 
 def is_suite_task(name: str) -> bool:
+    """Tell whether a canonical name is that of a task in the dm_control suite."""
     return ":" not in name and name not in gymnasium.registry and name in suite_tasks()
 
 
 def factory_of(name: str) -> Any:
-    """What builds the env; or the env itself, if a module holds one under that name."""
+    """Return what builds the named env, or the env itself if a module holds one by that name."""
     name = canonical_name(name)
     if is_suite_task(name):
         return partial(_load_suite_task, name)
@@ -89,7 +91,7 @@ def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
 
 
 def import_function(name: str) -> Callable[..., Any]:
-    """What `module:function`, `file.py:function` or `module:GymnasiumId-v0` names."""
+    """Import what `module:function`, `file.py:function` or `module:GymnasiumId-v0` names."""
     module_name, _, attribute = name.rpartition(":")
     folder = Path.cwd()  # on the path of `python -m tdrl`, but not of the `tdrl` script
     if module_name.endswith(".py"):

@@ -21,7 +21,16 @@ class ResetCost(Transform):
         self._steps = torch.zeros((), dtype=torch.long)
 
     def transform_done_spec(self, done_spec: Composite) -> Composite:
+        """Add `truncated`, which the env may lack."""
         return done_spec.set("truncated", done_spec["done"].clone())
+
+    def get_extra_state(self) -> torch.Tensor:
+        """Return the number of steps in each env's episode, for `state_dict`."""
+        return self._steps
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """Take back what `get_extra_state` returned."""
+        self._steps = state.to(self._steps.device)
 
     def _reset(self, tensordict: TensorDictBase | None, start: TensorDictBase) -> TensorDictBase:
         chosen: Any = None if tensordict is None else tensordict.get("_reset", None)

@@ -30,6 +30,8 @@ SAFETY_TASKS = {
 
 
 class SafetySimulator(GymnasiumSimulator):
+    """The Safety-Gymnasium task `name`, from the package itself."""
+
     def __init__(self, name: str) -> None:
         builder, state = _import_builder(), np.random.get_state()
         with warnings.catch_warnings():
@@ -48,16 +50,19 @@ class SafetySimulator(GymnasiumSimulator):
         self._observe, task.obs = task.obs, lambda: None  # it is slow, and not always needed
 
     def reset(self, seed: int) -> Any:
+        """Lay out the scene that `seed` determines, and return its first observation."""
         self._close_renderer()  # each episode has a model of its own
         super().reset(seed)
         return self._observe()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """Return observation, reward, terminated and truncated, and keep the cost."""
         _, reward, terminated, truncated = super().step(action)
         wanted = self.observes or terminated or truncated
         return self._observe() if wanted else None, reward, terminated, truncated
 
     def render(self) -> np.ndarray:
+        """Return a frame of the scene."""
         import mujoco
 
         task, options = self.env.task, mujoco.MjvOption()
@@ -71,6 +76,7 @@ class SafetySimulator(GymnasiumSimulator):
         return frame
 
     def close(self) -> None:
+        """Close the renderer, if there is one."""
         self._close_renderer()
 
     def _close_renderer(self) -> None:

@@ -8,19 +8,30 @@ from typing import Any
 import dm_env
 import gymnasium
 import numpy as np
-import torch
 from PIL import Image
-from torchrl.data import OneHot
+from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from tdrl.envs.foreign_spaces import dm_spaces, gymnasium_spaces, torchrl_spaces
+from tdrl.envs.base import FlatEnv
+from tdrl.envs.foreign_spaces import dm_spaces, gymnasium_spaces
 from tdrl.envs.mujoco_setup import cannot_render
+from tdrl.envs.progress import (
+    layers,
+    load_entries,
+    load_transform_state,
+    save_entries,
+    transform_state,
+)
+from tdrl.envs.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
-from tdrl.spaces import Spaces
+from tdrl.internals.envs import wrapped_env
+from tdrl.spaces import Feature, Spaces
+
+_INFO = dict, Mapping  # the first is much quicker to check
 
 
 class Simulator(ABC):
-    """A single env with raw observations and actions."""
+    """A single env with raw observations and actions, which `spaces` describe."""
 
     spaces: Spaces
     frames_per_second: float = 30.0
@@ -41,47 +52,64 @@ class Simulator(ABC):
 
     @abstractmethod
     def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
-        """Return observation, reward, terminated and truncated."""
+        """Take the env's own action. Return observation, reward, terminated and truncated."""
 
     def declare_costs(self, count: int) -> None:
+        """State that each step has `count` costs, so that the env is not tried out for them."""
         self.spaces, self.may_hide_costs = replace(self.spaces, costs=count), False
 
+    def save_start(self) -> dict[str, Any] | None:
+        """Return what the episode that has just begun depends on, other than its seed."""
+        return None
+
+    def load_start(self, start: dict[str, Any]) -> Any:
+        """Put back what `save_start` returned, after a `reset`. Return the first observation."""
+        raise EnvError("The run's env had transforms with a state, and this env has none.")
+
     def render(self) -> np.ndarray | None:
+        """Return a uint8 frame of shape [height, width, 3], or None if the env has none."""
         return None
 
     def picture(self, size: int) -> np.ndarray:
-        """[size, size, 3], as an observation."""
+        """Return a uint8 frame of shape [size, size, 3], to serve as an observation."""
         frame = self.render()
         if frame is None:
             raise EnvError("--pixels needs an env that renders. A factory can take render_mode.")
         return np.asarray(Image.fromarray(frame).resize((size, size), Image.Resampling.BOX))
 
     def agent_flags(self) -> dict[str, np.ndarray]:
+        """Return `alive` and `agent_terminated`, each of shape [agents, 1], if there are agents."""
         return {}
 
     def close(self) -> None:
+        """Close the env."""
         self.env.close()
 
 
 class GymnasiumSimulator(Simulator):
+    """A Gymnasium env. It may give a cost as a sixth value, or as `info["cost"]`."""
+
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         self.spaces = gymnasium_spaces(env.observation_space, env.action_space)
-        self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
+        self.frames_per_second = _frame_rate(env)
         self.time_limit = env.spec.max_episode_steps if env.spec else None
         self.may_hide_costs = not all(map(_is_gymnasiums_own, _layers(env)))
         if env.has_wrapper_attr("num_costs"):
             self.declare_costs(int(env.get_wrapper_attr("num_costs")))
 
     def reset(self, seed: int) -> Any:
+        """Reset the env with `seed`, and return its first observation."""
         return self.env.reset(seed=seed)[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        result = list(self.env.step(action))
-        if len(result) == 6:  # Safety-Gymnasium puts it third
-            self.cost = result.pop(2 if isinstance(result[5], Mapping) else 5)
-        elif len(result) == 5:
-            self.cost = result[4].get("cost") if isinstance(result[4], Mapping) else None
+        """Return observation, reward, terminated and truncated, and keep any cost."""
+        result: Any = self.env.step(action)
+        if len(result) == 5:
+            self.cost = result[4].get("cost") if isinstance(result[4], _INFO) else None
+        elif len(result) == 6:  # Safety-Gymnasium puts it third
+            result = list(result)
+            self.cost = result.pop(2 if isinstance(result[5], _INFO) else 5)
         else:
             raise EnvError(
                 f"The env's step() returned {len(result)} values. Gymnasium's interface has five: "
@@ -90,10 +118,18 @@ class GymnasiumSimulator(Simulator):
         return result[0], _scalar(result[1]), bool(result[2]), bool(result[3])
 
     def render(self) -> np.ndarray | None:
-        return self.env.render() if self.env.render_mode == "rgb_array" else None
+        """Return a frame, if the env has the render mode `rgb_array`."""
+        return _frame(self.env)
 
 
 class DmEnvSimulator(Simulator):
+    """A dm_env, such as a task of dm_control.
+
+    Args:
+        env: The env.
+        built_with_seed: The seed that its task was given, whose first episode is then kept.
+    """
+
     def __init__(self, env: dm_env.Environment, built_with_seed: int | None = None) -> None:
         super().__init__(env)
         # dm_env has no seeding interface: these are the generators of suite and composer tasks.
@@ -104,10 +140,10 @@ class DmEnvSimulator(Simulator):
         self._as_built: tuple[int | None, Any]
         self._as_built = built_with_seed, self._generator and self._generator.get_state()
         self.spaces = dm_spaces(env)
-        if hasattr(env, "control_timestep"):
-            self.frames_per_second = 1 / env.control_timestep()
+        self.frames_per_second = _frame_rate(env)
 
     def reset(self, seed: int) -> Any:
+        """Seed the task's generator if it has one, reset, and return the first observation."""
         if self._generator is not None and seed == self._as_built[0]:
             self._generator.set_state(self._as_built[1])
         elif self._generator is not None:
@@ -115,6 +151,7 @@ class DmEnvSimulator(Simulator):
         return self.env.reset().observation
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """Step the env. A last step terminates if its discount is 0, and truncates otherwise."""
         try:
             step = self.env.step(action)
         except RuntimeError as error:
@@ -125,50 +162,118 @@ class DmEnvSimulator(Simulator):
         return step.observation, _scalar(step.reward), terminated, step.last() and not terminated
 
     def render(self, height: int = 240, width: int = 320) -> np.ndarray | None:
-        physics = getattr(self.env, "physics", None)
-        if physics is None:
-            return None
-        try:
-            frame: np.ndarray = physics.render(height, width, 0 if physics.model.ncam else -1)
-        except RuntimeError as error:
-            raise cannot_render(error) from error
-        return frame
+        """Return a frame of the first camera, if the env has MuJoCo physics."""
+        return _frame(self.env, height, width)
 
     def picture(self, size: int) -> np.ndarray:
+        """Return a frame of shape [size, size, 3], rendered at that size."""
         frame = self.render(size, size)
         return super().picture(size) if frame is None else frame
 
 
 class TorchRLSimulator(Simulator):
+    """An unbatched `EnvBase` on any device, with all of its transforms."""
+
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
-        self.spaces = torchrl_spaces(env)
-        for specs in (env.observation_spec, env.full_reward_spec):
-            if "cost" in specs:
-                self.declare_costs(specs["cost"].shape.numel())
-        self._reward_key = next(key for key in env.reward_keys if key != "cost")
+        self._translation = Translation(env)
+        self.spaces = self._translation.spaces
+        base = layers(env)[-1]
+        self._inner = _innermost(base)
+        self.frames_per_second = _frame_rate(self._inner)
+        if isinstance(base, FlatEnv) and base.spaces.agents:
+            size = env.observation_spec["observation"].shape[1:]
+            features = tuple(Feature((agent,), tuple(size)) for agent in base.spaces.agents)
+            self.spaces = replace(base.spaces, features=features)
+        else:
+            require_single_agent(env)
 
     def reset(self, seed: int) -> Any:
-        # Many EnvBases seed, and draw from, torch's global generator, which the learner also uses.
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+        """Seed the env and torch's generators, reset it, and return its entries on the CPU."""
+        with seeded_torch(seed):
             self.env.set_seed(seed)
-            self._state = self.env.reset()
-        return self._state.cpu()
+            self._carried = self.env.reset()
+        return self._observe(self._carried)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        spec = self.env.action_spec
-        action = torch.as_tensor(action, device=spec.device)
-        if isinstance(spec, OneHot):
-            action = torch.nn.functional.one_hot(action, spec.shape[-1])
-        self._state.set(self.env.action_key, action.to(spec.dtype).reshape(spec.shape))
-        step = self.env.step(self._state)
-        self._state = self.env.step_mdp(step)
-        after = step["next"].cpu()
-        terminated = bool(after["terminated"])
-        truncated = bool(after.get("truncated", False) or (after["done"] and not terminated))
-        self.cost = after["cost"].numpy() if self.spaces.costs else None
-        return after, float(after[self._reward_key]), terminated, truncated
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
+        """Step the env, and return its entries, reward, terminated and truncated."""
+        agents = self.spaces.agents
+        action = np.stack([action[agent] for agent in agents]) if agents else action
+        step = self.env.step(self._translation.set_action(self._carried, action))
+        self._carried = self.env.step_mdp(step)
+        reward, terminated, truncated, cost = self._translation.outcome(step["next"])
+        self.cost = cost if cost.size else None
+        total = reward.astype(float) if agents else float(reward.item())
+        return self._observe(step["next"]), total, terminated.item(), truncated.item()
+
+    def save_start(self) -> dict[str, Any] | None:
+        """Return the state of the transforms and the first entries, if the former have any."""
+        state = transform_state(self.env)
+        return {"transforms": state, "entries": save_entries(self._carried)} if any(state) else None
+
+    def load_start(self, start: dict[str, Any]) -> Any:
+        """Put back what `save_start` returned, and return the first observation."""
+        load_transform_state(self.env, start["transforms"])
+        load_entries(self._carried, start["entries"])
+        return self._observe(self._carried)
+
+    def render(self) -> np.ndarray | None:
+        """Return a frame of the simulator under the transforms, or else the env's own image."""
+        frame = _frame(self._inner)
+        if frame is None and self.spaces.images:
+            image = next(iter(self.spaces.images.values())).encode(self._carried.cpu())
+            channels = image[-3:] if len(image) % 3 == 0 else image[[-1] * 3]
+            return np.moveaxis(channels, 0, -1)
+        return frame
+
+    def agent_flags(self) -> dict[str, np.ndarray]:
+        """Return `alive` and `agent_terminated`, if the env has several agents."""
+        keys = ("alive", "agent_terminated") if self.spaces.agents else ()
+        return {key: self._carried[key].numpy(force=True).copy() for key in keys}
+
+    def close(self) -> None:
+        """Close the env, unless it is closed."""
+        self.env.close(raise_if_closed=False)
+
+    def _observe(self, entries: TensorDictBase) -> Any:
+        if self.spaces.agents:
+            rows = entries["observation"].numpy(force=True)
+            return dict(zip(self.spaces.agents, rows, strict=True))
+        return entries.detach().cpu()
+
+
+def _innermost(env: EnvBase) -> Any:
+    """Find the simulator inside an env from `make_env`, a `GymEnv` or a `DMControlEnv`."""
+    if isinstance(env, FlatEnv):
+        return getattr(env.streams[0], "simulator", None)  # not if it is in another process
+    return wrapped_env(env)
+
+
+def _frame_rate(env: Any) -> float:
+    if isinstance(env, Simulator):
+        return env.frames_per_second
+    if isinstance(env, gymnasium.Env):
+        return float(env.metadata.get("render_fps") or Simulator.frames_per_second)
+    if hasattr(env, "control_timestep"):
+        return 1 / float(env.control_timestep())
+    return Simulator.frames_per_second
+
+
+def _frame(env: Any, height: int = 240, width: int = 320) -> np.ndarray | None:
+    """Render a simulator, a Gymnasium env or a dm_control env, if it can."""
+    frame: Any = None
+    if isinstance(env, Simulator):
+        frame = env.render()
+    elif isinstance(env, gymnasium.Env):
+        if env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
+            env.unwrapped.render_mode = "rgb_array"  # its factory took no render_mode
+        frame = env.render() if env.render_mode == "rgb_array" else None
+    elif (physics := getattr(env, "physics", None)) is not None:
+        try:
+            frame = physics.render(height, width, 0 if physics.model.ncam else -1)
+        except RuntimeError as error:
+            raise cannot_render(error) from error
+    return None if frame is None else np.asarray(frame)
 
 
 def _layers(env: Any) -> list[Any]:

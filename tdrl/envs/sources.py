@@ -9,7 +9,8 @@ from typing import Any
 import dm_env
 import gymnasium
 from gymnasium import vector
-from torchrl.envs import EnvBase
+from torch.nn.parameter import UninitializedBuffer, is_lazy
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from tdrl.envs.agents import ParallelSimulator
 from tdrl.envs.registry import factory_of
@@ -21,13 +22,14 @@ EnvSource = Any
 
 
 def is_env(source: object) -> bool:
+    """Tell whether `source` is an env that is already built, and not a name or a factory."""
     kinds = gymnasium.Env | vector.VectorEnv | dm_env.Environment | EnvBase | Simulator
     is_class = isinstance(source, type)
     return isinstance(source, kinds) or (not is_class and hasattr(source, "possible_agents"))
 
 
 def name_of(source: EnvSource) -> str:
-    """For a run's records. An object's cannot be built from."""
+    """Return the name under which a run records its env. An object's cannot be built from."""
     if isinstance(source, str):
         return source
     named = type(getattr(source, "unwrapped", source)) if is_env(source) else source
@@ -37,13 +39,18 @@ def name_of(source: EnvSource) -> str:
 def make_simulator(
     source: EnvSource, seed: int, render: bool = False, kwargs: Mapping[str, Any] | None = None
 ) -> Simulator:
-    return Supply(source, kwargs, render).take(seed)
+    """Build one simulator. The arguments are those of `SimulatorFactory` and its `take`."""
+    return SimulatorFactory(source, kwargs, render).take(seed)
 
 
-class Supply:
-    """Hands out simulators one by one: the members of a vector env, and copies of an instance.
+class SimulatorFactory:
+    """Makes simulators one by one: new ones, the members of a vector env, or copies of an instance.
 
-    An instance itself is handed out first, unless `copies_only`.
+    Args:
+        source: A name, a function or class that builds an env, or an env.
+        kwargs: Arguments for the function or class.
+        render: Whether to ask for `render_mode="rgb_array"`.
+        copies_only: Whether to leave an instance untouched. Otherwise it is the first simulator.
     """
 
     def __init__(
@@ -66,12 +73,25 @@ class Supply:
         """How many envs the source has, if it has turned out to be a vector env."""
 
     def take(self, seed: int) -> Simulator:
+        """Return the next simulator. A function that has a `seed` parameter is given `seed`."""
+        made = self.take_any(seed)
+        if not isinstance(made, Simulator):
+            raise EnvError("The env is a batch with no members, so no single env of it can render.")
+        return made
+
+    def take_any(self, seed: int) -> Simulator | EnvBase:
+        """Return the next simulator, or a whole batched `EnvBase` if that has no member envs."""
         if not self._ready:
             made = self._source if self.is_instance else self._build(seed)
             members = _members(made, copies=self.is_instance and self._used)
             self.members = len(members) if _is_vector(made) else 0
             self._ready, self._used = members, True
-        return _adapt(self._ready.pop(0)())
+        env = self._ready.pop(0)()
+        if not _is_native(env):
+            return _adapt(env)
+        if self._ready:
+            raise EnvError("The env is a batch of batches. Give one batch, or single envs.")
+        return env
 
     def _build(self, seed: int) -> Any:
         accepted = inspect.signature(self._source).parameters
@@ -88,8 +108,16 @@ class Supply:
             raise EnvError(f"The env's arguments do not fit (--env-kwargs): {error}.") from error
 
 
+Supply = SimulatorFactory
+"""Another name for `SimulatorFactory`."""
+
+
 def _is_vector(env: object) -> bool:
-    return isinstance(env, vector.VectorEnv) or (isinstance(env, EnvBase) and bool(env.batch_size))
+    return isinstance(env, vector.VectorEnv | SerialEnv | ParallelEnv)
+
+
+def _is_native(env: object) -> bool:
+    return isinstance(env, EnvBase) and bool(env.batch_size)
 
 
 def _members(env: Any, copies: bool) -> list[Callable[[], Any]]:
@@ -111,18 +139,21 @@ def _members(env: Any, copies: bool) -> list[Callable[[], Any]]:
         }
         name = env.spec.id
         return [lambda: gymnasium.make(name, **own)] * env.num_envs
-    if isinstance(env, EnvBase) and "create_env_fn" in vars(env):  # SerialEnv and ParallelEnv
+    if isinstance(env, SerialEnv | ParallelEnv):
         pairs = zip(env.create_env_fn, env.create_env_kwargs, strict=True)
         return [lambda f=f, k=k: f(**k) for f, k in pairs]  # type: ignore[misc]
     raise EnvError(
         f"A {type(env).__name__} is a batch that cannot be taken apart. Give a single env, a "
-        "SyncVectorEnv or an AsyncVectorEnv; --num-envs does the batching."
+        "SyncVectorEnv, an AsyncVectorEnv or a batched TorchRL EnvBase."
     )
 
 
 def _copy(env: Any) -> Any:
+    # Until its first reset, a transform such as CatFrames has buffers that deepcopy refuses.
+    lazy = filter(is_lazy, env.buffers()) if isinstance(env, EnvBase) else ()
+    blanks = {id(old): UninitializedBuffer(device=old.device, dtype=old.dtype) for old in lazy}
     try:
-        return copy.deepcopy(env)
+        return copy.deepcopy(env, blanks)
     except Exception as error:
         raise EnvError(
             f"The env cannot be copied for evaluation or --num-envs ({error}). Give a function "

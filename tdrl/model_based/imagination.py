@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl.buffers import EpisodicBuffer, MixedReplay
 from tdrl.errors import DivergedError, TdrlError
@@ -17,6 +18,7 @@ PolicyCall = Callable[[TensorDictBase], TensorDictBase]
 
 
 @torch.no_grad()
+@set_exploration_type(ExplorationType.RANDOM)
 def imagine(
     model: ProbabilisticEnsemble,
     policy: PolicyCall,

@@ -1,105 +1,157 @@
 """The policy that collects data, and the ways in which it can explore."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torchrl.envs import ExplorationType
+from torchrl.envs.utils import exploration_type
 
+from tdrl.internals.envs import set_unchecked
+from tdrl.modules.acting import Acting, CompiledActing
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
 from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
 from tdrl.modules.stochastic import DistributionSampling
-from tdrl.tracing.function import CompiledFunction
+
+_EXPLORING = (None, ExplorationType.RANDOM)
 
 
 class Explorer(TensorDictModuleBase):
-    """A collector's policy: uniform actions while `warming_up`, and then those of `strategy`.
+    """The policy that collects data: uniform actions while `warming_up`, and then a strategy's.
 
-    A strategy is a module called with the actor, the normalised observation, whether each env
-    has just begun an episode, and `step`. The training loop keeps `step` and `warming_up` current.
-    If it has `extra_keys`, it returns their values after the action.
+    It explores in a collector, and wherever no exploration type is set. Under any other
+    `set_exploration_type` than `RANDOM`, it takes the policy's best action. The training loop
+    keeps `step` and `warming_up` current. The policy, its actor and the strategy may be replaced.
+
+    Args:
+        policy: Its networks are shared, not copied.
+        strategy: A module that returns the action, in the env's own range. It is called with the
+            actor; the normalised observation, [envs, features]; `is_init`, [envs, 1], which is
+            true where an episode has just begun; and `step`. If it has `extra_keys`, it returns
+            a tuple of the action and their values. Its `state_dict` is saved with the run.
     """
 
     def __init__(self, policy: Policy, strategy: nn.Module) -> None:
         super().__init__()
-        self.in_keys = [*policy.spaces.keys, "is_init"]
-        self.out_keys = ["action", *getattr(strategy, "extra_keys", ())]
-        self.out_keys += ["recurrent_state"] if policy.memory else []
-        self.carry = Carry(policy.memory.state_size) if policy.memory else None
+        self.carry: Carry | None = None
         self.policy = policy
         self.strategy = strategy
         self.step = 0
         self.warming_up = False
-        self._compiles = False
-        self._compiled: CompiledFunction | None = None
-        # At every step, module look-ups and hooks would add up. The weight tells the device.
-        normalizer, actor = policy.module.normalizer, policy.module.actor
-        plain = None if policy.module.encoder else normalizer.forward
-        self._parts = plain, actor, strategy.forward, next(actor.parameters())
+        self._compiled: CompiledActing | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "policy":
+            self.in_keys = [*value.spaces.keys, "is_init"]
+            self.carry = Carry(value.memory.state_size) if value.memory else None
+        if name in ("policy", "strategy") and hasattr(self, "strategy"):
+            self._action_keys = ["action", *getattr(self.strategy, "extra_keys", ())]
+            self.out_keys = self._action_keys + ["recurrent_state"] * (self.carry is not None)
 
     def use_compiler(self) -> None:
-        """Act through compiled code, if actor and strategy are plain ones of ours, on a CPU."""
-        normalizer, actor, _, weight = self._parts
-        ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
-        plain = ours and normalizer is not None and weight.is_cpu
-        self._compiles = plain and type(self.strategy) in (PolicySampling, DistributionSampling)
+        """Act through compiled code while the networks and the strategy are plain ones of ours.
+
+        That takes a CPU and no encoder. Changes to them are followed, compiled or not.
+        """
+        self._compiled = CompiledActing()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write `action`, the strategy's `extra_keys`, and with memory its `recurrent_state`."""
         if torch.is_grad_enabled():  # a collector has turned it off already
             with torch.no_grad():
                 return self.forward(tensordict)
-        normalizer, actor, strategy, weight = self._parts
-        raw, state = tensordict.get(self.in_keys[0]), None
-        if self._compiles and not self.warming_up:
-            self._compiled = self._compiled or CompiledFunction(self._sample, raw)
-            for key, value in zip(self.out_keys, self._compiled(raw), strict=True):
-                tensordict._set_str(key, value, validated=True, inplace=False)
-            return tensordict
-        if normalizer is None:
-            observation, state = self.policy.features(tensordict, self.carry)
+        network, strategy = self.policy.module, self.strategy
+        raw, explores = tensordict.get(self.in_keys[0]), exploration_type() in _EXPLORING
+        if self._compiled is not None and explores and not self.warming_up:
+            compiled = self._compiled.get([network, strategy], self._compilable, raw)
+            if compiled is not None:
+                outputs = compiled(raw)
+                if type(strategy) is EpsilonGreedy:
+                    outputs = [strategy.explore(network.actor, raw, outputs[0], self.step)]
+                for key, value in zip(self._action_keys, outputs, strict=True):
+                    set_unchecked(tensordict, key, value)
+                return tensordict
+
+        actor = network.actor
+        observation, state = self.policy.features(tensordict, self.carry)
+        if not explores:
+            outputs = _without_exploration(actor, observation, strategy)
+        elif self.warming_up:
+            outputs = [actor.random_action(observation)]
         else:
-            observation = normalizer(raw if weight.is_cpu else raw.to(weight.device))
-        if self.warming_up:
-            action = actor.random_action(observation)
-        else:
-            action = strategy(actor, observation, tensordict.get("is_init", None), self.step)
-        outputs = action if isinstance(action, tuple) else (action,)
-        outputs += () if state is None else (state,)
-        for key, value in zip(self.out_keys, outputs, strict=True):
-            tensordict.set(key, value if weight.is_cpu else value.to(raw.device))
+            is_init = tensordict.get("is_init", None)
+            outputs = _as_tuple(strategy(actor, observation, is_init, self.step))
+        strict = explores and not self.warming_up  # only the strategy knows its extra values
+        for key, value in zip(self._action_keys, outputs, strict=strict):
+            tensordict.set(key, value.to(raw.device))
+        if state is not None:
+            tensordict.set("recurrent_state", state.to(raw.device))
         return tensordict
 
-    def _sample(self, raw: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.strategy(self.policy.module.actor, self.policy.module.normalizer(raw))
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+    def _compilable(self) -> Acting | None:
+        """Return the part of acting that depends on nothing but the observation, if it is ours."""
+        network, strategy = self.policy.module, self.strategy
+        if network.encoder is not None or network.actor.is_custom:
+            return None
+        if type(strategy) in (PolicySampling, DistributionSampling):
+            return lambda raw: _as_tuple(strategy(network.actor, network.normalizer(raw)))
+        if type(strategy) is EpsilonGreedy:
+            return lambda raw: [network.actor.best_action(network.normalizer(raw))]
+        return None
+
+
+def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def _without_exploration(actor: Any, observation: Tensor, strategy: nn.Module) -> Sequence[Tensor]:
+    if not isinstance(strategy, DistributionSampling):
+        return [actor.best_action(observation)]
+    distribution = actor.distribution(observation)
+    mode = distribution.mode
+    return actor.to_action(mode), mode, distribution.log_prob(mode)
 
 
 class PolicySampling(nn.Module):
-    """A stochastic actor's own samples."""
+    """A strategy that takes a tanh-Gaussian actor's own samples, as SAC does."""
 
     def forward(self, actor: GaussianActor, observation: Tensor, *_: Any) -> Tensor:
+        """Return a sample, [envs, actions], for each observation, [envs, features]."""
         mean, log_std = actor.mean_and_log_std(observation)
         return actor.bounds.from_unit(mean.addcmul(log_std.exp(), torch.randn_like(mean)).tanh())
 
 
 class GaussianNoise(nn.Module):
-    """Independent noise; `std` is in units of half the action range."""
+    """A strategy that adds independent Gaussian noise to the best action, as TD3 does.
+
+    Args:
+        std: The noise's standard deviation, in units of half the action range.
+    """
 
     def __init__(self, std: float) -> None:
         super().__init__()
         self.std = std
 
     def forward(self, actor: ContinuousActor, observation: Tensor, *_: Any) -> Tensor:
+        """Return a noisy action within the bounds, [envs, actions], for each observation."""
         action = actor.best_unit_action(observation)
         return actor.bounds.from_unit(action.add(torch.randn_like(action), alpha=self.std))
 
 
 class OrnsteinUhlenbeckNoise(nn.Module):
-    """Correlated noise, x <- (1 - theta) x + std * N(0, 1), from 0 at each env's episode start.
+    """A strategy that adds correlated noise to the best action, as DDPG does.
 
-    `shape` is that of the batched env's actions.
+    The noise follows x <- (1 - theta) x + std * N(0, 1), from 0 at each env's episode start.
+
+    Args:
+        shape: That of the batched env's actions, [envs, actions].
+        std: The size of each change, in units of half the action range.
+        theta: The share of the noise that fades at each step.
     """
 
     noise: Tensor
@@ -112,24 +164,36 @@ class OrnsteinUhlenbeckNoise(nn.Module):
     def forward(
         self, actor: ContinuousActor, observation: Tensor, is_init: Tensor, step: int
     ) -> Tensor:
+        """Move the noise on, and return a noisy action within the bounds for each observation."""
         self.noise.masked_fill_(is_init.to(self.noise.device), 0).mul_(1 - self.theta)
         self.noise.add_(torch.randn_like(self.noise), alpha=self.std)
         return actor.bounds.from_unit(actor.best_unit_action(observation) + self.noise)
 
 
 class EpsilonGreedy(nn.Module):
-    """Each env acts at random with a chance that falls linearly over `steps` frames."""
+    """A strategy in which each env acts at random with a chance that falls linearly, as in DQN.
+
+    Args:
+        start: The chance at step 0.
+        end: The chance from `steps` on.
+        steps: The number of frames over which it falls.
+    """
 
     def __init__(self, start: float, end: float, steps: int) -> None:
         super().__init__()
         self.start, self.end, self.steps = start, end, steps
 
     def epsilon(self, step: int) -> float:
+        """Return the chance of a random action after `step` frames."""
         return self.start + (self.end - self.start) * min(step / self.steps, 1)
 
     def forward(self, actor: QNetwork, observation: Tensor, is_init: Tensor, step: int) -> Tensor:
-        action = actor.best_action(observation)
-        explore = torch.rand(action.shape).numpy() < self.epsilon(step)
-        if not explore.any():
-            return action
-        return actor.random_action(observation).where(action.new_tensor(explore) > 0, action)
+        """Return the best or a random action, [envs], for each observation."""
+        return self.explore(actor, observation, actor.best_action(observation), step)
+
+    def explore(self, actor: QNetwork, observation: Tensor, best: Tensor, step: int) -> Tensor:
+        """Replace each of the actions `best`, [envs], by a random one with the chance epsilon."""
+        chosen = torch.rand(best.shape).numpy() < self.epsilon(step)
+        if 1 not in chosen.tobytes():  # quicker than any()
+            return best
+        return actor.random_action(observation).where(best.new_tensor(chosen) > 0, best)

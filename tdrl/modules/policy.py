@@ -286,9 +286,15 @@ def _from_weights(path: Path, content: dict[str, Any], own: Networks) -> Policy:
 
 def stored_costs(run_dir: str) -> int | None:
     """Return how many costs a run's env has, if the run has saved a policy."""
+    spaces = stored_spaces(run_dir)
+    return None if spaces is None else spaces.costs
+
+
+def stored_spaces(run_dir: str) -> Spaces | None:
+    """Return the spaces of a run's env, if the run has saved a policy."""
     with suppress(StorageError):
-        spaces = load_tree(_policy_file(Path(run_dir).expanduser()), _FORMAT, _VERSION)["spaces"]
-        return int(spaces.get("costs", 0))
+        content = load_tree(_policy_file(Path(run_dir).expanduser()), _FORMAT, _VERSION)
+        return Spaces.from_json(content["spaces"])
     return None
 
 

@@ -19,7 +19,18 @@ _MAX_ENVS = 10
 def evaluate_run(
     run: Result, episodes: int = 20, seed: int = 0, best: bool = False, env: str | None = None
 ) -> dict[str, Estimate]:
-    """The mean return, length and costs of deterministic episodes."""
+    """Play a run's policy without exploration, on episodes that the run has never seen.
+
+    Args:
+        run: The run.
+        episodes: How many to play.
+        seed: Chooses the episodes.
+        best: Whether to take the policy that did best in evaluation, and not the last one.
+        env: Another env to play on. Otherwise it is the one that the run was evaluated on.
+
+    Returns:
+        The mean `return`, `length` and any costs, each with a confidence interval.
+    """
     policy, config = run.policy(best=best), run.config
     if config.get("pixels"):
         enable_rendering()
@@ -29,6 +40,7 @@ def evaluate_run(
     )
     options = env_options(config)
     options["costs"] = None if env else policy.spaces.costs
+    options["features"] = () if env else policy.spaces.features
     simulators = make_env(name, own_seed, num_envs=min(episodes, _MAX_ENVS), **options)
     try:
         ours, theirs = simulators.spaces, policy.spaces

@@ -1,0 +1,67 @@
+"""What all envs from `make_env` have in common."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from tdrl.errors import EnvError
+from tdrl.spaces import Spaces
+
+FLAGS = ("done", "terminated", "truncated")
+
+
+class FlatEnv(EnvBase):
+    """An `EnvBase` with one flat float32 `observation`, uint8 images and flat actions, on the CPU.
+
+    Args:
+        spaces: How the simulator's own observations and actions map to those entries.
+        batch: The batch size, which is empty or has one dimension.
+        members: The size of the vector env or native batch that it was made from, or else 0.
+    """
+
+    def __init__(self, spaces: Spaces, batch: tuple[int, ...], members: int = 0) -> None:
+        super().__init__(batch_size=batch)
+        self.spaces, self.members = spaces, members
+        self._action_shape = (self.batch_size.numel(), *spaces.action_spec().shape)
+
+        flag = Categorical(2, (*batch, 1), dtype=torch.bool)
+        observed = spaces.observation_spec(batch).set("is_init", flag.clone())
+        if spaces.costs:  # beside the reward, it would leave the env with no `reward_key`
+            observed["cost"] = Unbounded((*batch, spaces.costs))
+        per_agent = (*batch, *spaces.agent_shape, 1)
+        for key in ("alive", "agent_terminated") if spaces.agents else ():
+            observed[key] = Categorical(2, per_agent, dtype=torch.bool)
+        self.observation_spec = observed
+        self.action_spec = spaces.action_spec(batch)
+        self.reward_spec = Unbounded(per_agent)
+        self.done_spec = Composite({name: flag.clone() for name in FLAGS}, shape=batch)
+        self.is_closed = False
+
+    @abstractmethod
+    def snapshot(self) -> list[dict[str, Any]]:
+        """Return the episodes in progress as tensors and plain values, for `restore`."""
+
+    @abstractmethod
+    def restore(self, snapshot: list[dict[str, Any]], replay: bool = True) -> list[int]:
+        """Return to the episodes of `snapshot`, which the next `reset` observes without ending.
+
+        Returns:
+            The envs that start a new episode instead: those that could not be brought back, or
+            all of them if `replay` is false.
+        """
+
+    def _checked_actions(self, action: torch.Tensor) -> np.ndarray:
+        """Return a copy of the actions, with shape [envs, ...]."""
+        actions = action.numpy(force=True).reshape(self._action_shape).copy()
+        if actions.dtype.kind == "f" and not all_finite(actions):
+            raise EnvError("The policy gave the env an action that is not finite.")
+        return actions
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """Tell whether an array is free of NaN and infinity."""
+    return 0 not in np.isfinite(values).tobytes()  # a reduction's set-up takes several times longer

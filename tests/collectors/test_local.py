@@ -1,0 +1,99 @@
+"""`CollectorState` with stock collectors."""
+
+import pytest
+import torch
+from torchrl import envs
+from torchrl.collectors import Collector
+from torchrl.envs import Compose, SerialEnv, Transform, TransformedEnv
+
+from tdrl import make_env
+from tdrl.collectors.local import CollectorState
+from tdrl.envs import ResetCost
+from tdrl.files import tree_from_bytes, tree_to_bytes
+from tests import stock_envs, toys
+from tests.helpers import same
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*VecNorm")
+
+
+def ours(*transforms, name="CartPole-v1"):
+    env = make_env(name, 1, num_envs=2, max_episode_steps=9)
+    return TransformedEnv(env, Compose(*transforms)) if transforms else env
+
+
+def straight_and_resumed(factory, failed=False, **options):
+    """The third batch of one collector, and the first of another that has loaded its state."""
+    first, second = (Collector(factory(), frames_per_batch=14, **options) for _ in range(2))
+    batches, state, other = iter(first), CollectorState(first, None), CollectorState(second, None)
+    for _ in range(2):
+        next(batches)
+    state.failed = failed
+    other.load_state_dict(tree_from_bytes(tree_to_bytes(state.state_dict(), {})))
+    results = []
+    for each in (batches, iter(second)):
+        torch.manual_seed(0)
+        results.append(next(each))
+    return *results, other.restarted
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        lambda: [],
+        lambda: [envs.RewardSum(), envs.StepCounter(5), envs.RewardScaling(0, 2)],
+        lambda: [envs.CatFrames(3, dim=-1, in_keys=["observation"]), envs.RewardClipping(0, 0.5)],
+        lambda: [envs.VecNormV2(["observation", "reward"])],
+        lambda: [envs.VecNorm(["observation"]), envs.ObservationNorm(1.0, 2.0, ["observation"])],
+        lambda: [ResetCost(3, max_steps=8)],
+    ],
+)
+def test_ours_goes_on_exactly_under_known_transforms(transforms, caplog):
+    straight, resumed, restarted = straight_and_resumed(lambda: ours(*transforms()))
+    assert restarted == [] and not straight["is_init"][:, 0].all() and not caplog.messages
+    assert same(straight, resumed)
+
+
+def test_random_frames_are_not_played_again():
+    def always_left(tensordict):
+        return tensordict.set("action", torch.zeros(2, dtype=torch.long))
+
+    options = {"policy": always_left, "init_random_frames": 28, "trust_policy": True}
+    straight, resumed, _ = straight_and_resumed(ours, **options)
+    assert same(straight, resumed) and not resumed["action"].any()
+
+
+class Fading(Transform):
+    """Its state is in no state_dict."""
+
+    factor = 1.0
+
+    def _step(self, tensordict, after):
+        self.factor *= 0.9
+        return after.set("reward", after["reward"] * self.factor)
+
+
+@pytest.mark.parametrize(
+    ("factory", "failed", "count", "reason"),
+    [
+        (lambda: ours(Fading(), envs.StepCounter()), False, 2, "Fading may remember"),
+        (lambda: ours(envs.StepCounter()), True, 2, "2 of 2 envs."),
+        (lambda: ours(envs.StepCounter(), name=toys.Unseeded), False, 2, "2 of 2 envs."),
+        (stock_envs.dm_cartpole, False, 1, "1 of 1 envs."),
+        (lambda: SerialEnv(2, stock_envs.stacked_and_scaled), False, 2, "2 of 2 envs."),
+    ],
+)
+def test_otherwise_episodes_restart_and_it_is_told_once(factory, failed, count, reason, caplog):
+    _, resumed, restarted = straight_and_resumed(factory, failed)
+    assert restarted == list(range(count)) and not resumed["step_count"][..., 0, :].any()
+    assert [reason in message for message in caplog.messages] == [True]
+
+
+def test_statistics_outlive_a_restart():
+    def factory():
+        return TransformedEnv(stock_envs.gym_pendulum(), envs.VecNormV2(["observation"], decay=1))
+
+    first, second = (Collector(factory(), frames_per_batch=50) for _ in range(2))
+    next(iter(first))
+    CollectorState(second, None).load_state_dict(CollectorState(first, None).state_dict())
+    means = [each.env.transform.loc["observation"] for each in (first, second)]
+    torch.testing.assert_close(*means, atol=0.1, rtol=0)

@@ -1,0 +1,140 @@
+"""The `Explorer`: exploration types, replaced parts and compiled acting."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from tdrl import make_env
+from tdrl.modules import (
+    DeterministicActor,
+    EpsilonGreedy,
+    Explorer,
+    GaussianActor,
+    GaussianNoise,
+    Policy,
+    PolicySampling,
+    QNetwork,
+)
+from tdrl.modules.stochastic import DistributionSampling, NormalActor
+from tdrl.tracing.program import Program
+
+PARTS = {
+    "sac": ("Pendulum-v1", GaussianActor, PolicySampling),
+    "td3": ("Pendulum-v1", DeterministicActor, lambda: GaussianNoise(0.3)),
+    "ppo": ("Pendulum-v1", NormalActor, DistributionSampling),
+    "dqn": ("Acrobot-v1", QNetwork, lambda: EpsilonGreedy(0.3, 0.3, 1)),
+}
+
+
+def build(kind):
+    name, network, strategy = PARTS[kind]
+    env = make_env(name, 0, num_envs=32)
+    policy = Policy(env.spaces, network(*env.spaces.specs(), (8,)), normalize=True)
+    policy.observe(env.rollout(3))
+    return env, Explorer(policy, strategy())
+
+
+def act(explorer, start):
+    torch.manual_seed(1)
+    return explorer(start.clone()).select(*explorer.out_keys)
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_it_explores_unless_told_not_to(kind):
+    env, explorer = build(kind)
+    start = env.reset()
+    best, bare = explorer.policy(start.clone())["action"], act(explorer, start)["action"]
+    assert not bare.equal(best)
+    with set_exploration_type(ExplorationType.RANDOM):
+        assert act(explorer, start)["action"].equal(bare)
+    explorer.use_compiler()
+    for explorer.warming_up in (True, False):
+        for mode in (ExplorationType.DETERMINISTIC, ExplorationType.MODE, ExplorationType.MEAN):
+            with set_exploration_type(mode):
+                torch.testing.assert_close(act(explorer, start)["action"], best)
+
+
+@pytest.mark.parametrize("mode", [ExplorationType.RANDOM, ExplorationType.DETERMINISTIC])
+def test_a_collector_sets_the_type(mode):
+    env, explorer = build("ppo")
+    steps = next(iter(Collector(env, explorer, frames_per_batch=64, exploration_type=mode)))
+    best = explorer.policy(steps.clone())["action"]
+    assert torch.allclose(steps["action"], best) == (mode == ExplorationType.DETERMINISTIC)
+    network = explorer.policy.module
+    distribution = network.actor.distribution(network.normalizer(steps["observation"]))
+    torch.testing.assert_close(steps["action_log_prob"], distribution.log_prob(steps["sample"]))
+
+
+class Clock(nn.Module):
+    extra_keys = ("began",)
+
+    def forward(self, actor, observation, is_init, step):
+        return torch.full((len(observation), 1), step / 10), is_init
+
+
+def test_a_replaced_strategy_acts_and_its_keys_are_declared():
+    env, explorer = build("sac")
+    explorer.use_compiler()
+    act(explorer, env.reset())
+    explorer.strategy, explorer.step = Clock(), 7
+    assert explorer.out_keys == ["action", "began"]
+    for _ in range(2):
+        outputs = act(explorer, env.reset())
+        assert (outputs["action"] == 0.7).all() and outputs["began"].all()
+
+
+def new_data(network):
+    for weight in network.parameters():
+        weight.data = torch.randn_like(weight)
+
+
+def new_actor(network):
+    network.actor = copy.deepcopy(network.actor)
+    network.actor.net[2].weight.data.normal_()
+
+
+def new_layer(network):
+    network.actor.net[1] = nn.Softsign()
+    network.actor.net[0].weight.data *= 9
+
+
+CHANGES = [
+    lambda network: network.actor.net[2].weight.data.normal_(),
+    new_data,
+    new_actor,
+    new_layer,
+    lambda network: setattr(network.actor.net[0], "bias", nn.Parameter(torch.randn(8) * 5)),
+    lambda network: setattr(network, "normalizer", nn.Identity()),
+    lambda network: network.actor.net[0].register_forward_hook(lambda _, x, y: -y),
+    lambda network: network.normalizer.register_forward_hook(lambda _, x, y: -y),
+]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", ["sac", "dqn"])
+def test_compiled_acting_follows_every_change(kind, change, monkeypatch):
+    env, plain = build(kind)
+    compiled, start, runs, run = (
+        Explorer(plain.policy, plain.strategy),
+        env.reset(),
+        [],
+        Program.run,
+    )
+    compiled.use_compiler()
+    before = act(compiled, start)
+    monkeypatch.setattr(Program, "run", lambda self: runs.append(1) or run(self))
+    torch.testing.assert_close(act(compiled, start), act(plain, start))
+    assert runs == [1]
+    change(plain.policy.module)
+    assert not act(plain, start)["action"].equal(before["action"])
+    for _ in range(3):
+        torch.testing.assert_close(act(compiled, start), act(plain, start))
+    if change in CHANGES[:3]:
+        assert len(runs) >= 3
+    torch.testing.assert_close(act(copy.deepcopy(compiled), start), act(plain, start))
