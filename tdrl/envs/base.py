@@ -25,7 +25,8 @@ class FlatEnv(EnvBase):
 
     def __init__(self, spaces: Spaces, batch: tuple[int, ...], members: int = 0) -> None:
         super().__init__(batch_size=batch)
-        self.spaces, self.members = spaces, members
+        self.spaces = spaces
+        self.members = members
         self._action_shape = (self.batch_size.numel(), *spaces.action_spec().shape)
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)

@@ -108,8 +108,8 @@ class SimulatorFactory:
             raise EnvError(f"The env's arguments do not fit (--env-kwargs): {error}.") from error
 
 
-Supply = SimulatorFactory
-"""Another name for `SimulatorFactory`."""
+class Supply(SimulatorFactory):
+    """Another name for `SimulatorFactory`."""
 
 
 def _is_vector(env: object) -> bool:

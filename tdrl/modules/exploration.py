@@ -37,6 +37,8 @@ class Explorer(TensorDictModuleBase):
 
     def __init__(self, policy: Policy, strategy: nn.Module) -> None:
         super().__init__()
+        self.in_keys: list[str] = []  # these three follow the policy and the strategy
+        self.out_keys: list[str] = []
         self.carry: Carry | None = None
         self.policy = policy
         self.strategy = strategy
