@@ -1,5 +1,6 @@
 """The plain PyTorch update, which defines what the traced one must do."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -16,19 +17,24 @@ from tdrl.errors import DivergedError
 from tdrl.learners.team import Team
 
 Transform = Callable[[TensorDictBase], TensorDictBase]
-# Each update's scalar terms, and its `td_error` if the loss gives one.
+# Each update's scalar terms, and its priorities if the loss gives them.
 Outcomes = tuple[list[dict[str, float]], list[Tensor]]
 
 
 class EagerLearner:
     """Minimises the sum of a loss's `loss*` terms, then steps the target networks.
 
+    Each argument is also an attribute, which may be replaced between updates.
+
     Args:
-        transform: applied to each batch before the loss, such as `Policy.normalize`.
-        every: terms that count only in every n-th update, such as `{"loss_actor": 2}`.
-        target_every: updates between two steps of `target_updater`.
-        max_grad_norm: clip the joint norm of all gradients to this.
-        team: the ranks over which gradients are averaged; by default, those of the present run.
+        transform: Applied to each batch before the loss, such as `Policy.normalize`.
+        every: The terms that count only in every n-th update, such as `{"loss_actor": 2}`.
+        target_every: The number of updates between two steps of `target_updater`.
+        max_grad_norm: The joint norm of all gradients is clipped to this.
+        team: The ranks over which gradients are averaged; by default, those of the present run.
+
+    Attributes:
+        updates: The number of updates made so far.
     """
 
     def __init__(
@@ -52,28 +58,45 @@ class EagerLearner:
         self.target_every = target_every
         self.max_grad_norm = max_grad_norm
         self.updates = 0
-        self.parameters: list[Tensor] = [p for g in optimizer.param_groups for p in g["params"]]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The parameters of all the optimiser's groups."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:
-        """One update. Returns the loss's scalar outputs, and sets its `td_error` in `batch`."""
-        batches = batch.unsqueeze(0)
+        """Make one update, and return the means of the loss's floating-point outputs.
+
+        If the loss gives priorities, as `td_error` unless its keys say otherwise, they are set in
+        `batch`.
+
+        Raises:
+            DivergedError: If a term of the loss is not finite.
+        """
+        batches, key = batch.unsqueeze(0), self._priority_key()
         metrics = self.update_many(batches)
-        if "td_error" in batches:
-            batch.set("td_error", batches["td_error"][0])
+        if (priorities := batches.get(key, None)) is not None:
+            batch.set(key, priorities[0])
         return metrics
 
     def update_many(self, batches: TensorDictBase) -> dict[str, float]:
-        """One update for each entry along the first dimension; returns the mean outputs."""
+        """Make one update for each of `batches` [updates, *batch], and return the mean outputs."""
         return self._report(batches, self._start(self._on_device(batches), background=False))
 
     def start(self, batches: TensorDictBase) -> Callable[[], dict[str, float]]:
         """Begin `update_many`, and return the function that completes it.
 
-        The networks stay as they are until then, so that a collector can use them meanwhile.
+        The networks stay as they are until then, so that a collector can use them meanwhile. The
+        updates count as made at that moment, and so see anything that was changed in between.
         """
         return partial(self._report, batches, self._start(self._on_device(batches), True))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the loss, the optimiser and the updater, and the count of updates.
+
+        Raises:
+            DivergedError: If a weight is not finite, so that it never replaces a good checkpoint.
+        """
         for name, parameter in self.loss.named_parameters():
             if not parameter.isfinite().all():
                 raise DivergedError(f"{name} is not finite after update {self.updates}.")
@@ -90,13 +113,12 @@ class EagerLearner:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` returned. The loss's tensors are filled in place."""
         for name, tensor in named_tensors(self.loss).items():
             tensor.copy_(state["loss"][name])
         saved = state["optimizer"]
         moments = {
-            index: {key: torch.as_tensor(value).clone() for key, value in entry.items()}
-            for index, entry in enumerate(saved["state"])
-            if entry
+            index: copy.deepcopy(entry) for index, entry in enumerate(saved["state"]) if entry
         }
         self.optimizer.load_state_dict({"state": moments, "param_groups": saved["param_groups"]})
         if self.target_updater is not None:
@@ -113,7 +135,7 @@ class EagerLearner:
     def _report(self, batches: TensorDictBase, finish: Callable[[], Outcomes]) -> dict[str, float]:
         terms, errors = finish()
         if errors:
-            batches.set("td_error", torch.stack(errors).cpu())
+            batches.set(self._priority_key(), torch.stack(errors).cpu())
         for number, scalars in enumerate(terms, self.updates - len(terms) + 1):
             for name, value in scalars.items():
                 if name.startswith("loss") and not math.isfinite(value):
@@ -127,17 +149,26 @@ class EagerLearner:
             total, scalars, error = self._evaluate(batch, self._resting(self.updates))
             self.optimizer.zero_grad()
             total.backward()
-            averaged = self.team.mean_gradients([parameter.grad for parameter in self.parameters])
-            for parameter, gradient in zip(self.parameters, averaged, strict=True):
-                parameter.grad = gradient
-            if self.max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
-            self.optimizer.step()
-            if self.target_updater is not None and self.updates % self.target_every == 0:
-                self.target_updater.step()
+            self._step()
             terms.append({name: value.item() for name, value in scalars.items()})
             errors += [] if error is None else [error]
         return terms, errors
+
+    def _step(self) -> None:
+        """The rest of an update, once the parameters have their gradients."""
+        parameters = self.parameters
+        if self.team.size > 1:
+            averaged = self.team.mean_gradients([parameter.grad for parameter in parameters])
+            for parameter, gradient in zip(parameters, averaged, strict=True):
+                parameter.grad = gradient
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+        self.optimizer.step()
+        if self.target_updater is not None and self.updates % self.target_every == 0:
+            self.target_updater.step()
+
+    def _priority_key(self) -> Any:
+        return getattr(getattr(self.loss, "tensor_keys", None), "priority", "td_error")
 
     def _resting(self, update: int) -> frozenset[str]:
         """The terms that sit out the given update, counted from 1."""
@@ -146,8 +177,9 @@ class EagerLearner:
     def _evaluate(
         self, batch: TensorDictBase, resting: frozenset[str]
     ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
-        """The sum to minimise, the scalars to report, and the `td_error` of each row."""
-        batch, shape = batch.exclude("td_error"), batch.shape
+        """The sum to minimise, the scalars to report, and the priority of each row."""
+        key = self._priority_key()
+        batch, shape = batch.exclude(key), batch.shape
         if self.transform is not None:
             batch = self.transform(batch)
         outputs = {
@@ -160,7 +192,7 @@ class EagerLearner:
             raise ValueError(f"No output of the loss is named loss*: it gave {sorted(outputs)}.")
         # Other outputs may need a resting term's forward pass, which a trace could otherwise drop.
         reported = losses if resting else outputs
-        error = batch.get("td_error", None) if batch.shape == shape else None  # or not row for row
+        error = batch.get(key, None) if batch.shape == shape else None  # or not row for row
         if error is not None:
             error = error.detach().reshape(*batch.shape, -1).amax(-1)
         total = torch.stack(list(losses.values())).sum()
@@ -168,6 +200,7 @@ class EagerLearner:
 
 
 def mean_metrics(outputs: list[dict[str, float]]) -> dict[str, float]:
+    """Return the mean of each name over the outputs that have it."""
     history: dict[str, list[float]] = defaultdict(list)
     for scalars in outputs:
         for name, value in scalars.items():
@@ -176,5 +209,5 @@ def mean_metrics(outputs: list[dict[str, float]]) -> dict[str, float]:
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers, target networks included, by name."""
+    """Return the parameters and buffers by name, those of target networks included."""
     return {**dict(nn.Module.named_parameters(module)), **dict(module.named_buffers())}

@@ -1,38 +1,47 @@
-"""The tuned path: loss, gradients, optimiser and target update as one compiled graph."""
+"""The fast learner: loss, gradients, optimiser and target update as one compiled graph."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
-from tdrl.errors import log
-from tdrl.learners.eager import EagerLearner, Outcomes, named_tensors
-from tdrl.learners.frozen import FrozenValues
-from tdrl.learners.update_rules import AdamRule, TargetRule, UntraceableError
-from tdrl.tracing.program import Program
-from tdrl.tracing.series import Series
-from tdrl.tracing.tape import Step, undone
+from tdrl.errors import TdrlError, log
+from tdrl.learners.eager import EagerLearner, Outcomes
+from tdrl.learners.recorded import Phase as Phase
+from tdrl.learners.recorded import RecordedUpdate, Rules
+from tdrl.learners.update_rules import AdamRule, TargetRule
+from tdrl.tracing.rehearsal import Rehearsal
+from tdrl.tracing.series import FailedCheckError, StaleError
+from tdrl.tracing.tape import UntraceableError
 from tdrl.tracing.toolchain import CompileError
+from tdrl.tracing.traces import Traces
 
 Mode = Literal["compiled", "traced", "eager"]
-# The terms that rest in an update, and whether the target updater steps.
-Phase = tuple[frozenset[str], bool]
+_HOW = {
+    "eager": "runs eagerly",
+    "stepping": "is traced up to the gradients, and then calls step",
+    "uncompiled": "is traced but not compiled",
+}
 
 
 class TracedLearner(EagerLearner):
-    """An `EagerLearner` that records its update once and then replays the record, compiled.
+    """An `EagerLearner` that records its update and then replays the record, compiled.
 
-    `mode` is the fastest way that it may try. If it has to settle for a slower one it logs why,
-    and `mode` and `reason` tell. A schedule must change a tensor in place or the optimiser's
-    `param_groups`: a changed Python number is noticed, and ends the tracing.
+    Whatever is changed between updates, it ends where the eager learner would, up to rounding.
+    Before each block it checks all that its trace depends on, and traces again if that changed.
+    While no trace can stand for the update it runs in a slower mode, and logs the cause once.
+
+    Args:
+        mode: The fastest way that it may try. The other arguments are those of `EagerLearner`.
+
+    Attributes:
+        reason: Why the latest block ran in a slower mode than that, if it did.
     """
 
     def __init__(
@@ -47,196 +56,182 @@ class TracedLearner(EagerLearner):
         super().__init__(loss, optimizer, target_updater, **options)
         self.mode = mode
         self.reason: str | None = None
-        self._frozen: FrozenValues
-        self._programs: dict[tuple[Any, ...], _Program] = {}
+        self._traces: Traces[RecordedUpdate] = Traces()
+        self._adam: AdamRule | None = None
+        self._told: set[str] = set()
+        self._unfinished = False
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._programs.clear()  # they point at the optimiser's former tensors
+    @property
+    def mode(self) -> Mode:
+        """How the latest block ran. Setting it gives the fastest way that later ones may try."""
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: Mode) -> None:
+        if mode not in get_args(Mode):
+            raise TdrlError(f"A learner's mode is compiled, traced or eager, not {mode!r}.")
+        self._mode = self._fastest = mode
+        self._trace: RecordedUpdate | None = None
+        self.reason = None
+
+    def explain(self) -> str:
+        """Return which mode is running and why, what its trace is specialised on, and which of
+        its operations go through torch."""
+        trace, traces = self._trace, self._traces
+        lines = [f"Mode: {self.mode}" + (f", because {self.reason}." if self.reason else ".")]
+        if trace is None or traces.snapshot is None:
+            is_due = self.mode != "eager"
+            return "\n".join([*lines, *["Nothing is traced until the next update."] * is_due])
+        shape, _, _, *entries = traces.roots["the batch's layout"]
+        entries = [f"{_name(key)} {list(size)} {dtype}" for key, size, dtype in entries if dtype]
+        variables = sorted({name for (_, name), own in traces.reads.variables.items() if name in own})  # fmt: skip
+        ops = Counter(str(op) for program in trace.programs for op in program.through_torch)
+        latest = f"; the last change was to {traces.cause}" if traces.cause else ""
+        lines += [
+            f"Specialised on batches of shape {list(shape)}: {', '.join(entries)}.",
+            f"Specialised on {len(traces.snapshot.tokens):,} Python values and tensor layouts, "
+            f"reached from the loss, the transform, the optimiser and the updater, and from the "
+            f"globals {', '.join(variables) or '(none)'}.",
+            f"Traces made: {traces.made}{latest}.",
+            f"Through torch: {', '.join(f'{op} x{n}' for op, n in ops.items()) or 'nothing'}.",
+            f"Learns in the background: {'yes' if trace.in_one_call else 'no'}.",
+        ]
+        return "\n".join(lines)
 
     def _start(self, batches: TensorDictBase, background: bool) -> Callable[[], Outcomes]:
-        if self.mode == "eager":
-            return super()._start(batches, background)
-        columns = {k: v for k, v in batches.items(True, True) if k != "td_error"}
-        try:
-            with self.team.rehearsal():
-                program = self._program_for(columns, batches.shape[1:])
-        except UntraceableError as error:
-            self._settle_for("eager", str(error))
-            return super()._start(batches, background)
-        phases = [self._phase(self.updates + 1 + index) for index in range(len(batches))]
-        self.updates += len(phases)
-        return program.start(list(columns.values()), phases, background)
-
-    def _phase(self, update: int) -> Phase:
-        return self._resting(update), update % self.target_every == 0
-
-    def _program_for(self, columns: dict[Any, Tensor], shape: torch.Size) -> "_Program":
-        if not all(isinstance(column, Tensor) for column in columns.values()):
-            raise UntraceableError("the batch holds something other than tensors")
-        layout = tuple((key, column.shape[1:], column.dtype) for key, column in columns.items())
-        if layout in self._programs:
-            name = self._frozen.changed()
-            if name is not None:
-                raise UntraceableError(
-                    f"{name} was assigned a new value; keep it in a tensor and change that in place"
-                )
-            return self._programs[layout]
-        if len(self._programs) == _MAX_LAYOUTS:
-            raise UntraceableError("the batches keep changing their shape")
-        if not self._programs:
-            self._rules = AdamRule(self.optimizer), TargetRule(self.target_updater)
-        inputs = {k: v[0].clone(memory_format=torch.contiguous_format) for k, v in columns.items()}
-        program = _Program(self, *self._rules, inputs, shape)
-        self._programs[layout] = program
-        moments = [self.optimizer.state[parameter] for parameter in self.parameters]
-        self._frozen = FrozenValues(self.loss, [*moments, vars(self.optimizer)])
-        return program
-
-    def _settle_for(self, mode: Mode, reason: str) -> None:
-        self.mode, self.reason = mode, reason
-        how = "runs eagerly" if mode == "eager" else "is traced but not compiled"
-        log.warning("The update %s, because %s.", how, reason)
-
-
-_MAX_LAYOUTS = 4
-
-
-@dataclass
-class _Graph:
-    """The update of one phase."""
-
-    program: Program = field(init=False)
-    names: list[str] = field(default_factory=list)
-    has_gradient: list[bool] = field(default_factory=list)
-
-
-class _Program:
-    """A graph per phase for batches of one layout. They read their data from fixed tensors."""
-
-    def __init__(
-        self,
-        learner: TracedLearner,
-        adam: AdamRule,
-        targets: TargetRule,
-        inputs: dict[Any, Tensor],
-        shape: torch.Size,
-    ) -> None:
-        self._learner, self._adam, self._targets = learner, adam, targets
-        self._inputs, self._shape = inputs, shape
-        everything = np.ones((1, len(adam.parameters)), bool)
-        first = torch.from_numpy(adam.coefficients(everything)[0])
-        self._coefficients = first.to(adam.parameters[0].device)
-        self._target_weight = self._coefficients.new_full((), 0.5)
-
-        # An eager pass first: a fault of the loss itself is raised as it is, and whatever the
-        # loss creates on first use exists before the trace.
-        with undone(self._state()):
-            learner._evaluate(TensorDict(inputs, shape), frozenset())
-        cycle = math.lcm(learner.target_every, *learner.every.values())
-        phases = dict.fromkeys(learner._phase(update) for update in range(1, cycle + 1))
-        self._graphs = {phase: self._record(phase) for phase in phases}
-        fed = [self._coefficients, self._target_weight, *inputs.values()]
-        self._series = Series([graph.program for graph in self._graphs.values()], fed)
-
-    def start(
-        self, columns: list[Tensor], phases: list[Phase], background: bool
-    ) -> Callable[[], Outcomes]:
-        graphs = [self._graphs[phase] for phase in phases]
-        active = np.array([graph.has_gradient for graph in graphs])
-        coefficients = self._adam.coefficients(active)
-        self._adam.count(active)
-        weights = np.array([p[1] and self._targets.next_weight() for p in phases], np.float32)
-        data = [torch.from_numpy(coefficients), torch.from_numpy(weights), *columns]
-        finish = self._series.start([graph.program for graph in graphs], data, background)
+        if self._unfinished:
+            raise RuntimeError("The updates that were started before have not been completed.")
+        count = len(batches)
+        if not background:
+            return partial(self._run, batches, count)
+        trace, columns, rules = self._find(batches, count)
+        if trace is None or not trace.in_one_call:
+            return partial(self._run, batches)
+        numbers, generator = self._numbers(count), torch.get_rng_state()
+        finish = trace.start(columns, count, rules, background=True)
+        drawn, self._unfinished = torch.get_rng_state(), True
 
         def outcomes() -> Outcomes:
-            outputs = finish()
-            values = iter(
-                torch.cat([terms for terms, *_ in outputs]).tolist()
-            )  # one wait for a GPU
-            terms = [{name: next(values) for name in graph.names} for graph in graphs]
-            return terms, [error for _, *errors in outputs for error in errors]
+            self._unfinished = False
+            try:
+                return finish(self._numbers(count) == numbers and self._traces.is_current())
+            except StaleError:  # made now, the updates see the change just as eager ones do
+                if torch.equal(drawn, torch.get_rng_state()):
+                    torch.set_rng_state(generator)
+                return self._run(batches)
 
         return outcomes
 
-    def _state(self) -> list[Tensor]:
-        adam = self._adam
-        tensors = [*adam.parameters, *adam.means, *adam.squares]
-        tensors += named_tensors(self._learner.loss).values()
-        transform = self._learner.transform  # a policy's method, whose encoder may keep statistics
-        owner = getattr(getattr(transform, "func", transform), "__self__", transform)
-        tensors += owner.buffers() if isinstance(owner, nn.Module) else ()
-        tensors += [self._coefficients, self._target_weight, *self._inputs.values()]
-        return list({id(tensor): tensor for tensor in tensors}.values())
-
-    def _step(self, phase: Phase, graph: _Graph) -> list[Tensor]:
-        """The update that gets recorded. It also notes in `graph` what its outputs are."""
-        learner, parameters = self._learner, self._adam.parameters
-        total, scalars, error = learner._evaluate(TensorDict(self._inputs, self._shape), phase[0])
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        found = iter(torch.autograd.grad(total, trained, allow_unused=True))
-        gradients = [next(found) if parameter.requires_grad else None for parameter in parameters]
-        with torch.no_grad():
-            gradients = learner.team.mean_gradients(gradients)
-            if learner.max_grad_norm is not None:
-                norm = torch.stack([g.square().sum() for g in gradients if g is not None]).sum()
-                scale = (learner.max_grad_norm / (norm.sqrt() + 1e-6)).clamp(max=1)
-                gradients = [None if g is None else g * scale for g in gradients]
-            self._adam.apply(gradients, self._coefficients)
-            if phase[1]:
-                self._targets.apply(self._target_weight)
-        graph.names = list(scalars)
-        graph.has_gradient = [gradient is not None for gradient in gradients]
-        return [torch.stack(list(scalars.values())), *([] if error is None else [error])]
-
-    def _record(self, phase: Phase) -> _Graph:
-        graph, problem = _Graph(), None
-        step = partial(self._step, phase, graph)
-        if self._learner.mode == "compiled":
-            try:
-                graph.program = self._checked(step, compiled=True)
-                return graph
-            except CompileError as error:
-                problem = str(error)
-        graph.program = self._checked(step, compiled=False)
-        if problem is not None:
-            self._learner._settle_for("traced", problem)
-        return graph
-
-    def _checked(self, step: Step, compiled: bool) -> Program:
+    def _run(self, batches: TensorDictBase, uncounted: int = 0) -> Outcomes:
+        trace, columns, rules = self._find(batches, uncounted)
+        if trace is None:
+            return super()._run(batches)
+        if not trace.is_whole and len(batches) > 1:  # each `step` may change anything
+            rows = [self._run(batches[row : row + 1]) for row in range(len(batches))]
+            return [terms for row, _ in rows for terms in row], [p for _, row in rows for p in row]
+        device = self.parameters[0].device
+        backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+        generator = backend.get_rng_state()
         try:
-            with undone(self._state()):
-                program = Program(step, self._coefficients.device, compiled)
-            faithful = self._agree(step, program.run)
-        except CompileError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-            if compiled:
-                raise CompileError(f"compiling it failed ({cause})") from error
-            raise UntraceableError(f"the loss cannot be traced ({cause})") from error
-        if compiled and not faithful:
-            raise CompileError("the compiled code gave another result")
-        if not faithful:
-            raise UntraceableError(
-                "its trace gave another result; the loss may use NumPy or Python's random numbers"
-            )
-        return program
+            outcomes = trace.start(columns, len(batches), rules)()
+        except FailedCheckError:
+            backend.set_rng_state(generator)
+            self._traces.discard("a value that it branches on")
+            outcomes = super()._run(batches)
+            self._trace = None
+            self._tell("eager", "eager", "a value that it branches on has changed")
+            return outcomes
+        if not trace.is_whole:
+            self._step()
+        return outcomes
 
-    def _agree(self, first: Step, second: Step) -> bool:
-        """Compare terms and gradients, on other data than the trace saw, which it may hold."""
+    def _find(
+        self, batches: TensorDictBase, uncounted: int
+    ) -> tuple[RecordedUpdate | None, list[Tensor], Rules | None]:
+        """The trace for these batches as things are now, with its data and its rules."""
+        self._trace = None
+        if self._fastest == "eager" or not len(batches):
+            return None, [], None
+        rules, stepping = self._set_roots()
+        try:
+            batches = batches.exclude(self._priority_key())
+            layout, columns = _layout(batches)
+            self._traces.set("the batch's layout", layout)
+            make = partial(self._record, batches, rules)
+            trace = self._trace = self._traces.find(make, self.parameters[0].device, uncounted)
+        except UntraceableError as error:
+            self._tell("eager", "eager", str(error))
+            return None, [], None
+        if stepping is not None:
+            self._tell("traced", "stepping", stepping)
+        elif trace.not_compiled is not None:
+            self._tell("traced", "uncompiled", trace.not_compiled)
+        else:
+            self._mode, self.reason = self._fastest, None
+        return trace, columns, rules
 
-        def outcome(step: Step) -> list[Tensor]:
-            with undone(self._state()):
-                for tensor in self._inputs.values():
-                    if tensor.is_floating_point():
-                        tensor.mul_(0.75)
-                for mean in self._adam.means:
-                    mean.zero_()
-                terms = step()[0].clone()
-                return [*terms, torch.cat([mean.flatten() for mean in self._adam.means])]
+    def _set_roots(self) -> tuple[Rules | None, str | None]:
+        """Tell the traces all that the update starts from. Returns its rules, or why it has none."""
+        traces, rules, reason = self._traces, None, None
+        try:
+            if self._adam is None:
+                self._adam = AdamRule(self.optimizer)
+            self._adam.optimizer = self.optimizer
+            self._adam_numbers = self._adam.refresh()
+            rules = adam, targets = self._adam, TargetRule(self.target_updater)
+            state = (adam.means, adam.squares, *targets.tensors())
+        except UntraceableError as error:
+            state, reason = (None,) * 4, str(error)
+        traces.roots.update(loss=self.loss, transform=self.transform)
+        traces.roots.update(
+            zip(("exp_avg", "exp_avg_sq", "targets", "sources"), state, strict=True)
+        )
+        traces.roots.setdefault("parameters", [])[:] = self.parameters
+        periods = tuple(self.every.items()), self.target_every
+        kinds = self._fastest, type(self.target_updater), self.max_grad_norm is None, self.team.size
+        traces.set("the learner's options", (*periods, *kinds))
+        return rules, reason
 
-        # Loose, since rounding can flip a ReLU. NaN passes, to be reported as a divergence.
-        pairs = zip(outcome(first), outcome(second), strict=True)
-        return not any((a - b).norm() > 1e-2 * a.norm() + 1e-3 for a, b in pairs)
+    def _numbers(self, count: int) -> Hashable:
+        """What the next `count` updates are fed, beside their batches."""
+        rules, _ = self._set_roots()
+        if rules is None:
+            return None
+        return self._adam_numbers, tuple(rules[1].weights(count)), self.max_grad_norm, self.updates
+
+    def _record(
+        self, batches: TensorDictBase, rules: Rules | None, rehearsal: Rehearsal
+    ) -> RecordedUpdate:
+        example = batches[0].apply(lambda x: x.clone(memory_format=torch.contiguous_format))
+        record = partial(RecordedUpdate, self, rehearsal, example, rules)
+        with self.team.rehearsal():
+            try:
+                return record(compiled=self._fastest == "compiled")
+            except CompileError as error:
+                trace = record(compiled=False)
+                trace.not_compiled = str(error)
+                return trace
+
+    def _tell(self, mode: Mode, how: str, reason: str) -> None:
+        self._mode, self.reason = mode, reason
+        if reason not in self._told:
+            self._told.add(reason)
+            log.warning("The update %s, because %s.", _HOW[how], reason)
+
+
+def _layout(batches: TensorDictBase) -> tuple[Hashable, list[Tensor]]:
+    """All about a block of batches but its length and its values, and its tensors."""
+    if type(batches) is not TensorDict:
+        raise UntraceableError(f"the batch is a {type(batches).__name__}, not a TensorDict")
+    entries, columns = [], []
+    for key, value in batches.items(True):
+        if isinstance(value, Tensor) and not (value.requires_grad or value.is_nested):
+            columns.append(value)
+        elif type(value) is not TensorDict:
+            raise UntraceableError(f"the batch's {_name(key)} is not a plain tensor")
+        entries.append((key, value.shape[1:], value.dtype if isinstance(value, Tensor) else None))
+    return (batches.shape[1:], tuple(batches.names[1:]), batches.device, *entries), columns
+
+
+def _name(key: str | tuple[str, ...]) -> str:
+    return key if isinstance(key, str) else ".".join(key)

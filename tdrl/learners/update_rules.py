@@ -1,8 +1,12 @@
 """Adam and target updates as traceable tensor operations.
 
 Their numbers are read from the stock objects before each block of updates and enter the graph as
-data, so learning-rate schedules stay live. Their state stays in the stock objects too.
+data, so schedules cost no new trace. Their state stays in the stock objects too.
 """
+
+from collections.abc import Hashable
+from operator import is_, itemgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,91 +14,174 @@ from torch import Tensor
 from torchrl.objectives import HardUpdate, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
+from tdrl.internals import compiler as internals
+from tdrl.tracing.tape import UntraceableError as UntraceableError
 
-class UntraceableError(Exception):
-    """The message completes "running eagerly, because ..."."""
+_OTHER_ADAMS = ("amsgrad", "maximize", "fused", "capturable", "differentiable")
+_entries = itemgetter("step", "exp_avg", "exp_avg_sq")
 
 
 class AdamRule:
-    COEFFICIENTS = 7
+    """The step of a plain `Adam` or `AdamW`.
+
+    Attributes:
+        parameters: Those of all the optimiser's groups.
+        means: Each one's first moment. Until it has stepped, the optimiser does not hold this.
+        squares: Each one's second moment.
+
+    Raises:
+        UntraceableError: If the optimiser's `step` would do anything else.
+    """
+
+    COEFFICIENTS = 10
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
-            name = type(optimizer).__name__
-            raise UntraceableError(f"only Adam and AdamW are traced, not {name}")
-        groups = optimizer.param_groups
-        for option in ("amsgrad", "maximize", "fused", "capturable"):
-            if any(group[option] for group in groups):
-                raise UntraceableError(f"Adam's {option} option is not traced")
-        self._optimizer = optimizer
-        self._group_of = [index for index, group in enumerate(groups) for _ in group["params"]]
-        self.parameters: list[Tensor] = [p for group in groups for p in group["params"]]
-        self._steps = torch.zeros(len(self.parameters))
-        self._settings: object = None
+        self.optimizer = optimizer
+        self.parameters: list[Tensor] = []
         self.means: list[Tensor] = []
         self.squares: list[Tensor] = []
-        for parameter, step in zip(self.parameters, self._steps, strict=True):
-            state = optimizer.state[parameter]
-            state["step"] = step.fill_(float(state.get("step", 0)))
-            self.means.append(state.setdefault("exp_avg", torch.zeros_like(parameter)))
-            self.squares.append(state.setdefault("exp_avg_sq", torch.zeros_like(parameter)))
+        self._unborn: dict[Tensor, dict[str, Tensor]] = {}
+        self._tabulated: object = None
+        self.refresh()
+
+    def refresh(self) -> Hashable:
+        """Read the optimiser as it is now, and return all its numbers."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        _require_plain_adam(optimizer)
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        if len(set(map(id, parameters))) < len(parameters):
+            raise UntraceableError("the optimiser lists a parameter twice")
+        if any(p.dtype != torch.float32 or torch.nn.parameter.is_lazy(p) for p in parameters):
+            raise UntraceableError("not all parameters are float32")
+        try:
+            states = [_entries(optimizer.state.get(p) or self._first_state(p)) for p in parameters]
+            self._steps, means, squares = map(list, zip(*states, strict=True))
+            self._counts = tuple(map(Tensor.item, self._steps))
+        except (KeyError, TypeError) as error:
+            raise UntraceableError("the optimiser's state is not as Adam makes it") from error
+        for own, now in (self.parameters, parameters), (self.means, means), (self.squares, squares):
+            if len(own) != len(now) or not all(map(is_, own, now)):
+                own[:] = now
+        self._settings = tuple(
+            (len(g["params"]), *map(float, (g["lr"], *g["betas"], g["eps"], g["weight_decay"])))
+            + (float(g["decoupled_weight_decay"]),)
+            for g in groups
+        )
+        return self._settings, self._counts
 
     def coefficients(self, active: np.ndarray) -> np.ndarray:
-        """[K, P, COEFFICIENTS] for K updates; `active` [K, P] marks parameters with gradients."""
-        settings = [
-            (float(g["lr"]), *g["betas"], g["eps"], g["weight_decay"], g["decoupled_weight_decay"])
-            for g in self._optimizer.param_groups
-        ]
-        if settings != self._settings:
-            lr, beta1, beta2, eps, decay, decoupled = np.array(settings)[self._group_of].T
+        """Return [K, P, COEFFICIENTS] for K updates; `active` [K, P] marks those with gradients."""
+        if self._settings != self._tabulated:
+            groups = np.array(self._settings)
+            lr, beta1, beta2, eps, decay, decoupled = groups[:, 1:].repeat(groups[:, 0].astype(int), 0).T  # fmt: skip
             l2, shrink = decay * (1 - decoupled), 1 - lr * decay * decoupled
-            constants = np.stack([1 - beta1, 1 - beta2, eps, l2, shrink], axis=-1)
-            self._settings, self._per_parameter = settings, (lr, beta1, beta2, constants)
+            # At dead units the moments decay into subnormal numbers, which are very slow. They go
+            # to 0 before that, if they are far too small to count beside eps.
+            floors = np.minimum(1e-30, eps * 1e-12), np.minimum(1e-34, (eps * 1e-9) ** 2)
+            constants = np.stack([1 - beta1, beta2, 1 - beta2, eps, l2, shrink, *floors], axis=-1)
+            self._tabulated, self._per_parameter = self._settings, (lr, beta1, beta2, constants)
         lr, beta1, beta2, constants = self._per_parameter
-        steps = np.maximum(self._steps.numpy() + active.cumsum(0), 1)
+        steps = np.maximum(np.add(self._counts, active.cumsum(0)), 1)
         table = np.empty((*active.shape, self.COEFFICIENTS), np.float32)
         table[..., 0], table[..., 1] = lr / (1 - beta1**steps), (1 - beta2**steps) ** -0.5
         table[..., 2:] = constants
         return table
 
     def count(self, active: np.ndarray) -> None:
-        self._steps.numpy()[:] += active.sum(0)
-        # Tells a torch scheduler that the optimiser has stepped; it warns otherwise.
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        """Note in the optimiser that the updates of `active` [K, P] have been made."""
+        counts = active.sum(0).tolist()
+        internals.add_to_each(self._steps, counts)
+        for parameter, count in zip(self.parameters, counts, strict=True) if self._unborn else ():
+            if count and not self.optimizer.state.get(parameter):
+                self.optimizer.state[parameter].update(self._unborn.pop(parameter))
+        internals.mark_as_stepped(self.optimizer)
 
     def apply(self, gradients: list[Tensor | None], coefficients: Tensor) -> None:
+        """Step each parameter that has a gradient, by its row of `coefficients`."""
         for index, gradient in enumerate(gradients):
             if gradient is None:
                 continue
             parameter, mean, square = self.parameters[index], self.means[index], self.squares[index]
-            step_size, unbias, rate1, rate2, eps, l2, shrink = coefficients[index].unbind()
-            gradient = gradient + l2 * parameter
-            mean.add_(rate1 * (gradient - mean))
-            square.add_(rate2 * (gradient * gradient - square))
+            step_size, unbias, rate1, beta2, rate2, eps, l2, shrink, *floors = coefficients[index]
+            gradient = torch.where(l2 == 0, gradient, gradient + l2 * parameter)
+            first = mean.lerp(gradient, rate1)
+            second = beta2 * square + rate2 * gradient * gradient
+            mean.copy_(first.masked_fill(first.abs() < floors[0], 0))
+            square.copy_(second.masked_fill(second < floors[1], 0))
             parameter.copy_(shrink * parameter - step_size * mean / (square.sqrt() * unbias + eps))
+
+    def _first_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        state = self._unborn.get(parameter)
+        if state is None or state["exp_avg"].shape != parameter.shape:
+            state = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            state = self._unborn[parameter] = {"step": torch.zeros((), device="cpu"), **state}
+        return state
+
+
+def _require_plain_adam(optimizer: Any) -> None:
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        raise UntraceableError(f"only Adam and AdamW are traced, not {type(optimizer).__name__}")
+    for option in _OTHER_ADAMS:
+        if any(group[option] for group in optimizer.param_groups):
+            raise UntraceableError(f"Adam's {option} option is not traced")
+    if internals.has_step_hooks(optimizer):
+        raise UntraceableError("the optimiser has a hook")
+    own = vars(optimizer)
+    if "zero_grad" in own or not (
+        "step" not in own or internals.is_schedulers_wrapper(own["step"], optimizer)
+    ):
+        raise UntraceableError("a method of the optimiser has been replaced")
 
 
 class TargetRule:
+    """The step of a `SoftUpdate` or a `HardUpdate`, or of no updater.
+
+    Raises:
+        UntraceableError: If the updater's `step` would do anything else.
+    """
+
     def __init__(self, updater: TargetNetUpdater | None) -> None:
-        if updater is not None and type(updater) not in (SoftUpdate, HardUpdate):
+        self._updater: Any = updater
+        if updater is None:
+            return
+        if type(updater) not in (SoftUpdate, HardUpdate):
             name = type(updater).__name__
             raise UntraceableError(f"only SoftUpdate and HardUpdate are traced, not {name}")
-        self._updater = updater
-        self._pairs: list[tuple[Tensor, Tensor]] = []
-        if updater is not None:
-            for (name, *key), source in updater._sources.items(True, True):
-                self._pairs.append((updater._targets[(f"target_{name}", *key)], source))
+        if any(callable(value) and hasattr(type(updater), name) for name, value in vars(updater).items()):  # fmt: skip
+            raise UntraceableError("a method of the target updater has been replaced")
+        if not updater.initialized:
+            raise UntraceableError("the target updater is not initialised")
+
+    def tensors(self) -> tuple[Any, Any]:
+        """Return the tensordicts of the targets and of their sources."""
+        return (None, None) if self._updater is None else internals.updater_tensors(self._updater)
+
+    def weights(self, steps: int) -> list[float]:
+        """Return how far each of the next `steps` moves the targets towards their sources."""
+        updater = self._updater
+        if not isinstance(updater, HardUpdate):
+            return [0.0 if updater is None else float(1 - updater.eps)] * steps
+        weights, counter = [], updater.counter
+        for _ in range(steps):
+            due = counter + 1 >= updater.value_network_update_interval
+            counter = 0 if due else counter + 1
+            weights.append(float(due))
+        return weights
+
+    def count(self, weights: list[float]) -> None:
+        """Note in the updater that the steps with these `weights` have been made."""
+        for weight in weights if isinstance(self._updater, HardUpdate) else ():
+            self._updater.counter = 0 if weight else self._updater.counter + 1
 
     def next_weight(self) -> float:
-        """How far this step of the updater moves the targets towards their sources."""
-        if isinstance(self._updater, SoftUpdate):
-            return float(1 - self._updater.eps)
-        if self._updater is None:
-            return 0.0
-        due = self._updater._copy_due
-        self._updater.counter = 0 if due else self._updater.counter + 1
-        return float(due)
+        """Count one step of the updater, and return its weight."""
+        self.count(weights := self.weights(1))
+        return weights[0]
 
     def apply(self, weight: Tensor) -> None:
-        for target, source in self._pairs:
-            target.lerp_(source, weight)
+        """Move each target by `weight`, a tensor of one number."""
+        for target, source in () if self._updater is None else internals.target_pairs(self._updater):  # fmt: skip
+            if isinstance(self._updater, HardUpdate):
+                target.copy_(torch.where(weight > 0, source, target))
+            else:
+                target.lerp_(source, weight)

@@ -1,1 +1,9 @@
-"""Recording a function of tensors once, and replaying it fast. See docs/learner.md."""
+"""Recording a function of tensors once, and replaying it fast. See docs/learner.md.
+
+- What a trace depends on: `watching`, `snapshot`, `rehearsal` and `traces`.
+- From Python to a list of operations: `tape`, with the `rewrites`.
+- From operations to C++: `formulas`, `statements`, `fusion`, `memory`, `source` and `toolchain`.
+- Running it: `program`, `series` and `function`.
+
+A new operation is one entry, in `formulas` if it is C++, or in `rewrites` if it is made of others.
+"""

@@ -4,20 +4,23 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from tdrl.tracing.statements import Product, Statement
+from tdrl.tracing.statements import Product, Routine, Statement
 from tdrl.tracing.tape import Buffer, Call, View
 
-Operation = Statement | Product | Call
+Operation = Statement | Product | Routine | Call
 
 
 @dataclass(eq=False)
 class Loop:
+    """`body` runs `extent` times. `reads` and `writes` are of all the statements within."""
+
     extent: int
     body: list["Item"] = field(default_factory=list)
     reads: set[Buffer] = field(default_factory=set)
     writes: set[Buffer] = field(default_factory=set)
 
     def statements(self) -> Iterator[Statement]:
+        """Yield the statements within, at any depth, in order."""
         for item in self.body:
             if isinstance(item, Loop):
                 yield from item.statements()
@@ -29,7 +32,7 @@ Item = Loop | Operation
 
 
 def fuse(operations: list[Operation], kept: set[Buffer]) -> list[Item]:
-    """The same effect on `kept` and on lasting tensors, in fewer passes."""
+    """Return items with the same effect on `kept` and on lasting tensors, in fewer passes."""
     items: list[Item] = []
     for operation in _inline(operations, kept):
         if isinstance(operation, Statement):
@@ -122,7 +125,7 @@ def _keep_step(first: Statement, second: Statement, depth: int) -> bool:
 
 
 def stays_within(view: View, target: View, loops: int) -> bool:
-    """Whether each turn of the outer `loops` touches only its own part of `target` by `view`."""
+    """Return whether each turn of the outer `loops` touches only its own part of `target`."""
     return (
         (view.offset, view.dtype) == (target.offset, target.dtype)
         and view.strides[:loops] == target.strides[:loops]

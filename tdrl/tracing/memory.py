@@ -24,6 +24,7 @@ class Local:
 
 
 def find_locals(items: Sequence[Item], kept: set[Buffer]) -> dict[Buffer, Local]:
+    """Return the buffers that only one loop uses, and only a small part of in each turn."""
     users = Counter(buffer for item in items for buffer in item.reads | item.writes)
     found = {
         buffer: _local(buffer, nest, 1)
@@ -55,7 +56,7 @@ def _local(buffer: Buffer, loop: Loop, depth: int) -> Local | None:
 def allocate(
     uses: Sequence[Sequence[Buffer]], kept: set[Buffer]
 ) -> dict[Buffer, torch.UntypedStorage]:
-    """Memory for the buffers that each step uses. The block freed last is still in the cache."""
+    """Return memory for the buffers of each step. The block freed last is reused first."""
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     free: dict[object, list[torch.UntypedStorage]] = defaultdict(list)
     blocks: dict[Buffer, torch.UntypedStorage] = {}

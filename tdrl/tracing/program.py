@@ -2,73 +2,139 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from tdrl.internals.compiler import schema
 from tdrl.tracing.fusion import Item, fuse
 from tdrl.tracing.memory import allocate, find_locals
 from tdrl.tracing.rewrites import REWRITES
 from tdrl.tracing.source import Source
 from tdrl.tracing.statements import lower
-from tdrl.tracing.tape import Buffer, Call, Step, View, leaves, record, replacing
+from tdrl.tracing.tape import (
+    Buffer,
+    Call,
+    Recorder,
+    Rewrites,
+    Step,
+    Tape,
+    View,
+    as_bytes,
+    leaves,
+    replacing,
+    undone,
+    without_dead_calls,
+)
 from tdrl.tracing.toolchain import CompileError, build
 
 Action = Callable[[], object]
+_FILLS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
+
+
+def rewrites_for(device: torch.device, compiled: bool) -> Rewrites:
+    """Return the rewrites with which to record for a `Program` of these arguments."""
+    return REWRITES if compiled and device.type == "cpu" else {}
 
 
 class Program:
     """`run` repeats what `step` did, on the same tensors, and overwrites `outputs`.
 
-    Making it runs `step`. If `compiled` cannot be had, that raises `CompileError`.
+    Args:
+        step: A function, which is run once, or its tape.
+        compiled: Whether to compile it. If that cannot be done, `CompileError` is raised.
+
+    Attributes:
+        failed: A flag that a run sets, and never clears, if its results do not count: an index
+            was out of range, or Python would have seen another value than in the recording.
+        can_fail: Whether anything can set that flag.
+        is_random: Whether it draws random numbers.
+        through_torch: The operations that are not compiled, other than the `draws`.
+        address: Of a compiled function that does everything but the `draws`, or 0.
+        draws: For each draw that can be made beforehand, a function and where its result belongs.
+        storages: The memory that compiled code uses, in the order of its table.
+        lasting: The storages that were there before, and whether a run changes each.
     """
 
-    def __init__(self, step: Step, device: torch.device, compiled: bool) -> None:
-        native = compiled and device.type == "cpu"
-        tape = record(step, REWRITES if native else None)
-        draws = _independent_draws(tape.calls)
-        calls = [call for call in tape.calls if call not in draws]
-        kept = {view.buffer for view in tape.outputs}.union(*(draw.writes for draw in draws))
+    def __init__(self, step: Step | Tape, device: torch.device, compiled: bool) -> None:
+        native, self._device = compiled and device.type == "cpu", device
+        self._captures = compiled and not native
+        if not isinstance(step, Tape):
+            step = Recorder(rewrites_for(device, compiled), device).record(step)
+        self._calls, self._outputs, self.failed = (
+            without_dead_calls(step),
+            step.outputs,
+            step.failed,
+        )
+        self._draws = _independent_draws(self._calls)
+        calls = [call for call in self._calls if call not in self._draws]
+        kept = {view.buffer for view in step.outputs}.union(*(d.writes for d in self._draws))
         items: Sequence[Item] = fuse(list(map(lower, calls)), kept) if native else calls
         local = find_locals(items, kept)
-        uses = [list((item.reads | item.writes) - local.keys()) for item in [*draws, *items]]
-        self._blocks = allocate([*uses, list(kept)], kept)
+        uses = [list((item.reads | item.writes) - local.keys()) for item in [*self._draws, *items]]
+        self._written: set[Buffer] = set().union(*(item.writes for item in items))
 
-        source, parts = Source(local), list[Any]()
+        flag = self.failed.untyped_storage()
+        recorded = (buffer for buffer in self._written if buffer.storage is flag)
+        failed = next(recorded, Buffer(1, device, flag))
+        self._blocks = allocate([*uses, [*kept, failed]], kept)
+        source, self._parts = Source(local, failed), list[Any]()
         for with_torch, group in groupby(items, lambda item: isinstance(item, Call)):
             stretch = list(group)
-            parts += stretch if with_torch else [source.add(stretch)]
+            self._parts += stretch if with_torch else [source.add(stretch)]
         self._library: Any
         self.runtime: Any
         self._library, self.runtime = build(str(source)) if native else (None, None)
-        self.storages = [self._blocks[buffer] for buffer in source.table]
-        """The memory that compiled code uses, in the order of its table."""
-        self._table = (ctypes.c_void_p * len(self.storages))()
-        self._actions = [self._action(part) for part in [*draws, *parts]]
-        self.outputs = [self._tensor(view) for view in tape.outputs]
-
-        alone = self._library.part0 if parts == ["part0"] else 0
+        self._in_table = list(source.table)
+        self.can_fail = failed in self._written or failed in source.table
+        self.is_random = any(call.is_random for call in self._calls)
+        self.through_torch = [part.op for part in self._parts if isinstance(part, Call)]
+        alone = self._library.part0 if self._parts == ["part0"] else 0
         self.address = ctypes.cast(alone, ctypes.c_void_p).value or 0
-        """Of a compiled function that does everything but the `draws`, if there is one."""
-        self.draws = [(self._bound(draw), self._tensor(leaves(draw.results)[0])) for draw in draws]
-        """For each: a function that draws, and the tensor where its result belongs."""
-        self.lasting = {
-            self._blocks[buffer]: any(buffer in item.writes for item in items)
-            for buffer in source.table
-            if buffer.storage is not None
-        }
-        """The storages that were there before, and whether it changes each."""
-        if compiled and not native:
-            self._actions = [self._capture(tape.calls, device)]
+        self._table = (ctypes.c_void_p * len(self._in_table))()
+        self.lasting: dict[UntypedStorage, bool] = {}
+        self.storages: list[UntypedStorage] = []
+        self.outputs: list[Tensor] = []
+        self.draws: list[tuple[Callable[[], Tensor], Tensor]] = []
+        self.rebind({})
 
     def run(self) -> list[Tensor]:
+        """Perform the operations once, and return `outputs`."""
         self._table[:] = [storage.data_ptr() for storage in self.storages]  # share_memory_ moves it
         for action in self._actions:
             action()
         return self.outputs
+
+    def undone(self) -> AbstractContextManager[None]:
+        """Return a context after which lasting tensors and generators are as before its runs."""
+        changed = [as_bytes(storage) for storage, changes in self.lasting.items() if changes]
+        return undone([self.failed, *changed])
+
+    def rebind(self, moved: Mapping[UntypedStorage, UntypedStorage]) -> None:
+        """Use other memory from now on. `moved` maps storages of the recording to their heirs."""
+        self.lasting = {}
+        for buffer in self._blocks:
+            if buffer.storage is not None and buffer.storage is not self.failed.untyped_storage():
+                self._blocks[buffer] = moved.get(buffer.storage, buffer.storage)
+                self.lasting[self._blocks[buffer]] = buffer in self._written
+        self.storages = [self._blocks[buffer] for buffer in self._in_table]
+        self.outputs = [self._tensor(view) for view in self._outputs]
+        self.draws = [self._draw(call) for call in self._draws]
+        self._actions = [self._action(part) for part in [*self._draws, *self._parts]]
+        if self._captures:
+            self._actions = [self._capture()]
+
+    def _draw(self, call: Call) -> tuple[Callable[[], Tensor], Tensor]:
+        bound = self._bound(call)
+        if call.results[0] is not None:
+            return bound, self._tensor(call.results[0])
+        place = bound.keywords["self"]
+        options = {key: value for key, value in bound.keywords.items() if key != "self"}
+        return lambda: call.op(torch.empty_like(place), **options), place
 
     def _action(self, part: Call | str) -> Action:
         if isinstance(part, str):
@@ -94,8 +160,9 @@ class Program:
         empty = torch.empty(0, dtype=view.dtype, device=view.buffer.device)
         return empty.set_(self._blocks[view.buffer], view.offset, view.shape, view.strides)
 
-    def _capture(self, calls: list[Call], device: torch.device) -> Action:
+    def _capture(self) -> Action:
         """A CUDA graph launches all kernels at once. What runs on the host would be left out."""
+        device, calls = self._device, self._calls
         if device.type != "cuda":
             raise CompileError(f"only a CPU or CUDA can run it compiled, not {device.type}")
         devices = {buffer.device.type for call in calls for buffer in call.reads | call.writes}
@@ -103,12 +170,13 @@ class Program:
             raise CompileError("part of it does not run on the GPU")
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
         try:
-            stream.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(stream):
-                self.run()  # libraries set themselves up on first use, which cannot be captured
-            torch.cuda.current_stream(device).wait_stream(stream)
-            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
-                self.run()
+            with self.undone():
+                stream.wait_stream(torch.cuda.current_stream(device))
+                with torch.cuda.stream(stream):
+                    self.run()  # libraries set themselves up on first use, which cannot be captured
+                torch.cuda.current_stream(device).wait_stream(stream)
+                with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+                    self.run()
         except RuntimeError as error:
             raise CompileError(f"CUDA cannot capture it ({error})") from error
         return graph.replay
@@ -116,24 +184,32 @@ class Program:
 
 def _independent_draws(calls: list[Call]) -> list[Call]:
     """All random draws if none depends on data, so that they can be made first; or else none."""
-    written: set[Buffer] = set().union(*(call.writes for call in calls))
-    draws = [call for call in calls if call.is_random]
-    dependent = any(
-        len(draw.results) != 1
-        or draw.results[0] is None
-        or any(buffer in written or buffer.storage is not None for buffer in draw.reads)
-        for draw in draws
-    )
-    return [] if dependent else draws
+    written: set[Buffer] = set()
+    for call in calls:
+        if call.is_random and not (
+            len(call.results) == 1
+            and (call.results[0] is not None or _fills_its_buffer(call))
+            and not any(buffer in written or buffer.storage is not None for buffer in call.reads)
+        ):
+            return []
+        written |= call.writes
+    return [call for call in calls if call.is_random]
+
+
+def _fills_its_buffer(call: Call) -> bool:
+    if call.op.overloadpacket.__name__ not in _FILLS:
+        return False
+    view = call.arguments["self"]
+    return bool(torch.Size(view.shape).numel() * view.dtype.itemsize == view.buffer.nbytes)
 
 
 @functools.cache
 def _writing_variant(op: Any) -> tuple[Any, str] | None:
     """The overload that writes its result into a given tensor, and that argument's name."""
-    own = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    own = [(argument.name, str(argument.type)) for argument in schema(op)]
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
-        *inputs, last = variant._schema.arguments or [None]
+        *inputs, last = schema(variant) or [None]
         if last and last.is_out and [(a.name, str(a.type)) for a in inputs] == own:
             return variant, last.name
     return None

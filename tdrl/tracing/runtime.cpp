@@ -1,13 +1,5 @@
 // Built once, after maths.h: the matrix product, and the loop that plays a block of updates.
 
-#if defined(__AVX512F__)
-constexpr long LANES = 16;
-#elif defined(__AVX__)
-constexpr long LANES = 8;
-#else
-constexpr long LANES = 4;
-#endif
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef unsigned long long Mask;
 
 // A row of the result is summed in eight registers, from a panel of weights that fits in L1.
@@ -36,21 +28,36 @@ KERNEL gather(float (*__restrict tile)[HEIGHT + 16], Mask* __restrict masks,
     }
 }
 
-KERNEL pack(float (*__restrict panel)[WIDTH], const float* __restrict b, long row, long column,
-            long depth, long width) {
+// Returns whether all that it copied is finite. If not, a factor of 0 must not be skipped.
+static __attribute__((noinline)) bool pack(float (*__restrict panel)[WIDTH],
+                                           const float* __restrict b, long row, long column,
+                                           long depth, long width) {
   if (width < WIDTH) __builtin_memset(panel, 0, depth * sizeof *panel);
+  typedef float Four __attribute__((vector_size(16), aligned(4)));
+  typedef int FourIntegers __attribute__((vector_size(16)));
+  Integers wide = {};  // x - x has no bit set, unless x is infinite or NaN
+  FourIntegers narrow = {};
   long j = 0;
   if (column == 1)
     for (; j + LANES <= width; j += LANES)
-      for (long k = 0; k < depth; k++) *(Vector*)&panel[k][j] = *(const Vector*)(b + k * row + j);
-  typedef float Four __attribute__((vector_size(16), aligned(4)));
+      for (long k = 0; k < depth; k++) {
+        Vector x = *(Vector*)&panel[k][j] = *(const Vector*)(b + k * row + j);
+        wide |= (Integers)(x - x);
+      }
   for (; j + 4 <= width; j += 4)
     for (long k = 0; k < depth; k++) {
       const float* at = b + k * row + j * column;
-      *(Four*)&panel[k][j] = Four{at[0], at[column], at[2 * column], at[3 * column]};
+      Four x = *(Four*)&panel[k][j] = Four{at[0], at[column], at[2 * column], at[3 * column]};
+      narrow |= (FourIntegers)(x - x);
     }
+  int bits = narrow[0] | narrow[1] | narrow[2] | narrow[3];
   for (; j < width; j++)
-    for (long k = 0; k < depth; k++) panel[k][j] = b[k * row + j * column];
+    for (long k = 0; k < depth; k++) {
+      float x = panel[k][j] = b[k * row + j * column];
+      bits |= same_bits<int>(x - x);
+    }
+  for (long lane = 0; lane < LANES; lane++) bits |= wide[lane];
+  return !bits;
 }
 
 // After a ReLU, most entries of activations and of their gradients are 0, and cost nothing here.
@@ -115,8 +122,8 @@ static void multiply(Matrices c, Matrices a, Matrices b, long height, long colum
     for (long j = 0; j < columns; j += WIDTH) {
       long width = lesser(WIDTH, columns - j), pairs = (width + 2 * LANES - 1) / (2 * LANES);
       Matrices to = width == WIDTH ? Matrices{c.data + j, 0, c.row} : Matrices{edge[0], 0, WIDTH};
-      pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth, width);
-      if (pairs * depth * height < 5 * terms)  // in cycles
+      bool finite = pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth, width);
+      if (!finite || pairs * depth * height < 5 * terms)  // in cycles
         accumulate_dense(to.data, to.row, left.data, left.row, left.column, panel, height, depth,
                          width, k == 0);
       else
@@ -154,4 +161,11 @@ extern "C" void play(const Move* moves, long count) {
     if (move->function) move->function((void**)move->to);
     else __builtin_memcpy(move->to, move->from, move->bytes);
   }
+}
+
+// Whether any of these copies would change anything.
+extern "C" int differ(const Move* moves, long count) {
+  for (const Move* move = moves; move < moves + count; move++)
+    if (__builtin_memcmp(move->to, move->from, move->bytes)) return 1;
+  return 0;
 }

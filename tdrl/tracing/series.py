@@ -2,70 +2,122 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from tdrl.internals.compiler import copy_each
 from tdrl.tracing.program import Program
+from tdrl.tracing.tape import as_bytes
 
 Outputs = list[list[Tensor]]
+_Copies = dict[UntypedStorage, UntypedStorage]
+
+
+class StaleError(Exception):
+    """A series was dropped without any effect, since something changed while it was under way."""
+
+
+class FailedCheckError(StaleError):
+    """A series was dropped without any effect, since one of its programs set its `failed` flag."""
 
 
 class Series:
     """Before each run, a row of each column is copied to its place among `inputs`.
 
-    Fully compiled programs make a whole series in one call, which does not hold Python's lock.
+    Args:
+        reported: How many of a program's outputs are returned from each run; by default all.
+
+    Attributes:
+        in_one_call: Whether a whole series is one native call, which does not hold Python's lock.
     """
 
-    def __init__(self, programs: Sequence[Program], inputs: Sequence[Tensor]) -> None:
-        self._programs, self._inputs = programs, inputs
-        self._in_one_call = all(program.address for program in programs)
-        fed = {tensor.untyped_storage() for tensor in inputs}
-        self._lasting = [s for s in {s: 0 for p in programs for s in p.lasting} if s not in fed]
-        self._changed = [s for s in self._lasting if any(p.lasting.get(s) for p in programs)]
-        self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    def __init__(
+        self, programs: Sequence[Program], inputs: Sequence[Tensor], reported: int | None = None
+    ) -> None:
+        self._programs, self._inputs, self._reported = programs, inputs, reported
+        self.in_one_call = all(program.address for program in programs)
+        self._flags = [program.failed for program in programs if program.can_fail]
         self._thread = ThreadPoolExecutor(1, "tdrl-learner")
         self._unfinished = False
+        self._find_lasting()
+
+    def rebind(self, moved: Mapping[UntypedStorage, UntypedStorage]) -> None:
+        """Use other memory from now on, as `Program.rebind` does."""
+        for program in self._programs:
+            program.rebind(moved)
+        self._find_lasting()
 
     def start(
         self, order: Sequence[Program], columns: Sequence[Tensor], background: bool = False
-    ) -> Callable[[], Outputs]:
-        """Returns a function that completes the series. No tensor changes until that is called.
+    ) -> Callable[..., Outputs]:
+        """Return a function that completes the series. No tensor changes until that is called.
 
         In the `background`, the work is done meanwhile if it can be, on copies of the tensors.
+        The function then raises `StaleError` if one of them has changed, or if it is given
+        `valid=False`.
         """
-        if not self._in_one_call:
-            return partial(self._one_by_one, order, columns)
         if self._unfinished:
             raise RuntimeError("The updates that were started before have not been completed.")
-        if background and not self._copies:
-            self._copies = {s: torch.UntypedStorage(s.nbytes()) for s in self._lasting}
-        copies = self._copies if background else {}
+        if not (background and self.in_one_call):
+            return partial(self._run, order, columns)
+        copies, before = self._spare("working", self._lasting), self._spare("before", self._lasting)
         moves, outputs, held = self._moves(order, columns, copies)
         self._play(_copying([(copy, storage) for storage, copy in copies.items()]))
-        running = self._thread.submit(self._play, moves, held) if background else None
-        self._unfinished = background
+        keeping = _copying([(before[storage], copy) for storage, copy in copies.items()])
+        running = self._thread.submit(self._play, keeping + moves, held)
+        self._unfinished = True
 
-        def finish() -> Outputs:
-            if running is None:
-                self._play(moves, held)
-            else:
-                running.result()
-                self._play(_copying([(storage, copies[storage]) for storage in self._changed]))
-                self._unfinished = False
+        def finish(valid: bool = True) -> Outputs:
+            running.result()
+            self._unfinished = False
+            if not valid or self._native("differ", _copying(list(before.items()))):
+                self._has_failed()
+                raise StaleError
+            if self._has_failed():
+                raise FailedCheckError
+            self._play(_copying([(storage, copies[storage]) for storage in self._changed]))
             return outputs
 
         return finish
 
+    def _run(self, order: Sequence[Program], columns: Sequence[Tensor]) -> Outputs:
+        before = self._spare("undo", self._changed) if self._flags else {}
+        self._copy([(copy, storage) for storage, copy in before.items()])
+        try:
+            if not self.in_one_call:
+                return self._one_by_one(order, columns)
+            moves, outputs, held = self._moves(order, columns, {})
+            self._play(moves, held)
+            return outputs
+        finally:  # after a failed check, an error may be due to a branch that Python would not take
+            if self._has_failed():
+                self._copy(list(before.items()))
+                raise FailedCheckError
+
+    def _find_lasting(self) -> None:
+        programs, fed = self._programs, {tensor.untyped_storage() for tensor in self._inputs}
+        self._lasting = [s for s in {s: 0 for p in programs for s in p.lasting} if s not in fed]
+        self._changed = [s for s in self._lasting if any(p.lasting.get(s) for p in programs)]
+        self._spares: dict[str, _Copies] = {}
+
+    def _spare(self, purpose: str, storages: list[UntypedStorage]) -> _Copies:
+        if purpose not in self._spares:
+            self._spares[purpose] = {
+                s: UntypedStorage(s.nbytes(), device=s.device) for s in storages
+            }
+        return self._spares[purpose]
+
+    def _has_failed(self) -> bool:
+        """Read the programs' flags, and clear them."""
+        raised = [flag.zero_() for flag in self._flags if flag.item()]
+        return bool(raised)
+
     def _moves(
-        self,
-        order: Sequence[Program],
-        columns: Sequence[Tensor],
-        copies: dict[torch.UntypedStorage, torch.UntypedStorage],
+        self, order: Sequence[Program], columns: Sequence[Tensor], copies: _Copies
     ) -> tuple[list[int], Outputs, list[object]]:
         """runtime.cpp's moves, the tensors that they fill, and all else that they point at."""
         columns = [column.contiguous() for column in columns]
@@ -77,7 +129,7 @@ class Series:
         }
         moves: list[int] = []
         outputs: Outputs = []
-        held = [self, columns, tables, outputs]
+        held = [self, columns, tables, outputs, dict(self._spares)]
         for row, program in enumerate(order):
             for address, first, size in feeds:
                 moves += 0, address, first + row * size, size
@@ -85,38 +137,35 @@ class Series:
                 held.append(drawn := draw())
                 moves += 0, place.data_ptr(), drawn.data_ptr(), place.nbytes
             moves += program.address, tables[program].buffer_info()[0], 0, 0
-            outputs.append([torch.empty_like(output) for output in program.outputs])
-            for result, output in zip(outputs[-1], program.outputs, strict=True):
+            reported = program.outputs[: self._reported]
+            outputs.append([torch.empty_like(output) for output in reported])
+            for result, output in zip(outputs[-1], reported, strict=True):
                 moves += 0, result.data_ptr(), output.data_ptr(), output.nbytes
         return moves, outputs, held
 
+    def _copy(self, pairs: list[tuple[UntypedStorage, UntypedStorage]]) -> None:
+        if self._programs[0].runtime is not None:
+            self._play(_copying(pairs))
+        else:
+            for to, source in pairs:
+                as_bytes(to).copy_(as_bytes(source))
+
     def _play(self, moves: list[int], held: object = None) -> None:
-        runtime, packed = self._programs[0].runtime, array("Q", moves)
-        if moves and runtime is not None:
-            with _without_subnormals():
-                runtime.play(
-                    ctypes.c_void_p(packed.buffer_info()[0]), ctypes.c_long(len(moves) // 4)
-                )
+        self._native("play", moves)
+
+    def _native(self, name: str, moves: list[int]) -> int:
+        function, packed = getattr(self._programs[0].runtime, name), array("Q", moves)
+        address, length = packed.buffer_info()
+        return int(function(ctypes.c_void_p(address), ctypes.c_long(length // 4)))
 
     def _one_by_one(self, order: Sequence[Program], columns: Sequence[Tensor]) -> Outputs:
         outputs, device = [], self._inputs[0].device
         rows = [column.to(device, non_blocking=True).unbind() for column in columns]
-        with _without_subnormals():
-            for program, *row in zip(order, *rows, strict=True):
-                torch._foreach_copy_(list(self._inputs), row)
-                outputs.append([output.clone() for output in program.run()])
+        for program, *row in zip(order, *rows, strict=True):
+            copy_each(list(self._inputs), row)
+            outputs.append([output.clone() for output in program.run()[: self._reported]])
         return outputs
 
 
-def _copying(pairs: list[tuple[torch.UntypedStorage, torch.UntypedStorage]]) -> list[int]:
+def _copying(pairs: list[tuple[UntypedStorage, UntypedStorage]]) -> list[int]:
     return [n for to, source in pairs for n in (0, to.data_ptr(), source.data_ptr(), to.nbytes())]
-
-
-@contextmanager
-def _without_subnormals() -> Iterator[None]:
-    """Adam's moments decay into subnormal numbers at dead units, and those are very slow."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)

@@ -1,27 +1,37 @@
-"""C++ for fused loops and matrix products."""
+"""C++ for fused loops, matrix products and routines."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tdrl.tracing.formulas import REDUCTIONS, TYPES
 from tdrl.tracing.fusion import Item, Loop
 from tdrl.tracing.memory import Local
-from tdrl.tracing.statements import Product, Statement
+from tdrl.tracing.statements import Product, Routine, Statement
 from tdrl.tracing.tape import Buffer, View
+
+_LONG_SUM = 8  # from this many terms on, a sum is taken with vectors
+_MOST_TERMS = 1024  # that wait on the stack for that
 
 
 class Source:
-    """Functions that take their memory from one table of addresses, in the order of `table`."""
+    """Functions that take their memory from one table of addresses, in the order of `table`.
 
-    def __init__(self, local_arrays: Mapping[Buffer, Local]) -> None:
+    Args:
+        local_arrays: The buffers that live on the stack.
+        failed: The flag that an index out of range sets.
+    """
+
+    def __init__(self, local_arrays: Mapping[Buffer, Local], failed: Buffer | None = None) -> None:
         self.table: dict[Buffer, int] = {}
+        self._failed = failed
         self._locals = local_arrays
         self._kernels: dict[str, str] = {}  # by their code, so that repeats are compiled once
         self._functions: list[str] = []
         self._names: dict[Buffer, str] = {}
 
     def add(self, items: Sequence[Item]) -> str:
-        """Returns the name of a function that performs `items`."""
+        """Add a function that performs `items`, and return its name."""
         name, calls = f"part{len(self._functions)}", "\n".join(map(self._call, items))
         self._functions.append(f'extern "C" void {name}(void** table) {{\n{calls}\n}}')
         return name
@@ -34,9 +44,12 @@ class Source:
         if isinstance(item, Product):
             matrices = ", ".join(map(self._matrix, (item.target, item.left, item.right)))
             return f"product({matrices}, {_listed([*item.target.shape, item.left.shape[2]])});"
-        statements = list(item.statements()) if isinstance(item, Loop) else [item]
-        assert all(isinstance(statement, Statement) for statement in statements)
-        used = (view.buffer for s in statements for view in (*s.loads.values(), s.target))  # type: ignore[union-attr]
+        if isinstance(item, Routine):
+            used = [view.buffer for view in item.lanes.values()]
+            used += [self._failed] if self._failed and "index" in item.lanes else []
+        else:
+            statements: list[Any] = list(item.statements()) if isinstance(item, Loop) else [item]
+            used = [view.buffer for s in statements for view in (*s.loads.values(), s.target)]
         self._names = {buffer: f"b{index}" for index, buffer in enumerate(dict.fromkeys(used))}
         given = [buffer for buffer in self._names if buffer not in self._locals]
         parameters = _listed([f"void* __restrict {self._names[buffer]}" for buffer in given])
@@ -50,28 +63,71 @@ class Source:
     def _lines(self, item: Item, depth: int) -> Iterator[str]:
         if isinstance(item, Statement):
             yield from self._assignment(item)
+        elif isinstance(item, Routine):
+            yield from self._routine(item)
         elif isinstance(item, Loop):
-            for statement in item.statements():
-                if statement.reduction and statement.target.strides.index(0) == depth:
-                    yield self._start(statement.target, statement.reduction, depth)
-            yield f"{_for(depth, item.extent)} {{"
-            for buffer, name in self._names.items():
-                if (local := self._locals.get(buffer)) and local.loop is item:
-                    yield f"{TYPES[local.dtype]} {name}[{local.size}];"
-            for inner in item.body:
-                yield from self._lines(inner, depth + 1)
+            yield from self._loop(item, depth)
+
+    def _loop(self, loop: Loop, depth: int) -> Iterator[str]:
+        """The compiler may not reorder a sum, so the terms of a long one are kept for `fold`."""
+        for statement in loop.statements():
+            if statement.reduction and statement.target.strides.index(0) == depth:
+                yield self._start(statement.target, statement.reduction, depth)
+        sums = {
+            item: f"terms{index}"
+            for index, item in enumerate(loop.body)
+            if isinstance(item, Statement) and item.reduction and not item.target.strides[depth]
+            if item.target.dtype.is_floating_point and loop.extent >= _LONG_SUM
+        }
+        i, extent, most = f"i{depth}", loop.extent, min(loop.extent, _MOST_TERMS)
+        if sums:
+            count = f"lesser({most}L, {extent} - from)" if extent > most else extent
+            yield f"for (long from = 0; from < {extent}; from += {most}) {{"
+            yield f"const long count = {count};"
+            yield f"float {_listed([f'{name}[{most}]' for name in sums.values()])};"
+            yield f"for (long term = 0; term < count; term++) {{ const long {i} = from + term;"
+        else:
+            yield f"{_for(depth, extent)} {{"
+        for buffer, name in self._names.items():
+            if (local := self._locals.get(buffer)) and local.loop is loop:
+                yield f"{TYPES[local.dtype]} {name}[{local.size}];"
+        for item in loop.body:
+            if isinstance(item, Statement) and item in sums:
+                yield from self._assignment(item, f"{sums[item]}[term]")
+            else:
+                yield from self._lines(item, depth + 1)
+        yield "}"
+        for statement, name in sums.items():
+            join = REDUCTIONS[str(statement.reduction)][1].format("a", "b")
+            target = self._element(statement.target)
+            yield f"{target} = fold({target}, {name}, count, JOIN({join}));"
+        if sums:
             yield "}"
 
-    def _assignment(self, statement: Statement) -> Iterator[str]:
+    def _assignment(self, statement: Statement, instead: str | None = None) -> Iterator[str]:
         yield "{"
         for name, view in statement.loads.items():
             yield f"{TYPES[view.dtype]} {name} = {self._element(view)};"
         for name, (dtype, code) in statement.values.items():
             yield f"{TYPES[dtype]} {name} = {code};"
         target, value = self._element(statement.target), list(statement.values)[-1]
-        if statement.reduction:
+        if statement.reduction and not instead:
             value = REDUCTIONS[statement.reduction][1].format(target, value)
-        yield f"{target} = {value}; }}"
+        yield f"{instead or target} = {value}; }}"
+
+    def _routine(self, routine: Routine) -> Iterator[str]:
+        dim = routine.dim
+        yield "bool failed = false;"
+        yield "".join(_for(depth, extent) for depth, extent in enumerate(routine.shape))
+        yield f"{{ const long i = i{dim};"
+        for name, view in routine.lanes.items():
+            start = "".join(f" + {s} * i{d}" for d, s in enumerate(view.strides) if d != dim)
+            kind = TYPES[view.dtype]
+            first = f"({kind}*){self._names[view.buffer]} + {view.offset}{start}"
+            yield f"Lane<{kind}> {name}{{{first}, {view.strides[dim]}, {view.shape[dim]}}};"
+        yield f"{routine.code} }}"
+        if self._failed in self._names:
+            yield f"*(bool*){self._names[self._failed]} |= failed;"
 
     def _start(self, target: View, reduction: str, depth: int) -> str:
         inner = range(depth, len(target.shape))

@@ -1,4 +1,4 @@
-"""Recorded calls as assignments in loops, or as matrix products. The rest stay with torch."""
+"""Recorded calls as assignments in loops, products or routines. The rest stay with torch."""
 
 import itertools
 import math
@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 
-from tdrl.tracing.formulas import REDUCTIONS, TESTS, TYPES, formula
+from tdrl.internals.compiler import schema
+from tdrl.tracing.formulas import INTEGER, REDUCTIONS, ROUTINES, TESTS, TYPES, formula
 from tdrl.tracing.tape import Buffer, Call, View, leaves
 
 _NARROW = 16  # an inner loop shorter than this wastes the vector units
 _NO_EFFECT_ON_VALUES = {
-    *("self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+    *("self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"),
+    *("self_is_result", "sparse_grad", "stable"),
 }
+_LONGEST_SORT = 1024  # as in maths.h; its time grows with the square
 _UNBOUNDED = {"min": -math.inf, "max": math.inf}
 _names = (f"v{number}" for number in itertools.count())
 
@@ -34,16 +37,18 @@ class Statement:
 
     @property
     def reads(self) -> set[Buffer]:
+        """The buffers that it loads from."""
         return {view.buffer for view in self.loads.values()}
 
     @property
     def writes(self) -> set[Buffer]:
+        """The buffer that it stores to."""
         return {self.target.buffer}
 
 
 @dataclass(eq=False)
 class Product:
-    """[N, I, J] = [N, I, K] @ [N, K, J]"""
+    """A batch of matrix products: [N, I, J] = [N, I, K] @ [N, K, J]."""
 
     target: View
     left: View
@@ -51,25 +56,43 @@ class Product:
 
     @property
     def reads(self) -> set[Buffer]:
+        """The buffers of the factors."""
         return {self.left.buffer, self.right.buffer}
 
     @property
     def writes(self) -> set[Buffer]:
+        """The buffer of the result."""
         return {self.target.buffer}
 
 
-def lower(call: Call) -> Statement | Product | Call:
+@dataclass(eq=False)
+class Routine:
+    """`code` runs for each index of `shape`, and sees each of `lanes` as its line along `dim`."""
+
+    code: str
+    lanes: dict[str, View]
+    shape: tuple[int, ...]
+    dim: int
+    reads: set[Buffer]
+    writes: set[Buffer]
+
+
+def lower(call: Call) -> Statement | Product | Routine | Call:
+    """Return the native form of `call`, or `call` itself if it has none."""
     views = [v for v in leaves([*call.arguments.values(), call.results]) if isinstance(v, View)]
     if (
         call.op.namespace != "aten"
-        or "out" in call.arguments
-        or len(call.results) != 1
+        or any(a.is_out for a in schema(call.op) if a.name in call.arguments)
         or any(v.dtype not in TYPES or 0 in v.shape or v.buffer.device.type != "cpu" for v in views)
     ):
         return call
     name = call.op.overloadpacket.__name__.removesuffix("_")
-    defaults = {a.name: a.default_value for a in call.op._schema.arguments}
+    defaults = {a.name: a.default_value for a in schema(call.op)}
     arguments = defaults | call.arguments
+    if name in ROUTINES:
+        return _routine(ROUTINES[name], call, arguments) or call
+    if len(call.results) != 1 or not (call.results[0] or "self" in arguments):
+        return call
     target = call.results[0] or arguments["self"]
     if name in ("mm", "bmm") and target.dtype == torch.float32:
         members = target.shape[0] if name == "bmm" else 1
@@ -83,7 +106,8 @@ def lower(call: Call) -> Statement | Product | Call:
 
 def _elementwise(name: str, target: View, arguments: dict[str, Any]) -> Statement | None:
     template = formula(name, target.dtype)
-    if template is None:
+    divisor = arguments.get("other")
+    if template is None or (name in INTEGER and not (isinstance(divisor, int) and divisor > 0)):
         return None
     loads, operands = {}, {}
     for key, value in arguments.items():
@@ -100,6 +124,35 @@ def _elementwise(name: str, target: View, arguments: dict[str, Any]) -> Statemen
         operands[key] = f"(({TYPES[target.dtype]}){code})" if converts else code
     values = {next(_names): (target.dtype, template.format_map(operands))}
     return _in_loop_order(Statement(target, loads, values), target)
+
+
+def _routine(code: str, call: Call, arguments: dict[str, Any]) -> Routine | None:
+    source, dim = arguments["self"], arguments.pop("dim", None)
+    if dim is None and len(source.shape) == 1:
+        dim = 0
+    if dim is None or not source.shape:
+        return None
+    dim %= len(source.shape)
+    arguments.pop("keepdim", None)
+    lanes, operands = {}, {}
+    for key, value in (arguments | dict(zip(("result", "result1"), call.results))).items():  # noqa: B905
+        key = "src" if key == "value" else key
+        if f"{{{key}}}" not in code:
+            if value is None or key in _NO_EFFECT_ON_VALUES:
+                continue
+            return None
+        if not isinstance(value, View):
+            operands[key] = f"repeated({_literal(value)})" if key == "src" else _literal(value)
+            continue
+        if len(value.shape) < len(source.shape):  # `dim` was not kept
+            shape, strides = ((*s[:dim], 1, *s[dim:]) for s in (value.shape, value.strides))
+            value = replace(value, shape=shape, strides=strides)
+        lanes[key], operands[key] = value, key
+    if "descending" in operands and source.shape[dim] > _LONGEST_SORT:
+        return None
+    whole_lanes = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
+    shape = lanes["index"].shape if "index" in lanes else whole_lanes
+    return Routine(code.format_map(operands), lanes, shape, dim, call.reads, call.writes)
 
 
 def _reduction(name: str, target: View, arguments: dict[str, Any]) -> Statement:

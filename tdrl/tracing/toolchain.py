@@ -16,26 +16,31 @@ from filelock import FileLock
 from tdrl.files import cache_folder
 
 _FLAGS = (
-    *("-std=c++17", "-shared", "-fPIC", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-w"),
+    *("-std=c++17", "-shared", "-fPIC", "-O2", "-ftree-vectorize", "-w"),
     *("-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
-    # Sums may be reordered, or they could not use vectors. Infinity and NaN keep their meaning.
-    *("-fassociative-math", "-fno-signed-zeros"),
     "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
 )
 
 
 class CompileError(Exception):
-    """The message completes "not compiled, because ..."."""
+    """There is no native code. The message completes "not compiled, because"."""
 
 
 def build(code: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
-    """The library of `code`, and that of runtime.cpp, whose product it calls."""
-    threads = torch.get_num_threads() if platform.system() == "Linux" else 1
-    options = (f"-DTHREADS={threads}", *(["-fopenmp"] if threads > 1 else []))
-    runtime, library = _library(_text("runtime.cpp"), options), _library(code, ())
+    """Return the library of `code`, and that of runtime.cpp, whose product it calls."""
+    # Each operation of a formula is rounded as it is written; only the product fuses its steps.
+    library, runtime = _library(code, ("-ffp-contract=off",)), _runtime()
     slot = ctypes.c_void_p.in_dll(library, "product")
     slot.value = ctypes.cast(runtime.multiply_all, ctypes.c_void_p).value
     return library, runtime
+
+
+def _runtime() -> ctypes.CDLL:
+    code, threads = _text("runtime.cpp"), torch.get_num_threads()
+    if threads > 1 and platform.system() == "Linux":
+        with suppress(CompileError):  # clang may lack its OpenMP library
+            return _library(code, ("-ffp-contract=fast", f"-DTHREADS={threads}", "-fopenmp"))
+    return _library(code, ("-ffp-contract=fast", "-DTHREADS=1"))
 
 
 def _library(code: str, options: tuple[str, ...]) -> ctypes.CDLL:

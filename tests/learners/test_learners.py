@@ -1,19 +1,19 @@
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
 from torchrl import objectives as torchrl
+from torchrl.modules import ValueOperator
 
 from tdrl.errors import DivergedError
 from tdrl.learners import EagerLearner, TracedLearner
 from tdrl.learners.eager import named_tensors
 from tdrl.modules import Critic, GaussianActor
 from tdrl.tracing import toolchain
-from tests import stock
+from tests import stock, stock_losses
 from tests.objectives.test_objectives import LOSSES
 from tests.stock import SPECS, transitions
 
@@ -53,19 +53,66 @@ def assert_like_eager(make_loss, mode="traced", **options):
     assert traced.mode == mode, traced.reason
     assert_close(our_outputs, outputs, rtol=1e-3, atol=1e-4)
     assert_close(named_tensors(traced.loss), named_tensors(eager.loss), rtol=1e-3, atol=1e-5)
+    return traced
+
+
+def assert_fully_compiled(learner):
+    account = learner.explain()
+    assert learner.mode == "compiled", account
+    for claim in "Traces made: 1.", "Through torch: nothing.", "Learns in the background: yes.":
+        assert claim in account
 
 
 @pytest.mark.parametrize("mode", ["traced", pytest.param("compiled", marks=needs_compiler)])
 @pytest.mark.parametrize("name", LOSSES)
 def test_recorded_updates_equal_eager_ones(name, mode):
-    assert_like_eager(LOSSES[name], mode)
+    learner = assert_like_eager(LOSSES[name], mode)
+    if mode == "compiled":
+        assert_fully_compiled(learner)
 
 
 @needs_compiler
-def test_sac_leaves_no_operation_to_torch_and_so_can_run_in_the_background():
-    learner, _ = trained(TracedLearner, LOSSES["sac"], mode="compiled")
-    (program,) = learner._programs.values()
-    assert all(graph.program.address for graph in program._graphs.values())
+@pytest.mark.parametrize("name", stock_losses.NAMES)
+def test_stock_losses_compile_whole_and_equal_eager_ones(name):
+    def run(kind):
+        torch.manual_seed(0)
+        _, loss, updater = stock_losses.build(name)
+        learner = kind(loss, torch.optim.Adam(loss.parameters(), 0.01, eps=1e-3), updater)
+        blocks = stock_losses.batches(name, (3, 3, 8)).unbind(0)
+        metrics = [learner.update_many(blocks[0]), *(learner.start(b)() for b in blocks[1:])]
+        priorities = [block.get("td_error", None) for block in blocks]
+        return learner, [metrics, priorities, named_tensors(loss)]
+
+    learner, ours = run(TracedLearner)
+    assert_fully_compiled(learner)
+    assert_close(ours, run(EagerLearner)[1], rtol=1e-3, atol=1e-4)
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        layers = nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        self.net = nn.Sequential(nn.LayerNorm(width), *layers)
+
+    def forward(self, x):
+        return x + self.net(x)
+
+
+class ResidualCritic(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(5, 8), Block(8), Block(8), nn.LayerNorm(8), nn.Linear(8, 1))
+
+    def forward(self, observation, action):
+        return super().forward(torch.cat([observation, action], -1))
+
+
+@needs_compiler
+def test_a_critic_of_residual_layer_norm_and_gelu_blocks_needs_no_call_to_torch():
+    def make_loss():
+        critic = ValueOperator(ResidualCritic(), ["observation", "action"])
+        return torchrl.SACLoss(stock.gaussian_actor(GaussianActor(*SPECS, (8, 8))), critic)
+
+    assert_fully_compiled(assert_like_eager(make_loss, "compiled"))
 
 
 def test_stock_sac_is_traced():
@@ -99,16 +146,13 @@ def test_compiled_updates_equal_eager_ones_on_cuda():
 
 
 class Regression(torchrl.LossModule):
-    def __init__(self, twist=lambda loss, self: loss):
+    def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(()))
         self.register_buffer("goal", torch.tensor(1.0))
-        self.factor = 1.0
-        self.twist = twist
 
     def forward(self, batch):
-        error = (self.weight * batch["x"] - self.goal * self.factor).square().mean()
-        return TensorDict(loss_fit=self.twist(error, self))
+        return TensorDict(loss_fit=(self.weight * batch["x"] - self.goal).square().mean())
 
 
 def fit(learner, updates=150):
@@ -126,37 +170,6 @@ def test_a_tensor_schedule_stays_live():
     learner.loss.goal.fill_(-2)
     assert fit(learner) == pytest.approx(-2, abs=0.01)
     assert learner.mode == "traced"
-
-
-@pytest.mark.parametrize(("name", "value"), [("factor", 3.0), ("goal", torch.tensor(3.0))])
-def test_a_frozen_value_that_changes_ends_the_tracing(name, value):
-    learner = learner_of(Regression())
-    fit(learner)
-    setattr(learner.loss, name, value)
-    assert fit(learner) == pytest.approx(3, abs=0.01)
-    assert learner.mode == "eager"
-    assert name in learner.reason
-
-
-@pytest.mark.parametrize(
-    ("twist", "reason"),
-    [
-        (lambda loss, self: loss if loss > 0 else -loss, "cannot be traced"),
-        (lambda loss, self: loss * self.goal.item(), "cannot be traced"),
-        (lambda loss, self: loss * np.random.uniform(0.5, 2), "another result"),
-    ],
-)
-def test_an_untraceable_loss_runs_eagerly_and_says_why(twist, reason, caplog):
-    learner = learner_of(Regression(twist))
-    assert fit(learner) == pytest.approx(1, abs=0.01)
-    assert learner.mode == "eager"
-    assert reason in caplog.text
-
-
-def test_another_optimizer_runs_eagerly():
-    learner = learner_of(Regression(), torch.optim.SGD)
-    assert fit(learner) == pytest.approx(1, abs=0.01)
-    assert "SGD" in learner.reason
 
 
 def test_without_a_compiler_the_traced_graph_runs(tmp_path, monkeypatch, caplog):

@@ -36,25 +36,35 @@ def assert_like_torch(step, tensors, compiled=True, **tolerance):
 
 def test_every_formula_agrees_with_torch_on_awkward_numbers():
     awkward = [0, 1, -1, 0.5, 1e-20, -1e-9, 0.29, -0.31, 25, -30, 80, 200, -200, 1e30]
-    x = torch.tensor([*awkward, math.inf, -math.inf, math.nan, *torch.randn(47)])
+    awkward += [-0.0, 1e-40, 88.6, -95]
+    x = torch.tensor([*awkward, math.inf, -math.inf, math.nan, *torch.randn(43)])
     y, count = torch.linspace(-3, 3, 64), torch.arange(64) % 5 - 2
     unary = "neg abs relu floor ceil sqrt rsqrt reciprocal exp log log1p tanh sigmoid silu isnan"
-    unary += " softplus logical_not zeros_like ones_like clone"
+    unary += " softplus logical_not zeros_like ones_like clone isinf round expm1 erf sin cos atanh"
+    unary += " leaky_relu elu hardtanh"
     binary = "add sub rsub mul div minimum maximum clamp_min clamp_max eq ne lt le gt ge"
-    binary += " logical_and logical_or tanh_backward sigmoid_backward"
+    binary += " logical_and logical_or logical_xor tanh_backward sigmoid_backward"
     calls = {name: lambda f: [f(x)] for name in unary.split()}
     calls |= {name: lambda f: [f(x, y), f(count, y)] for name in binary.split()[:-2]}
     calls |= {name: lambda f: [f(x, y)] for name in binary.split()[-2:]}
     calls |= {name: lambda f: [f(count > 0, y > 0)] for name in ("bitwise_and", "bitwise_or")}
-    calls |= {name: lambda f: [f(y), f(count)] for name in ("sign", "sgn")}
+    calls |= {name: lambda f: [f(x), f(count)] for name in ("sign", "sgn")}
     calls |= {name: lambda f: [f([3])] for name in ("zeros", "ones")}
     calls |= {name: lambda f: [f(x, [3])] for name in ("new_zeros", "new_ones")}
     calls |= {
         "bitwise_not": lambda f: [f(y > 0)],
-        "pow": lambda f: [f(x, p) for p in (1, 2, 3, -1)] + [f(y, 0.5), f(y.abs(), count)],
+        "pow": lambda f: [f(x, p) for p in (1, 2, 3, -1, -2, 0.5, -0.5)] + [f(y.abs(), count)],
         "clamp": lambda f: [f(x, -1, 2), f(x, None, 2), f(x, y)],
         "lerp": lambda f: [f(y, 2 * y, weight) for weight in (0.0, 0.3, 1.0)],
         "addcmul": lambda f: [f(y, x, y, value=0.5)],
+        "addcdiv": lambda f: [f(y, x, y, value=0.5)],
+        "mish": lambda f: [f(x.clamp(min=-80))],
+        "mish_backward": lambda f: [f(y, 3 * y.abs())],
+        "elu_backward": lambda f: [f(y, 2, 3, 0.5, is_result, -y) for is_result in (False, True)],
+        "leaky_relu_backward": lambda f: [f(y, x, 0.1, False)],
+        "hardtanh_backward": lambda f: [f(y, x, -1, 1)],
+        "floor_divide": lambda f: [f(3 * count, 2)],
+        "remainder": lambda f: [f(3 * count, 4)],
         "where": lambda f: [f(y > 0, x, count)],
         "masked_fill": lambda f: [f(x, y > 0, -math.inf)],
         "softplus_backward": lambda f: [f(y, x, 2, 20)],
@@ -68,21 +78,23 @@ def test_every_formula_agrees_with_torch_on_awkward_numbers():
         "fill_": lambda f: [f(x.clone(), 3)],
         "copy_": lambda f: [f(x.clone(), count)],
     }
-    known = formulas.TESTS | formulas.ANY_TYPE | formulas.BOOL | formulas.FLOAT
+    known = formulas.TESTS | formulas.ANY_TYPE | formulas.BOOL | formulas.FLOAT | formulas.INTEGER
     assert {name.removesuffix("_") for name in calls} == set(known)
 
     def step():
         return [result for name, call in calls.items() for result in call(getattr(aten, name))]
 
-    assert assert_like_torch(step, [x, y, count], rtol=3e-6, atol=1e-30).address
+    program = assert_like_torch(step, [x, y, count], rtol=3e-6, atol=1e-44)
+    assert program.through_torch == []
 
 
 def test_functions_are_accurate_over_their_ranges():
-    x = torch.cat([torch.linspace(-87, 88, 20_001), torch.logspace(-30, 0, 5_000)])
+    x = torch.cat([torch.linspace(-110, 90, 20_001), torch.logspace(-44, 0, 5_000)])
     functions = torch.exp, torch.tanh, lambda x: x.abs().log(), lambda x: x.abs().log1p()
+    functions += torch.erf, torch.expm1
     program = Program(lambda: [f(x) for f in functions], CPU, compiled=True)
     expected = [f(x.double()).float() for f in functions]
-    assert_close(program.run(), expected, rtol=1e-6, atol=0)
+    assert_close(program.run(), expected, rtol=1e-6, atol=1e-44)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -129,7 +141,8 @@ MOVES = [
     lambda a, b: torch.stack([a[1], b[0]]),
     lambda a, b: (a @ b.mT).tanh(),
     lambda a, b: a.softmax(-1) + b.log_softmax(1),
-    lambda a, b: a.cumsum(1) / 9 + b.flip(0),  # these stay with torch
+    lambda a, b: a.cumsum(1) / 9 + b.flip(0),  # flip stays with torch
+    lambda a, b: a.sort(1).values + b.max(-1, keepdim=True).values,
     lambda a, b: a * torch.rand_like(b),
     lambda a, b: a.where((b > 1).any(1, keepdim=True), b),
     overwrite_part,

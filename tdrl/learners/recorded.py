@@ -1,0 +1,201 @@
+"""One trace of a learner's update: a program for each phase, and what they are fed."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, UntypedStorage
+
+from tdrl.internals.compiler import outside_the_recording
+from tdrl.learners.eager import EagerLearner, Outcomes
+from tdrl.learners.update_rules import AdamRule, TargetRule
+from tdrl.tracing.program import Program
+from tdrl.tracing.rehearsal import Rehearsal
+from tdrl.tracing.series import Series
+from tdrl.tracing.tape import UntraceableError
+
+# The terms that rest in an update, and whether the target updater steps.
+Phase = tuple[frozenset[str], bool]
+Rules = tuple[AdamRule, TargetRule]
+
+
+@dataclass
+class _Graph:
+    """The update of one phase. Its outputs are the terms, any priorities, and the gradients."""
+
+    program: Program = field(init=False)
+    names: list[str] = field(default_factory=list)
+    has_gradient: list[bool] = field(default_factory=list)
+
+
+class RecordedUpdate:
+    """The programs of an update, for batches like `example`.
+
+    Args:
+        rules: The steps of the optimiser and of the updater. Without them, the programs end with
+            the gradients, and the learner has to take those steps.
+        compiled: Whether to compile the programs.
+
+    Attributes:
+        programs: One for each phase, that is, each set of terms that `every` lets rest.
+        in_one_call: Whether a block of updates is a single native call.
+        not_compiled: Why the programs could not be compiled, if that was tried.
+    """
+
+    def __init__(
+        self,
+        learner: EagerLearner,
+        rehearsal: Rehearsal,
+        example: TensorDictBase,
+        rules: Rules | None,
+        compiled: bool,
+    ) -> None:
+        self._learner, self._example, self._rules = learner, example, rules
+        self._parameters = list(learner.parameters)
+        self.not_compiled: str | None = None
+        self._has_priorities = False
+        self._is_lasting = lambda tensor: rehearsal.snapshot.reaches(tensor)
+        # What `backward` would add to tensors that the optimiser does not have, and so not clear.
+        self._strays: dict[Tensor, Tensor] = {}
+        self._numbers: list[Tensor] = []
+        if rules is not None:
+            table = rules[0].coefficients(np.ones((1, len(self._parameters)), bool))[0]
+            scalars = np.array([0.5, learner.max_grad_norm or 0], np.float32)
+            self._numbers = [torch.tensor(x, device=rehearsal.device) for x in (table, scalars)]
+        inputs = [*self._numbers, *example.values(True, True)]
+
+        periods = {learner.target_every, *learner.every.values()}
+        some = (s for count in range(len(periods) + 1) for s in combinations(periods, count))
+        self._graphs = {self._phase(math.lcm(*each)): _Graph() for each in some}
+        for phase, graph in self._graphs.items():
+            step = partial(self._step, phase, graph)
+            # One rank cannot go back on a block by itself.
+            graph.program = rehearsal.program(step, inputs, compiled, learner.team.size == 1)
+            _refuse_if_it_reads_progress(learner, rehearsal)
+        self.programs = [graph.program for graph in self._graphs.values()]
+        self._series = Series(self.programs, inputs, reported=1 + self._has_priorities)
+        self.in_one_call = rules is not None and self._series.in_one_call
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the steps of the optimiser and of the updater are part of the programs."""
+        return self._rules is not None
+
+    def rebind(self, moved: Mapping[UntypedStorage, UntypedStorage]) -> None:
+        """Use other memory from now on. `moved` maps storages of the recording to their heirs."""
+        self._series.rebind(moved)
+
+    def start(
+        self, columns: list[Tensor], count: int, rules: Rules | None, background: bool = False
+    ) -> Callable[..., Outcomes]:
+        """Begin the learner's next `count` updates, and return the function that completes them.
+
+        Nothing changes before that is called, or if it raises `StaleError`, as a `Series` may.
+        """
+        learner = self._learner
+        phases = [self._phase(learner.updates + 1 + index) for index in range(count)]
+        graphs = [self._graphs[phase] for phase in phases]
+        if rules is not None:
+            active = np.array([graph.has_gradient for graph in graphs])
+            moves = [phase[1] for phase in phases]
+            weights, scalars = rules[1].weights(sum(moves)), np.zeros((count, 2), np.float32)
+            scalars[moves, 0], scalars[:, 1] = weights, learner.max_grad_norm or 0
+            columns = [*map(torch.from_numpy, (rules[0].coefficients(active), scalars)), *columns]
+        for total in self._strays.values():
+            total.zero_()
+        finish = self._series.start([graph.program for graph in graphs], columns, background)
+
+        def outcomes(valid: bool = True) -> Outcomes:
+            outputs = finish(valid) if background else finish()
+            learner.updates += count
+            if rules is not None:
+                rules[0].count(active)
+                rules[1].count(weights)
+            self._hand_over_gradients(graphs[-1])
+            values = iter(
+                torch.cat([terms for terms, *_ in outputs]).tolist()
+            )  # one wait for a GPU
+            terms = [{name: next(values) for name in graph.names} for graph in graphs]
+            return terms, [priority for _, *priorities in outputs for priority in priorities]
+
+        return outcomes
+
+    def _hand_over_gradients(self, graph: _Graph) -> None:
+        if self._rules is None:
+            self._learner.optimizer.zero_grad()
+        gradients = iter(graph.program.outputs[1 + self._has_priorities :])
+        for parameter, has_gradient in zip(self._parameters, graph.has_gradient, strict=True):
+            gradient = next(gradients).clone() if has_gradient else None
+            if has_gradient or self._rules is not None:
+                parameter.grad = gradient
+        for leaf, total in self._strays.items():
+            leaf.grad = total.clone() if leaf.grad is None else leaf.grad + total
+
+    def _phase(self, update: int) -> Phase:
+        moves = self._rules is not None and update % self._learner.target_every == 0
+        return self._learner._resting(update), moves
+
+    def _step(self, phase: Phase, graph: _Graph) -> list[Tensor]:
+        """The update that gets recorded. It also notes in `graph` what its outputs are."""
+        learner = self._learner
+        total, scalars, priority = learner._evaluate(self._example.copy(), phase[0])
+        leaves = _leaves_of(total)
+        found = dict(
+            zip(leaves, torch.autograd.grad(total, leaves, allow_unused=True), strict=True)
+        )
+        gradients = [found.get(parameter) for parameter in self._parameters]
+        with torch.no_grad():
+            terms = torch.stack(list(scalars.values()))  # before the step, since one may be a view
+            own = set(self._parameters)
+            for leaf, gradient in found.items():
+                if gradient is not None and leaf not in own and self._is_lasting(leaf):
+                    self._stray(leaf).add_(gradient)
+            if self._rules is not None:
+                coefficients, (target_weight, max_norm) = self._numbers
+                gradients = learner.team.mean_gradients(gradients)
+                if learner.max_grad_norm is not None:
+                    norm = torch.stack([g.square().sum() for g in gradients if g is not None]).sum()
+                    scale = (max_norm / (norm.sqrt() + 1e-6)).clamp(max=1)
+                    gradients = [None if g is None else g * scale for g in gradients]
+                self._rules[0].apply(gradients, coefficients)
+                if phase[1]:
+                    self._rules[1].apply(target_weight)
+        graph.names = list(scalars)
+        graph.has_gradient = [gradient is not None for gradient in gradients]
+        self._has_priorities = priority is not None
+        return [output for output in (terms, priority, *gradients) if output is not None]
+
+    def _stray(self, leaf: Tensor) -> Tensor:
+        if leaf not in self._strays:
+            with outside_the_recording():
+                self._strays[leaf] = torch.zeros_like(leaf)
+        return self._strays[leaf]
+
+
+def _leaves_of(total: Tensor) -> list[Tensor]:
+    """The tensors to which `total.backward()` would give gradients."""
+    nodes: list[Any] = [total.grad_fn]
+    seen = {total.grad_fn, None}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def _refuse_if_it_reads_progress(learner: EagerLearner, rehearsal: Rehearsal) -> None:
+    """These change with each eager update, but with a trace only at the end of a block."""
+    reads, snapshot = rehearsal.reads, rehearsal.snapshot
+    counters = {"updates": learner, "state": learner.optimizer, "counter": learner.target_updater}
+    for name, owner in counters.items():
+        if owner is not None and snapshot.reaches(owner) and name in reads.own_names:
+            raise UntraceableError(f"it reads {type(owner).__name__}.{name}")
+    if "grad" in reads.own_names and "autograd" not in reads.own_names:
+        raise UntraceableError("it reads a tensor's grad")
