@@ -1,7 +1,8 @@
 """The one off-policy loop. Variants swap its source, its replay or its learner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -57,6 +58,9 @@ def train_off_policy(
         sampler.update_priorities(sample)
         run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
 
+    def complete(sample: TensorDictBase, finish: Callable[[], Mapping[str, float]]) -> None:
+        report(sample, finish())
+
     while not run.done:
         learning = run.step + run.reused_frames >= warmup
         if isinstance(explorer, Explorer):
@@ -73,11 +77,8 @@ def train_off_policy(
             ahead = run.source.batch_steps * (overlap and learning and has_data)
             if early := _updates_earned(run, ahead, updates_per_step):
                 sample = sampler.sample(early, batch_size)
-                finish = updater.start(sample)
-                try:
-                    batch = run.collect(batches)
-                finally:  # if the env fails, a whole learner is saved
-                    report(sample, finish())
+                # If the env fails, a whole learner is saved all the same.
+                batch = run.collect(batches, partial(complete, sample, updater.start(sample)))
             else:
                 batch = run.collect(batches)
             if not batch.is_empty():

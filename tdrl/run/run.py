@@ -1,6 +1,6 @@
 """A run: its clock, its folder, the parts in its checkpoint, and who observes it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -238,9 +238,19 @@ class Run(Generic[Config]):
         """Let the source act with the policy as it is now."""
         self.source.share_policy()
 
-    def collect(self, batches: Iterator[TensorDictBase]) -> TensorDictBase:
-        """Return the next batch of the source's iterator, once the observers have seen it."""
-        batch = self.source.next(batches)
+    def collect(
+        self, batches: Iterator[TensorDictBase], finish: Callable[[], object] = lambda: None
+    ) -> TensorDictBase:
+        """Return the next batch of the source's iterator, once the observers have seen it.
+
+        Args:
+            finish: Completes what ran beside the collection. It is called before the observers,
+                and also if the source fails.
+        """
+        try:
+            batch = self.source.next(batches)
+        finally:
+            finish()
         self.latest_batches = [] if batch.is_empty() else ranks.batches_of_all(self.team, batch)
         if self.latest_batches:
             self.notify("on_batch", batch)
