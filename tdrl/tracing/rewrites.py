@@ -282,6 +282,20 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **factors: fl
     return x.clone().scatter_add_(dim, _spread(index, dim, x), source)
 
 
+@_rewrites(aten.index_fill_.int_Scalar)
+def _index_fill_(x: Tensor, dim: int, index: Tensor, value: float) -> Any:
+    if not x.ndim:
+        return NotImplemented
+    return x.scatter_(
+        dim, _spread(torch.where(index < 0, index + x.shape[dim], index), dim, x), value
+    )
+
+
+@_rewrites(aten.index_fill.int_Scalar)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+    return x.clone().index_fill_(dim, index, value)
+
+
 @_rewrites(aten.scatter.src, aten.scatter.value)
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     return x.clone().scatter_(dim, index, source)
