@@ -9,7 +9,7 @@ from typing import Any
 import dm_env
 import gymnasium
 from gymnasium import vector
-from torch.nn.parameter import UninitializedBuffer, is_lazy
+from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from tdrl.envs.agents import ParallelSimulator
@@ -150,8 +150,8 @@ def _members(env: Any, copies: bool) -> list[Callable[[], Any]]:
 
 def _copy(env: Any) -> Any:
     # Until its first reset, a transform such as CatFrames has buffers that deepcopy refuses.
-    lazy = filter(is_lazy, env.buffers()) if isinstance(env, EnvBase) else ()
-    blanks = {id(old): UninitializedBuffer(device=old.device, dtype=old.dtype) for old in lazy}
+    lazy: Any = filter(is_lazy, env.buffers()) if isinstance(env, EnvBase) else ()
+    blanks = {id(old): type(old)(device=old.device, dtype=old.dtype) for old in lazy}
     try:
         return copy.deepcopy(env, blanks)
     except Exception as error:

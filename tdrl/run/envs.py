@@ -30,7 +30,8 @@ class RunEnvs:
         self._cleanup = cleanup
         # A run keeps the entries that it began with. Probing for costs is timed, so is done once.
         stored = stored_spaces(config.resume) if config.resume else None
-        self._costs, self._features = (stored.costs, stored.features) if stored else (None, ())
+        self._costs: int | None = stored.costs if stored else None
+        self._features = stored.features if stored else ()
         self.evaluation_seed = derive_seed(config.seed, _EVALUATION_STREAM)
         count = min(max(config.eval_episodes, 1), _MAX_EVALUATION_ENVS)
         if config.eval_env is None:
