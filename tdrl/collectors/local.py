@@ -1,5 +1,6 @@
 """TorchRL's synchronous collector: lean settings for it, and its part in a checkpoint."""
 
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -12,6 +13,7 @@ from tdrl.envs import FlatEnv
 from tdrl.envs.progress import lossy_transforms, restore_progress, save_progress
 from tdrl.errors import log
 from tdrl.internals.envs import carrier_of, counters_of, set_counters, skip_tidying
+from tdrl.modules import Explorer
 
 
 def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Collector:
@@ -29,6 +31,8 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
         return_same_td=True,
         auto_register_policy_transforms=False,
     )
+    if isinstance(policy, Explorer):
+        collector.pre_collect_hook = partial(policy.begin_rollout, steps_per_batch)
     skip_tidying(collector, clear_devices=not isinstance(env, FlatEnv))
     return collector
 

@@ -11,11 +11,13 @@ from torchrl.envs import ExplorationType
 from torchrl.envs.utils import exploration_type
 
 from tdrl.internals.envs import set_unchecked
-from tdrl.modules.acting import Acting, CompiledActing
+from tdrl.internals.layers import is_plain_call
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
 from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
 from tdrl.modules.stochastic import DistributionSampling
+from tdrl.modules.structure import device_of
+from tdrl.tracing.function import CompiledFunction, Function
 
 _EXPLORING = (None, ExplorationType.RANDOM)
 
@@ -44,7 +46,7 @@ class Explorer(TensorDictModuleBase):
         self.strategy = strategy
         self.step = 0
         self.warming_up = False
-        self._compiled: CompiledActing | None = None
+        self._compiled: _CompiledActing | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -56,33 +58,41 @@ class Explorer(TensorDictModuleBase):
             self.out_keys = self._action_keys + ["recurrent_state"] * (self.carry is not None)
 
     def use_compiler(self) -> None:
-        """Act through compiled code while the networks and the strategy are plain ones of ours.
+        """Act through compiled code where that is possible, and follow any change all the same.
 
-        That takes a CPU and no encoder. Changes to them are followed, compiled or not.
+        It takes an actor of ours on the CPU with no encoder, and one of the strategies
+        `PolicySampling`, `DistributionSampling` and `EpsilonGreedy`.
         """
-        self._compiled = CompiledActing()
+        self._compiled = _CompiledActing()
+
+    def begin_rollout(self, steps: int) -> None:
+        """Promise that the networks stay as they are for the next `steps` calls.
+
+        Compiled acting then looks for changes once, and not at each of those calls.
+        """
+        if self._compiled is not None:
+            self._compiled.refresh(self.policy.module, self.strategy, steps)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write `action`, the strategy's `extra_keys`, and with memory its `recurrent_state`."""
         if torch.is_grad_enabled():  # a collector has turned it off already
             with torch.no_grad():
                 return self.forward(tensordict)
-        network, strategy = self.policy.module, self.strategy
         raw, explores = tensordict.get(self.in_keys[0]), exploration_type() in _EXPLORING
-        if self._compiled is not None and explores and not self.warming_up:
-            compiled = self._compiled.get([network, strategy], self._compilable, raw)
-            if compiled is not None:
-                outputs = compiled(raw)
-                if type(strategy) is EpsilonGreedy:
-                    outputs = [strategy.explore(network.actor, raw, outputs[0], self.step)]
-                for key, value in zip(self._action_keys, outputs, strict=True):
+        compiled = self._compiled
+        if compiled is not None:
+            if not compiled.calls_left:
+                self.begin_rollout(1)
+            compiled.calls_left -= 1
+            if compiled.applies and explores and not self.warming_up and raw.is_cpu:
+                for key, value in zip(self._action_keys, compiled.act(raw, self.step), strict=True):
                     set_unchecked(tensordict, key, value)
                 return tensordict
 
-        actor = network.actor
+        actor, strategy = self.policy.module.actor, self.strategy
         observation, state = self.policy.features(tensordict, self.carry)
         if not explores:
-            outputs = _without_exploration(actor, observation, strategy)
+            outputs: Sequence[Tensor] = _without_exploration(actor, observation, strategy)
         elif self.warming_up:
             outputs = [actor.random_action(observation)]
         else:
@@ -95,16 +105,47 @@ class Explorer(TensorDictModuleBase):
             tensordict.set("recurrent_state", state.to(raw.device))
         return tensordict
 
-    def _compilable(self) -> Acting | None:
-        """Return the part of acting that depends on nothing but the observation, if it is ours."""
-        network, strategy = self.policy.module, self.strategy
-        if network.encoder is not None or network.actor.is_custom:
-            return None
-        if type(strategy) in (PolicySampling, DistributionSampling):
-            return lambda raw: _as_tuple(strategy(network.actor, network.normalizer(raw)))
-        if type(strategy) is EpsilonGreedy:
-            return lambda raw: [network.actor.best_action(network.normalizer(raw))]
-        return None
+
+class _CompiledActing:
+    """Compiles the part of acting that depends on nothing but the observation and the networks."""
+
+    def __init__(self) -> None:
+        self.applies, self.calls_left = False, 0
+        self._parts: tuple[Any, Any] = None, None
+        self._function: CompiledFunction | None = None
+        self._checked = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a copy compiles for its own tensors
+
+    def refresh(self, network: Any, strategy: nn.Module, calls: int) -> None:
+        if (network, strategy) != self._parts:
+            self._parts, self._function = (network, strategy), None
+        self._actor = actor = network.actor
+        ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
+        known = type(strategy) in (PolicySampling, DistributionSampling, EpsilonGreedy)
+        plain = network.encoder is None and is_plain_call(strategy)
+        self.applies = ours and known and plain and device_of(actor).type == "cpu"
+        self.calls_left, self._checked = calls, False
+
+    def act(self, raw: Tensor, step: int) -> Sequence[Tensor]:
+        network, strategy = self._parts
+        greedy = type(strategy) is EpsilonGreedy
+        if self._function is None:
+            function = _greedy(network) if greedy else _sampling(network, strategy)
+            self._function = CompiledFunction(function, raw)
+        elif not self._checked:
+            self._function.refresh()
+        self._checked, outputs = True, self._function.unchecked(raw)
+        return [strategy.explore(self._actor, raw, outputs[0], step)] if greedy else outputs
+
+
+def _greedy(network: Any) -> Function:
+    return lambda raw: [network.actor.best_action(network.normalizer(raw))]
+
+
+def _sampling(network: Any, strategy: nn.Module) -> Function:
+    return lambda raw: _as_tuple(strategy(network.actor, network.normalizer(raw)))
 
 
 def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:

@@ -10,6 +10,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl import make_env
+from tdrl.collectors import make_collector
 from tdrl.modules import (
     DeterministicActor,
     EpsilonGreedy,
@@ -138,3 +139,19 @@ def test_compiled_acting_follows_every_change(kind, change, monkeypatch):
     if change in CHANGES[:3]:
         assert len(runs) >= 3
     torch.testing.assert_close(act(copy.deepcopy(compiled), start), act(plain, start))
+
+
+@pytest.mark.parametrize("change", CHANGES[1:4])
+def test_a_collector_follows_changes_between_its_batches(change):
+    env, explorer = build("dqn")
+    explorer.strategy = EpsilonGreedy(0, 0, 1)
+    explorer.use_compiler()
+    batches = iter(make_collector(env, explorer, 3))
+    for _ in range(2):
+        steps = next(batches)
+        assert steps["action"].equal(explorer.policy(steps.clone())["action"])
+        change(explorer.policy.module)
+        assert act(explorer, steps[:, 0])["action"].equal(
+            explorer.policy(steps[:, 0].clone())["action"]
+        )
+        change(explorer.policy.module)
