@@ -221,17 +221,26 @@ class Journal:
         episodes = [manifest.open_episodes[stream] for stream in streams]
         length = values[REWARD].shape[1]
         steps = len(streams) * length
-        rows = np.empty((len(streams), length + 1), np.int64)
-        rows[:, 0] = [episode.last for episode in episodes]
-        rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
-        rows %= manifest.ring
-        before, after = rows[:, :-1], rows[:, 1:]
-        ring.owner.array[after] = [[episode.number] for episode in episodes]  # first, for readers
+        first = manifest.head % manifest.ring
+        before: slice | np.ndarray
+        after: slice | np.ndarray
+        follows = len(streams) == 1 and episodes[0].last == manifest.head - 1
+        if follows and 0 < first <= manifest.ring - length:  # slices are cheaper than indices
+            rows = np.arange(first - 1, first + length)[None]
+            before, after = slice(first - 1, first + length - 1), slice(first, first + length)
+        else:
+            rows = np.empty((len(streams), length + 1), np.int64)
+            rows[:, 0] = [episode.last for episode in episodes]
+            rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
+            rows %= manifest.ring
+            before, after = rows[:, :-1], rows[:, 1:]
+        owners = np.array([[episode.number] for episode in episodes])
+        ring.owner.array[after] = owners  # first, for readers
         for field in manifest.fields:
             own = before if field.kind == "step" else after
             ring.fields[field.key].array[own] = values[field.key]
         ring.link.array[rows[:, -1]] = Ending.OPEN.value
-        ring.link.array[before] = after
+        ring.link.array[before] = rows[:, 1:]
         rewards = values[REWARD].reshape(len(streams), -1).sum(1, np.float64).tolist()
         for episode, reward in zip(episodes, rewards, strict=True):
             manifest.head += length
@@ -239,7 +248,7 @@ class Journal:
             episode.length += length
             episode.total_reward += reward
         manifest.steps += steps
-        return before
+        return rows[:, :-1]
 
     def _finish(self, stream: str, ending: Ending) -> None:
         episode = self.ring.manifest.open_episodes.pop(stream)
@@ -274,7 +283,8 @@ class Journal:
         if manifest.next_episode == _MAX_NUMBER:
             raise StorageError("The buffer has seen 2 billion episodes. Merge it into a new one.")
         for column in ring.row_columns:
-            column.reserve(head)
+            if head > len(column.array):
+                column.reserve(head)
         ring.index.reserve(manifest.next_episode + 1)
         manifest.first_episode, manifest.tail, manifest.steps = oldest, tail, held
         if rows > self.headroom:

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -20,8 +20,13 @@ from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.writer import EpisodeWriter
 from tdrl.internals import samplers as internals
 
-SamplerOrFactory = stock.Sampler | Callable[[], stock.Sampler]
-_REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
+SamplerOrFactory: TypeAlias = stock.Sampler | Callable[[], stock.Sampler]
+_REDUCTIONS: dict[str, Any] = {
+    "max": torch.amax,
+    "min": torch.amin,
+    "mean": torch.mean,
+    "sum": torch.sum,
+}
 
 
 class SampledBuffer(stock.TensorDictReplayBuffer):

@@ -57,7 +57,7 @@ class Steps:
             )
         keys.warn()
         shape, dims = (envs, batch.numel() // envs), batch.ndim
-        if any(flag.size != shape[0] * shape[1] for flag in flags.values()):
+        if {flag.size for flag in flags.values()} != {shape[0] * shape[1]}:
             raise StorageError("A step needs one `done`, one `terminated` and one `truncated`.")
         terminated = flags["terminated"].reshape(shape).astype(bool, copy=False)
         truncated = flags.get("done", terminated).reshape(shape) > terminated
@@ -111,7 +111,7 @@ class Steps:
             if (
                 key[-1] in _MUST_BE_FINITE
                 and array.dtype.kind == "f"
-                and not np.isfinite(array).all()
+                and np.count_nonzero(np.isfinite(array)) < array.size
             ):
                 env, step = np.argwhere(~np.isfinite(array))[0][:2]
                 raise StorageError(

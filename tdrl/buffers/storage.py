@@ -36,7 +36,9 @@ class EpisodeStorage(LazyMemmapStorage):
         self.ring = ring
         self.frames_added = frames_added
         self.initialized = True
-        self.forget()
+        self.order = StepOrder(ring)
+        self._previous: np.ndarray | None = None
+        self._copy: DeviceCopy | None = None
 
     def __len__(self) -> int:
         return self.ring.manifest.steps
@@ -151,9 +153,7 @@ class EpisodeStorage(LazyMemmapStorage):
 
     def forget(self) -> None:
         """Drop all that was worked out from the files, after they changed in another way."""
-        self.order = StepOrder(self.ring)
-        self._previous: np.ndarray | None = None
-        self._copy: DeviceCopy | None = None
+        self.order, self._previous, self._copy = StepOrder(self.ring), None, None
 
     def _is_stacked(self, key: Key) -> bool:
         if ("pixels",) in self.ring.fields:

@@ -84,22 +84,25 @@ class EpisodeWriter(Writer):
         continues = np.empty(done.shape, bool)
         continues[:, 0] = [episode is not None for episode in open_episodes]
         continues[:, 1:] = ~done[:, :-1]
-        jumps = np.zeros(done.shape, bool)
         newest = [episode.last % manifest.ring if episode else 0 for episode in open_episodes]
+        jumped = False
         for key in observed:
             stored = journal.ring.fields[key].array
             standing = stored.take(newest, axis=0) if len(stored) else values[key][:, 0]
             previous = np.concatenate([standing[:, None], values[key][:, :-1]], axis=1)
-            jumps |= (previous != steps.arrays[key]).reshape(*done.shape, -1).any(-1)
-        if (jumps & continues).any():
+            differs = previous != steps.arrays[key]
+            if np.count_nonzero(differs):
+                jumps = differs.reshape(*done.shape, -1).any(-1) & continues
+                continues ^= jumps
+                jumped |= bool(np.count_nonzero(jumps))
+        if jumped:
             warnings.warn(
                 "A step does not start where its episode stood, so that episode was closed as "
                 "truncated. Pass batches as [envs, time], and give each collector its own source.",
                 stacklevel=5,
             )
-            continues &= ~jumps
 
-        if continues.all() and not done.any() and done.size <= journal.margin:
+        if np.count_nonzero(continues > done) == done.size <= journal.margin:  # none ends or begins
             index = journal.ring.index_of(journal.append(streams, values, Ending.OPEN))
         else:
             starts = {key: steps.arrays[key] for key in observed}
@@ -119,7 +122,8 @@ class EpisodeWriter(Writer):
         manifest = journal.ring.manifest
         pieces = []
         for env, stream in enumerate(streams):
-            for first, stop in pairwise(sorted({0, *np.flatnonzero(~continues[env]), length})):
+            begins = (~continues[env]).nonzero()[0].tolist()
+            for first, stop in pairwise(sorted({0, *begins, length})):
                 so_far = manifest.open_episodes[stream].length if continues[env, first] else 0
                 if so_far + stop - first > manifest.capacity:
                     raise too_long(manifest.capacity)

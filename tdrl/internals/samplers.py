@@ -70,7 +70,7 @@ def set_masses(sampler: PrioritizedSampler, slots: np.ndarray, masses: np.ndarra
         else:  # building a tree from all its leaves is cheaper than setting that many
             (every,) = tree.__getstate__()
             every[slots] = leaves
-            rebuilt = type(tree).__new__(type(tree))
+            rebuilt = tree.__new__(type(tree))
             rebuilt.__setstate__((every,))
             setattr(sampler, name, rebuilt)
     if sampler._max_priority_within_buffer:

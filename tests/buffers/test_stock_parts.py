@@ -26,9 +26,10 @@ from torchrl.envs import (
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
 from tdrl import EpisodicBuffer, TdrlError, make_env
+from tdrl.algorithms import SACConfig
 from tdrl.buffers import PrioritizedSampler, SliceSampler, UniformSampler, merge_buffers
 from tdrl.files import tree_from_bytes, tree_to_bytes
-from tests.helpers import episode, same, small_run
+from tests.helpers import differences, episode, resume, same, small_run, training_state
 
 CAPACITY = 120
 LENGTHS = (3, 8, 13)
@@ -383,3 +384,16 @@ def test_our_own_runs_store_no_policy_entries_and_say_nothing(tmp_path, algorith
         )
     keys = [field.key for field in EpisodicBuffer.open(tmp_path).fields]
     assert keys == [("action",), ("next", "reward"), ("observation",)]
+
+
+def test_a_run_with_a_stock_sampler_resumes_exactly(tmp_path, monkeypatch):
+    def sampling(config):
+        return {"sampler": stock.PrioritizedSampler(config.capacity, 0.7, 0.5), "prefetch": 1}
+
+    monkeypatch.setattr(SACConfig, "sampling", sampling)
+    options = {"env": "tests.toys:Reach", "warmup": 16, "num_envs": 2, "steps_per_batch": 2}
+    options |= {"learner": "eager", "hidden": (8,), "updates_per_step": 0.5}
+    whole = small_run("sac", tmp_path / "whole", steps=48, **options)
+    parts = resume("sac", small_run("sac", tmp_path / "parts", steps=32, **options), steps=48)
+    masses = training_state(whole)["replay", "sampler", "masses"]
+    assert not differences(whole, parts) and len(set(np.frombuffer(masses, np.float32))) > 9

@@ -326,7 +326,7 @@ class RabbitMQCollector(BaseCollector):
             return
         if factory is None:
             factory = partial(lambda policy: policy, on_host(self.policy))
-        own = {"env": self._plan.env, "env_kwargs": job.env_options.get("kwargs")}
+        own: dict[str, Any] = {"env": self._plan.env, "env_kwargs": job.env_options.get("kwargs")}
         self._workers.fork(
             partial(work, self._address, self.name, policy=factory, patience=math.inf, **own)
         )

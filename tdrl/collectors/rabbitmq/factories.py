@@ -31,7 +31,7 @@ def importable_name(factory: Factory) -> tuple[str, dict[str, Any]] | None:
         return factory, {}
     kwargs: dict[str, Any] = {}
     if isinstance(factory, partial) and not factory.args:
-        factory, kwargs = factory.func, factory.keywords
+        kwargs, factory = factory.keywords, factory.func
     module, name = getattr(factory, "__module__", ""), getattr(factory, "__qualname__", "")
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is factory:
         with suppress(TypeError, ValueError):

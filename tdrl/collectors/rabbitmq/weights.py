@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
 
-Weights = TensorDictBase | nn.Module | Mapping[str, Any]
+Weights: TypeAlias = TensorDictBase | nn.Module | Mapping[str, Any]
 """A module, its `TensorDict.from_module`, or its `state_dict`."""
 
 
