@@ -18,6 +18,8 @@ from torchrl.objectives.common import _updater_check_forward_prehook
 MODULE_CONTENTS = ("_modules", "_parameters", "_buffers")
 """The dicts in which a module keeps what `module.name` gives."""
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if name.startswith("_")}
+"""The attributes that every module has for torch's own use."""
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 GLOBAL_MODULE_HOOKS = tuple(getattr(modules, f"_global{name}") for name in MODULE_HOOKS)
 HARMLESS_HOOK = _updater_check_forward_prehook
@@ -41,11 +43,11 @@ def validates_distributions() -> bool:
     return bool(Distribution._validate_args)
 
 
-def tensordict_entries(value: Any) -> Any:
-    """Return what holds the entries of a tensordict, or None for any other value."""
+def entries_attribute(value: Any) -> str | None:
+    """Return the attribute in which a tensordict holds its entries, or None for other values."""
     if isinstance(value, TensorDictParams):
-        return value._param_td
-    return value._tensordict if type(value) is TensorDict else None
+        return "_param_td"
+    return "_tensordict" if type(value) is TensorDict else None
 
 
 def has_step_hooks(optimizer: Any) -> bool:

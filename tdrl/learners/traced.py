@@ -75,8 +75,7 @@ class TracedLearner(EagerLearner):
         self.reason = None
 
     def explain(self) -> str:
-        """Return which mode is running and why, what its trace is specialised on, and which of
-        its operations go through torch."""
+        """Return the mode and its reason, what the trace is specialised on, and what torch does."""
         trace, traces = self._trace, self._traces
         lines = [f"Mode: {self.mode}" + (f", because {self.reason}." if self.reason else ".")]
         if trace is None or traces.snapshot is None:
@@ -84,7 +83,9 @@ class TracedLearner(EagerLearner):
             return "\n".join([*lines, *["Nothing is traced until the next update."] * is_due])
         shape, _, _, *entries = traces.roots["the batch's layout"]
         entries = [f"{_name(key)} {list(size)} {dtype}" for key, size, dtype in entries if dtype]
-        variables = sorted({name for (_, name), own in traces.reads.variables.items() if name in own})  # fmt: skip
+        variables = sorted(
+            {name for (_, name), own in traces.reads.variables.items() if name in own}
+        )
         ops = Counter(str(op) for program in trace.programs for op in program.through_torch)
         latest = f"; the last change was to {traces.cause}" if traces.cause else ""
         lines += [
@@ -107,14 +108,15 @@ class TracedLearner(EagerLearner):
         trace, columns, rules = self._find(batches, count)
         if trace is None or not trace.in_one_call:
             return partial(self._run, batches)
-        numbers, generator = self._numbers(count), torch.get_rng_state()
+        numbers, generator = self._numbers(rules, count), torch.get_rng_state()
         finish = trace.start(columns, count, rules, background=True)
         drawn, self._unfinished = torch.get_rng_state(), True
 
         def outcomes() -> Outcomes:
             self._unfinished = False
             try:
-                return finish(self._numbers(count) == numbers and self._traces.is_current())
+                now = self._numbers(self._set_roots()[0], count)
+                return finish(now == numbers and self._traces.is_current())
             except StaleError:  # made now, the updates see the change just as eager ones do
                 if torch.equal(drawn, torch.get_rng_state()):
                     torch.set_rng_state(generator)
@@ -154,7 +156,8 @@ class TracedLearner(EagerLearner):
             return None, [], None
         rules, stepping = self._set_roots()
         try:
-            batches = batches.exclude(self._priority_key())
+            if batches.get(self._priority_key(), None) is not None:
+                batches = batches.exclude(self._priority_key())
             layout, columns = _layout(batches)
             self._traces.set("the batch's layout", layout)
             make = partial(self._record, batches, rules)
@@ -171,7 +174,7 @@ class TracedLearner(EagerLearner):
         return trace, columns, rules
 
     def _set_roots(self) -> tuple[Rules | None, str | None]:
-        """Tell the traces all that the update starts from. Returns its rules, or why it has none."""
+        """Tell the traces all that the update starts from. Return its rules, or why not."""
         traces, rules, reason = self._traces, None, None
         try:
             if self._adam is None:
@@ -192,9 +195,8 @@ class TracedLearner(EagerLearner):
         traces.set("the learner's options", (*periods, *kinds))
         return rules, reason
 
-    def _numbers(self, count: int) -> Hashable:
+    def _numbers(self, rules: Rules | None, count: int) -> Hashable:
         """What the next `count` updates are fed, beside their batches."""
-        rules, _ = self._set_roots()
         if rules is None:
             return None
         return self._adam_numbers, tuple(rules[1].weights(count)), self.max_grad_norm, self.updates

@@ -62,18 +62,15 @@ class AdamRule:
         for own, now in (self.parameters, parameters), (self.means, means), (self.squares, squares):
             if len(own) != len(now) or not all(map(is_, own, now)):
                 own[:] = now
-        self._settings = tuple(
-            (len(g["params"]), *map(float, (g["lr"], *g["betas"], g["eps"], g["weight_decay"])))
-            + (float(g["decoupled_weight_decay"]),)
-            for g in groups
-        )
+        self._settings = tuple(map(_settings_of, groups))
         return self._settings, self._counts
 
     def coefficients(self, active: np.ndarray) -> np.ndarray:
         """Return [K, P, COEFFICIENTS] for K updates; `active` [K, P] marks those with gradients."""
         if self._settings != self._tabulated:
             groups = np.array(self._settings)
-            lr, beta1, beta2, eps, decay, decoupled = groups[:, 1:].repeat(groups[:, 0].astype(int), 0).T  # fmt: skip
+            rows = groups[:, 1:].repeat(groups[:, 0].astype(int), axis=0)
+            lr, beta1, beta2, eps, decay, decoupled = rows.T
             l2, shrink = decay * (1 - decoupled), 1 - lr * decay * decoupled
             # At dead units the moments decay into subnormal numbers, which are very slow. They go
             # to 0 before that, if they are far too small to count beside eps.
@@ -118,6 +115,11 @@ class AdamRule:
         return state
 
 
+def _settings_of(group: dict[str, Any]) -> tuple[float, ...]:
+    decay = group["weight_decay"], group["decoupled_weight_decay"]
+    return len(group["params"]), *map(float, (group["lr"], *group["betas"], group["eps"], *decay))
+
+
 def _require_plain_adam(optimizer: Any) -> None:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         raise UntraceableError(f"only Adam and AdamW are traced, not {type(optimizer).__name__}")
@@ -147,7 +149,7 @@ class TargetRule:
         if type(updater) not in (SoftUpdate, HardUpdate):
             name = type(updater).__name__
             raise UntraceableError(f"only SoftUpdate and HardUpdate are traced, not {name}")
-        if any(callable(value) and hasattr(type(updater), name) for name, value in vars(updater).items()):  # fmt: skip
+        if {"step", "_step"} & vars(updater).keys():
             raise UntraceableError("a method of the target updater has been replaced")
         if not updater.initialized:
             raise UntraceableError("the target updater is not initialised")
@@ -180,7 +182,9 @@ class TargetRule:
 
     def apply(self, weight: Tensor) -> None:
         """Move each target by `weight`, a tensor of one number."""
-        for target, source in () if self._updater is None else internals.target_pairs(self._updater):  # fmt: skip
+        if self._updater is None:
+            return
+        for target, source in internals.target_pairs(self._updater):
             if isinstance(self._updater, HardUpdate):
                 target.copy_(torch.where(weight > 0, source, target))
             else:

@@ -95,7 +95,10 @@ class Rehearsal:
         recorder = Recorder(rewrites_for(self.device, compiled), self.device)
         snapshot.generators.append((np.random, generator_state(np.random)))
         try:
-            with undone([torch.empty(0, device=self.device)]), watching(recorder, self.reads, take_in):  # fmt: skip
+            with (
+                undone([torch.empty(0, device=self.device)]),
+                watching(recorder, self.reads, take_in),
+            ):
                 tape = recorder.record(step)
         finally:
             recorder.undo()
@@ -128,7 +131,10 @@ class Rehearsal:
 def _same_effects(first: Tape, second: Tape) -> bool:
     def contents(tape: Tape) -> list[Tensor]:
         outputs = [value.flatten().view(torch.uint8) for value in tape.values]
-        return [*outputs, *(tape.effects.get(s, as_bytes(s)) for s in first.effects | second.effects)]  # fmt: skip
+        return [
+            *outputs,
+            *(tape.effects.get(s, as_bytes(s)) for s in first.effects | second.effects),
+        ]
 
     ours, theirs = contents(first), contents(second)
     return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))

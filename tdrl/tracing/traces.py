@@ -115,7 +115,7 @@ class Traces(Generic[Trace]):
             if before is not None and (path := self.snapshot.difference(before)):
                 self._blame(path)
             self._entry = self._entries.get(self._key)
-        entry, storages = self._entry, self.snapshot.storages  # type: ignore[union-attr]
+        entry, storages = self._entry, list(self.snapshot.storages)  # type: ignore[union-attr]
         if entry is not None and not isinstance(entry.trace, str) and entry.bound != storages:
             entry.trace.rebind(dict(zip(entry.recorded, storages, strict=True)))
             entry.bound = storages
@@ -153,7 +153,7 @@ class Traces(Generic[Trace]):
         except UntraceableError as error:
             trace = str(error)
         snapshot = self._take_snapshot()  # with the names that the rehearsal has brought up
-        self._entry = _Entry(trace, snapshot, snapshot.storages, snapshot.storages)
+        self._entry = _Entry(trace, snapshot, list(snapshot.storages), list(snapshot.storages))
         self._entries[self._key] = self._entry
         if len(self._entries) > MOST_KEPT:
             del self._entries[next(iter(self._entries))]

@@ -29,7 +29,8 @@ def watching(recorder: Recorder, reads: Reads, on_new_code: Callable[[], None]) 
     Raises:
         UntraceableError: In place of a call whose effect a trace would not have.
     """
-    watcher, previous, collects = _Watcher(recorder, reads, on_new_code), sys.getprofile(), gc.isenabled()  # fmt: skip
+    watcher = _Watcher(recorder, reads, on_new_code)
+    previous, collects = sys.getprofile(), gc.isenabled()
     gc.disable()  # finalisers are no part of the function
     sys.setprofile(watcher.notice)
     try:

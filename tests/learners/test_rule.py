@@ -157,8 +157,10 @@ def test_a_change_between_updates_is_followed_and_compiled(name, told):
 
 @pytest.mark.parametrize(
     "name",
-    ["weights assigned", "weights changed in place", "buffer filled", "state cleared", "options"]
-    + ["tau", "frozen", "number", "hook"],
+    [
+        *("weights assigned", "weights changed in place", "buffer filled", "state cleared"),
+        *("options", "tau", "frozen", "number", "hook"),
+    ],
 )
 def test_a_change_between_start_and_finish_is_followed(name):
     pair = Pair()
