@@ -44,7 +44,7 @@ def fast(algorithm, warmup, run_dir, rows=0):
             for _ in range(rows // episodes.numel()):
                 data.extend(episodes)
         settings |= {"buffer": run_dir / "data", "capacity": rows}
-    return ALGORITHMS["sac"](eval_every=0, **settings)
+    return ALGORITHMS[algorithm.partition("-")[2] or "sac"](eval_every=0, **settings)
 
 
 def run_tdrl(algorithm, warmup, turns, **settings):
@@ -56,7 +56,7 @@ def run_tdrl(algorithm, warmup, turns, **settings):
 
     Run.advance = timed
     with tempfile.TemporaryDirectory() as folder:
-        preset = fast if algorithm in ("cores", "rows") else paper
+        preset = fast if algorithm.startswith(("cores", "rows")) else paper
         train(preset(algorithm, warmup, run_dir=Path(folder), **settings))
 
 

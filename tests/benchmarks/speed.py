@@ -5,6 +5,8 @@
 Each contender trains in a process of its own, with one thread on the same core. They take turns,
 so that a drift in the machine's speed hits all alike. Start-up and compilation are not timed.
 `cores` and `rows` compare tdrl's `fast` SAC with itself: on more cores, and with more data.
+`cores-tqc` and `cores-redq` do the first for those algorithms. With `--checkout FOLDER`, a case's
+contenders of tdrl race against their like from another checkout.
 """
 
 import argparse
@@ -20,6 +22,8 @@ LINE_UPS = {
     "sac": ["tdrl", "sb3", "sbx", "torchrl", "products"],
     "sac-small": ["tdrl", "sb3"],
     "cores": ["two-cores", "one-core"],
+    "cores-tqc": ["two-cores", "one-core"],
+    "cores-redq": ["two-cores", "one-core"],
     "rows": ["1M", "100k"],
     "td3": ["tdrl", "sb3"],
     "tqc": ["tdrl", "sb3"],
@@ -29,6 +33,7 @@ LINE_UPS = {
 }
 STEPS_PER_TURN = {"sac": 100, "td3": 160, "tqc": 12, "dqn": 2000, "ppo": 2048, "ppo-fast": 2048}
 STEPS_PER_TURN |= {"sac-small": 300, "cores": 2000, "rows": 2000}
+STEPS_PER_TURN |= {"cores-tqc": 400, "cores-redq": 200}
 WARMUP = 960  # a whole number of every contender's batches
 
 
@@ -56,13 +61,14 @@ def result_of(child):
     sys.exit(f"{child.args[-1]} failed")
 
 
-def race(algorithm, rounds):
+def race(algorithm, names, rounds, checkout=None):
     command = [sys.executable, "-m", __spec__.name, algorithm, "--contender"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
-    children = {
-        n: subprocess.Popen([*command, n], env=environment, **pipes) for n in LINE_UPS[algorithm]
-    }
+    children = {n: subprocess.Popen([*command, n], env=environment, **pipes) for n in names}
+    if checkout:
+        there = {"cwd": checkout, "env": environment | {"PYTHONPATH": checkout}}
+        children[checkout] = subprocess.Popen([*command, names[0]], **there, **pipes)
     speeds, memory = {name: [] for name in children}, {}
     try:
         for child in children.values():
@@ -75,7 +81,7 @@ def race(algorithm, rounds):
     finally:
         for child in children.values():
             child.communicate()
-    first = speeds[LINE_UPS[algorithm][0]]
+    first = speeds[names[0]]
     for name, own in speeds.items():
         ratios = sorted(ours / theirs for ours, theirs in zip(first, own, strict=True))
         speed = statistics.median(own)
@@ -87,6 +93,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithms", nargs="*", default=list(LINE_UPS))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--checkout", type=os.path.abspath)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contender:
@@ -102,7 +109,12 @@ def main():
     print("| Case | Contender | Steps/s | The first's ratio to it | MB beside mapped files |")
     print("|---" * 5 + "|")
     for algorithm in options.algorithms:
-        race(algorithm, options.rounds)
+        names = LINE_UPS[algorithm]
+        if not options.checkout:
+            race(algorithm, names, options.rounds)
+            continue
+        for name in (name for name in names if name in ("tdrl", "one-core", "two-cores")):
+            race(algorithm, [name], options.rounds, options.checkout)
 
 
 if __name__ == "__main__":
