@@ -51,8 +51,8 @@ def main(settings: Settings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(settings.run_dir or scratch)
         sampler = UniformSampler(settings.seed)
-        options = {"sampler": sampler, "drop": ["is_init"]}
-        with tdrl.EpisodicBuffer(folder / "buffer", settings.steps * 2, **options) as buffer:
+        path, capacity = folder / "buffer", settings.steps * 2
+        with tdrl.EpisodicBuffer(path, capacity, sampler=sampler, drop=["is_init"]) as buffer:
             for batch in collector:
                 buffer.extend(batch)
                 for _ in range(len(batch) if len(buffer) >= settings.warmup else 0):
