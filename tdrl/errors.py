@@ -36,6 +36,7 @@ class MessageError(TdrlError):
 
 
 def require_package(package: str, purpose: str, install: str | None = None) -> None:
+    """Refuse `purpose` if `package` is missing. `install` is its name for pip, if that differs."""
     if importlib.util.find_spec(package) is None:
         raise TdrlError(
             f"{purpose} needs a package that is missing: pip install {install or package}"
@@ -44,7 +45,7 @@ def require_package(package: str, purpose: str, install: str | None = None) -> N
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without the warnings and notices of torch's exporters."""
+    """Silence warnings and notices, such as those of torch's exporters, inside the context."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -56,13 +57,16 @@ def quiet() -> Iterator[None]:
 
 
 def without_passwords(text: str, one_url: bool = False) -> str:
-    """In prose a URL ends at a space. In `one_url`, a password may have spaces too."""
+    """Return `text` without the passwords of its AMQP URLs.
+
+    In prose a URL ends at a space. If the text is `one_url`, its password may have spaces too.
+    """
     password = ".*" if one_url else r"\S*"
     return re.sub(rf"(?is)(amqps?://[^:/]*):{password}@", r"\1@", text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the entries of `known` nearest to `word`, or "" if none is near."""
+    """Return a sentence that names the entries of `known` nearest to `word`, or "" if none is."""
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.5)
     return f" Did you mean {', '.join(by_lower[name] for name in nearest)}?" if nearest else ""

@@ -16,13 +16,17 @@ from tdrl.errors import StorageError
 
 
 def cache_folder() -> Path:
+    """Return the folder for compiled code: TDRL_CACHE, or else tdrl's in the user's cache."""
     if chosen := os.environ.get("TDRL_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tdrl"
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """A file that someone typed, with or without a byte-order mark, and with plain line ends."""
+    """Read a file that someone typed, in UTF-8 or in UTF-16 with a byte-order mark.
+
+    Line ends and no-break spaces come back plain. A file of more than `max_bytes` is refused.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
@@ -37,7 +41,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash at any moment, `path` holds either its old content or all of the new."""
+    """Write a file so that after a crash it holds either its old content or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -71,11 +75,12 @@ def check_format(path: Path, header: object, kind: str, version: int) -> None:
 
 
 def save_tree(path: Path, tree: dict[str, Any], kind: str, version: int) -> None:
+    """Write a tree (see `tree_to_bytes`) atomically, as a file of format `kind` and `version`."""
     write_atomically(path, tree_to_bytes(tree, {"format": kind, "version": version}))
 
 
 def tree_to_bytes(tree: dict[str, Any], header: dict[str, Any]) -> bytes:
-    """Nested dicts and lists of tensors and JSON values as one safetensors file."""
+    """Encode nested dicts and lists of tensors and JSON values as one safetensors file."""
     tensors: dict[str, torch.Tensor] = {}
 
     def encode(node: Any, name: str) -> Any:
@@ -95,12 +100,13 @@ def tree_to_bytes(tree: dict[str, Any], header: dict[str, Any]) -> bytes:
 
 
 def tree_from_bytes(content: bytes) -> dict[str, Any]:
+    """Decode what `tree_to_bytes` has made, without checking its format or its checksum."""
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return _decode(header["__metadata__"]["tree"], safetensors.torch.load(content))
 
 
 def load_tree(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The inverse of `save_tree`; tuples come back as lists."""
+    """Read what `save_tree` has written, and check it. Tuples come back as lists."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}

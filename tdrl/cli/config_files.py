@@ -16,7 +16,7 @@ _BARE_COUNT = re.compile(r"^(\s*[\w-]+\s*=\s*)(\d[\d_.]*[kKmM])(?=\s*(?:#|$))", 
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    """Its keys in lower case with underscores; values may still be text."""
+    """Read a file of settings. Its keys get lower case and underscores; values may stay text."""
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".yaml", ".yml", ".json"):
         raise TdrlError(f"{path} must end in .toml, .yaml, .yml or .json.")

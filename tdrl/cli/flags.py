@@ -93,15 +93,25 @@ def setting_types(kind: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(kind) if field.init}
 
 
-def class_in_file(path: Path) -> Any:
-    """Return the config class that a config file names, if it is built in or installed."""
-    table = read_config_file(path)
-    if "algorithm" not in table:
-        return None
+def class_in_files(arguments: list[str]) -> Any:
+    """Return the config class that the files after `--config` name, or None if they name none.
+
+    It must be built in or installed.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", nargs="*", action="extend", type=Path, default=[])
+    paths = [path.expanduser() for path in parser.parse_known_args(arguments)[0].config]
+    for path in reversed(paths):
+        if "algorithm" in (table := read_config_file(path)):
+            return _class_named(path, table, arguments)
+    return None
+
+
+def _class_named(path: Path, table: dict[str, Any], arguments: list[str]) -> Any:
     name, config = str(table["algorithm"]), _origin_in(path, table).config
     kind = installed_class(name)
     if kind is None and (config or ":" in name):
-        words = [*tdrl_program(), "train", config.name if config else name, "--config", str(path)]
+        words = [*tdrl_program(), "train", config.name if config else name, *arguments]
         raise TdrlError(
             f"{path} is for code outside tdrl, and a file's word is not enough to import that. "
             f"If you trust it, name it: {printable(shlex.join(words))}"

@@ -1,5 +1,6 @@
 """From `--seeds`, several envs, or a group's `--resume` to a group of runs."""
 
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +14,7 @@ from tdrl.config.origin import Code, noting, present_origin
 from tdrl.config.run_config import FREE_ON_RESUME
 from tdrl.config.settings import flag, values_if_absent
 from tdrl.envs.registry import canonical_name
-from tdrl.errors import TdrlError
+from tdrl.errors import TdrlError, log
 from tdrl.observers.loggers import require_loggers
 from tdrl.pipelines import train
 
@@ -39,17 +40,27 @@ def run_if_group(
     if any(count is not None and count < 1 for count in (seeds, jobs)):
         raise TdrlError("--seeds and --jobs must be at least 1.")
     origin = present_origin(kind)
-    origin = origin if main is train else replace(origin, wiring=Code.of_script(sys.argv[0]))
+    # The group keeps a script's defaults, for the runs that start after it is resumed.
+    kept = {k: v for k, v in defaults.items() if k != "env" and _is_plain(v)}
+    if main is not train or defaults.keys() - kept.keys() - {"env"}:
+        origin = replace(origin, wiring=Code.of_script(sys.argv[0]))
     folder = Path(given.get("resume") or "").expanduser()
     if given.get("resume") and (folder / groups.GROUP_FILE).exists():
         group = groups.read_group(folder)
         record.require_class(folder, group, kind)
         record.require_origin(folder, group, origin)
         _require_same_runs(group, seeds, envs)
+        if Path(given.pop("run_dir", None) or folder).expanduser() != folder:
+            raise TdrlError("A resumed group stays in its folder: give --resume or --run-dir.")
         changes = _changes(group, {k: v for k, v in given.items() if k != "resume"})
-        changes = _as_its_runs_were(folder, kind) | changes
+        for run in record.started_runs(folder)[:1]:  # those yet to start are to match this one
+            stored = record.read_config(run)
+            changes = {k: v for k, v in values_if_absent(kind).items() if k not in stored} | changes
+            record.tell_other_code(folder, group if "made_by" in group else stored, origin)
         config = kind(**defaults | group["settings"] | changes)
     elif seeds in (None, 1) and len(envs) < 2:
+        if jobs not in (None, 1):
+            log.warning("--jobs has no effect on a single run. --seeds makes several.")
         given |= {"env": envs[0]} if envs else {}
         return False
     elif given.get("resume"):
@@ -63,7 +74,7 @@ def run_if_group(
         require_loggers(config.logger)
         numbers = range(config.seed, config.seed + (seeds or 1))
         with noting(config=origin.config, wiring=origin.wiring):
-            folder = groups.create_group(kind.algorithm, names, numbers, config.steps, given)
+            folder = groups.create_group(kind.algorithm, names, numbers, config.steps, kept | given)
     launcher = [sys.executable, *(["-m", "tdrl"] if command[0] == "tdrl" else []), *command[1:]]
     jobs = jobs or max(groups.cores() // (config.thread_count + config.workers), 1)
     groups.run_group(folder, launcher, changes, jobs)
@@ -89,9 +100,8 @@ def _changes(group: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name in FREE_ON_RESUME}
 
 
-def _as_its_runs_were(folder: Path, kind: type) -> dict[str, Any]:
-    """The settings that are newer than the group, so that runs yet to start match the others."""
-    for run in record.started_runs(folder)[:1]:
-        stored = record.read_config(run)
-        return {name: value for name, value in values_if_absent(kind).items() if name not in stored}
-    return {}
+def _is_plain(value: Any) -> bool:
+    try:
+        return bool(json.dumps(value))
+    except TypeError:
+        return False

@@ -28,7 +28,8 @@ def launch(kind: type[Config], main: Callable[[Config], object], **defaults: Any
     """
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     module = ["-m", spec.name] if spec and spec.origin == sys.argv[0] else None
-    with short_errors(), noting(launcher=tuple(module or [str(Path(sys.argv[0]).absolute())])):
+    launcher = tuple(module or [str(Path(sys.argv[0]).absolute())])
+    with short_errors(), noting(launcher=launcher if hasattr(kind, "resume") else ()):
         _run(kind, main, sys.argv[1:], [python_program(), *(module or sys.argv[:1])], defaults)
 
 
@@ -54,7 +55,7 @@ def train_command(arguments: list[str]) -> None:
 
 def _implied_class(arguments: list[str]) -> Any:
     from tdrl.algorithms.registry import stored_class
-    from tdrl.cli.flags import class_in_file, peek
+    from tdrl.cli.flags import class_in_files, peek
     from tdrl.cli.groups import GROUP_FILE, read_group
     from tdrl.config.record import read_config
 
@@ -65,8 +66,7 @@ def _implied_class(arguments: list[str]) -> Any:
             return stored_class(folder, read(folder))
         except OtherCodeError as error:
             raise _with_flags(error, arguments) from None
-    file = peek(arguments, "--config")
-    return class_in_file(Path(file).expanduser()) if file else None
+    return class_in_files(arguments)
 
 
 def _name_of(kind: Any) -> str:

@@ -62,7 +62,7 @@ class Code:
         return self.file == other.file if self.file and other.file else self.name == other.name
 
     def may_have_become(self, other: "Code") -> bool:
-        """Like `matches`, but a file that is gone may have been both edited and moved."""
+        """Tell whether it `matches`, or its file is gone and may have been moved and edited."""
         if self.file is None and ":" not in self.name:  # a notebook's cells can be pasted anywhere
             return True
         gone = self.file is None or not Path(self.file).exists()
@@ -98,7 +98,7 @@ class Origin:
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
-        """The inverse of `dataclasses.asdict`. It raises ValueError for anything else."""
+        """Read what `dataclasses.asdict` has made of an origin, or else raise ValueError."""
         try:
             config, wiring = (data[key] and Code(**data[key]) for key in ("config", "wiring"))
             origin = cls(config, wiring, dict(data["networks"]), tuple(data["launcher"]))

@@ -19,7 +19,7 @@ _MAX_BYTES = 2**20
 
 @dataclass
 class Reference:
-    """An env is listed under the first of its `groups`, and counts in the means of all."""
+    """Others' scores on an env, which is listed under its first group and counts in all."""
 
     env: str
     groups: list[str]
@@ -27,6 +27,7 @@ class Reference:
 
 
 def read_table(path: Path) -> Table:
+    """Read a CSV file with a row of titles, whose cells commas, semicolons or tabs part."""
     text = read_text(path, _MAX_BYTES).lstrip()
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     try:
@@ -48,6 +49,7 @@ def read_table(path: Path) -> Table:
 
 
 def read_references(path: Path) -> list[Reference]:
+    """Read a CSV file with a column `env`, one for each source, and optionally `groups`."""
     titles, *rows = read_table(path)
     titles = [title.lower() if title.lower() in ("env", "groups") else title for title in titles]
     if "env" not in titles or len(set(titles)) < len(titles):
@@ -64,7 +66,10 @@ def read_references(path: Path) -> list[Reference]:
 
 
 def beside(experiments: list[Experiment], references: list[Reference]) -> dict[str, Table]:
-    """Tables by their titles. A mean is left out unless every env of its group has a score."""
+    """Return tables, by their titles, that set the experiments' returns beside the references.
+
+    A group's mean is left out unless every env of the group has a score.
+    """
     by_env = {reference.env.lower(): reference for reference in references}
     names, labels = list(references[0].scores), list(dict.fromkeys(e.label for e in experiments))
     ours = {(each.env.lower(), each.label): _returns(each) for each in experiments}

@@ -9,7 +9,7 @@ _RESAMPLES = 5_000
 
 
 class Estimate(NamedTuple):
-    """`low` and `high` are None where one value is all there is."""
+    """A value with its 95% interval. `low` and `high` are None if there was only one sample."""
 
     value: float
     low: float | None = None
@@ -22,11 +22,12 @@ class Estimate(NamedTuple):
 
 
 def number(value: float) -> str:
+    """Format a number for a table: whole from 100 up, and with three digits below."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def mean_with_interval(values: Sequence[float]) -> Estimate:
-    """By Student's t."""
+    """Return the mean of `values`, with its interval by Student's t."""
     from scipy import stats  # a second to import, which training should not wait for
 
     mean = float(np.mean(values))
@@ -37,7 +38,12 @@ def mean_with_interval(values: Sequence[float]) -> Estimate:
 
 
 def interquartile_mean(tasks: Sequence[Sequence[float]]) -> Estimate:
-    """Of all runs' scores, with a bootstrap that redraws each task's runs (Agarwal et al. 2021)."""
+    """Return the mean of the middle half of all scores (Agarwal et al. 2021).
+
+    Args:
+        tasks: For each task, the score of each run. The interval comes from a bootstrap that
+            redraws the runs within each task.
+    """
     from scipy import stats
 
     value = float(stats.trim_mean(np.concatenate(tasks), 0.25))

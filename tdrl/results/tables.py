@@ -13,6 +13,7 @@ Table = list[list[str]]
 
 
 def scores(group: list[Experiment]) -> Table:
+    """Return a row for each experiment, with the final return and cost of its finished runs."""
     rows = [
         [
             "Env",
@@ -46,7 +47,7 @@ def scores(group: list[Experiment]) -> Table:
 
 
 def across_envs(group: list[Experiment]) -> Table:
-    """For the experiments that finished on all of several envs; empty if there are none."""
+    """Return a row for each label that has finished on all of several envs, or else no table."""
     by_label: dict[str, dict[str, list[float]]] = defaultdict(dict)
     pooled: dict[str, list[float]] = defaultdict(list)
     for each in group:
@@ -66,11 +67,13 @@ def across_envs(group: list[Experiment]) -> Table:
 
 
 def settings(group: list[Experiment]) -> Table:
+    """Return a row for each setting in which the experiments differ, or else no table."""
     rows = [[key, *(str(each.settings.get(key, "")) for each in group)] for key in differing(group)]
     return [["Setting", *(f"{each.label} on {each.env}" for each in group)], *rows] if rows else []
 
 
 def runs(group: list[Experiment]) -> Table:
+    """Return a row for each run, with a note on any that does not count in the scores."""
     rows = [["Run", "Env", "Experiment", "Seed", "Step", "Return", "Cost", "Note"]]
     for each in group:
         for run in each.runs:
@@ -82,10 +85,12 @@ def runs(group: list[Experiment]) -> Table:
 
 
 def escaped(text: str) -> str:
+    """Return `text` on one line, with Markdown's marks escaped."""
     return re.sub(r"([\\`*_\[\]<>|&~$!#@])", r"\\\1", " ".join(text.split()))
 
 
 def markdown(table: Table) -> str:
+    """Return a table in Markdown."""
     lines = [f"| {' | '.join(map(escaped, row))} |" for row in table]
     return "\n".join([lines[0], "|---" * len(table[0]) + "|", *lines[1:]])
 

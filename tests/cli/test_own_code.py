@@ -1,6 +1,7 @@
 """A run remembers the code that made it, and goes on only with that code."""
 
 import json
+import re
 import runpy
 import shlex
 import shutil
@@ -192,6 +193,23 @@ def test_a_group_remembers_its_code(capsys, monkeypatch, program):
     assert "--env" in refusal(capsys, f"{program} --resume group --env Pendulum-v1")
 
 
+def test_a_plain_group_keeps_its_recipes_defaults(capsys, monkeypatch):
+    monkeypatch.setattr("tdrl.cli.groups._supervise", lambda *_: None)
+    Path("one_line.py").write_text(ONE_LINE.replace("steps=200_000", "lr=0.25"))
+    shell("python one_line.py --env Pendulum-v1 --seeds 2 --run-dir group")
+    shell("tdrl train --resume group")
+    assert json.loads(Path("group/group.json").read_text())["settings"]["lr"] == 0.25
+    assert "stays in its folder" in refusal(capsys, "tdrl train --resume group --run-dir other")
+
+
+def test_the_runs_that_an_older_group_has_yet_to_start_match_its_others(monkeypatch):
+    monkeypatch.setattr("tdrl.cli.groups._supervise", lambda *_: None)
+    shutil.copytree(V1 / "trained" / "group", "group")
+    edit_config("group/Pendulum-v1_seed0", without={"overlap"})
+    shell("tdrl train --resume group")
+    assert json.loads(Path("group/group.json").read_text())["settings"]["overlap"] is False
+
+
 def test_a_config_file_imports_nothing_but_serves_the_class(capsys):
     Path("own.toml").write_text('algorithm = "mine:Greedy"\nmyopia = 0.125')
     message = refusal(capsys, "tdrl train --config own.toml")
@@ -300,3 +318,12 @@ def test_a_default_that_the_dataclass_ignores_is_told(caplog):
 
     tdrl.train(Careless, **BRIEF)
     assert "Careless.lr is ignored" in caplog.text
+
+
+def test_the_manuals_example():
+    page = (ROOT / "docs" / "training.md").read_text()
+    code, command = re.search(r"(# myopic.py.*?)```\s+```bash\n(.*?)\n", page, re.DOTALL).groups()
+    Path("myopic.py").write_text(code)
+    shell(f"{command} {FLAGS.replace('--env tests.toys:Reach', '')} --run-dir run")
+    config = tdrl.Result("run").config
+    assert (config["algorithm"], config["lr"], config["horizon"]) == ("myopic", 3e-3, 10)

@@ -99,7 +99,9 @@ BUFFERS = {
     "list": partial(uniform, data.ListStorage),
     "two dimensions": partial(uniform, ndim=2),
     "own generator": lambda: uniform(generator=torch.Generator().manual_seed(1)),
-    "without replacement": lambda: uniform(sampler=data.SamplerWithoutReplacement(drop_last=True), batch_size=16),
+    "without replacement": lambda: uniform(
+        sampler=data.SamplerWithoutReplacement(drop_last=True), batch_size=16
+    ),
 }
 
 
