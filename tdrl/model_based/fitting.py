@@ -43,7 +43,8 @@ class DynamicsLoss(LossContract, LossModule):
 
     def __init__(self, model: ProbabilisticEnsemble) -> None:
         super().__init__()
-        self.model, self.in_keys = model, list(_KEYS)
+        self.model = model
+        self.in_keys = list(_KEYS)
         self.out_keys = ["loss_model", "loss_model_penalty"]
         self.out_keys += ["loss_termination"] * model.learn_termination
 
