@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from tdrl.internals.layers import is_plain_call, weight_and_bias
+from tdrl.internals.layers import all_layers, is_plain_call, weight_and_bias
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,8 @@ def test_every_kind_of_hook_is_seen(register):
 def test_parameters_are_found():
     weight, bias = weight_and_bias(layer := nn.Linear(1, 1))
     assert weight is layer.weight and bias is layer.bias, "torch moved a module's parameters"
+
+
+def test_inner_layers_are_found():
+    network = nn.Sequential(nn.Sequential(nn.ReLU()), nn.Tanh())
+    assert set(all_layers(network)) == set(network.modules()), "torch moved a module's children"

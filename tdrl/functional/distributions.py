@@ -7,9 +7,15 @@ from torch.nn.functional import softplus
 
 
 def tanh_gaussian_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """A squashed Gaussian sample and its log-density (Haarnoja et al. 2018, appendix C).
+    """Return a squashed Gaussian sample and its log-density (Haarnoja et al. 2018, appendix C).
 
-    Takes [..., A] each, `noise` being standard normal; returns [..., A] and [...].
+    Args:
+        mean: Shape [..., actions], before tanh.
+        log_std: Shape [..., actions].
+        noise: Shape [..., actions], drawn from a standard normal.
+
+    Returns:
+        The sample in [-1, 1], [..., actions], and its log-density, [...].
     """
     unsquashed = mean + log_std.exp() * noise
     gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)

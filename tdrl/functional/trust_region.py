@@ -7,9 +7,12 @@ from torch import Tensor
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> Tensor:
-    """Approximately x with A x = b, for a symmetric positive definite A.
+    """Solve A x = b approximately, for a symmetric positive definite A, and return x.
 
-    `product(v)` is A v; all vectors are [N].
+    Args:
+        product: It maps a vector v of shape [N] to A v.
+        b: Shape [N].
+        steps: The most iterations to take.
     """
     x, residual, direction = torch.zeros_like(b), b, b
     error = first_error = b @ b

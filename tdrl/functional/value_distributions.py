@@ -10,7 +10,7 @@ from torch import Tensor
 def truncate_quantiles(quantiles: Tensor, drop_per_critic: int) -> Tensor:
     """Pool all critics' quantiles and drop the largest (Kuznetsov et al. 2020, section 3.1).
 
-    [N, B, Q] -> [B, N * (Q - drop_per_critic)], ascending.
+    It maps [N, B, Q] to [B, N * (Q - drop_per_critic)], in ascending order.
     """
     critics, rows, count = quantiles.shape
     pooled = quantiles.transpose(0, 1).reshape(rows, critics * count)
@@ -18,9 +18,12 @@ def truncate_quantiles(quantiles: Tensor, drop_per_critic: int) -> Tensor:
 
 
 def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """Quantile regression with a Huber threshold of 1 (Dabney et al. 2018, equation 10).
+    """Return the quantile regression loss with a Huber threshold of 1 (Dabney et al. 2018,
+    equation 10), [B], as the mean over critics, quantiles and targets.
 
-    [N, B, Q] and [B, T] -> [B], the mean over critics, quantiles and targets.
+    Args:
+        quantiles: Shape [N, B, Q].
+        targets: Shape [B, T].
     """
     count = quantiles.shape[-1]
     levels = (torch.arange(count, device=quantiles.device, dtype=quantiles.dtype) + 0.5) / count
@@ -35,7 +38,13 @@ def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
 def categorical_projection(probabilities: Tensor, positions: Tensor, support: Tensor) -> Tensor:
     """Share each mass between the two nearest atoms (Bellemare et al. 2017, equation 7).
 
-    `probabilities` [B, T] lie at `positions` [B, T]; `support` [Q] is evenly spaced. -> [B, Q]
+    Args:
+        probabilities: Shape [B, T].
+        positions: Shape [B, T]. The return at which each mass lies.
+        support: Shape [Q]. The atoms, evenly spaced.
+
+    Returns:
+        The mass of each atom, [B, Q].
     """
     spacing = (support[-1] - support[0]) / (len(support) - 1)
     distance = positions.clamp(support[0], support[-1])[:, None, :] - support[:, None]

@@ -25,3 +25,11 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     if "weight" in own and "bias" in own and "weight" not in layer.__dict__:
         return own["weight"], own["bias"]
     return layer.weight, layer.bias
+
+
+def all_layers(network: nn.Module) -> list[Any]:
+    """Return `network.modules()` as a list, in another order, in which a shared layer may recur."""
+    layers: list[Any] = [network]
+    for layer in layers:
+        layers += layer._modules.values() if layer is not None else ()
+    return layers

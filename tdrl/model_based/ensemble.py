@@ -13,7 +13,7 @@ from tdrl.modules.specs import observation_size
 
 
 class Prediction(NamedTuple):
-    """[members, B, ...]: a Gaussian over the standardised state change and reward."""
+    """A Gaussian over the standardised change of state and reward. Shapes are [members, B, ...]."""
 
     mean: Tensor
     log_variance: Tensor
@@ -21,7 +21,16 @@ class Prediction(NamedTuple):
 
 
 class ProbabilisticEnsemble(nn.Module):
-    """Predicts the change of state and the reward, and termination if `learn_termination`."""
+    """Predicts the change of state and the reward, as a Gaussian for each member.
+
+    Args:
+        observation_spec: The spec of the observations, whose last dimension is their number.
+        action_spec: The spec of the env's actions.
+        hidden: The width of each hidden layer.
+        members: The number of models.
+        elites: How many of the best members `sample` draws from.
+        learn_termination: Whether it also predicts termination.
+    """
 
     elites: Tensor
     input_mean: Tensor
@@ -62,7 +71,10 @@ class ProbabilisticEnsemble(nn.Module):
     def forward(
         self, observation: Tensor, action: Tensor, members: Tensor | None = None
     ) -> Prediction:
-        """Inputs are [B, ...], shared, or [members, B, ...]; `members` picks some of them."""
+        """Return the prediction of each member, or of those whose indices are in `members`.
+
+        Inputs have shape [B, ...] if all members share them, or else [members, B, ...].
+        """
         inputs = (torch.cat([observation, action], -1) - self.input_mean) / self.input_std
         if members is None:
             output = self.net(inputs)
@@ -76,13 +88,14 @@ class ProbabilisticEnsemble(nn.Module):
         return Prediction(output[..., :size], log_variance, output[..., 2 * size :])
 
     def target(self, observation: Tensor, next_observation: Tensor, reward: Tensor) -> Tensor:
-        """What `Prediction.mean` aims at."""
+        """Return what `Prediction.mean` aims at: the standardised change of state and reward."""
         change = torch.cat([next_observation - observation, reward], -1)
         return (change - self.target_mean) / self.target_std
 
     def standardize_on(
         self, observation: Tensor, action: Tensor, next_observation: Tensor, reward: Tensor
     ) -> None:
+        """Set the means and deviations of inputs and targets from transitions of shape [B, ...]."""
         inputs = torch.cat([observation, action], -1)
         targets = torch.cat([next_observation - observation, reward], -1)
         self.input_mean.copy_(inputs.mean(0))
@@ -94,7 +107,7 @@ class ProbabilisticEnsemble(nn.Module):
 
     @torch.no_grad()
     def sample(self, observation: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Next observation, reward [B, 1] and termination [B], each row from a random elite."""
+        """Draw the next observation, reward [B, 1] and termination [B] from random elites."""
         rows, elites = len(observation), len(self.elites)
         # Dealing the rows out to the elites costs one member's work, not the ensemble's.
         dealt = torch.randperm(-(-rows // elites) * elites, device=observation.device)

@@ -30,7 +30,7 @@ _KEYS = ("observation", "action", *(("next", k) for k in ("observation", "reward
 
 
 class DynamicsLoss(LossContract, LossModule):
-    """The members' summed Gaussian likelihood loss on transitions, [B] or [members, B]."""
+    """The members' summed Gaussian likelihood loss (Chua et al. 2018, equation 1)."""
 
     @dataclass
     class _AcceptedKeys:
@@ -49,6 +49,7 @@ class DynamicsLoss(LossContract, LossModule):
         self.out_keys += ["loss_termination"] * model.learn_termination
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Return the scalars of `out_keys` for transitions of shape [B] or [members, B]."""
         model, entries = self.model, (tensordict[key] for key in self.in_keys)
         observation, action, next_observation, reward, terminated = entries
         mean, log_variance, logit = model(observation, action)
@@ -136,9 +137,11 @@ class EnsembleFitter:
         return {"holdout_error": best[model.elites].mean().item(), "updates": updates}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the model's weights and the optimiser's state, for a checkpoint."""
         return self.learner.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self.learner.load_state_dict(state)
 
     @torch.no_grad()

@@ -26,7 +26,15 @@ def imagine(
     horizon: int,
     termination: Termination | None = None,
 ) -> TensorDictBase:
-    """Flat transitions of rollouts that start at `observation`, and stop where they terminate."""
+    """Return the flat transitions of model rollouts, each of which stops where it terminates.
+
+    Args:
+        model: The learned dynamics.
+        policy: It writes `action` for a batch of `observation`.
+        observation: Shape [rollouts, size]. The states to start from.
+        horizon: The most steps in a rollout.
+        termination: It judges next observations. Without it, the model must have learned that.
+    """
     if termination is None and not model.learn_termination:
         raise ValueError("Give a termination function, or a model with learn_termination=True.")
     steps = []
@@ -111,16 +119,19 @@ class ImaginedReplay(MixedReplay):
         self._steps = self._fitted_at = 0
 
     def extend(self, batch: TensorDictBase, **options: Any) -> Any:
+        """Store real steps, and count them towards the next refit."""
         self._steps += batch.numel()
         return super().extend(batch, **options)
 
     def sample(self, batch_size: int | tuple[int, ...] | None = None) -> TensorDictBase:
+        """Return a mix of real and imagined rows, after a refit if one is due."""
         due = self._steps // self.refit_every > self._fitted_at // self.refit_every
         if due or not len(self.other):
             self._refit_and_imagine()
         return super().sample(batch_size)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the model, the imagined rows and the real buffer's state, for a checkpoint."""
         # The model comes first: if it has diverged, the buffer must not commit.
         own = {
             "model": self.fitter.state_dict(),
@@ -130,6 +141,7 @@ class ImaginedReplay(MixedReplay):
         return own | super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         super().load_state_dict(state)
         self.fitter.load_state_dict(state["model"])
         self._steps, self._fitted_at = state["steps"], state["fitted_at"]

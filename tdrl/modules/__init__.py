@@ -2,6 +2,7 @@
 
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.blueprint import Blueprint, Networks
+from tdrl.modules.conversion import as_torchrl
 from tdrl.modules.correlated import CorrelatedNoise
 from tdrl.modules.critics import Critic
 from tdrl.modules.encoder import Encoder
@@ -47,6 +48,7 @@ __all__ = [
     "QNetwork",
     "StateValues",
     "as_policy",
+    "as_torchrl",
     "load_policy",
     "residual_mlp",
 ]

@@ -19,24 +19,26 @@ class PerAgent(nn.Module):
         self.copies = nn.ModuleList([network, *(copy.deepcopy(network) for _ in range(agents - 1))])
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [..., features] to the output of the copy whose one-hot number starts each row."""
         outputs = [network(x) * x[..., i : i + 1] for i, network in enumerate(self.copies)]
         return torch.stack(outputs).sum(0)
 
 
 class Central(nn.Module):
-    """Gives `network` each agent's own features and then everyone's: [..., N, F] -> [..., N, *]."""
+    """Gives `network` each agent's own features, followed by those of all agents."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, x: Tensor) -> Any:
+        """Map [..., agents, features] to [..., agents, outputs]."""
         everyone = x.flatten(-2).unsqueeze(-2).expand(*x.shape[:-1], -1)
         return self.network(torch.cat([x, everyone], dim=-1))
 
 
 def by_agent(batch: TensorDictBase, agents: int) -> TensorDictBase:
-    """Transitions of envs, [...], as those of agents, [..., N], with a `mask` of who acted."""
+    """Turn envs' transitions, [...], into agents', [..., N], with a `mask` of who acted."""
 
     def each(value: Tensor) -> Tensor:
         return value.unsqueeze(-2).expand(*batch.shape, agents, 1)

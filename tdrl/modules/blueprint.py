@@ -3,18 +3,22 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from tdrl.errors import TdrlError
+from tdrl.errors import TdrlError, log
 from tdrl.modules.actors import Actor
+from tdrl.modules.adoption import action_value, adopt_actor, adopt_state_value, check_stateless
 from tdrl.modules.agents import Central, PerAgent
 from tdrl.modules.critics import Critic
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.layers import evaluating
-from tdrl.modules.stochastic import NormalActor, StateValues
+from tdrl.modules.stochastic import DistributionActor, NormalActor, StateValues
+from tdrl.modules.structure import device_of
 from tdrl.spaces import Feature, Spaces
 
 SomeActor = TypeVar("SomeActor", bound=Actor)
@@ -22,7 +26,13 @@ SomeActor = TypeVar("SomeActor", bound=Actor)
 
 @dataclass(frozen=True)
 class Networks:
-    """Modules of your own. They are used as they are: not copied, and not initialised again."""
+    """Modules of your own. They are used as they are: not copied, and not initialised again.
+
+    Attributes:
+        encoder: It maps the env's entries to the features that actors and critics share.
+        actor: A plain network, a subclass of `Actor`, or a TorchRL actor.
+        critic: A plain network, a `Critic` or a `ValueOperator`; or a list for an ensemble.
+    """
 
     encoder: nn.Module | None = None
     actor: nn.Module | None = None
@@ -30,15 +40,24 @@ class Networks:
 
     @property
     def critics(self) -> list[nn.Module]:
+        """The critics as a list, which may be empty."""
         several = isinstance(self.critic, list | tuple | nn.ModuleList)
         return list(self.critic) if several else [self.critic] if self.critic is not None else []  # type: ignore[arg-type, list-item]
 
 
 class Blueprint:
-    """`spaces` are the env's, and `features` what actors and critics see of them.
+    """Builds the networks of an algorithm for an env, around those that the user brings.
 
     Args:
-        separate: each agent has an actor and a critic of its own.
+        spaces: The env's observations and actions.
+        own: The user's networks.
+        recurrent: "gru" or "lstm" adds a memory to the encoder.
+        memory_size: The number of the memory's units.
+        separate: Whether each agent has an actor and a critic of its own.
+
+    Attributes:
+        encoder: The shared encoder, or None if the observation is a plain vector.
+        features: The spaces as actors and critics see them, after the encoder.
     """
 
     def __init__(
@@ -54,6 +73,8 @@ class Blueprint:
         self.separate = separate and bool(spaces.agents)
         if self.separate and (self.own.actor or self.own.critics):
             raise TdrlError("Your own networks are shared by all agents: use --share-parameters.")
+        if self.own.encoder is not None:
+            check_stateless(self.own.encoder, "encoder")
         needed = spaces.images or spaces.agents or recurrent or self.own.encoder is not None
         self.encoder = self.own.encoder if isinstance(self.own.encoder, Encoder) else None
         if needed and self.encoder is None:
@@ -62,15 +83,20 @@ class Blueprint:
 
     @property
     def encoder_parameters(self) -> list[nn.Parameter]:
-        """For the optimiser: the encoder runs in the learner's `transform`, outside the loss."""
+        """The encoder's parameters, for the optimiser. It runs outside the loss."""
         return list(self.encoder.parameters()) if self.encoder else []
 
     def actor(self, kind: type[SomeActor], *arguments: Any, **settings: Any) -> SomeActor:
+        """Build `kind(observation_spec, action_spec, *arguments, **settings)`.
+
+        The user's actor takes the place of its `net`, or of all of it if that is an `Actor`.
+
+        Raises:
+            TdrlError: The user's actor does not fit this role.
+        """
         actor: Any = kind(*self.features.specs(), *arguments, **settings)
         if self.own.actor is not None:
-            outputs = actor.net[-1].out_features
-            _check(self.own.actor, "actor", [self.features.observation_size], outputs)
-            actor.net, actor.is_custom = self.own.actor, True
+            actor = self._around_own(actor, self.own.actor)
         if self.separate:
             actor.net = PerAgent(actor.net, len(self.spaces.agents))
             if isinstance(actor, NormalActor):
@@ -78,23 +104,34 @@ class Blueprint:
         return actor
 
     def critic(self, hidden: Sequence[int], **settings: Any) -> Critic:
-        """Of action values, from tdrl's own networks."""
+        """Build a `Critic` of tdrl's own layers. `settings` are its keyword arguments."""
         critic: Any = Critic(*self.features.specs(), hidden, **settings)
         if self.separate:
             critic.net = PerAgent(critic.net, len(self.spaces.agents))
         return critic
 
     def own_critic(self, networks: Sequence[nn.Module], outputs: int) -> Critic:
+        """Build a `Critic` whose members are `networks`, each giving [batch, outputs]."""
+        if len(networks) == 1 and isinstance(networks[0], Critic):
+            if networks[0].outputs != outputs:
+                raise TdrlError(f"Here the critic must be a Critic(..., outputs={outputs}).")
+            return networks[0]
         sizes = [self.features.observation_size, self.features.action.size]
         critic: Any = Critic(*self.features.specs(), (), members=len(networks), outputs=outputs)
         critic.net, critic.is_batched = _Members(networks, sizes), False
         for index, network in enumerate(networks):
-            _check(network, "critic", sizes if critic.net.apart[index] else [sum(sizes)], outputs)
+            check_stateless(network, "critic")
+            inputs = sizes if critic.net.apart[index] else [sum(sizes)]
+            self._check(network, "critic", inputs, outputs, partial(_value, network))
         return critic
 
     def state_values(
         self, hidden: Sequence[int], activation: str, costs: int = 0, central: bool = False
     ) -> nn.Module:
+        """Build an on-policy critic, from features to [..., 1 + costs], around the user's if any.
+
+        With `central`, each agent's critic also sees the features of all agents.
+        """
         agents = len(self.spaces.agents)
         size = self.features.observation_size * (1 + agents * central)
         spec = replace(self.features, features=(Feature((), (size,)),)).observation_spec()
@@ -104,10 +141,52 @@ class Blueprint:
                 "An on-policy algorithm takes one critic, and then one per limited cost."
             )
         for index, network in enumerate(self.own.critics):
-            _check(network, "critic", [size], 1)
-            values.nets[index] = network
+            values.nets[index], values.takes_rows = adopt_state_value(network), not agents
+            self._check(values.nets[index], "critic", [size], 1)
         values = PerAgent(values, agents) if self.separate else values
         return Central(values) if agents and central else values
+
+    def _around_own(self, actor: Any, own: nn.Module) -> Actor:
+        size = self.features.observation_size
+        if isinstance(own, Actor):
+            role = DistributionActor if isinstance(actor, DistributionActor) else type(actor)
+            if not isinstance(own, role):
+                raise TdrlError(
+                    f"This algorithm trains a {role.__name__}, and yours is a "
+                    f"{type(own).__name__}. Subclass the former, or give a plain network."
+                )
+            return own
+        if isinstance(own, TensorDictModuleBase):
+            actor, outputs = adopt_actor(actor, own, size)
+        else:
+            outputs, actor.net = actor.net[-1].out_features, own
+        self._check(actor.net, "actor", [size], outputs)
+        actor.is_custom = True
+        return actor
+
+    def _check(
+        self, network: nn.Module, role: str, inputs: list[int], outputs: int, call: Any = None
+    ) -> None:
+        shapes = " and ".join(f"[batch, {size}]" for size in inputs)
+        needed = f"Here the {role} must turn {shapes} into [batch, {outputs}]"
+        call, generator = call or network, torch.Generator()
+        rows = [torch.randn(2, size, generator=generator).to(device_of(network)) for size in inputs]
+        try:
+            with evaluating(network):
+                shape = call(*rows).shape  # a lazy layer draws its weights now
+                with torch.random.fork_rng(devices=[]):
+                    first = call(*rows)
+                with torch.random.fork_rng(devices=[]):
+                    second = call(*(torch.stack([-x[0], x[1]]) for x in rows))
+        except (RuntimeError, TypeError, AttributeError, KeyError, ValueError) as error:
+            raise TdrlError(f"{needed}, but it failed: {error}") from error
+        if shape != (2, outputs):
+            raise TdrlError(f"{needed}, but for a batch of 2 it gave {list(shape)}.")
+        if not self.spaces.agents and not first[1].allclose(second[1], atol=1e-5, equal_nan=True):
+            log.warning(
+                f"The {role}'s output for one row depends on the other rows or on earlier calls, "
+                "as when a recurrent layer takes the batch for time. For memory, set recurrent=."
+            )
 
 
 class _Members(nn.Module):
@@ -116,21 +195,25 @@ class _Members(nn.Module):
     def __init__(self, networks: Sequence[nn.Module], sizes: list[int]) -> None:
         super().__init__()
         self.networks, self.sizes = nn.ModuleList(networks), sizes
-        self.apart = [len(inspect.signature(n.forward).parameters) > 1 for n in networks]
+        self.apart = [_takes_two(network) for network in networks]
 
     def forward(self, x: Tensor) -> Tensor:
         pairs = zip(self.networks, self.apart, strict=True)
-        return torch.stack([n(*x.split(self.sizes, -1)) if apart else n(x) for n, apart in pairs])
+        inputs = x.split(self.sizes, -1)
+        return torch.stack([_value(n, *inputs) if apart else n(x) for n, apart in pairs])
 
 
-def _check(network: nn.Module, role: str, inputs: list[int], outputs: int) -> None:
-    shapes = " and ".join(f"[batch, {size}]" for size in inputs)
-    needed = f"Here the {role} must turn {shapes} into [batch, {outputs}]"
-    device = next(network.parameters(), torch.zeros(())).device
-    try:
-        with evaluating(network):
-            found = network(*(torch.zeros(2, size, device=device) for size in inputs)).shape
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise TdrlError(f"{needed}, but it failed: {error}") from error
-    if found != (2, outputs):
-        raise TdrlError(f"{needed}, but for a batch of 2 it gave {list(found)}.")
+def _takes_two(critic: nn.Module) -> bool:
+    if not isinstance(critic, TensorDictModuleBase):
+        return len(inspect.signature(critic.forward).parameters) > 1
+    if len(critic.in_keys) != 2:
+        raise TdrlError(
+            f"Here the critic values actions, but yours reads {critic.in_keys}. Give it "
+            'in_keys=["observation", "action"].'
+        )
+    return True
+
+
+def _value(critic: nn.Module, *inputs: Tensor) -> Tensor:
+    is_stock = isinstance(critic, TensorDictModuleBase)
+    return action_value(critic, *inputs) if is_stock else critic(*inputs)

@@ -12,10 +12,15 @@ from tdrl.modules.specs import observation_size
 
 
 class Critic(nn.Module):
-    """A batched ensemble: observation [B, O] and action in [-1, 1] -> [members, B, outputs].
+    """An ensemble of action-value networks, computed in batched products.
 
-    `outputs` is 1 for a plain value, or the number of quantiles or atoms. With `residual`, each
-    hidden layer that is as wide as the one before adds to it.
+    Args:
+        observation_spec: The spec of the features, whose last dimension is their number.
+        action_spec: The spec of the env's actions.
+        hidden: The width of each hidden layer.
+        members: The number of networks.
+        outputs: 1 for a plain value, or the number of quantiles or atoms.
+        layer_norm: Whether each hidden layer is normalised.
     """
 
     is_batched = True
@@ -40,5 +45,6 @@ class Critic(nn.Module):
         self.net = build(members, inputs, hidden, outputs, layer_norm)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Map [batch, features] and actions in [-1, 1] to [members, batch, outputs]."""
         prediction: Tensor = self.net(torch.cat([observation, action], dim=-1))
         return prediction

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from tdrl.errors import MessageError
+from tdrl.errors import MessageError, log
+from tdrl.modules.blueprint import Blueprint
 from tdrl.modules.correlated import CorrelatedNoise
 from tdrl.modules.exploration import (
     EpsilonGreedy,
@@ -13,7 +14,9 @@ from tdrl.modules.exploration import (
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
+from tdrl.modules.graphs import GraphError
 from tdrl.modules.policy import Policy
+from tdrl.modules.remote_actor import RemoteActor, describe_actor
 from tdrl.modules.stochastic import DistributionSampling
 from tdrl.spaces import Spaces
 
@@ -26,19 +29,46 @@ _STRATEGIES: dict[type[nn.Module], tuple[str, ...]] = {
     CorrelatedNoise: ("std", "correlations"),
     EpsilonGreedy: ("start", "end", "steps"),
 }
+# What each of them calls on an actor.
+_METHODS: dict[type[nn.Module], tuple[str, ...]] = {
+    PolicySampling: ("mean_and_log_std", "random_action"),
+    DistributionSampling: ("sample", "to_action"),
+    GaussianNoise: ("best_unit_action", "random_action"),
+    OrnsteinUhlenbeckNoise: ("best_unit_action", "random_action"),
+    EpsilonGreedy: ("best_action", "random_action"),
+}
 _MAX_WIDTH, _MAX_LAYERS = 8_192, 32
 
 
 def describe_explorer(explorer: Explorer) -> dict[str, Any] | None:
-    """None if a part of it is of the user's own making."""
+    """Return an explorer as JSON values, with an actor of the user's own as graphs.
+
+    The result is None if its strategy or its encoder is the user's own, or if its actor cannot be
+    exported.
+    """
     kind, policy = type(explorer.strategy), explorer.policy.describe()
-    if kind not in _STRATEGIES or policy["custom"]:
+    if kind not in _STRATEGIES or "encoder" in policy["custom"]:
         return None
+    if policy["custom"]:
+        network, spaces = explorer.policy.module, explorer.policy.spaces
+        features = network.encoder.output_spaces if network.encoder else spaces
+        if spaces.agents or kind not in _METHODS:
+            return None
+        try:
+            policy["graphs"] = describe_actor(network.actor, features, _METHODS[kind])
+        except GraphError as error:
+            log.warning("Your actor cannot be sent to workers. %s", error)
+            return None
     arguments = [getattr(explorer.strategy, name) for name in _STRATEGIES[kind]]
     return {"policy": policy, "strategy": kind.__name__, "arguments": arguments}
 
 
 def rebuild_explorer(description: dict[str, Any], spaces: Spaces) -> Explorer:
+    """Build the explorer that `describe_explorer` described, with weights yet to be loaded.
+
+    Raises:
+        MessageError: The description is damaged, or is past 32 layers of 8,192 units.
+    """
     try:
         kind = {kind.__name__: kind for kind in _STRATEGIES}[description["strategy"]]
         settings = [*description["policy"]["settings"].values(), *description["arguments"]]
@@ -46,7 +76,16 @@ def rebuild_explorer(description: dict[str, Any], spaces: Spaces) -> Explorer:
         for sizes in (value for value in settings if isinstance(value, list)):
             if len(sizes) > _MAX_LAYERS or max(sizes, default=0) > _MAX_WIDTH:
                 raise ValueError(f"past {_MAX_LAYERS} layers of {_MAX_WIDTH:,} units")
-        policy = Policy.from_description(description["policy"], spaces)
-        return Explorer(policy, kind(*description["arguments"]))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        return Explorer(
+            _rebuild_policy(description["policy"], spaces), kind(*description["arguments"])
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, GraphError) as error:
         raise MessageError(f"The run's policy cannot be built: {error!r:.200}.") from error
+
+
+def _rebuild_policy(description: dict[str, Any], spaces: Spaces) -> Policy:
+    if "graphs" not in description:
+        return Policy.from_description(description, spaces)
+    plan = Blueprint(spaces, **description["blueprint"])
+    actor = RemoteActor(description["graphs"], plan.features)
+    return Policy(spaces, actor, description["normalize"], plan.encoder)

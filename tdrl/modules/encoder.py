@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
@@ -17,10 +18,17 @@ from tdrl.spaces import Feature, Spaces
 
 
 class Encoder(nn.Module):
-    """Images pass a convolutional network, agents get their number, and memory comes last.
+    """Turns an env's entries into one vector of features.
 
-    `own` takes the place of the convolutions. It gets the env's one entry as a tensor with one
-    batch dimension, or several as a dict; images as floats from -0.5 to 0.5.
+    Images pass a convolutional network, agents get their number, and memory comes last.
+
+    Args:
+        spaces: The env's observations and actions.
+        recurrent: "gru" or "lstm" adds a memory.
+        memory_size: The number of the memory's units.
+        own: A module that takes the place of the convolutions. It gets the env's one entry as a
+            tensor with one batch dimension, or several as a dict. Images are floats from
+            -0.5 to 0.5.
     """
 
     def __init__(
@@ -42,11 +50,11 @@ class Encoder(nn.Module):
 
     @property
     def output_spaces(self) -> Spaces:
-        """What the networks after it are built for."""
+        """The spaces that the networks after the encoder are built for."""
         return replace(self.spaces, features=(Feature((), (self.size,)),), agents=(), frame_stack=1)
 
     def forward(self, entries: Mapping[str, Tensor], shift: int = 0) -> Tensor:
-        """The features before memory, of any batch shape; `shift` augments the images."""
+        """Return the features before memory, [..., features]. `shift` augments the images."""
         first = entries[self.spaces.keys[0]]
         batch = first.shape[: -1 if self.spaces.observation_size else -3]
         rows = {
@@ -55,7 +63,11 @@ class Encoder(nn.Module):
         }
         for key in self.spaces.images:
             rows[key] = (random_shift(rows[key], shift) if shift else rows[key]) / 255 - 0.5
-        if self.own is not None:
+        if isinstance(self.own, TensorDictModuleBase):
+            named = rows if len(rows) > 1 else dict.fromkeys(self.own.in_keys, *rows.values())
+            count = next(iter(rows.values())).shape[:1]
+            x = self.own(TensorDict(named, count))[self.own.out_keys[-1]]
+        elif self.own is not None:
             x = self.own(rows if len(rows) > 1 else next(iter(rows.values())))
         else:
             x = torch.cat(
@@ -70,9 +82,14 @@ class Encoder(nn.Module):
     def transitions(
         self, batch: TensorDictBase, shift: int = 0, burn_in: int = 0
     ) -> TensorDictBase:
-        """Replayed steps with features as their observations; with memory, sequences of [B, T].
+        """Return replayed steps as flat rows, with features as their observations.
 
         Rows that must not count are replaced by others, so that no loss has to know about masks.
+
+        Args:
+            batch: Transitions, [batch], or with memory sequences of them, [batch, time].
+            shift: Images are moved at random by up to this many pixels.
+            burn_in: This many steps of each sequence only warm the memory up.
         """
         x = self(batch, shift)
         with torch.no_grad():
@@ -94,7 +111,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def rollout(self, steps: TensorDictBase) -> TensorDictBase:
-        """Collected steps with features as their observations, from the states that they had."""
+        """Return collected steps with features as observations, from the states that they had."""
         x, following = self(steps), self(steps["next"])
         if self.memory is not None:
             x, state = self.memory(x, steps["recurrent_state"])
@@ -103,7 +120,10 @@ class Encoder(nn.Module):
         return by_agent(steps, len(self.spaces.agents)) if self.spaces.agents else steps
 
     def minibatch(self, rows: TensorDictBase) -> TensorDictBase:
-        """An on-policy loss's input, flat unless there are agents; with memory, from [B, T]."""
+        """Return an on-policy loss's input, which is flat unless there are agents.
+
+        With memory, `rows` are sequences of shape [batch, time].
+        """
         x = self(rows)
         if self.memory is not None:
             x = self.memory.unroll(x, rows["is_init"], rows["recurrent_state"][:, 0])[0]
@@ -115,7 +135,7 @@ class Encoder(nn.Module):
         try:
             with evaluating(self):
                 return int(self(example).shape[-1])
-        except (RuntimeError, TypeError, AttributeError) as error:
+        except (RuntimeError, TypeError, AttributeError, KeyError, ValueError) as error:
             shapes = {key: list(value.shape) for key, value in example.items()}
             raise TdrlError(
                 f"The encoder must turn {shapes} into [2, features]: {error}"

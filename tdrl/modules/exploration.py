@@ -13,6 +13,7 @@ from torchrl.envs.utils import exploration_type
 from tdrl.internals.envs import set_unchecked
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
+from tdrl.modules.layers import layers_with_modes, resting
 from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
 from tdrl.modules.stochastic import DistributionSampling
@@ -89,7 +90,16 @@ class Explorer(TensorDictModuleBase):
                     set_unchecked(tensordict, key, value)
                 return tensordict
 
-        actor, strategy = self.policy.module.actor, self.strategy
+        network = self.policy.module
+        if layers := layers_with_modes(network):  # a user's dropout or batch norm
+            with resting(layers):
+                return self._act(tensordict, network.actor, raw, explores)
+        return self._act(tensordict, network.actor, raw, explores)
+
+    def _act(
+        self, tensordict: TensorDictBase, actor: Any, raw: Tensor, explores: bool
+    ) -> TensorDictBase:
+        strategy = self.strategy
         observation, state = self.policy.features(tensordict, self.carry)
         if not explores:
             outputs: Sequence[Tensor] = _without_exploration(actor, observation, strategy)

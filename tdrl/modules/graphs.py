@@ -20,7 +20,7 @@ from tdrl.modules.operators import find_operator, name_of
 
 MAX_STEPS, MAX_NESTING = 100_000, 8
 _PRIME = 211
-_CONSTANTS = {
+CONSTANTS = {
     str(value): value
     for value in vars(torch).values()
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format)
@@ -74,7 +74,7 @@ class Graph:
                 return values[item["value"]]
             if "rows" in item:
                 return item["rows"] * inputs[0].shape[0]
-            return inputs[0].device if item["torch"] == "device" else _CONSTANTS[item["torch"]]
+            return inputs[0].device if item["torch"] == "device" else CONSTANTS[item["torch"]]
 
         for function, arguments, options in self._steps:
             named = {name: resolve(option) for name, option in options.items()}
@@ -166,5 +166,5 @@ def _check(item: Any, known: int, depth: int = 0) -> None:
     elif isinstance(item, dict) and "rows" in item:
         if type(item["rows"]) is not int:
             raise ValueError("a multiple of the batch size is not a whole number")
-    elif isinstance(item, dict) and item["torch"] != "device" and item["torch"] not in _CONSTANTS:
+    elif isinstance(item, dict) and item["torch"] != "device" and item["torch"] not in CONSTANTS:
         raise ValueError(f"{item['torch']!s:.80} is not a constant that tdrl knows")

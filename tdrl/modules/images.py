@@ -8,7 +8,10 @@ IMAGE_FEATURES = 64
 
 
 def image_network(channels: int, height: int, width: int) -> nn.Sequential:
-    """[B, C, H, W] -> [B, IMAGE_FEATURES]. Convolutions halve the image until it is small."""
+    """Build convolutions from [batch, channels, height, width] to [batch, IMAGE_FEATURES].
+
+    Each halves the image, until it is at most 8 pixels a side.
+    """
     layers: list[nn.Module] = []
     while not layers or max(height, width) > _LARGEST_MAP:
         stride = 2 if max(height, width) > _LARGEST_MAP else 1
@@ -20,7 +23,10 @@ def image_network(channels: int, height: int, width: int) -> nn.Sequential:
 
 
 def random_shift(images: Tensor, most: int) -> Tensor:
-    """DrQ's augmentation: move each of [B, C, H, W] by up to `most` pixels, repeating its edges."""
+    """Move each of [batch, channels, height, width] by up to `most` pixels, repeating its edges.
+
+    This is the augmentation of DrQ (Kostrikov et al. 2021).
+    """
     count, device = len(images), images.device
     for dim in (2, 3):
         side, shape = images.shape[dim], [count, 1, 1, 1]

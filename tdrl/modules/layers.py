@@ -1,14 +1,23 @@
 """Multi-layer perceptrons, single or as a batched ensemble."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torchrl import modules as stock
 
-from tdrl.internals.layers import is_plain_call, weight_and_bias
+from tdrl.internals.layers import all_layers, is_plain_call, weight_and_bias
+
+EXPLORING_LAYERS = stock.NoisyLinear, stock.ConsistentDropout
+"""Layers whose noise is meant for collection, so that they stay in training mode there."""
+_PLAIN_LAYERS = {
+    *(nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU, nn.Tanh, nn.Flatten, nn.Identity),
+    *(nn.GRUCell, nn.LSTMCell, nn.Sequential, nn.ModuleList, nn.ModuleDict),
+}
 
 
 class EnsembleLinear(nn.Module):
@@ -65,7 +74,7 @@ class _OrthogonalLinear(nn.Linear):
     def reset_parameters(self) -> None:
         if self.gain is None:
             return super().reset_parameters()
-        nn.init.orthogonal_(self.weight, self.gain)  # type: ignore[arg-type]
+        nn.init.orthogonal_(self.weight, self.gain)
         nn.init.zeros_(self.bias)
 
 
@@ -135,10 +144,26 @@ def reset_all(*networks: nn.Module) -> None:
             reset()
 
 
-@contextmanager
-def at_rest(*networks: nn.Module | None) -> Iterator[None]:
+def layers_with_modes(network: nn.Module) -> list[nn.Module]:
+    """Return the layers that should rest while collecting. Our own networks have none."""
+    return [layer for layer in all_layers(network) if _may_have_modes(layer.__class__)]
+
+
+@cache
+def _may_have_modes(kind: type) -> bool:
+    plain = kind in _PLAIN_LAYERS or kind.__module__.startswith("tdrl.")
+    return issubclass(kind, nn.Module) and not plain and not issubclass(kind, EXPLORING_LAYERS)
+
+
+def at_rest(*networks: object) -> AbstractContextManager[None]:
     """Put networks in evaluation mode, where dropout and batch norm rest, and then back."""
-    layers = (layer for network in networks if network is not None for layer in network.modules())
+    modules = (network for network in networks if isinstance(network, nn.Module))
+    return resting(layer for module in modules for layer in module.modules())
+
+
+@contextmanager
+def resting(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Put these layers, but not those inside them, in evaluation mode, and then back."""
     training = [layer for layer in layers if layer.training]
     try:
         for module in training:

@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 
 class Memory(nn.Module):
-    """A GRU or an LSTM whose state is one vector. Its features are its input and its output."""
+    """A recurrent cell whose state is one vector. Its features are its input and its output.
+
+    Args:
+        kind: Either "gru" or "lstm".
+        inputs: The number of input features.
+        width: The number of units. An LSTM's state is twice as long.
+    """
 
     def __init__(self, kind: str, inputs: int, width: int) -> None:
         super().__init__()
@@ -15,16 +21,20 @@ class Memory(nn.Module):
         self.width, self.state_size = width, width * (2 if kind == "lstm" else 1)
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step of any batch shape: the features, and the state after it."""
+        """Take one step. Return the features, [..., inputs + width], and the state after it."""
         state = self._advance(self._project(x), state)
         return torch.cat([x, state[..., : self.width]], dim=-1), state
 
     def unroll(
         self, x: Tensor, is_init: Tensor, state: Tensor | None = None, burn_in: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """The features and the state after each step of [B, T, inputs], from `burn_in` on.
+        """Return the features and the state after each step, from step `burn_in` on.
 
-        The steps before that only warm the state up, and no gradient flows through them.
+        Args:
+            x: Shape [batch, time, inputs].
+            is_init: Shape [batch, time, 1]. The state is cleared before these steps.
+            state: Shape [batch, state_size]. The state before the first step; zero if None.
+            burn_in: These first steps only warm the state up, and no gradient flows through them.
         """
         state = x.new_zeros(len(x), self.state_size) if state is None else state
         states = []
@@ -57,21 +67,23 @@ class Memory(nn.Module):
 
 
 class Carry(nn.Module):
-    """Each env's state between steps. It takes its batch shape from what it is used on."""
+    """Holds each env's state between steps. It takes its batch shape from what it is used on."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.state = torch.zeros(size)
 
     def before(self, x: Tensor, is_init: Tensor | None) -> Tensor:
-        """The state for the step that sees `x`: zero where an episode begins."""
+        """Return the state for the step that sees `x`. It is zero where an episode begins."""
         if self.state.shape[:-1] != x.shape[:-1]:
             return x.new_zeros(*x.shape[:-1], self.state.shape[-1])
         state = self.state.to(x.device)
         return state if is_init is None else state * ~is_init.to(x.device)
 
     def get_extra_state(self) -> Any:
+        """Return the state for a checkpoint, since its shape is not known beforehand."""
         return self.state
 
     def set_extra_state(self, state: Any) -> None:
+        """Go on from a saved state."""
         self.state = state

@@ -12,7 +12,7 @@ _CLIP = 10.0
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises by the mean and deviation of all that `update` has seen."""
+    """Standardises vectors of `size` by the mean and deviation of all that `update` has seen."""
 
     moments: Tensor
     mean: Tensor
@@ -26,6 +26,7 @@ class ObservationNormalizer(nn.Module):
         self.register_buffer("scale", torch.ones(size))
 
     def forward(self, observation: Tensor) -> Tensor:
+        """Return [..., size] standardised, and clipped to 10 deviations."""
         return ((observation - self.mean) * self.scale).clamp(-_CLIP, _CLIP)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -47,7 +48,7 @@ class ObservationNormalizer(nn.Module):
 
 
 def normalize_batch(normalizer: nn.Module, batch: TensorDictBase) -> TensorDictBase:
-    """A shallow copy of a batch of transitions, with both observations normalised."""
+    """Return a shallow copy of a batch of transitions, with both observations normalised."""
     batch = batch.copy()
     for key in ("observation", ("next", "observation")) if "observation" in batch else ():
         batch.set(key, normalizer(batch.get(key).float()))

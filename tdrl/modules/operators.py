@@ -37,7 +37,7 @@ _UNCHECKED = ("backward", "resize", "strided", "embedding_bag")
 
 def name_of(function: Any) -> str:
     """Return the name under which a graph stores `function`, such as "aten.linear.default"."""
-    return function.__name__ if function in _PYTHON.values() else str(function)  # type: ignore[no-any-return]
+    return function.__name__ if function in _PYTHON.values() else str(function)
 
 
 def find_operator(name: str) -> Callable[..., Any] | None:

@@ -149,7 +149,8 @@ class Policy(TensorDictModule):
         if not isinstance(network, ActorNetwork):
             return {"actor": "torchrl", "custom": ["actor"]}
         actor, encoder = network.actor, network.encoder
-        kind = next((name for name, cls in _ACTORS.items() if type(actor) is cls), None)
+        role = getattr(actor, "stands_for", type(actor))
+        kind = next((name for name, cls in _ACTORS.items() if role is cls), None)
         separate = isinstance(getattr(actor, "net", None), PerAgent)
         description = {
             "normalize": self.normalizes,
@@ -157,6 +158,8 @@ class Policy(TensorDictModule):
             "settings": actor.settings if kind else {},
             "blueprint": {"separate": separate, **(encoder.settings if encoder else {})},
         }
+        if getattr(actor, "net_gives_actions", False):
+            description["net_gives_actions"] = True
         return description | {"custom": self._custom_parts(description)}
 
     @classmethod
@@ -172,6 +175,9 @@ class Policy(TensorDictModule):
             actor = plan.own.actor
             if not isinstance(actor, Actor):
                 actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
+            if getattr(actor, "net_gives_actions", False) and actor is not own.actor:
+                # An older file may hold such a network that was trained before a tanh.
+                actor.net_gives_actions = description.get("net_gives_actions", False)
             return cls(spaces, actor, description["normalize"], plan.encoder)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -184,7 +190,7 @@ class Policy(TensorDictModule):
         content |= self.describe()
         if content["custom"] and (program := self._program.of(self.module, content["weights"])):
             content["program"] = program
-        is_new = "program" in content or content["actor"] == "torchrl"
+        is_new = content["actor"] == "torchrl" or content.keys() & {"program", "net_gives_actions"}
         save_tree(_policy_file(path), content, _FORMAT, _VERSION if is_new else 1)
 
     def _custom_parts(self, description: dict[str, Any]) -> list[str]:
@@ -220,7 +226,7 @@ class Policy(TensorDictModule):
             action, state = self.module.step(rows, state)
         if carry is not None:
             carry.state = state.detach()
-        return action.reshape((*batch, *action.shape[1:])).to(first.device)  # type: ignore[no-any-return]
+        return action.reshape((*batch, *action.shape[1:])).to(first.device)
 
 
 def load_policy(

@@ -11,6 +11,7 @@ _UNBOUNDED = 1e9
 
 
 def observation_size(spec: Composite | TensorSpec) -> int:
+    """Return the last dimension of a spec, or of its entry "observation"."""
     return int((spec["observation"] if isinstance(spec, Composite) else spec).shape[-1])
 
 
@@ -42,7 +43,9 @@ class ActionBounds(nn.Module):
         self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-12))
 
     def to_unit(self, action: Tensor) -> Tensor:
+        """Map the env's actions, [..., actions], to [-1, 1]."""
         return (action.to(self.center.dtype) - self.center) / self.radius
 
     def from_unit(self, action: Tensor) -> Tensor:
+        """Map [..., actions] from [-1, 1] to the env's box, and clip them to it."""
         return torch.addcmul(self.center, self.radius, action).clamp(self.low, self.high)

@@ -15,21 +15,24 @@ from tdrl.modules.specs import ActionBounds, observation_size
 
 
 class DistributionActor(Actor):
-    """Observation -> a distribution over samples, which `to_action` turns into actions."""
+    """The base of on-policy actors: a distribution over samples, which become actions."""
 
     def distribution(self, observation: Tensor) -> Distribution:
+        """Return the distribution over samples, with one event for each observation."""
         raise NotImplementedError
 
     def to_action(self, sample: Tensor) -> Tensor:
+        """Return the env's action for a sample."""
         return sample
 
     def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        """A sample and its log-probability."""
+        """Return a sample, and its log-probability, [...]."""
         distribution = self.distribution(observation)
         sample = distribution.sample()
         return sample, distribution.log_prob(sample)
 
     def best_action(self, observation: Tensor) -> Tensor:
+        """Return the action of the distribution's mode."""
         return self.to_action(self.distribution(observation).mode)
 
     def _build(
@@ -43,6 +46,13 @@ class NormalActor(DistributionActor):
     """A Gaussian with a learned deviation that is the same in all states.
 
     Samples are in units of half the action range, and are clipped only on their way to the env.
+
+    Args:
+        observation_spec: The spec of the features, whose last dimension is their number.
+        action_spec: The spec of the env's actions.
+        hidden: The width of each hidden layer.
+        activation: Either "tanh" or "relu".
+        initial_std: The first deviation.
     """
 
     def __init__(
@@ -64,15 +74,18 @@ class NormalActor(DistributionActor):
         nn.init.constant_(self.log_std, math.log(self.settings["initial_std"]))
 
     def distribution(self, observation: Tensor) -> Distribution:
+        """Return the Gaussian over samples of shape [..., actions]."""
         normal = Normal(
             self.net(observation), self._log_std(observation).exp(), validate_args=False
         )
         return Independent(normal, 1, validate_args=False)
 
     def to_action(self, sample: Tensor) -> Tensor:
+        """Scale a sample to the env's range, and clip it."""
         return self.bounds.from_unit(sample)
 
     def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a sample, [..., actions], and its log-probability, [...]."""
         # At every step, building a distribution would cost as much as the network.
         mean, log_std = self.net(observation), self._log_std(observation)
         noise = torch.randn_like(mean)
@@ -81,6 +94,7 @@ class NormalActor(DistributionActor):
         return mean.addcmul(log_std.exp(), noise), -constant - log_prob
 
     def best_action(self, observation: Tensor) -> Tensor:
+        """Return the action of the mean, [..., actions]."""
         return self.to_action(self.net(observation))
 
     def _log_std(self, observation: Tensor) -> Tensor:
@@ -90,7 +104,14 @@ class NormalActor(DistributionActor):
 
 
 class CategoricalActor(DistributionActor):
-    """A softmax over discrete actions."""
+    """A softmax over discrete actions.
+
+    Args:
+        observation_spec: The spec of the features, whose last dimension is their number.
+        action_spec: The spec of the env's actions.
+        hidden: The width of each hidden layer.
+        activation: Either "tanh" or "relu".
+    """
 
     def __init__(
         self,
@@ -103,14 +124,17 @@ class CategoricalActor(DistributionActor):
         self._build(observation_spec, hidden, int(action_spec.n), activation)
 
     def distribution(self, observation: Tensor) -> Distribution:
+        """Return the distribution over the actions' indices."""
         return Categorical(logits=self.net(observation), validate_args=False)
 
     def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a sampled index and its log-probability, both [...]."""
         log_probs = self.net(observation).log_softmax(-1)
         choice = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(-1, True)
         return choice.squeeze(-1), log_probs.gather(-1, choice).squeeze(-1)
 
     def best_action(self, observation: Tensor) -> Tensor:
+        """Return the most likely index, [...]."""
         logits: Tensor = self.net(observation)
         return logits.argmax(-1)
 
@@ -138,10 +162,12 @@ class MultiCategoricalActor(DistributionActor):
         self.register_buffer("excluded", choices >= sizes)
 
     def distribution(self, observation: Tensor) -> Distribution:
+        """Return the distribution over samples of shape [..., parts]."""
         parts = Categorical(logits=self._logits(observation), validate_args=False)
         return Independent(parts, 1, validate_args=False)
 
     def best_action(self, observation: Tensor) -> Tensor:
+        """Return the most likely index of each part, [..., parts]."""
         return self._logits(observation).argmax(-1)
 
     def _logits(self, observation: Tensor) -> Tensor:
@@ -150,7 +176,7 @@ class MultiCategoricalActor(DistributionActor):
 
 
 class StateValues(nn.Module):
-    """Observation -> [..., 1 + costs]: the value of the reward, then of each cost.
+    """The critic of on-policy algorithms, which values the reward and then each of `costs` costs.
 
     Each has a network of its own, so that a rare cost does not disturb the reward's features.
     """
@@ -172,6 +198,7 @@ class StateValues(nn.Module):
         )
 
     def forward(self, observation: Tensor) -> Tensor:
+        """Map [..., features] to [..., 1 + costs]."""
         rows = observation.reshape(-1, observation.shape[-1]) if self.takes_rows else observation
         values = torch.cat([net(rows) for net in self.nets], dim=-1)
         return values.reshape(*observation.shape[:-1], -1) if self.takes_rows else values
@@ -183,5 +210,6 @@ class DistributionSampling(nn.Module):
     extra_keys = ("sample", "action_log_prob")
 
     def forward(self, actor: DistributionActor, observation: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        """Return the env's action, the sample behind it, and the sample's log-probability."""
         sample, log_prob = actor.sample(observation)
         return actor.to_action(sample), sample, log_prob

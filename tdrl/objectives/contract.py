@@ -28,7 +28,7 @@ class LossContract:
     @property
     def in_keys(self) -> list[NestedKey]:
         """The entries that a batch must have. `set_keys` renames them."""
-        return vars(self).setdefault("_reads", [])  # type: ignore[no-any-return]
+        return vars(self).setdefault("_reads", [])
 
     @in_keys.setter
     def in_keys(self, keys: Sequence[NestedKey]) -> None:

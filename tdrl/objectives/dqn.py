@@ -28,7 +28,7 @@ class DQNLoss(LossContract, objectives.DQNLoss):
     """
 
     @dataclass
-    class _AcceptedKeys(objectives.DQNLoss.default_keys):  # type: ignore[misc]
+    class _AcceptedKeys(objectives.DQNLoss.default_keys):
         observation: NestedKey = "observation"
 
     default_keys = _AcceptedKeys

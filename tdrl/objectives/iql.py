@@ -33,7 +33,7 @@ class IQLLoss(LossContract, objectives.IQLLoss):
     """
 
     @dataclass
-    class _AcceptedKeys(objectives.IQLLoss.default_keys):  # type: ignore[misc]
+    class _AcceptedKeys(objectives.IQLLoss.default_keys):
         observation: NestedKey = "observation"
 
     default_keys = _AcceptedKeys
@@ -138,6 +138,6 @@ class _OnlyMember(nn.Module):
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         if observation.ndim > 2:
             rows = self(observation.flatten(0, -2), action.flatten(0, -2))
-            return rows.unflatten(0, observation.shape[:-1])  # type: ignore[no-any-return]
+            return rows.unflatten(0, observation.shape[:-1])
         value: Tensor = self.critic(observation, action)[0]
         return value

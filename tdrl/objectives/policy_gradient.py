@@ -79,6 +79,7 @@ class PPOLoss(LossContract, objectives.ClipPPOLoss):
     """
 
     default_keys = _AcceptedKeys = _Keys
+    out_keys: list[NestedKey]
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def signals(batch: TensorDictBase, costs: int) -> Tensor:
-    """[..., 1 + costs]: each step's reward, and then its costs if any are wanted."""
+    """Return each step's reward, and then its costs if any are wanted: [..., 1 + costs]."""
     after = batch.get("next")
     return torch.cat([after.get(key) for key in ("reward", "cost")[: 1 + bool(costs)]], dim=-1)
 
@@ -27,7 +27,7 @@ class ReturnScale:
 
     @property
     def deviation(self) -> np.ndarray:
-        """[1 + costs]; 1 for a signal that has not varied yet."""
+        """The deviations, [1 + costs]. That of a signal that has not varied yet is 1."""
         count, total, squares = self._moments
         mean, mean_square = total / np.maximum(count, 1), squares / np.maximum(count, 1)
         variance = mean_square - mean**2
@@ -48,7 +48,9 @@ class ReturnScale:
         self._moments += [(steps**power).sum((0, 1, 2)) for power in range(3)]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the running sums and their moments, for a checkpoint."""
         return {"sums": self._sums.tolist(), "moments": self._moments.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._sums, self._moments = np.array(state["sums"]), np.array(state["moments"])

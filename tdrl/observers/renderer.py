@@ -21,7 +21,14 @@ from tdrl.modules import Policy, load_policy
 _FRAMES_PER_SECOND = 20  # software rendering is slow, so frames are skipped
 
 
-class Studio:
+class Renderer:
+    """Plays the policy that a run has saved, and writes its episodes as videos.
+
+    Args:
+        run_dir: The run's folder. Its config names the env.
+        seed: Every video shows the episodes of this seed.
+    """
+
     def __init__(self, run_dir: Path, seed: int) -> None:
         config, self._run_dir, self._seed = read_config(run_dir), run_dir, seed
         name, spaces = config.get("eval_env") or config["env"], load_policy(run_dir).spaces
@@ -34,6 +41,7 @@ class Studio:
         self._stride = max(round(self._decisions_per_second / _FRAMES_PER_SECOND), 1)
 
     def film(self, path: Path, episodes: int, seconds: float) -> None:
+        """Write `episodes` episodes of at most `seconds` each to `path`, as MP4 or as GIF."""
         policy, rate = load_policy(self._run_dir), self._decisions_per_second / self._stride
         self._stream.reseed(self._seed)
         frames = [frame for _ in range(episodes) for frame in self._episode(policy, seconds)]
@@ -58,14 +66,15 @@ class Studio:
 
 
 def main() -> None:
+    """Serve requests from stdin, for the run folder and the seed in the command's arguments."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the env prints is no reply
     torch.set_num_threads(1)
     try:
-        studio = Studio(Path(sys.argv[1]), int(sys.argv[2]))
+        renderer = Renderer(Path(sys.argv[1]), int(sys.argv[2]))
         for line in sys.stdin:
             path, episodes, seconds = json.loads(line)
-            studio.film(Path(path), episodes, seconds)
+            renderer.film(Path(path), episodes, seconds)
             print("done", file=replies)
     except TdrlError as error:
         print(" ".join(str(error).split()), file=replies)

@@ -36,7 +36,7 @@ class PurePolicy(nn.Module):
         self.network: Any = detached_copy(_network(policy)).cpu().eval().requires_grad_(False)
         self.spaces = spaces = policy.spaces
         self.examples = {_input_name(spaces.features, f): _example(f) for f in spaces.features}
-        size = self.network.state_size
+        size = policy.module.state_size
         carried = {"state": torch.zeros(2, size)} if size else {}
         if spaces.frame_stack > 1:
             stacks = spaces.observation_spec().zero([2])
@@ -123,7 +123,7 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
 def _network(policy: Policy) -> nn.Module:
     """A user's network goes by way of its program, which is known to take any batch size."""
     if not policy.describe()["custom"]:
-        return policy.module  # type: ignore[no-any-return]
+        return policy.module
     try:
         return PolicyProgram(policy.spaces, policy.module.state_size).network(policy.module)
     except GraphError as error:

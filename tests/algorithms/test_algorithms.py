@@ -58,12 +58,25 @@ def test_offline_algorithms_learn_to_reach_from_random_data(algorithm, settings,
     assert len(EpisodicBuffer.open(tmp_path / "run")) == 2000
 
 
-@pytest.mark.parametrize(
-    ("env", "observation"), [("Blackjack-v1", (20, 5, 0)), ("FrozenLake-v1", 3)]
-)
-def test_discrete_observations_train(env, observation, tmp_path):
-    small_run("dqn", tmp_path, env=env, steps=200, warmup=100)
-    assert load_policy(tmp_path).act(observation) in range(4)
+DISCRETE = {"warmup": 500, "lr": 3e-3, "discount": 0.8, "n_step": 1, "polyak": 0.05}
+DISCRETE |= {"updates_per_step": 0.25}
+
+
+def test_an_observation_of_one_category_trains(tmp_path):
+    lake = {"desc": ["SH", "FG"], "is_slippery": False}
+    small_run("dqn", tmp_path, env="FrozenLake-v1", env_kwargs=lake, steps=800, **DISCRETE)
+    policy = load_policy(tmp_path)
+    assert [policy.act(0), policy.act(2)] == [1, 2]  # down, and then right
+
+
+def test_a_tuple_of_categories_trains(tmp_path):
+    small_run("dqn", tmp_path, env="Blackjack-v1", steps=2000, **DISCRETE | {"batch_size": 128})
+    policy = load_policy(tmp_path)
+
+    def hits(totals):
+        return np.mean([policy.act((total, card, 0)) for total in totals for card in range(1, 11)])
+
+    assert hits([19, 20, 21]) < 0.15 and hits([9, 10, 11]) > 0.5
 
 
 def act(explorer, rows, is_init=False):

@@ -184,8 +184,8 @@ for name in ("gym_pendulum", "dm_cartpole", "stacked_and_scaled"):
     simulator = make_simulator("tests.stock_envs:" + name, 0, render=True)
     simulator.reset(0)
     print(simulator.render().shape, simulator.render().std() > 5, simulator.frames_per_second)
-from tdrl.observers.renderer import Studio
-Studio(Path({str(run)!r}), 0).film(Path({str(tmp_path / "a.gif")!r}), 1, 0.1)
+from tdrl.observers.renderer import Renderer
+Renderer(Path({str(run)!r}), 0).film(Path({str(tmp_path / "a.gif")!r}), 1, 0.1)
 """
     lines = python("-c", script, SDL_VIDEODRIVER="dummy")[0].splitlines()[-3:]
     assert lines == [

@@ -298,26 +298,34 @@ def test_each_loss_works_in_a_bare_torchrl_loop(name, hard):
         else torchrl.SoftUpdate(loss, tau=0.1)
     )
     optimizer = torch.optim.Adam(loss.parameters(), lr=0.05)
-    for _ in range(60):
+    named = dict(loss.named_parameters())
+    pairs = [(x, named[k[7:]]) for k, x in loss.named_buffers() if k[7:] in named and "target" in k]
+    assert len(pairs) >= 6
+    for step in range(1, 61):
+        before = [target.clone() for target, _ in pairs]
         optimizer.zero_grad()
         sum(v for k, v in loss(batch).items() if k.startswith("loss_")).backward()
         optimizer.step()
         updater.step()
+        share = float(step % 5 == 0) if hard else 0.1
+        for old, (target, source) in zip(before, pairs, strict=True):
+            assert_close(target, (1 - share) * old + share * source)
     estimate = loss.estimate_value(batch["observation"], batch["action"])
     assert estimate.mean().item() == pytest.approx(2, abs=0.2)
-    targets, sources = (
-        list(side.values(True, True)) for side in (updater._targets, updater._sources)
-    )
-    assert all(torch.equal(*pair) == hard for pair in zip(targets[-1:], sources[-1:], strict=True))
 
 
 @pytest.mark.parametrize("name", sorted(LOSSES.keys() - {"dqn"}))
 def test_each_term_trains_its_own_parameters(name):
     loss = with_updater(LOSSES[name]())
     names, parameters = zip(*loss.named_parameters(), strict=True)
-    owners = []
+    owners = {"loss_actor": "actor", "loss_qvalue": ("critic", "qvalue"), "loss_value": "value"}
+    owners["loss_alpha"], trained = "log_alpha", []
     for term, value in loss(transitions()).items():
         if term.startswith("loss"):
             found = torch.autograd.grad(value, parameters, allow_unused=True, retain_graph=True)
-            owners += [n for n, gradient in zip(names, found, strict=True) if gradient is not None]
-    assert sorted(owners) == sorted(names)
+            moved = [
+                n for n, grad in zip(names, found, strict=True) if grad is not None and grad.any()
+            ]
+            assert moved == [name for name in names if name.startswith(owners[term])], term
+            trained += moved
+    assert sorted(trained) == sorted(names)

@@ -1,0 +1,213 @@
+"""TorchRL's actors and critics in the roles that tdrl's algorithms have for them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase
+from torch import Tensor, distributions, nn
+from torchrl import modules as stock
+
+from tdrl.errors import TdrlError, log
+from tdrl.modules.actors import DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.layers import evaluating
+from tdrl.modules.stochastic import CategoricalActor, DistributionActor, NormalActor
+from tdrl.modules.structure import device_of
+
+_EXPLORERS = stock.EGreedyModule, stock.AdditiveGaussianModule, stock.OrnsteinUhlenbeckProcessModule
+_ELSE = "Give the plain network inside it, or train it with a TorchRL loss in tdrl's loop."
+
+
+class Unwrapped(nn.Module):
+    """A TensorDictModule as a function from its one input to the output under `key`."""
+
+    def __init__(self, module: Any, key: Any) -> None:
+        super().__init__()
+        self.module, self.key = module, key
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map [..., features] to the output."""
+        return self.module(_entries(self.module, x))[self.key]
+
+
+class DistributionParameters(nn.Module):
+    """A `ProbabilisticActor` as a function to its logits, or to its means and log deviations."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+        self.keys = dict(zip(module[-1].dist_keys, module[-1].in_keys, strict=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map [..., features] to [..., choices], or to [..., 2 * actions]."""
+        after = self.module.get_dist_params(_entries(self.module, x))
+        found: dict[str, Tensor] = {name: after[key] for name, key in self.keys.items()}
+        if "loc" in found:
+            return torch.cat([found["loc"], found["scale"].log().expand_as(found["loc"])], -1)
+        return found["logits"] if "logits" in found else found["probs"].clamp(min=1e-30).log()
+
+
+class AdoptedNormalActor(NormalActor):
+    """The on-policy actor of a TorchRL Gaussian, whose deviation may depend on the state.
+
+    Samples are the Gaussian's. With `squashed`, tanh brings them into the env's range; otherwise
+    they are in the env's units, and are clipped on their way to it.
+    """
+
+    stands_for = NormalActor
+
+    def __init__(self, actor: NormalActor, net: Any, squashed: bool) -> None:
+        nn.Module.__init__(self)
+        self.settings, self.bounds, self.net = actor.settings, actor.bounds, net
+        self.squashed, self.is_custom = squashed, True
+
+    def reset_parameters(self) -> None:
+        """Do nothing, since the deviation belongs to the network."""
+
+    def distribution(self, observation: Tensor) -> distributions.Distribution:
+        """Return the Gaussian over samples."""
+        mean, log_std = self.net(observation).chunk(2, dim=-1)
+        normal = distributions.Normal(mean, log_std.exp(), validate_args=False)
+        return distributions.Independent(normal, 1, validate_args=False)
+
+    def to_action(self, sample: Tensor) -> Tensor:
+        """Return the env's action for a sample."""
+        return self.bounds.from_unit(
+            sample.tanh() if self.squashed else self.bounds.to_unit(sample)
+        )
+
+    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a sample and its log-probability."""
+        return DistributionActor.sample(self, observation)
+
+    def best_action(self, observation: Tensor) -> Tensor:
+        """Return the action of the mean."""
+        return self.to_action(self.net(observation).chunk(2, dim=-1)[0])
+
+
+def adopt_actor(actor: Any, module: Any, features: int) -> tuple[Any, int]:
+    """Put a TorchRL actor in the place of `actor.net`, so that it means what it means there.
+
+    Returns:
+        The actor to use, and the number of outputs that its `net` must have.
+
+    Raises:
+        TdrlError: The algorithm cannot train this kind of actor.
+    """
+    check_stateless(module, "actor")
+    if len(module.in_keys) != 1:
+        raise TdrlError(f"An actor gets one vector, but yours reads {module.in_keys}. {_ELSE}")
+    if any(isinstance(layer, _EXPLORERS) for layer in module.modules()):
+        raise TdrlError(
+            "The algorithm explores by its own flags: leave out the exploration module."
+        )
+    outputs, x = actor.net[-1].out_features, torch.randn(2, features, generator=torch.Generator())
+    x, writes = x.to(device_of(module)), module.out_keys
+    if isinstance(module, ProbabilisticTensorDictSequential):
+        return _adopt_distribution(actor, module, x)
+    if isinstance(actor, QNetwork) and "action_value" in writes:
+        actor.add_module("net", Unwrapped(module, "action_value"))
+        actor.dueling = actor.settings["dueling"] = False  # its values are the final ones
+        return actor, actor.choices
+    if "action_value" in writes or (len(writes) > 1 and "action" not in writes):
+        raise TdrlError(f"This algorithm has no use for an actor that writes {writes}. {_ELSE}")
+    actor.net = module if len(writes) == 1 else Unwrapped(module, "action")
+    if "action" in writes:
+        if isinstance(actor, DeterministicActor) and _is_bounded(actor, x):
+            actor.net_gives_actions = True
+        else:
+            log.warning(
+                "The actor's 'action' is taken as a plain network's output, before any tanh and "
+                "scaling. To act as it was trained, use the run's policy and not your module."
+            )
+    return actor, outputs
+
+
+def check_stateless(module: nn.Module, role: str) -> None:
+    """Raise a `TdrlError` if a module has a TorchRL recurrent layer, whose state would be lost."""
+    for layer in module.modules():
+        if isinstance(layer, stock.LSTMModule | stock.GRUModule):
+            kind = "lstm" if isinstance(layer, stock.LSTMModule) else "gru"
+            raise TdrlError(
+                f"The {role} has a {type(layer).__name__}, whose state this algorithm would not "
+                f"carry. Leave it out and set recurrent={kind!r}, or train it with a TorchRL loss "
+                "in tdrl's loop."
+            )
+
+
+def adopt_state_value(module: nn.Module) -> nn.Module:
+    """Return a function from observations to values for a module, such as a `ValueOperator`."""
+    check_stateless(module, "critic")
+    if not isinstance(module, TensorDictModuleBase) or len(module.out_keys) == 1:
+        return module
+    return Unwrapped(module, module.out_keys[-1])
+
+
+def action_value(module: Any, observation: Tensor, action: Tensor) -> Tensor:
+    """Return the last output of a TorchRL critic, which may read its two inputs in any order."""
+    first, second = module.in_keys
+    if (first if isinstance(first, str) else first[-1]) == "action":
+        first, second = second, first
+    entries: Mapping[Any, Tensor] = {first: observation, second: action}
+    return module(TensorDict(entries, action.shape[:-1]))[module.out_keys[-1]]
+
+
+def _adopt_distribution(actor: Any, module: Any, x: Tensor) -> tuple[Any, int]:
+    net: Any = DistributionParameters(module)
+    outputs = actor.net[-1].out_features
+    try:
+        with evaluating(module):
+            found, numbers = module.get_dist(_entries(module, x)), net(x)
+    except (RuntimeError, KeyError) as error:
+        raise TdrlError(
+            f"The actor must turn [batch, {x.shape[1]}] into `loc` and `scale`, or `logits`, but "
+            f"it failed: {error}"
+        ) from error
+    kind = type(found)
+    choices = distributions.Categorical, distributions.OneHotCategorical, stock.OneHotCategorical
+    if isinstance(actor, CategoricalActor) and kind in choices:
+        actor.net = net
+        return actor, outputs
+    squashed, plain = kind is stock.TanhNormal, (stock.IndependentNormal, distributions.Normal)
+    on_policy = isinstance(actor, NormalActor)
+    if not (on_policy and kind in plain) and not (
+        squashed and (on_policy or isinstance(actor, GaussianActor))
+    ):
+        raise TdrlError(
+            f"This algorithm cannot train a {kind.__name__}. SAC and its kin take TanhNormal, and "
+            f"on-policy algorithms also IndependentNormal and Categorical. {_ELSE}"
+        )
+    mean = getattr(found, "loc", None) if squashed else found.mean
+    if mean is None or not mean.allclose(numbers.chunk(2, dim=-1)[0]):
+        raise TdrlError("The actor's distribution changes its `loc`: set tanh_loc=False.")
+    if squashed and mean.shape[-1] == actor.bounds.size:
+        low, high = actor.bounds.low, actor.bounds.high
+        pairs = (found.low, low), (found.high, high)
+        if not all(torch.as_tensor(a).to(b).allclose(b) for a, b in pairs):
+            raise TdrlError(
+                "The actor's TanhNormal must span the env's actions: give it "
+                f"low={low.tolist()} and high={high.tolist()}."
+            )
+    if on_policy:
+        return AdoptedNormalActor(actor, net, squashed), 2 * actor.bounds.size
+    actor.net = net
+    return actor, 2 * actor.bounds.size
+
+
+def _is_bounded(actor: DeterministicActor, x: Tensor) -> bool:
+    """Whether the outputs stay near the env's range even if the weights grow large."""
+    grown = {name: 30 * weight + 30 for name, weight in actor.net.named_parameters()}
+    try:
+        with evaluating(actor.net):
+            action = torch.func.functional_call(actor.net, grown, x)
+    except (RuntimeError, TypeError):
+        return False  # the check of its shape will say why
+    reach = max(actor.bounds.low.abs().max().item(), actor.bounds.high.abs().max().item(), 1)
+    largest = action.abs().max().item()
+    return math.isfinite(largest) and bool(largest <= 1.001 * reach)
+
+
+def _entries(module: Any, x: Tensor) -> TensorDictBase:
+    return TensorDict({module.in_keys[0]: x}, x.shape[:-1])
