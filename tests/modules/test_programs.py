@@ -10,6 +10,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torchrl import modules as stock
 
 from tdrl import TdrlError, load_policy
 from tdrl.files import load_tree, save_tree
@@ -217,3 +218,31 @@ def test_a_file_with_a_forbidden_operator_is_refused(tmp_path):
     save_tree(path, content, "tdrl policy", 2)
     with pytest.raises(TdrlError, match=r"from_file\.default is not among the operators"):
         load_policy(path)
+
+
+class Attentive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 4), stock.NoisyLinear(4, 4)
+        self.attend = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        with torch.no_grad():
+            x = x.cumsum(-1)
+        return self.head(self.attend(self.embed(x[..., None])).mean(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "make", [Attentive, lambda: nn.utils.weight_norm(nn.Linear(3, 4)), lambda: nn.LazyLinear(4)]
+)
+def test_other_kinds_of_network_are_saved(make, tmp_path):
+    policy = policy_of(make())
+    assert_same_actions(policy, reloaded(policy, tmp_path))
+
+
+def test_a_network_shared_by_agents_is_saved(tmp_path):
+    spaces = Spaces((Feature(("a",), (3,)), Feature(("b",), (2,))), BOX, agents=("a", "b"))
+    policy, raw = policy_of(nn.Linear(5, 4), spaces=spaces), {"a": np.ones(3), "b": -np.ones(2)}
+    found, wanted = reloaded(policy, tmp_path).act(raw), policy.act(raw)
+    np.testing.assert_allclose([found["a"], found["b"]], [wanted["a"], wanted["b"]], atol=1e-6)

@@ -152,3 +152,15 @@ def test_our_own_policies_are_taken_as_they_are():
 def test_a_policy_for_another_env_is_refused(module, message):
     with pytest.raises(TdrlError, match=message):
         as_policy(module, BOX)
+
+
+def test_a_policy_may_read_images_and_categories_in_the_envs_own_layout(tmp_path):
+    features = Feature(("eye",), (6, 5, 3), image=True), Feature(("mode", "gear"), (), (4,), (1,))
+    module = TensorDictModule(
+        lambda eye, gear: torch.stack([eye[:, 5, 0, 2] / 100, gear / 10], -1),
+        ["eye", ("mode", "gear")],
+        ["action"],
+    )
+    as_policy(module, Spaces(features, BOX.action)).save(tmp_path)
+    raw = {"eye": np.arange(90, dtype=np.uint8).reshape(6, 5, 3), "mode": {"gear": 3}}
+    assert load_policy(tmp_path).act(raw) == pytest.approx([0.77, 0.3])
