@@ -1,10 +1,27 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
+from torch import nn
+
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.config.settings import NotNegative
-from tdrl.modules import PolicySampling
+from tdrl.modules import Networks, PolicySampling
 from tdrl.objectives import SACLoss
+
+
+class SkipNetwork(nn.Module):
+    """Its last layer also sees the observation."""
+
+    def __init__(self, inputs, width, outputs):
+        super().__init__()
+        self.hidden = nn.Sequential(
+            nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+        )
+        self.last = nn.Linear(inputs + width, outputs)
+
+    def forward(self, observation):
+        return self.last(torch.cat([observation, self.hidden(observation)], -1))
 
 
 class DampedSACLoss(SACLoss):
@@ -29,6 +46,10 @@ class DampedSACConfig(MaxEntropyConfig):
 
     damping: NotNegative = 0.01
     """What the square of an action takes off its reward."""
+
+    def blueprint(self, spaces, own=None):
+        network = SkipNetwork(spaces.observation_size, self.widths[0], 2 * spaces.action.size)
+        return super().blueprint(spaces, Networks(actor=network))
 
     def make_agent(self, plan):
         actor = self.actor(plan)
