@@ -235,6 +235,7 @@ class EpsilonGreedy(nn.Module):
     def __init__(self, start: float, end: float, steps: int) -> None:
         super().__init__()
         self.start, self.end, self.steps = start, end, steps
+        self._draws = torch.empty(0)
 
     def epsilon(self, step: int) -> float:
         """Return the chance of a random action after `step` frames."""
@@ -246,7 +247,9 @@ class EpsilonGreedy(nn.Module):
 
     def explore(self, actor: QNetwork, observation: Tensor, best: Tensor, step: int) -> Tensor:
         """Replace each of the actions `best`, [envs], by a random one with the chance epsilon."""
-        chosen = torch.rand(best.shape).numpy() < self.epsilon(step)
-        if 1 not in chosen.tobytes():  # quicker than any()
+        if self._draws.shape != best.shape:
+            self._draws = torch.empty(best.shape, device="cpu")
+        chosen = self._draws.uniform_().numpy() < self.epsilon(step)  # quicker than torch.rand
+        if 1 not in chosen.tobytes():  # and this than any()
             return best
-        return actor.random_action(observation).where(best.new_tensor(chosen) > 0, best)
+        return actor.random_action(observation).where(torch.as_tensor(chosen).to(best.device), best)
