@@ -158,7 +158,7 @@ def _may_have_modes(kind: type) -> bool:
 def at_rest(*networks: object) -> AbstractContextManager[None]:
     """Put networks in evaluation mode, where dropout and batch norm rest, and then back."""
     modules = (network for network in networks if isinstance(network, nn.Module))
-    return resting(layer for module in modules for layer in module.modules())
+    return resting(layer for module in modules for layer in all_layers(module) if layer is not None)
 
 
 @contextmanager

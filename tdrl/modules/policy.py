@@ -215,8 +215,9 @@ class Policy(TensorDictModule):
         spaces, carry = self.spaces, self._carry
         first = entries[spaces.keys[0]]
         batch = first.shape[: -1 - bool(spaces.agents) if spaces.observation_size else -3]
-        # A user's network may count on one batch dimension.
-        rows = {k: entries[k].reshape(-1, *entries[k].shape[len(batch) :]) for k in spaces.keys}
+        rows = {key: entries[key] for key in spaces.keys}
+        if len(batch) != 1:  # a user's network may count on one batch dimension
+            rows = {key: x.reshape(-1, *x.shape[len(batch) :]) for key, x in rows.items()}
         state = None
         if carry is not None:
             is_init = entries.get("is_init", None)
