@@ -12,7 +12,9 @@ from tdrl import builders
 from tdrl.algorithms.base import AlgorithmConfig
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.episodic import buffer_folder
+from tdrl.buffers.origin import Aspect
 from tdrl.builders import Agent
+from tdrl.config.inheriting import inherit
 from tdrl.config.settings import (
     Count,
     CountOrZero,
@@ -56,6 +58,8 @@ class OffPolicyConfig(AlgorithmConfig):
     """Frames of random actions before learning starts; data from --buffer counts."""
     buffer: str | None = None
     """An earlier run or buffer whose data this run starts with. It is left unchanged."""
+    accept: tuple[Aspect, ...] = ()
+    """What the data of --buffer may differ in from this run, which then does not inherit that."""
     device_buffer: bool = True
     """On CUDA, sample from a copy of the buffer on the GPU."""
     steps_per_batch: Count = 5
@@ -106,15 +110,7 @@ class OffPolicyConfig(AlgorithmConfig):
     def with_env(self) -> Self:
         config = replace(self, buffer=self.buffer and str(buffer_folder(self.buffer)))
         if self.buffer is not None and self.resume is None:
-            earlier = EpisodicBuffer.open(self.buffer)
-            # A file's word is not enough to import a module, so a factory has to be named again.
-            if self.env is None and (earlier.env is None or ":" in earlier.env):
-                raise TdrlError(f"Say with --env which env the data in {self.buffer} is from.")
-            config = replace(
-                config,
-                env=earlier.env if self.env is None else self.env,
-                action_repeat=self.action_repeat or earlier.action_repeat,
-            )
+            config = inherit(config, EpisodicBuffer.open(self.buffer).origin, self.buffer)
         resolved = super(OffPolicyConfig, config).with_env()
         if config.action_repeat is None and is_suite_task(resolved.env_name):
             return replace(resolved, action_repeat=2)

@@ -5,6 +5,7 @@ from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.keys import POLICY_KEYS
 from tdrl.buffers.mixed import MixedReplay
 from tdrl.buffers.novelty import NoveltyBonus
+from tdrl.buffers.origin import DataOrigin
 from tdrl.buffers.prioritized import PrioritizedSampler
 from tdrl.buffers.recent import RecentSampler
 from tdrl.buffers.reward_scale import RewardScale
@@ -13,6 +14,7 @@ from tdrl.buffers.transfer import merge_buffers
 
 __all__ = [
     "POLICY_KEYS",
+    "DataOrigin",
     "EpisodeSampler",
     "Episodes",
     "EpisodicBuffer",

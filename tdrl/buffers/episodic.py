@@ -14,6 +14,7 @@ from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.journal import LOCK_FILE, Journal, lock, ring_size
 from tdrl.buffers.keys import KeyFilter
 from tdrl.buffers.manifest import MANIFEST_FILE, Field, Manifest
+from tdrl.buffers.origin import DataOrigin, with_run_settings
 from tdrl.buffers.ring import Ring
 from tdrl.buffers.sampling import SampledBuffer
 from tdrl.buffers.schema import Steps, source_of
@@ -35,6 +36,7 @@ class EpisodicBuffer(SampledBuffer):
         capacity: The most steps that it holds. The oldest episodes are evicted, whole.
         env: The env's name, recorded so that another env's run can refuse the data.
         action_repeat: The frames in a step, recorded likewise.
+        origin: All that is known of the task, in place of `env` and `action_repeat`.
 
     Keyword Args:
         batch_size (int): The size of a sample, for iterating and where `sample` is given none.
@@ -60,6 +62,7 @@ class EpisodicBuffer(SampledBuffer):
         *,
         env: str | None = None,
         action_repeat: int = 1,
+        origin: DataOrigin | None = None,
         **sampling: Any,
     ) -> None:
         if capacity < 1 or capacity != int(capacity):
@@ -71,6 +74,8 @@ class EpisodicBuffer(SampledBuffer):
         except OSError as error:
             raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
         manifest = Manifest(env, action_repeat, int(capacity), ring_size(int(capacity)))
+        if origin is not None:
+            manifest.set_origin(origin)
         journal = Journal(Ring(folder, manifest, writable=True), lock(folder))
         _require_vacant(folder)  # again, now that nobody else can be creating it
         self._assemble(journal.ring, journal, **sampling)
@@ -144,6 +149,11 @@ class EpisodicBuffer(SampledBuffer):
     def action_repeat(self) -> int:
         """The number of the simulator's frames in each step."""
         return self._ring.manifest.action_repeat
+
+    @property
+    def origin(self) -> DataOrigin:
+        """The task that the data is from: the env, its arguments, and changes to the rewards."""
+        return with_run_settings(self._ring.manifest.read_origin(), self.path)
 
     @property
     def fields(self) -> list[Field]:

@@ -8,11 +8,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from tdrl.buffers.origin import DataOrigin
 from tdrl.errors import StorageError
 from tdrl.files import check_format, write_atomically
 
 MANIFEST_FILE = "manifest.json"
-_FORMAT, _VERSION = "tdrl buffer", 1
+_FORMAT, _VERSION = "tdrl buffer", 2  # version 1 had no `origin`
 _MAX_BYTES = 16 << 20
 
 Key = tuple[str, ...]
@@ -74,6 +75,17 @@ class Manifest:
     first_episode: int = 0
     next_episode: int = 0
     open_episodes: dict[str, OpenEpisode] = field(default_factory=dict)
+    origin: dict[str, Any] = field(default_factory=dict)
+
+    def read_origin(self) -> DataOrigin:
+        """Return where the data is from, and raise `ValueError` if that is not valid."""
+        named = {"env": self.env, "action_repeat": self.action_repeat}
+        return DataOrigin.from_json({**self.origin, **named})
+
+    def set_origin(self, origin: DataOrigin) -> None:
+        """Record where the data is from."""
+        self.origin = origin.to_json()
+        self.env, self.action_repeat = self.origin.pop("env"), self.origin.pop("action_repeat")
 
     def to_json(self) -> dict[str, Any]:
         """Return the entries as a JSON object."""
@@ -90,7 +102,9 @@ class Manifest:
             if Path(entry.file).name != entry.file or np.dtype(entry.dtype).kind not in "biuf":
                 raise ValueError(f"the field in {entry.file!r} is not valid")
         episodes = {stream: OpenEpisode(**entry) for stream, entry in data["open_episodes"].items()}
-        return cls(**{**data, "fields": fields, "open_episodes": episodes})
+        manifest = cls(**{**data, "fields": fields, "open_episodes": episodes})
+        manifest.read_origin()
+        return manifest
 
     def write(self, folder: Path) -> None:
         """Replace the folder's manifest atomically."""

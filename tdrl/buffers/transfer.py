@@ -3,14 +3,18 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
+from tensordict import TensorDictBase
 
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.journal import too_long
+from tdrl.buffers.manifest import Field
+from tdrl.buffers.origin import DataOrigin, require_same_origin
 from tdrl.errors import StorageError
 
 
@@ -30,6 +34,8 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
     manifest = target.storage.ring.manifest
     if not manifest.next_episode:
         manifest.id_offset = int(episodes.ids[skipped])
+    if source.origin.mixed:
+        manifest.set_origin(target.origin.accepting(source.origin.mixed))
     keys, wanted = target.writer.keys, {field.key for field in target.fields or source.fields}
     if not manifest.head:
         wanted |= {field.key for field in source.fields if keys.is_requested(field.key)}
@@ -37,7 +43,7 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
     unwanted = [field.key for field in source.fields if field.key not in wanted]
     unwanted += [("next", *key) for key in unwanted]
     for index in range(skipped, len(episodes)):
-        target.add_episode(episodes[index].exclude(*unwanted))
+        target.add_episode(conform(episodes[index].exclude(*unwanted), target.fields))
     return int(episodes.lengths[skipped:].sum())
 
 
@@ -45,6 +51,7 @@ def merge_buffers(
     sources: Sequence[str | os.PathLike[str]],
     destination: str | os.PathLike[str],
     capacity: int | None = None,
+    accept: Iterable[str] = (),
 ) -> EpisodicBuffer:
     """Copy buffers, in order, into a new one, and return that for reading.
 
@@ -52,18 +59,20 @@ def merge_buffers(
         sources: The folders of buffers or runs.
         destination: A new folder.
         capacity: The new buffer's; enough for all if None.
+        accept: What their origins may differ in, such as `env-kwargs`. The first one's is kept.
     """
     buffers = [EpisodicBuffer.open(source) for source in sources]
     if not buffers:
         raise ValueError("Give at least one buffer to merge.")
-    named = next((buffer for buffer in buffers if buffer.env), buffers[0])
+    origins = [buffer.origin for buffer in buffers]
+    origin = max(origins, key=lambda each: (bool(each.env), each.env_kwargs is not None))
     keys = {frozenset(field.key for field in buffer.fields) for buffer in buffers if buffer.fields}
     if len(keys) > 1:
         different = sorted(frozenset.union(*keys) - frozenset.intersection(*keys))
         raise StorageError(f"Only some of the buffers have {different}, so they cannot be merged.")
     if capacity is None:
         capacity = max(sum(room_for(buffer) for buffer in buffers), 1)
-    with new_buffer(destination, capacity, named.env, named.action_repeat) as merged:
+    with new_buffer(destination, capacity, origin=origin.accepting(accept)) as merged:
         for buffer in buffers:
             copy_episodes(buffer, merged)
     return EpisodicBuffer.open(destination)
@@ -76,7 +85,11 @@ def room_for(buffer: EpisodicBuffer) -> int:
 
 @contextmanager
 def new_buffer(
-    destination: str | os.PathLike[str], capacity: int, env: str | None, action_repeat: int
+    destination: str | os.PathLike[str],
+    capacity: int,
+    env: str | None = None,
+    action_repeat: int = 1,
+    origin: DataOrigin | None = None,
 ) -> Iterator[EpisodicBuffer]:
     """Yield a buffer to fill, which appears at `destination` only once it is complete."""
     folder = Path(destination).absolute()
@@ -87,8 +100,9 @@ def new_buffer(
         scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     except OSError as error:
         raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
+    origin = origin or DataOrigin(env, action_repeat=action_repeat)
     try:
-        with EpisodicBuffer(scratch / "new", capacity, env=env, action_repeat=action_repeat) as new:
+        with EpisodicBuffer(scratch / "new", capacity, origin=origin) as new:
             yield new
         if folder.exists():
             folder.rmdir()
@@ -98,18 +112,35 @@ def new_buffer(
 
 
 def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
-    """Raise `StorageError` unless `source` has the env, action repeat and fields of `target`."""
-    if source.env and target.env and source.env != target.env:
-        raise StorageError(f"{source.path} holds data of {source.env}, not of {target.env}.")
-    if source.action_repeat != target.action_repeat:
-        raise StorageError(
-            f"{source.path} was collected with action repeat {source.action_repeat}, not "
-            f"{target.action_repeat}. A run can use it with --action-repeat {source.action_repeat}."
-        )
-    offered = {field.key: field.describe() for field in source.fields}
+    """Raise `StorageError` unless `source` has the origin and the fields of `target`.
+
+    A difference that the origin of `target` accepts is only warned of. Numbers may be of another
+    precision, such as float64 for float32.
+    """
+    require_same_origin(source.origin, target.origin, source.path)
+    offered = {field.key: field for field in source.fields}
     for field in target.fields if offered else ():
-        if offered.get(field.key) != field.describe():
+        found = offered.get(field.key)
+        if found is None or not _can_become(found, field):
             raise StorageError(
                 f"{source.path} holds another env's data: its {'.'.join(field.key)} is "
-                f"{offered.get(field.key, 'missing')}, where {field.describe()} is needed."
+                f"{found.describe() if found else 'missing'}, where {field.describe()} is needed."
             )
+
+
+def conform(steps: TensorDictBase, fields: Sequence[Field]) -> TensorDictBase:
+    """Give steps of a compatible buffer the dtypes and shapes of `fields`, in place."""
+    for field in fields:
+        dtype = torch.from_numpy(np.empty(0, field.dtype)).dtype
+        for key in (field.key, ("next", *field.key)):
+            if (value := steps.get(key, None)) is not None:
+                is_scalar = value.ndim == steps.ndim or not field.shape
+                value = value.reshape(steps.shape + field.shape) if is_scalar else value
+                steps.set(key, value.to(dtype))
+    return steps
+
+
+def _can_become(found: Field, needed: Field) -> bool:
+    have, need = np.dtype(found.dtype), np.dtype(needed.dtype)
+    same_shape = found.shape == needed.shape or {found.shape, needed.shape} == {(), (1,)}
+    return same_shape and have.kind == need.kind and (have.kind == "f" or np.can_cast(have, need))

@@ -22,7 +22,9 @@ def buffer_command(arguments: list[str]) -> None:
         buffer.verify()
         print(_describe(buffer))
     elif options.action == "merge":
-        print(_describe(merge_buffers(options.buffers, options.out, options.capacity)))
+        print(
+            _describe(merge_buffers(options.buffers, options.out, options.capacity, options.accept))
+        )
     elif options.action == "export":
         print(f"Exported to {export_minari(options.buffer, options.dataset, options.env)}")
     else:
@@ -40,6 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("buffers", metavar="BUFFER", type=Path, nargs="+")
     merge.add_argument("-o", "--out", type=Path, required=True, help="a new folder")
     merge.add_argument("--capacity", type=_count, help="in steps; by default, room for all")
+    merge.add_argument(
+        "--accept", nargs="+", action="extend", default=[], help="what they may differ in"
+    )
 
     export = actions.add_parser("export", help="write a buffer as a local Minari dataset")
     export.add_argument("buffer", metavar="BUFFER", type=Path)
@@ -69,7 +74,7 @@ def _describe(buffer: "EpisodicBuffer") -> str:
     size = sum(file.stat().st_size for file in buffer.path.glob("*.bin"))
     lines = {
         "buffer": buffer.path,
-        "env": f"{buffer.env or 'unknown'}, action repeat {buffer.action_repeat}",
+        "env": buffer.origin,
         "steps": f"{len(buffer):,} of {buffer.capacity:,}",
         "episodes": f"{len(episodes):,}, of which {len(episodes) - len(finished)} unfinished",
     }

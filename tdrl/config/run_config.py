@@ -139,8 +139,9 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, tuple(value))
             elif isinstance(value, float) and value.is_integer() and counts(type(self), name):
                 object.__setattr__(self, name, int(value))  # steps=1e6
-        if isinstance(self.logger, str):
-            object.__setattr__(self, "logger", (self.logger,))
+        for name in ("logger", "accept"):
+            if isinstance(value := getattr(self, name, None), str):
+                object.__setattr__(self, name, (value,))
         if self.distributed and not isinstance(self.env, str | None):
             raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")
         check_ranges(self)

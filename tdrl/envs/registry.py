@@ -16,6 +16,9 @@ from tdrl.envs.safety import SAFETY_TASKS, SafetySimulator
 from tdrl.envs.simulators import DmEnvSimulator, Simulator
 from tdrl.errors import EnvError, suggest
 
+NO_ENV = "no-env"
+"""The env of an offline run that has only its data."""
+
 
 def suite_tasks() -> dict[str, tuple[str, str]]:
     """Return the domain and task of each name in the dm_control suite."""
@@ -29,7 +32,7 @@ def canonical_name(name: str) -> str:
             f"This run's env was given as an object, {name[7:]}. Give it again, from Python: "
             "train(config.from_run(folder, env=...))."
         )
-    if ":" in name or name in gymnasium.registry:
+    if ":" in name or name in gymnasium.registry or name == NO_ENV:
         return name
     known = [*suite_tasks(), *gymnasium.registry, *SAFETY_TASKS]
     for candidate in known:
@@ -50,6 +53,8 @@ def is_suite_task(name: str) -> bool:
 def factory_of(name: str) -> Any:
     """Return what builds the named env, or the env itself if a module holds one by that name."""
     name = canonical_name(name)
+    if name == NO_ENV:
+        raise EnvError("There is no env: only offline training does without. Name one with --env.")
     if is_suite_task(name):
         return partial(_load_suite_task, name)
     if name in SAFETY_TASKS:

@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.transfer import copy_episodes
 from tdrl.collectors import make_collector
+from tdrl.config.inheriting import origin_of_run
 from tdrl.errors import TdrlError, log
 from tdrl.modules import Explorer
 from tdrl.parallel.workers import start_workers
@@ -55,21 +56,22 @@ def open_buffer(
     run: "Run[Any]", capacity: int, start_from: str | Path | None, sampling: dict[str, Any]
 ) -> EpisodicBuffer:
     """Reopen a resumed run's buffer, or create one with a copy of the data in `start_from`."""
-    config, folder = run.config, run.folder.buffer
+    config, folder, accept = run.config, run.folder.buffer, sampling.pop("accept", ())
     sampling |= {"frame_stack": run.spaces.frame_stack, "stacked_input": True}
     sampling.setdefault("drop", ["is_init"])  # our envs always give it
+    earlier = None if run.resuming or start_from is None else EpisodicBuffer.open(start_from)
     if run.resuming:
         buffer = EpisodicBuffer.open(folder, write=True, **sampling)
     else:
-        origin: dict[str, Any] = {"env": config.env_name, "action_repeat": config.action_repeat}
-        buffer = EpisodicBuffer(folder, capacity, **origin, **sampling)
+        origin = origin_of_run(config, run.spaces, None if earlier is None else earlier.origin)
+        origin = origin.accepting(accept)
+        buffer = EpisodicBuffer(folder, capacity, origin=origin, **sampling)
     # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
     run.cleanup.callback(buffer.close, commit=False)
     buffer.declare(run.envs.evaluation.fake_tensordict())
     if run.resuming:
         buffer.verify()
-    elif start_from is not None:
-        earlier = EpisodicBuffer.open(start_from)
+    elif earlier is not None:
         copied = copy_episodes(earlier, buffer)
         run.reused_frames = copied * buffer.action_repeat
         log.info(f"Starting from {copied:,} of the {len(earlier):,} steps in {earlier.path}.")

@@ -190,6 +190,7 @@ class Run(Generic[Config]):
             capacity: The decisions that it holds; 1,000,000 if None.
             start_from: An earlier run or buffer, whose newest episodes a new buffer starts with.
             sampling: How it is read, as `EpisodicBuffer` takes it: `sampler`, `n_step` and so on.
+                With `accept`, the data may differ from the run in these, as with `--accept`.
         """
         self.buffer = builders.open_buffer(self, capacity or 10**6, start_from, sampling)
         return self.buffer

@@ -1,0 +1,185 @@
+"""Where a buffer's data came from, and how that differs from another's."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import gymnasium
+
+from tdrl.errors import StorageError, TdrlError, log
+from tdrl.spaces import Spaces
+
+Aspect = Literal["env", "env-kwargs", "max-episode-steps", "action-repeat", "reset-cost", "rewards"]
+"""What two origins can differ in. All but the last are named after a run's flags."""
+
+
+@dataclass(frozen=True)
+class DataOrigin:
+    """The task that steps are from. What is not known is taken to agree with any other origin.
+
+    Attributes:
+        env: The env's name, or None if it is not known.
+        env_kwargs: The arguments of its constructor, as JSON values. If this is None, then the
+            time limit and the reset cost are not known either.
+        max_episode_steps: A time limit in frames, beside the env's own.
+        action_repeat: The frames in a step.
+        reset_cost: What was taken off the reward in place of a termination.
+        rewards: The names of whatever else has changed the rewards, in order.
+        mixed: The aspects in which the data may differ from this description.
+        spaces: The observations and actions, for training without the env.
+    """
+
+    env: str | None = None
+    env_kwargs: dict[str, Any] | None = None
+    max_episode_steps: int | None = None
+    action_repeat: int = 1
+    reset_cost: float | None = None
+    rewards: tuple[str, ...] = ()
+    mixed: tuple[str, ...] = ()
+    spaces: Spaces | None = None
+
+    def __str__(self) -> str:
+        parts = [self.env or "unknown", f"action repeat {self.action_repeat}"]
+        parts += [spell_kwargs(self.env_kwargs)] if self.env_kwargs else []
+        parts += [f"time limit {self.max_episode_steps}"] * (self.max_episode_steps is not None)
+        parts += [f"reset cost {self.reset_cost}"] * (self.reset_cost is not None)
+        parts += [f"rewards by {name}" for name in self.rewards]
+        parts += [f"mixed in {' and '.join(self.mixed)}"] * bool(self.mixed)
+        return ", ".join(parts)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the origin as JSON values, for `from_json`."""
+        return dict(json.loads(json.dumps(asdict(self))))
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        """Read what `to_json` returned, and raise `ValueError` if it is anything else."""
+        try:
+            origin = cls(**data)
+            spaces = data.get("spaces") and Spaces.from_json(data["spaces"])
+            names = tuple(map(str, origin.rewards)), tuple(map(str, origin.mixed))
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError(f"its origin is unreadable ({error!r:.100})") from error
+        for name, kind in _KINDS.items():
+            if not isinstance(getattr(origin, name), kind):
+                raise ValueError(f"the {name} of its origin is not valid")
+        return replace(origin, rewards=names[0], mixed=names[1], spaces=spaces or None)
+
+    def accepting(self, aspects: Iterable[str]) -> Self:
+        """Return a copy that takes in data which differs in these aspects."""
+        names = [aspects] if isinstance(aspects, str) else aspects
+        wanted = {*self.mixed, *(name.replace("_", "-") for name in names)}
+        for name in sorted(wanted - {*get_args(Aspect)}):
+            raise TdrlError(f"--accept takes {', '.join(get_args(Aspect))}; not {name!r}.")
+        return replace(self, mixed=tuple(name for name in get_args(Aspect) if name in wanted))
+
+    def differences(self, other: "DataOrigin") -> dict[str, tuple[str, str]]:
+        """Return this origin's value and the other's, in words, for each aspect that differs."""
+        ours, theirs = self._aspects(), other._aspects()
+        return {
+            name: (_in_words(ours[name]), _in_words(theirs[name]))
+            for name in ours
+            if name in theirs and ours[name] != theirs[name]
+        }
+
+    def _aspects(self) -> dict[str, Any]:
+        """What is known, in a form in which two spellings of one task are equal."""
+        known: dict[str, Any] = {"env": task_id(self.env)} if self.env else {}
+        if self.env_kwargs is not None:
+            spec = gymnasium.registry.get(known.get("env", ""))
+            defaults = spec.kwargs if spec else {}
+            kwargs = {
+                name: value
+                for name, value in self.env_kwargs.items()
+                if name != "render_mode"
+                and (name not in defaults or _json(defaults[name]) != value)
+            }
+            own = spec and kwargs.pop("max_episode_steps", spec.max_episode_steps)
+            limit = min(filter(None, (own, self.max_episode_steps)), default=None)
+            known |= {"env-kwargs": kwargs, "max-episode-steps": limit}
+            known["reset-cost"] = self.reset_cost
+        return known | {"action-repeat": self.action_repeat, "rewards": self.rewards}
+
+
+_KINDS: dict[str, Any] = {
+    "env": str | None,
+    "env_kwargs": dict | None,
+    "max_episode_steps": int | None,
+    "action_repeat": int,
+    "reset_cost": int | float | None,
+}
+_SUBJECTS = {
+    "env-kwargs": "env arguments",
+    "max-episode-steps": "time limit",
+    "action-repeat": "action repeat",
+    "reset-cost": "reset cost",
+    "rewards": "reward changes",
+}
+
+
+def require_same_origin(source: DataOrigin, target: DataOrigin, name: object) -> None:
+    """Refuse data that differs from `target`, or only warn where `target` has accepted that.
+
+    Args:
+        source: The origin of the data.
+        target: The origin of the buffer or run that is to take it.
+        name: What the messages call the data.
+    """
+    told = {
+        aspect: f"holds data of {ours}, not of {theirs}"
+        if aspect == "env"
+        else f"was collected with {_SUBJECTS[aspect]} {ours}, not {theirs}"
+        for aspect, (ours, theirs) in source.differences(target).items()
+    }
+    if refused := [aspect for aspect in told if aspect not in target.mixed]:
+        repeat = f" A run can use it with --action-repeat {source.action_repeat}."
+        raise StorageError(
+            f"{name} {'; and '.join(told[aspect] for aspect in refused)}."
+            + repeat * ("action-repeat" in refused)
+            + f" To use it all the same, add --accept {' '.join(refused)}"
+        )
+    if told:
+        log.warning(f"{name} {'; and '.join(told.values())}. That is accepted.")
+    if source.mixed:
+        log.warning(f"{name} may mix data that differs in {' and '.join(source.mixed)}.")
+
+
+def with_run_settings(origin: DataOrigin, folder: Path) -> DataOrigin:
+    """Fill in what a buffer of format version 1 lacks, from the config.json of its run."""
+    if origin.env_kwargs is not None or folder.name != "buffer":
+        return origin
+    try:
+        config = json.loads((folder.parent / "config.json").read_bytes())
+        if (config["format"], config["env"]) != ("tdrl run", origin.env):
+            return origin
+        settings = {name: config.get(name) for name in ("max_episode_steps", "reset_cost")}
+        settings["env_kwargs"] = config.get("env_kwargs") or {}
+        return DataOrigin.from_json(origin.to_json() | settings)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return origin
+
+
+def task_id(env: str) -> str:
+    """Return an env's name without the module that registers it, if it is a Gymnasium id."""
+    last = env.rpartition(":")[2]
+    return last if re.search(r"-v\d+$", last) else env
+
+
+def spell_kwargs(kwargs: Mapping[str, Any]) -> str:
+    """Return an env's arguments as `KEY=VALUE` pairs, with the values in JSON."""
+    return " ".join(f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in kwargs.items())
+
+
+def _json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=repr))
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{spell_kwargs(value):.300}" or "none"
+    if isinstance(value, tuple):
+        return " and ".join(value) or "none"
+    return "none" if value is None else str(value)

@@ -1,0 +1,107 @@
+"""Between a run's settings and the origin of data: what a run records, and what it inherits."""
+
+import re
+import shlex
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tdrl.buffers.origin import DataOrigin, spell_kwargs, task_id
+from tdrl.config.origin import printable
+from tdrl.config.run_config import RunConfig
+from tdrl.envs.registry import NO_ENV, canonical_name
+from tdrl.errors import EnvError, TdrlError, log
+from tdrl.spaces import Spaces
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def origin_of_run(config: RunConfig, spaces: Spaces, data: DataOrigin | None = None) -> DataOrigin:
+    """Return the origin of a run's buffer.
+
+    Args:
+        config: The run's settings, with its env filled in.
+        spaces: Its observations and actions.
+        data: The origin of the data that it starts from, which is all that an offline run has.
+    """
+    origin = DataOrigin(
+        config.env_name,
+        config.as_json()["env_kwargs"],
+        config.max_episode_steps,
+        config.action_repeat or 1,
+        config.reset_cost,
+    )
+    if data is not None and config.env_name == NO_ENV:
+        origin = replace(data, mixed=())
+    elif data is not None and getattr(config, "offline", False):
+        origin = replace(origin, rewards=data.rewards)
+        for name in data.rewards:
+            log.warning(printable(f"The data's rewards are by {name}; evaluations use the env's."))
+    return replace(origin, spaces=spaces).accepting(getattr(config, "accept", ()))
+
+
+def inherit(config: Config, data: DataOrigin, name: object) -> Config:
+    """Fill a config's unset env settings from the data that it starts with.
+
+    A setting that the config accepts a difference in stays unset. Arguments that are given join
+    the data's. What could name code is not taken on a file's word, and has to be given again.
+
+    Args:
+        config: The settings as they were given.
+        data: The origin of the data.
+        name: What the messages call the data.
+    """
+    env = _inherited_env(config, data, name) if config.env is None else config.env
+    config = replace(config, env=env, action_repeat=config.action_repeat or data.action_repeat)
+    if config.env_name == NO_ENV or not _is_same_env(config, data):
+        return config
+    accepted, taken = getattr(config, "accept", ()), dict[str, Any]()
+    for setting in ("max_episode_steps", "reset_cost"):
+        is_open = getattr(config, setting) is None and setting.replace("_", "-") not in accepted
+        if is_open and getattr(data, setting) is not None:
+            taken[setting] = getattr(data, setting)
+    kwargs = {k: v for k, v in (data.env_kwargs or {}).items() if k != "render_mode"}
+    kwargs = {k: v for k, v in kwargs.items() if k not in config.env_kwargs}
+    if "env-kwargs" in accepted:
+        kwargs = {k: v for k, v in kwargs.items() if config.env_kwargs and _is_plain(v)}
+    if doubtful := [
+        shlex.quote(spell_kwargs({k: v})) for k, v in kwargs.items() if not _is_plain(v)
+    ]:
+        raise TdrlError(
+            printable(
+                f"{name} was collected with env arguments that could name code or files, so they "
+                f"are not inherited. If you trust them, add --env-kwargs {' '.join(doubtful)}"
+            )
+        )
+    if kwargs:
+        taken["env_kwargs"] = kwargs | config.env_kwargs
+    return replace(config, **taken)
+
+
+def _inherited_env(config: RunConfig, data: DataOrigin, name: object) -> str:
+    offline = getattr(config, "offline", False)
+    if data.env is None and offline:
+        return NO_ENV
+    hint = ""
+    if data.env is not None and ":" in data.env:
+        hint = f" It names {data.env}, but a file's word is not enough to import a module."
+    elif data.env is not None:
+        try:
+            return canonical_name(data.env)
+        except EnvError:
+            hint = f" It names {data.env}: if a module registers that, give MODULE:{data.env}."
+    hint += f" With --env {NO_ENV}, it is learned from without evaluations." * offline
+    raise TdrlError(printable(f"Say with --env which env the data in {name} is from.{hint}"))
+
+
+def _is_same_env(config: RunConfig, data: DataOrigin) -> bool:
+    name = canonical_name(config.env) if isinstance(config.env, str) else config.env_name
+    return data.env is None or task_id(name) == task_id(data.env)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a JSON value has only numbers and single words, and so no path or dotted name."""
+    if isinstance(value, dict):
+        return all(map(_is_plain, [*value, *value.values()]))
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not isinstance(value, str) or bool(re.fullmatch(r"[\w -]*", value))
