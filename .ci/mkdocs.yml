@@ -34,6 +34,7 @@ nav:
       - algorithms/redq.md
       - algorithms/mbpo.md
       - algorithms/dqn.md
+      - algorithms/bc.md
       - algorithms/td3bc.md
       - algorithms/iql.md
       - algorithms/ppo.md

@@ -2,6 +2,7 @@
 
 from tdrl.algorithms.a2c import A2CConfig
 from tdrl.algorithms.base import AlgorithmConfig
+from tdrl.algorithms.bc import BCConfig
 from tdrl.algorithms.d4pg import D4PGConfig
 from tdrl.algorithms.ddpg import DDPGConfig
 from tdrl.algorithms.dqn import DQNConfig
@@ -22,7 +23,7 @@ ALGORITHMS.update(
     (config.algorithm, config)
     for config in (
         *(SACConfig, TD3Config, DDPGConfig, TQCConfig, REDQConfig, MBPOConfig, D4PGConfig),
-        *(DQNConfig, PPOConfig, A2CConfig, TRPOConfig, TD3BCConfig, IQLConfig),
+        *(DQNConfig, PPOConfig, A2CConfig, TRPOConfig, TD3BCConfig, IQLConfig, BCConfig),
         *(SACLagConfig, PPOLagConfig, TRPOLagConfig),
     )
 )
@@ -31,6 +32,7 @@ __all__ = [
     "ALGORITHMS",
     "A2CConfig",
     "AlgorithmConfig",
+    "BCConfig",
     "D4PGConfig",
     "DDPGConfig",
     "DQNConfig",

@@ -2,6 +2,7 @@
 
 from tdrl.objectives.actor_critic import ActorCriticLoss, call_with
 from tdrl.objectives.advantages import Advantages
+from tdrl.objectives.cloning import BCLoss
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.deterministic import D4PGLoss, DDPGLoss, DeterministicLoss, TD3BCLoss, TD3Loss
 from tdrl.objectives.dqn import DQNLoss
@@ -16,6 +17,7 @@ __all__ = [
     "A2CLoss",
     "ActorCriticLoss",
     "Advantages",
+    "BCLoss",
     "CategoricalValues",
     "Constraint",
     "D4PGLoss",
