@@ -1,6 +1,5 @@
 """The plain PyTorch update, which defines what the traced one must do."""
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -118,7 +117,7 @@ class EagerLearner:
             tensor.copy_(state["loss"][name])
         saved = state["optimizer"]
         moments = {
-            index: copy.deepcopy(entry) for index, entry in enumerate(saved["state"]) if entry
+            index: {key: x.clone() if isinstance(x, Tensor) else x for key, x in entry.items()} for index, entry in enumerate(saved["state"]) if entry
         }
         self.optimizer.load_state_dict({"state": moments, "param_groups": saved["param_groups"]})
         if self.target_updater is not None:

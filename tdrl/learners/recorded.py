@@ -152,6 +152,11 @@ class RecordedUpdate:
         gradients = [found.get(parameter) for parameter in self._parameters]
         with torch.no_grad():
             terms = torch.stack(list(scalars.values()))  # before the step, since one may be a view
+            # As in `backward`, a gradient takes its parameter's layout.
+            gradients = [
+                g.contiguous() if g is not None and parameter.is_contiguous() else g
+                for g, parameter in zip(gradients, self._parameters, strict=True)
+            ]
             own = set(self._parameters)
             for leaf, gradient in found.items():
                 if gradient is not None and leaf not in own and self._is_lasting(leaf):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -105,11 +106,18 @@ class TracedLearner(EagerLearner):
         count = len(batches)
         if not background:
             return partial(self._run, batches, count)
-        trace, columns, rules = self._find(batches, count)
+        # So that the check need not hold the other core up, the last trace starts before it.
+        guess, generator = self._trace, torch.get_rng_state()
+        trace, columns, rules = self._find(batches, count, guess)
         if trace is None or not trace.in_one_call:
             return partial(self._run, batches)
-        numbers, generator = self._numbers(rules, count), torch.get_rng_state()
-        finish = trace.start(columns, count, rules, background=True)
+        numbers, finish = self._numbers(rules, count), trace.start(columns, count, rules, True)
+        if trace is guess and not self._traces.is_current():
+            with suppress(StaleError):
+                finish(False)
+            torch.set_rng_state(generator)
+            self._trace = None
+            return self._start(batches, background)
         drawn, self._unfinished = torch.get_rng_state(), True
 
         def outcomes() -> Outcomes:
@@ -148,9 +156,12 @@ class TracedLearner(EagerLearner):
         return outcomes
 
     def _find(
-        self, batches: TensorDictBase, uncounted: int
+        self, batches: TensorDictBase, uncounted: int, guess: RecordedUpdate | None = None
     ) -> tuple[RecordedUpdate | None, list[Tensor], Rules | None]:
-        """The trace for these batches as things are now, with its data and its rules."""
+        """The trace for these batches as things are now, with its data and its rules.
+
+        The `guess` is returned unchecked if it can at least be run on copies without harm.
+        """
         self._trace = None
         if self._fastest == "eager" or not len(batches):
             return None, [], None
@@ -160,8 +171,12 @@ class TracedLearner(EagerLearner):
                 batches = batches.exclude(self._priority_key())
             layout, columns = _layout(batches)
             self._traces.set("the batch's layout", layout)
-            make = partial(self._record, batches, rules)
-            trace = self._trace = self._traces.find(make, self.parameters[0].device, uncounted)
+            if guess and guess.in_one_call and self._traces.has_same_roots():
+                self._traces.count(uncounted)
+                trace = self._trace = guess
+            else:
+                make = partial(self._record, batches, rules)
+                trace = self._trace = self._traces.find(make, self.parameters[0].device, uncounted)
         except UntraceableError as error:
             self._tell("eager", "eager", str(error))
             return None, [], None
@@ -176,6 +191,7 @@ class TracedLearner(EagerLearner):
     def _set_roots(self) -> tuple[Rules | None, str | None]:
         """Tell the traces all that the update starts from. Return its rules, or why not."""
         traces, rules, reason = self._traces, None, None
+        state: tuple[Any, ...]
         try:
             if self._adam is None:
                 self._adam = AdamRule(self.optimizer)
@@ -189,10 +205,11 @@ class TracedLearner(EagerLearner):
         traces.roots.update(
             zip(("exp_avg", "exp_avg_sq", "targets", "sources"), state, strict=True)
         )
+        traces.set("the optimiser's parameters", tuple(map(id, self.parameters)))
         traces.roots.setdefault("parameters", [])[:] = self.parameters
         periods = tuple(self.every.items()), self.target_every
         kinds = self._fastest, type(self.target_updater), self.max_grad_norm is None, self.team.size
-        traces.set("the learner's options", (*periods, *kinds))
+        traces.set("the learner's options", (*periods, *kinds, rules and rules[0].decays))
         return rules, reason
 
     def _numbers(self, rules: Rules | None, count: int) -> Hashable:

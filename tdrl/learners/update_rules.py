@@ -28,6 +28,7 @@ class AdamRule:
         parameters: Those of all the optimiser's groups.
         means: Each one's first moment. Until it has stepped, the optimiser does not hold this.
         squares: Each one's second moment.
+        decays: Whether any group has had a weight decay. If not, `apply` leaves that work out.
 
     Raises:
         UntraceableError: If the optimiser's `step` would do anything else.
@@ -41,6 +42,7 @@ class AdamRule:
         self.means: list[Tensor] = []
         self.squares: list[Tensor] = []
         self._unborn: dict[Tensor, dict[str, Tensor]] = {}
+        self.decays = False
         self._tabulated: object = None
         self.refresh()
 
@@ -63,6 +65,7 @@ class AdamRule:
             if len(own) != len(now) or not all(map(is_, own, now)):
                 own[:] = now
         self._settings = tuple(map(_settings_of, groups))
+        self.decays = self.decays or any(group["weight_decay"] for group in groups)
         return self._settings, self._counts
 
     def coefficients(self, active: np.ndarray) -> np.ndarray:
@@ -100,12 +103,14 @@ class AdamRule:
                 continue
             parameter, mean, square = self.parameters[index], self.means[index], self.squares[index]
             step_size, unbias, rate1, beta2, rate2, eps, l2, shrink, *floors = coefficients[index]
-            gradient = torch.where(l2 == 0, gradient, gradient + l2 * parameter)
-            first = mean.lerp(gradient, rate1)
+            if self.decays:
+                gradient = torch.where(l2 == 0, gradient, gradient + l2 * parameter)
+                parameter.mul_(shrink)
+            first = mean + rate1 * (gradient - mean)
             second = beta2 * square + rate2 * gradient * gradient
             mean.copy_(first.masked_fill(first.abs() < floors[0], 0))
             square.copy_(second.masked_fill(second < floors[1], 0))
-            parameter.copy_(shrink * parameter - step_size * mean / (square.sqrt() * unbias + eps))
+            parameter.sub_(step_size * mean / (square.sqrt() * unbias + eps))
 
     def _first_state(self, parameter: Tensor) -> dict[str, Tensor]:
         state = self._unborn.get(parameter)

@@ -103,16 +103,25 @@ def _place(statement: Statement, body: list[Item], depth: int) -> None:
         return
     touched = reads | writes
     earlier = (item for item in reversed(body) if item.writes & touched or item.reads & writes)
-    loop = next(earlier, None)
-    if not (
-        isinstance(loop, Loop)
-        and loop.extent == shape[depth]
-        and all(_keep_step(other, statement, depth) for other in loop.statements())
-    ):
+    # Failing that, the very last loop will do, if it passes over some of the same data.
+    data = {view for view in statement.loads.values() if 0 not in view.strides}
+    last = [item for item in body[-1:] if isinstance(item, Loop) and data & _loaded(item)]
+    for loop in next(earlier, None), *last:
+        if (
+            isinstance(loop, Loop)
+            and loop.extent == shape[depth]
+            and all(_keep_step(other, statement, depth) for other in loop.statements())
+        ):
+            break
+    else:
         body.append(loop := Loop(shape[depth]))
     loop.reads |= reads
     loop.writes |= writes
     _place(statement, loop.body, depth + 1)
+
+
+def _loaded(loop: Loop) -> set[View]:
+    return {view for statement in loop.statements() for view in statement.loads.values()}
 
 
 def _keep_step(first: Statement, second: Statement, depth: int) -> bool:

@@ -15,6 +15,15 @@ constexpr long LANES = 4;
 #endif
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+typedef int FourIntegers __attribute__((vector_size(16), aligned(4)));
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define UNROLL  // it does that unasked
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, FourIntegers{__VA_ARGS__})
+#define UNROLL _Pragma("GCC unroll 4")
+#endif
 
 template <class To, class From> INLINE To same_bits(From from) {
   To to;
@@ -34,9 +43,14 @@ INLINE float choose(bool first, float a, float b) {
   int mask = -(int)first;
   return same_bits<float>((same_bits<int>(a) & mask) | (same_bits<int>(b) & ~mask));
 }
+INLINE Four choose(FourIntegers first, Four a, Four b) {
+  return (Four)(((FourIntegers)a & first) | ((FourIntegers)b & ~first));
+}
+#if defined(__AVX__)
 INLINE Vector choose(Integers first, Vector a, Vector b) {
   return (Vector)(((Integers)a & first) | ((Integers)b & ~first));
 }
+#endif
 
 // a b + c, with one rounding where the processor can.
 INLINE float mad(float a, float b, float c) {
@@ -145,21 +159,32 @@ template <class Join> INLINE float fold(float total, const float* terms, long co
     Vector even = vectors[0];
     if (whole > 1) {
       Vector odd = vectors[1];
+#pragma GCC unroll 8
       for (long v = 2; v + 1 < whole; v += 2)
         even = join(even, vectors[v]), odd = join(odd, vectors[v + 1]);
       even = join(whole % 2 ? join(even, vectors[whole - 1]) : even, odd);
     }
+    struct Quarters { Four of[LANES / 4]; } parts = same_bits<Quarters>(even);
+    Four four = parts.of[0];
 #pragma GCC unroll 4
-    for (int step = LANES / 2; step; step /= 2) {
-      Vector other;
-#pragma GCC unroll 16
-      for (int lane = 0; lane < LANES; lane++) other[lane] = even[lane ^ step];
-      even = join(even, other);
-    }
-    total = join(total, even[0]);
+    for (long part = 1; part < LANES / 4; part++) four = join(four, parts.of[part]);
+    four = join(four, SHUFFLE(four, four, 2, 3, 2, 3));
+    total = join(total, join(four[0], four[1]));
   }
   for (long term = whole * LANES; term < count; term++) total = join(total, terms[term]);
   return total;
+}
+
+// Copies a block of 4 x 4, so that the rows of `from` become the columns of `to`.
+INLINE void transpose(float* to, long to_row, const float* from, long from_row) {
+  Four a = *(const Four*)from, b = *(const Four*)(from + from_row);
+  Four c = *(const Four*)(from + 2 * from_row), d = *(const Four*)(from + 3 * from_row);
+  Four ab0 = SHUFFLE(a, b, 0, 4, 1, 5), ab1 = SHUFFLE(a, b, 2, 6, 3, 7);
+  Four cd0 = SHUFFLE(c, d, 0, 4, 1, 5), cd1 = SHUFFLE(c, d, 2, 6, 3, 7);
+  *(Four*)to = SHUFFLE(ab0, cd0, 0, 1, 4, 5);
+  *(Four*)(to + to_row) = SHUFFLE(ab0, cd0, 2, 3, 6, 7);
+  *(Four*)(to + 2 * to_row) = SHUFFLE(ab1, cd1, 0, 1, 4, 5);
+  *(Four*)(to + 3 * to_row) = SHUFFLE(ab1, cd1, 2, 3, 6, 7);
 }
 
 // The entries of a tensor along one dimension.
@@ -173,6 +198,15 @@ template <class T> struct Repeated {
   T operator[](long) const { return value; }
 };
 template <class T> INLINE Repeated<T> repeated(T value) { return {value}; }
+
+// Copies 16 rows, which start at `to` and lie `row` apart, from a matrix that is stored by column.
+INLINE void copy_rows(Lane<float> to, long row, Lane<float> from) {
+  long j = 0;
+  for (; j + 4 <= to.size; j += 4)
+    for (long i = 0; i < 16; i += 4) transpose(&to[j] + i * row, row, &from[j] + i, from.stride);
+  for (; j < to.size; j++)
+    for (long i = 0; i < 16; i++) (&to[j])[i * row] = (&from[j])[i];
+}
 
 // An index out of range does no harm here. The block is done again in torch, which raises.
 INLINE long within(long long index, long size, bool& failed) {

@@ -33,8 +33,6 @@ static __attribute__((noinline)) bool pack(float (*__restrict panel)[WIDTH],
                                            const float* __restrict b, long row, long column,
                                            long depth, long width) {
   if (width < WIDTH) __builtin_memset(panel, 0, depth * sizeof *panel);
-  typedef float Four __attribute__((vector_size(16), aligned(4)));
-  typedef int FourIntegers __attribute__((vector_size(16)));
   Integers wide = {};  // x - x has no bit set, unless x is infinite or NaN
   FourIntegers narrow = {};
   long j = 0;
@@ -44,6 +42,19 @@ static __attribute__((noinline)) bool pack(float (*__restrict panel)[WIDTH],
         Vector x = *(Vector*)&panel[k][j] = *(const Vector*)(b + k * row + j);
         wide |= (Integers)(x - x);
       }
+  if (row == 1 && column != 1 && depth % 4 == 0) {
+    for (; j + LANES <= width; j += LANES)
+      for (long k = 0; k < depth; k += 4)
+#pragma GCC unroll 4
+        for (long at = 0; at < LANES; at += 4)
+          transpose(&panel[k][j + at], WIDTH, b + k + (j + at) * column, column);
+    for (long k = 0; k < depth; k++)
+#pragma GCC unroll 8
+      for (long at = 0; at < WIDTH; at += LANES) {
+        Vector x = at < j ? *(Vector*)&panel[k][at] : Vector{};
+        wide |= (Integers)(x - x);
+      }
+  }
   for (; j + 4 <= width; j += 4)
     for (long k = 0; k < depth; k++) {
       const float* at = b + k * row + j * column;

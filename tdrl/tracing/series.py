@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,6 +15,7 @@ from tdrl.tracing.program import Program
 from tdrl.tracing.tape import as_bytes
 
 Outputs = list[list[Tensor]]
+_HEAD_START = 4  # rows
 _Copies = dict[UntypedStorage, UntypedStorage]
 
 
@@ -65,16 +67,22 @@ class Series:
         if not (background and self.in_one_call):
             return partial(self._run, order, columns)
         copies, before = self._spare("working", self._lasting), self._spare("before", self._lasting)
-        moves, outputs, held = self._moves(order, columns, copies)
         self._play(_copying([(copy, storage) for storage, copy in copies.items()]))
         keeping = _copying([(before[storage], copy) for storage, copy in copies.items()])
-        running = self._thread.submit(self._play, keeping + moves, held)
+        # The thread works on the first rows while the others' random numbers are drawn.
+        columns, outputs, parts = [column.contiguous() for column in columns], list[Any](), []
+        for rows in range(len(order))[:_HEAD_START], range(len(order))[_HEAD_START:]:
+            moves, results, held = self._moves(order, rows, columns, copies)
+            parts.append(self._thread.submit(self._play, keeping + moves, held))
+            outputs, keeping = outputs + results, []
         self._unfinished = True
 
         def finish(valid: bool = True) -> Outputs:
-            running.result()
+            parts[0].result()
+            valid = valid and not self._native("differ", _copying(list(before.items())))
+            parts[1].result()
             self._unfinished = False
-            if not valid or self._native("differ", _copying(list(before.items()))):
+            if not valid:
                 self._has_failed()
                 raise StaleError
             if self._has_failed():
@@ -90,7 +98,7 @@ class Series:
         try:
             if not self.in_one_call:
                 return self._one_by_one(order, columns)
-            moves, outputs, held = self._moves(order, columns, {})
+            moves, outputs, held = self._moves(order, range(len(order)), columns, {})
             self._play(moves, held)
             return outputs
         finally:  # after a failed check, an error may be due to a branch that Python would not take
@@ -117,7 +125,7 @@ class Series:
         return bool(raised)
 
     def _moves(
-        self, order: Sequence[Program], columns: Sequence[Tensor], copies: _Copies
+        self, order: Sequence[Program], rows: range, columns: Sequence[Tensor], copies: _Copies
     ) -> tuple[list[int], Outputs, list[object]]:
         """runtime.cpp's moves, the tensors that they fill, and all else that they point at."""
         columns = [column.contiguous() for column in columns]
@@ -130,7 +138,8 @@ class Series:
         moves: list[int] = []
         outputs: Outputs = []
         held = [self, columns, tables, outputs, dict(self._spares)]
-        for row, program in enumerate(order):
+        for row in rows:
+            program = order[row]
             for address, first, size in feeds:
                 moves += 0, address, first + row * size, size
             for draw, place in program.draws:

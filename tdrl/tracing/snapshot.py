@@ -96,9 +96,9 @@ class Snapshot(Watchlist):
         if self._queue:
             self.obstacle = f"it can read more than {MOST_VALUES:,} Python values"
 
-    def _describe(self, path: str, value: Any) -> Hashable:
+    def _describe(self, path: str, value: Any) -> Any:
         """Return the token of `value`, watch it, and queue its parts."""
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, np.generic):
             return kind, value.tobytes()
         if issubclass(kind, _ATOMS):
@@ -136,6 +136,8 @@ class Snapshot(Watchlist):
                 self.add_container(value)
             self._queue += ((f"{path}[{index}]", item) for index, item in enumerate(value))
             return len(value)
+        if kind is FunctionType:  # first, so that a variable of its closure goes by its own name
+            self._queue += zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         if kind in _PARTS:
             self._queue += ((path, self.add_part(value, name)) for name in _PARTS[kind])
         elif issubclass(kind, weakref.ref | ContextVar):

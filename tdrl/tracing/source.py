@@ -1,5 +1,6 @@
 """C++ for fused loops, matrix products and routines."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from tdrl.tracing.statements import Product, Routine, Statement
 from tdrl.tracing.tape import Buffer, View
 
 _LONG_SUM = 8  # from this many terms on, a sum is taken with vectors
+_HOT = 8192  # elements, from which unrolling a loop is worth the compiler's time
 _MOST_TERMS = 1024  # that wait on the stack for that
 
 
@@ -80,14 +82,20 @@ class Source:
             if item.target.dtype.is_floating_point and loop.extent >= _LONG_SUM
         }
         i, extent, most = f"i{depth}", loop.extent, min(loop.extent, _MOST_TERMS)
+        is_hot = all(
+            isinstance(item, Statement) and math.prod(item.target.shape) >= _HOT
+            for item in loop.body
+        )
+        unroll = "UNROLL " if is_hot else ""
         if sums:
             count = f"lesser({most}L, {extent} - from)" if extent > most else extent
             yield f"for (long from = 0; from < {extent}; from += {most}) {{"
             yield f"const long count = {count};"
             yield f"float {_listed([f'{name}[{most}]' for name in sums.values()])};"
-            yield f"for (long term = 0; term < count; term++) {{ const long {i} = from + term;"
+            yield f"{unroll}for (long term = 0; term < count; term++) {{"
+            yield f"const long {i} = from + term;"
         else:
-            yield f"{_for(depth, extent)} {{"
+            yield f"{unroll}{_for(depth, extent)} {{"
         for buffer, name in self._names.items():
             if (local := self._locals.get(buffer)) and local.loop is loop:
                 yield f"{TYPES[local.dtype]} {name}[{local.size}];"

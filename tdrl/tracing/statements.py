@@ -98,6 +98,8 @@ def lower(call: Call) -> Statement | Product | Routine | Call:
         members = target.shape[0] if name == "bmm" else 1
         matrices = target, arguments["self"], arguments["mat2"]
         return Product(*(_broadcast(view, (members, *view.shape[-2:])) for view in matrices))
+    if name == "clone" and (routine := _transposition(target, arguments["self"], call)):
+        return routine
     counts = name == "sum" and target.dtype == torch.int64
     if name in REDUCTIONS and (target.dtype == torch.float32 or counts):
         return _reduction(name, target, arguments)
@@ -142,7 +144,8 @@ def _routine(code: str, call: Call, arguments: dict[str, Any]) -> Routine | None
                 continue
             return None
         if not isinstance(value, View):
-            operands[key] = f"repeated({_literal(value)})" if key == "src" else _literal(value)
+            number = _literal(value or 0)
+            operands[key] = f"repeated({number})" if key == "src" else number
             continue
         if len(value.shape) < len(source.shape):  # `dim` was not kept
             shape, strides = ((*s[:dim], 1, *s[dim:]) for s in (value.shape, value.strides))
@@ -153,6 +156,23 @@ def _routine(code: str, call: Call, arguments: dict[str, Any]) -> Routine | None
     whole_lanes = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
     shape = lanes["index"].shape if "index" in lanes else whole_lanes
     return Routine(code.format_map(operands), lanes, shape, dim, call.reads, call.writes)
+
+
+def _transposition(target: View, source: View, call: Call) -> Routine | None:
+    """A plain loop would take a cache line for each entry of a transposed matrix."""
+    if len(target.shape) < 2 or target.dtype != torch.float32:
+        return None
+    *outer, rows, columns = target.shape
+    if (target.strides[-1], source.strides[-2], rows % 16) != (1, 1, 0) or columns < 4:
+        return None
+
+    def in_groups(view: View) -> View:
+        *strides, row, column = view.strides
+        return replace(view, strides=(*strides, 16 * row, column))
+
+    code = f"copy_rows(result, {target.strides[-2]}, self);"
+    lanes = {"result": in_groups(target), "self": in_groups(source)}
+    return Routine(code, lanes, (*outer, rows // 16, 1), len(outer) + 1, call.reads, call.writes)
 
 
 def _reduction(name: str, target: View, arguments: dict[str, Any]) -> Statement:

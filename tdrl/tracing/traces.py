@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from operator import is_
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -63,16 +64,25 @@ class Traces(Generic[Trace]):
         self._entry: _Entry[Trace] | None = None
         self._key: Hashable = None
         self._hash = 0
+        self._found_for: list[Any] = []
         self._runs = self._next_look = 0
         self._refusal: str | None = None
         self._met: Counter[int] = Counter()  # how often each state without a trace has come up
         self._retraces: Counter[str | None] = Counter()
         self._changed_at: dict[str | None, int] = {}
 
-    def set(self, name: str, value: Hashable) -> None:
+    def set(self, name: str, value: object) -> None:
         """Set a root that counts by its value, and not by its identity."""
         if self.roots.get(name) != value:
             self.roots[name] = value
+
+    def count(self, runs: int) -> None:
+        """Count runs of the trace that was last found, for which `find` was not called."""
+        self._runs += runs
+
+    def has_same_roots(self) -> bool:
+        """Return whether the roots are the objects for which a trace was last found."""
+        return all(map(is_, self.roots.values(), self._found_for))
 
     def is_current(self) -> bool:
         """Return whether the trace that was last found is still right, just as it is."""
@@ -98,13 +108,13 @@ class Traces(Generic[Trace]):
         if isinstance(entry.trace, str):
             self._refusal = entry.trace
             raise UntraceableError(entry.trace)
-        self._refusal = None
+        self._refusal, self._found_for = None, list(self.roots.values())
         return entry.trace
 
     def discard(self, cause: str) -> None:
         """Forget the trace that was last found, since it proved wrong."""
         self._entries.pop(self._key, None)
-        self._entry = None
+        self._entry, self._refusal = None, f"{cause} has changed"
         self._blame(cause)
 
     def _look(self) -> None:
@@ -138,6 +148,7 @@ class Traces(Generic[Trace]):
             self._met.clear()
         self._met[self._hash] += runs > 0
         if excess >= 0 and self._met[self._hash] <= 2 << excess:
+            self._changed_at[self.cause] = self._runs
             self._next_look = self._runs + len(self.snapshot.tokens) // _VALUES_PER_RUN
             raise UntraceableError(self._waiting())
         del self._met[self._hash]

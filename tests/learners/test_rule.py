@@ -92,12 +92,14 @@ FREE = {
     "state cleared": lambda side: side.optimizer.state.clear(),
     "state loaded": reload_optimizer,
     "one state dropped": lambda side: side.optimizer.state.pop(side.loss.net[0].bias, None),
-    "options": options(lr=0.05, betas=(0.5, 0.9), weight_decay=0.3),
-    "new AdamW": optimizer(torch.optim.AdamW, eps=1e-3, weight_decay=0.5),
+    "options": options(lr=0.05, betas=(0.5, 0.9)),
+    "new Adam": optimizer(torch.optim.Adam, eps=1e-2),
     "tau": setting("target_updater.eps", 0.6),
     "unread attribute": setting("loss.remark", 7),
 }
 RETRACED = {
+    "weight decay": options(weight_decay=0.3),
+    "AdamW": optimizer(torch.optim.AdamW, eps=1e-3, weight_decay=0.5),
     "frozen": lambda side: side.loss.net[0].requires_grad_(False),
     "eval": lambda side: side.loss.net.eval(),
     "number": setting("loss.factor", 0.5),
@@ -145,12 +147,13 @@ def made(pair):
     return int(pair.learner.explain().partition("Traces made: ")[2][0])
 
 
+@pytest.mark.parametrize("meanwhile", [None, lambda side: None], ids=["update_many", "start"])
 @pytest.mark.parametrize("name", FREE | RETRACED)
-def test_a_change_between_updates_is_followed_and_compiled(name, told):
+def test_a_change_between_updates_is_followed_and_compiled(name, meanwhile, told):
     pair = Pair()
     pair.learn()
     pair.change((FREE | RETRACED)[name])
-    assert pair.learn(2) == "compiled"
+    assert pair.learn(2, updates=5, meanwhile=meanwhile) == "compiled"
     assert made(pair) == 1 + (name in RETRACED)
     assert told() == []
 

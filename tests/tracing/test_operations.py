@@ -38,6 +38,7 @@ def test_activations_and_reductions_compile_with_their_gradients():
         lambda x: x.logsumexp(1) + x.logsumexp((0, 2), keepdim=True).sum(),
         lambda x: x.var(0) + x.std(0, correction=0) + x.std(),
         lambda x: x.max() * x.min(1).values + x.norm(dim=1),
+        lambda x: x.repeat(1, 7, 1)[..., :16].mT.contiguous(),
         lambda x: x.repeat(2, 1, 1, 2),
         lambda x: x @ x[0, :1].T + x[:, :1, :1] @ x[:, :1, :1],
         lambda x: x[:, :1] @ x.mT,

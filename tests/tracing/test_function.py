@@ -1,0 +1,40 @@
+"""A compiled function follows changes as the learner does."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from tdrl.tracing import snapshot
+from tdrl.tracing.function import CompiledFunction
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+
+
+@torch.no_grad()
+def test_a_compiled_function_follows_weights_layers_and_hooks():
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU()), torch.randn(2, 3)
+    function = CompiledFunction(lambda x: [net(x)], x)
+
+    def reason():
+        assert_close(function(x), [net(x)])
+        return function.reason
+
+    assert reason() is None
+    net[0].weight.data = 2 * net[0].weight.data
+    assert reason() is None
+    net[1] = nn.Tanh()
+    assert reason() is None
+    with net.register_forward_hook(lambda _, x, y: -y):
+        assert reason() == "net has a hook"
+    assert reason() is None
+
+
+def test_a_function_that_reads_too_many_values_is_called_as_it_is(monkeypatch):
+    monkeypatch.setattr(snapshot, "MOST_VALUES", 100)
+    table = list(range(200))
+    function = CompiledFunction(lambda x: [x * table[3]], torch.ones(1))
+    assert function(torch.ones(1)) == [3]
+    assert "more than 100" in function.reason
