@@ -1,8 +1,7 @@
 """The one off-policy loop. Variants swap its source, its replay or its learner."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -77,8 +76,10 @@ def train_off_policy(
             ahead = run.source.batch_steps * (overlap and learning and has_data)
             if early := _updates_earned(run, ahead, updates_per_step):
                 sample = sampler.sample(early, batch_size)
-                # If the env fails, a whole learner is saved all the same.
-                batch = run.collect(batches, partial(complete, sample, updater.start(sample)))
+                with ExitStack() as pending:  # if the env fails, a whole learner is saved
+                    pending.callback(complete, sample, updater.start(sample))
+                    # An observer that changed the loss would undo what was learned meanwhile.
+                    batch = run.collect(batches, pending.close if updater.has_begun else None)
             else:
                 batch = run.collect(batches)
             if not batch.is_empty():

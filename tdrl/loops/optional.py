@@ -76,6 +76,11 @@ class BlockLearner:
         self.update_many: Callable[[TensorDictBase], Mapping[str, float]]
         self.update_many = getattr(learner, "update_many", None) or partial(_one_by_one, learner)
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether `start` did begin the updates. Otherwise they are made when it is completed."""
+        return getattr(self._learner, "mode", None) == "compiled"
+
     def can_start(self) -> bool:
         """Tell whether it can learn while a batch is collected."""
         if not hasattr(self._learner, "start"):

@@ -240,17 +240,16 @@ class Run(Generic[Config]):
         self.source.share_policy()
 
     def collect(
-        self, batches: Iterator[TensorDictBase], finish: Callable[[], object] = lambda: None
+        self, batches: Iterator[TensorDictBase], finish: Callable[[], object] | None = None
     ) -> TensorDictBase:
         """Return the next batch of the source's iterator, once the observers have seen it.
 
         Args:
-            finish: Completes what ran beside the collection. It is called before the observers,
-                and also if the source fails.
+            batches: The source's iterator.
+            finish: Completes what ran beside the collection, before the observers are called.
         """
-        try:
-            batch = self.source.next(batches)
-        finally:
+        batch = self.source.next(batches)
+        if finish is not None:
             finish()
         self.latest_batches = [] if batch.is_empty() else ranks.batches_of_all(self.team, batch)
         if self.latest_batches:

@@ -20,6 +20,7 @@ from torchrl.envs import (
     GymEnv,
     MultiStepTransform,
     ObservationNorm,
+    SerialEnv,
     TransformedEnv,
     set_exploration_type,
 )
@@ -80,8 +81,11 @@ def prioritised():
 @pytest.mark.parametrize("name", stock_losses.NAMES)
 def test_each_stock_loss_trains_compiled_on_a_stock_env_and_buffer(name, tmp_path):
     env = "CartPole-v1" if name == "dqn" else "Pendulum-v1"
+    make_env = partial(GymEnv, env)
+    if name == "crossq":  # its actor normalises by the batch
+        make_env = partial(SerialEnv, 2, make_env)
     learner, actor, _ = stock_run(
-        tmp_path, name, mode="compiled", make_env=partial(GymEnv, env), env=env, steps=100
+        tmp_path, name, mode="compiled", make_env=make_env, env=env, steps=100
     )
     assert learner.mode == "compiled", learner.reason
     assert learner.updates == (20 if name == "ppo" else 12)
