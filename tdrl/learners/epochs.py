@@ -12,11 +12,17 @@ Estimator = Callable[[TensorDictBase], TensorDictBase]
 
 
 class EpochLearner:
-    """`epochs` passes in minibatches drawn without replacement; one whole batch without a size.
+    """Learns from a rollout by passes over it, in minibatches drawn without replacement.
 
-    Rows that do not fill a last minibatch sit that pass out. `estimator` sets the advantages,
-    before each pass if `refresh` is set (Andrychowicz et al. 2021), or else once. With a
-    `sequence_length`, a minibatch is made of runs of that many consecutive steps.
+    Args:
+        learner: Makes one update from each minibatch.
+        estimator: Returns a rollout with its advantages and value targets set.
+        epochs: The number of passes.
+        batch_size: The rows of a minibatch, or None for all. Rows that do not fill a last
+            minibatch are left out of that pass.
+        refresh: Whether to estimate the advantages anew before each pass (Andrychowicz et al.
+            2021), rather than once.
+        sequence_length: If given, a minibatch is made of runs of that many consecutive steps.
     """
 
     def __init__(
@@ -34,7 +40,7 @@ class EpochLearner:
         self.epochs, self.batch_size, self.refresh = epochs, batch_size, refresh
 
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
-        """Consecutive steps, [time] or [envs, time], as the networks expect them."""
+        """Learn from consecutive steps, [time] or [envs, time], and return the mean outputs."""
         history = []
         for epoch in range(self.epochs):
             if self.refresh or not epoch:
@@ -49,11 +55,13 @@ class EpochLearner:
         return mean_metrics(history)
 
     def rows(self, rollout: TensorDictBase) -> TensorDictBase:
-        """The rollout's steps with their advantages, flat."""
+        """Return the rollout's steps with their advantages, of shape [steps]."""
         return self.estimator(rollout).exclude("next").reshape(-1)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the inner learner."""
         return self.learner.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` returned."""
         self.learner.load_state_dict(state)

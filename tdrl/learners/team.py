@@ -16,7 +16,10 @@ from tdrl.errors import TdrlError
 
 
 class Team:
-    """Outside `torchrun` it is a team of one, and every method gives back what it is given."""
+    """The processes that learn together, of which this one has number `rank` out of `size`.
+
+    Outside `torchrun` it is a team of one, and every method gives back what it is given.
+    """
 
     current: ClassVar["Team"]
     """The team that learners made from now on belong to."""
@@ -28,7 +31,7 @@ class Team:
     @classmethod
     @contextmanager
     def joined(cls, device: str = "cpu") -> Iterator["Team"]:
-        """The team that torchrun's variables describe."""
+        """Join the team that torchrun's variables describe, and make it current inside."""
         size = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
         if size == cls.current.size:  # alone, or joined already
             yield cls.current
@@ -62,10 +65,11 @@ class Team:
             self.rehearsing = False
 
     def mean(self, tensor: Tensor) -> Tensor:
+        """Return the mean of `tensor` over the ranks, which must all call this."""
         return tensor if self.size == 1 else _mean_over_ranks(tensor.detach())
 
     def mean_gradients(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """In one exchange, which a trace records as one operation."""
+        """Return each gradient's mean over the ranks, by one exchange. None stays None."""
         if self.size == 1:
             return list(gradients)
         present = [gradient for gradient in gradients if gradient is not None]
@@ -74,7 +78,8 @@ class Team:
         return [None if g is None else next(parts).view_as(g) for g in gradients]
 
     def gather(self, payload: bytes) -> list[bytes]:
-        """Every rank's bytes. torch's own exchange of objects would unpickle them."""
+        """Return every rank's `payload`, in the order of the ranks."""
+        # torch's own exchange of objects would unpickle them.
         if self.size == 1:
             return [payload]
         lengths = [torch.zeros((), dtype=torch.long) for _ in range(self.size)]

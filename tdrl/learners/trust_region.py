@@ -20,9 +20,10 @@ class TrustRegionLearner:
     `critic_learner` estimates the advantages, and fits the critic after the step.
 
     Args:
-        max_kl: no step moves the policy further, in mean KL divergence over the batch.
-        damping: added to the diagonal of the Fisher matrix.
-        backtracks: how often the step is shortened by `shrink` before it is given up.
+        max_kl: No step moves the policy further, in mean KL divergence over the batch.
+        damping: This is added to the diagonal of the Fisher matrix.
+        cg_steps: The iterations of the conjugate gradient method.
+        backtracks: How often the step is shortened by `shrink` before it is given up.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class TrustRegionLearner:
         self._parameters = [p for p in loss.actor.parameters() if p.requires_grad]
 
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
+        """Step the actor and fit the critic on consecutive steps, [time] or [envs, time]."""
         return self.step(self.critic_learner.rows(rollout)) | self.critic_learner.learn(rollout)
 
     def step(self, batch: TensorDictBase) -> dict[str, float]:
@@ -68,10 +70,12 @@ class TrustRegionLearner:
         return metrics | {"kl": kl, "step_fraction": fraction}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the actor's tensors and the state of the critic's learner."""
         return {"actor": named_tensors(self.loss.actor), "critic": self.critic_learner.state_dict()}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` returned. The actor's tensors are filled in place."""
         for name, tensor in named_tensors(self.loss.actor).items():
             tensor.copy_(state["actor"][name])
         self.critic_learner.load_state_dict(state["critic"])

@@ -18,6 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from tensordict import TensorDict
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
@@ -220,6 +221,29 @@ def test_states_that_were_seen_before_need_no_new_trace():
         pair.change(lambda side, t=turn: side.loss.net[0].requires_grad_(t % 2 == 1))
         assert pair.learn() == "compiled"
     assert made(pair) == 2
+
+
+def test_a_scheduler_and_many_layouts_of_batches():
+    pair = Pair(mode="traced")
+    schedules = []
+    pair.change(lambda side: schedules.append(ExponentialLR(side.optimizer, 0.5)))
+    for rows in 8, 5, 8, 3, 5:
+        assert pair.learn(rows=rows) == "traced"
+        assert pair.learner.reason is None
+        for schedule in schedules:
+            schedule.step()
+    assert made(pair) == 3
+
+
+def test_explain_names_the_mode_the_key_and_what_goes_through_torch():
+    pair = Pair(partial(Bendable, lambda loss, y, batch: y.flip(0)))
+    assert pair.learner.explain() == "Mode: compiled.\nNothing is traced until the next update."
+    assert pair.learn(meanwhile=lambda side: None) == "compiled"
+    pair.change(RETRACED["number"])
+    pair.learn()
+    account = pair.learner.explain()
+    assert "x [8, 3] torch.float32" in account and "last change was to loss.factor" in account
+    assert "Through torch: aten.flip.default x2." in account and "background: no" in account
 
 
 def test_a_saved_optimizer_state_is_not_touched_by_later_updates():

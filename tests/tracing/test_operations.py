@@ -115,10 +115,9 @@ def test_an_index_out_of_range_fails_the_series_and_changes_nothing(wrong):
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
-def test_formulas_keep_their_meaning(compiler, monkeypatch):
-    if not shutil.which(compiler):
-        compiler = "g++"
-    monkeypatch.setenv("CXX", compiler)
+def test_formulas_keep_their_meaning(compiler, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", compiler if shutil.which(compiler) else "g++")
+    monkeypatch.setenv("TDRL_CACHE", str(tmp_path))  # an entry does not depend on the compiler
     x, tenth, big = torch.full((40,), 20.0), torch.full((3, 49), 0.1), torch.full((40,), 1e30)
     sparse, weights = torch.zeros(8, 70), torch.ones(70, 67)
     weights[3, 5], weights[69, 66] = INF, NAN
@@ -133,6 +132,9 @@ def test_formulas_keep_their_meaning(compiler, monkeypatch):
             1 / (-x * 0),
             F.layer_norm(tenth * 1e6, [49]),
             torch.stack([big, -big]).std(0),
+            sparse[:, :64] @ weights[:64].T.contiguous().T,
+            many.view(-1, 20).sort().values.amax(1),
+            many[:1280].view(2, 20, 32).mT.contiguous(),
             sparse @ weights,
             sparse @ weights.T.contiguous().T,
             many.sum(),
