@@ -8,11 +8,10 @@ from functools import partial
 
 from torch.optim import Adam
 
-from tdrl import TracedLearner
+from tdrl import TracedLearner, builders
 from tdrl.algorithms import SACConfig
-from tdrl.builders import beta_schedules, lr_schedules, make_sampler, make_target_updater
 from tdrl.cli import launch
-from tdrl.modules import Blueprint, Explorer, GaussianActor, Policy, PolicySampling
+from tdrl.modules import Blueprint, CorrelatedNoise, Explorer, GaussianActor, Policy, PolicySampling
 from tdrl.objectives import SACLoss
 from tdrl.training import Run, train_off_policy
 
@@ -30,9 +29,12 @@ def main(config: SACConfig) -> None:
             separate=not c.share_parameters,
         )
         actor = plan.actor(GaussianActor, c.widths)
-        critic = plan.critic(c.critic_widths, members=c.critics, layer_norm=c.layer_norm)
+        critic = plan.critic(
+            c.critic_widths, members=c.critics, layer_norm=c.layer_norm, residual=c.residual_critics
+        )
         policy = Policy(env.spaces, actor, c.normalize, plan.encoder)
-        explorer = Explorer(policy, PolicySampling()).to(c.device)
+        noise = CorrelatedNoise() if c.correlated_noise else PolicySampling()
+        explorer = Explorer(policy, noise).to(c.device)
 
         loss = SACLoss(
             actor,
@@ -42,13 +44,13 @@ def main(config: SACConfig) -> None:
             temperature=c.filled("temperature"),
             tune_temperature=c.tune_temperature,
             target_entropy=c.target_entropy,
+            center_entropy=c.center_entropy,
         ).to(c.device)
         optimizer = Adam([*loss.parameters(), *plan.encoder_parameters], lr=c.lr)
-        updater = make_target_updater(loss, c.polyak, c.hard_update_every)  # TorchRL's SoftUpdate
         learner = TracedLearner(
             loss,
             optimizer,
-            updater,
+            builders.make_target_updater(loss, c.polyak, c.hard_update_every),  # a SoftUpdate
             mode=c.learner,
             transform=partial(policy.prepare, shift=c.shift, burn_in=c.burn_in),  # normalises
             every={"loss_actor": c.actor_every, "loss_alpha": c.actor_every},
@@ -56,12 +58,20 @@ def main(config: SACConfig) -> None:
         )
 
         sequences = c.sequence_length if c.recurrent else None
-        sampler = make_sampler(c.priority_alpha, c.priority_beta, sequences, c.burn_in)
+        sampler = builders.make_sampler(
+            c.priority_alpha, c.priority_beta, sequences, c.burn_in, c.recency
+        )
         reading = {"n_step": c.n_step, "discount": c.discount, "device": c.buffer_device}
         buffer = run.open_buffer(c.capacity, c.buffer, sampler=sampler, **reading)
         # TorchRL's Collector, or with --workers or --broker a RabbitMQCollector
         collector = run.make_collector(explorer, c.steps_per_batch, env=env)
-        schedules = lr_schedules(optimizer, c.lr, c.lr_schedule)
+
+        rewards = builders.make_rewards(
+            c.scale_rewards, c.novelty_bonus, env.spaces.observation_size
+        )
+        ends = {"final_lr": c.final_lr, "final_entropy": c.final_entropy, "span": c.anneal_span}
+        schedules = builders.annealing_schedules(learner, rewards.novelty, **ends)
+        schedules += builders.lr_schedules(optimizer, c.lr, c.lr_schedule)
         train_off_policy(
             run,
             collector,
@@ -71,8 +81,9 @@ def main(config: SACConfig) -> None:
             warmup=c.warmup or 0,
             batch_size=c.draws_per_update,
             updates_per_step=c.updates_per_step,
-            schedules=schedules + beta_schedules(sampler, c.priority_beta),
+            schedules=schedules + builders.beta_schedules(sampler, c.priority_beta),
             overlap=c.overlap,  # collects on one core while it learns on another
+            rewards=rewards,  # scaled, with a bonus for novelty
         )
 
 

@@ -63,7 +63,7 @@ class CostLimits(_Config):
             )
         return replace(
             config,
-            multiplier_gains=self._gains,
+            multiplier_gains=config._gains,
             multiplier_period=self.multiplier_period or max(self.steps // 100, 1),
         )
 

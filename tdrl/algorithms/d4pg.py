@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.algorithms.families import DeterministicConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
+from tdrl.config.presets import given_settings
 from tdrl.config.settings import Count, CountOrZero, Fraction, Range
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
@@ -48,7 +49,10 @@ class D4PGConfig(DeterministicConfig):
         support = self.support or (-limit, limit)
         if support[0] >= support[1]:
             raise TdrlError("--support takes the lowest return and then a higher one.")
-        return replace(super().with_spaces(spaces), support=support)
+        scales = self.scale_rewards and self.distribution != "categorical"
+        if self.scale_rewards != scales and "scale_rewards" in given_settings(self):
+            raise TdrlError("--support is in the env's own units: give --no-scale-rewards.")
+        return replace(super().with_spaces(spaces), support=support, scale_rewards=scales)
 
     def make_agent(self, plan: Blueprint) -> Agent:
         values: Values = TruncatedQuantiles(self.drop_per_critic)

@@ -1,7 +1,7 @@
 """Settings shared within a family of algorithms."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from tdrl.config.settings import (
     Count,
     CountOrZero,
     Fraction,
+    IfAbsent,
     NotNegative,
     OptionalCountOrZero,
     OptionalNumber,
@@ -21,11 +22,13 @@ from tdrl.config.settings import (
 from tdrl.errors import TdrlError
 from tdrl.modules import (
     Blueprint,
+    CorrelatedNoise,
     Critic,
     DeterministicActor,
     GaussianActor,
     GaussianNoise,
     OrnsteinUhlenbeckNoise,
+    PolicySampling,
 )
 from tdrl.objectives.max_entropy import EntropyOptions
 from tdrl.spaces import Spaces
@@ -43,27 +46,33 @@ class ActorCriticConfig(OffPolicyConfig):
     """The critics' layer widths, if they differ from --hidden."""
     layer_norm: bool = True
     """LayerNorm in the critics."""
+    residual_critics: bool = False
+    """Add each hidden layer of the critics to the one before, and give them one more by default."""
     actor_every: Count = 1
     """Critic updates per actor update."""
 
     @property
     def critic_widths(self) -> tuple[int, ...]:
         """The widths of the critics' hidden layers."""
-        return self.critic_hidden or self.widths
+        return self.critic_hidden or self.widths + self.widths[-1:] * self.residual_critics
 
     def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:
         """Build the critics, with `outputs` each; `members` of them if that is given."""
         if plan.own.critics:
             check_subset(getattr(self, "subset", None), len(plan.own.critics))
         shape = {"members": members or self.critics, "outputs": outputs}
-        return builders.make_critic(plan, self.critic_widths, layer_norm=self.layer_norm, **shape)
+        layers = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
+        return builders.make_critic(plan, self.critic_widths, **shape, **layers)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaxEntropyConfig(ActorCriticConfig):
     """The settings of an algorithm with a Gaussian actor and an entropy bonus."""
 
-    paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"actor_every": 1}
+    paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {
+        "actor_every": 1,
+        "center_entropy": False,
+    }
 
     temperature: OptionalNumber = None
     """The entropy bonus's weight, or its first value. Unset: 0.05; for paper 1, or 0.2 if fixed."""
@@ -71,6 +80,12 @@ class MaxEntropyConfig(ActorCriticConfig):
     """Adjust the temperature towards --target-entropy."""
     target_entropy: OptionalNumber = None
     """Unset, it follows from the action dimension; for paper, it is minus that."""
+    final_entropy: OptionalNumber = None
+    """What the target entropy moves to over --anneal-steps. Unset: it stays."""
+    center_entropy: Annotated[bool, IfAbsent(False)] = False
+    """Give the entropy bonus a mean of 0, so that it does not pay for putting off an ending."""
+    correlated_noise: bool = False
+    """Collect with the actor's own noise, but correlated in time."""
 
     def with_spaces(self, spaces: Spaces) -> Self:
         paper, temperature, entropy = self.preset == "paper", self.temperature, self.target_entropy
@@ -89,6 +104,14 @@ class MaxEntropyConfig(ActorCriticConfig):
     def actor(self, plan: Blueprint) -> GaussianActor:
         """Build the actor."""
         return plan.actor(GaussianActor, self.widths)
+
+    def exploration(self, plan: Blueprint) -> nn.Module:
+        """Build the strategy that collects."""
+        return CorrelatedNoise() if self.correlated_noise else PolicySampling()
+
+    def loss_options(self) -> EntropyOptions:
+        """Return `entropy_options`, and the arguments that only tdrl's own losses take."""
+        return {**self.entropy_options(), "center_entropy": self.center_entropy}
 
     def entropy_options(self) -> EntropyOptions:
         """Return the arguments that the losses of this family share."""
@@ -128,8 +151,8 @@ class DeterministicConfig(ActorCriticConfig):
 
     paper: ClassVar[dict[str, Any]] = ActorCriticConfig.paper | {"noise_std": 0.1}
 
-    noise: Literal["gaussian", "ou"] = "gaussian"
-    """Exploration noise: independent, or Ornstein-Uhlenbeck."""
+    noise: Literal["gaussian", "ou", "correlated"] = "gaussian"
+    """Exploration noise: independent, Ornstein-Uhlenbeck, or correlated over many time scales."""
     noise_std: NotNegative = 0.2
     """In units of half the action range."""
     noise_theta: Fraction = 0.15
@@ -143,6 +166,8 @@ class DeterministicConfig(ActorCriticConfig):
         """Build the exploration noise."""
         if self.noise == "gaussian":
             return GaussianNoise(self.noise_std)
+        if self.noise == "correlated":
+            return CorrelatedNoise(self.noise_std)
         shape = (self.num_envs, plan.spaces.action.size)
         return OrnsteinUhlenbeckNoise(shape, self.noise_std, self.noise_theta)
 
@@ -181,6 +206,7 @@ class OfflineConfig(ActorCriticConfig):
 
     warmup: OptionalCountOrZero = 0
     """Not used offline."""
+    scale_rewards: bool = False
     steps_per_batch: Count = 50
     """Updates sampled for at once."""
 

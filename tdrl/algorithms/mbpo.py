@@ -14,7 +14,7 @@ from tdrl.errors import TdrlError
 from tdrl.model_based import (
     ImaginedReplay,
 )
-from tdrl.modules import Blueprint, PolicySampling
+from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss, SACLoss
 from tdrl.run.run import Run
 from tdrl.spaces import Spaces
@@ -87,12 +87,14 @@ class MBPOConfig(SampleEfficientConfig):
         return replace(super(MBPOConfig, config).with_spaces(spaces), horizon=horizon)
 
     def make_agent(self, plan: Blueprint) -> Agent:
-        actor, critic, options = self.actor(plan), self.critic(plan), self.entropy_options()
+        actor, critic, options = self.actor(plan), self.critic(plan), self.loss_options()
         if self.subset is None:
             loss: SACLoss | REDQLoss = SACLoss(actor, critic, **options)
         else:
             loss = REDQLoss(actor, critic, subset=self.subset, **options)
-        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        return self.assemble(
+            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
+        )
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"device": None}  # real rows join imagined ones on the host

@@ -20,6 +20,8 @@ from tdrl.config.settings import (
     CountOrZero,
     Fraction,
     IfAbsent,
+    NotNegative,
+    OptionalCount,
     OptionalCountOrZero,
     Positive,
     Range,
@@ -52,6 +54,7 @@ class OffPolicyConfig(AlgorithmConfig):
         "hidden": (256, 256),
         "normalize": False,
         "overlap": False,
+        "scale_rewards": False,
     }
 
     warmup: OptionalCountOrZero = 2_000
@@ -76,6 +79,16 @@ class OffPolicyConfig(AlgorithmConfig):
     """The exponent of prioritised replay; 0 samples uniformly."""
     priority_beta: Fraction = 0.4
     """The exponent of importance weights at the start; it rises to 1 over the run."""
+    recency: NotNegative = 0.0
+    """Sample steps in proportion to this power of how recent they are; 0 samples uniformly."""
+    scale_rewards: Annotated[bool, IfAbsent(False)] = False
+    """Learn from rewards in the task's own unit, so that their size does not matter."""
+    novelty_bonus: NotNegative = 0.0
+    """The first weight of a bonus for rare observations. It is 0 from 60% of --anneal-steps."""
+    final_lr: Fraction = 1.0
+    """The share of --lr to which it falls in the second half of --anneal-steps."""
+    anneal_steps: OptionalCount = None
+    """The frames over which exploration fades. Unset: --steps, and at least 100,000."""
     polyak: Annotated[float, Range(0, 0.5, open_below=True)] = 0.01
     """How far target networks move per update."""
     hard_update_every: CountOrZero = 0
@@ -103,6 +116,12 @@ class OffPolicyConfig(AlgorithmConfig):
         return self.device if self.device_buffer and self.device.startswith("cuda") else None
 
     @property
+    def anneal_span(self) -> float:
+        """How long exploration takes to fade, as a share of the run."""
+        # With the floor, a short run is the start of a longer one, and can be extended into it.
+        return (self.anneal_steps or max(self.steps, 100_000)) / self.steps
+
+    @property
     def robot(self) -> str:
         """A Gymnasium id without its version, for the settings that papers give per task."""
         return self.env_name.rpartition("-v")[0]
@@ -124,6 +143,12 @@ class OffPolicyConfig(AlgorithmConfig):
             )
         if self.recurrent and self.n_step > self.sequence_length:
             raise TdrlError("--n-step must be at most --sequence-length.")
+        if self.recency and (self.recurrent or self.priority_alpha):
+            raise TdrlError("--recency takes neither memory nor prioritised replay: set it to 0.")
+        if self.novelty_bonus and (spaces.agents or not spaces.observation_size):
+            raise TdrlError("--novelty-bonus needs one agent that observes a vector: set it to 0.")
+        if self.final_lr != 1 and self.lr_schedule != "constant":
+            raise TdrlError("--final-lr is a schedule of its own: give --lr-schedule constant.")
         width = 128 if spaces.observation_size + spaces.action.size <= 48 else 256
         return replace(config, hidden=self.hidden or (width, width))
 
@@ -157,7 +182,7 @@ class OffPolicyConfig(AlgorithmConfig):
             target_every: The updates between two steps of the target networks.
         """
         policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
-        return builders.make_agent(
+        agent = builders.make_agent(
             policy,
             exploration,
             loss,
@@ -170,6 +195,16 @@ class OffPolicyConfig(AlgorithmConfig):
             transform=self.transform(policy),
             max_grad_norm=self.max_grad_norm,
         )
+        size = plan.spaces.observation_size
+        rewards = builders.make_rewards(self.scale_rewards, self.novelty_bonus, size)
+        schedules = builders.annealing_schedules(
+            agent.learner,
+            rewards.novelty,
+            final_lr=self.final_lr,
+            final_entropy=getattr(self, "final_entropy", None),
+            span=self.anneal_span,
+        )
+        return replace(agent, rewards=rewards, schedules=schedules)
 
     def transform(self, policy: Policy) -> Transform:
         """Return the function from replayed rows to what the loss takes."""
@@ -186,7 +221,7 @@ class OffPolicyConfig(AlgorithmConfig):
         """Return the arguments that say how an `EpisodicBuffer` is to be read."""
         length = self.sequence_length if self.recurrent else None
         sampler = builders.make_sampler(
-            self.priority_alpha, self.priority_beta, length, self.burn_in
+            self.priority_alpha, self.priority_beta, length, self.burn_in, self.recency
         )
         reading = {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
         return reading | {"device": self.buffer_device} if self.buffer_device else reading

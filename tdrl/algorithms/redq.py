@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
 from tdrl.config.settings import Count, Positive
-from tdrl.modules import Blueprint, PolicySampling
+from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss
 
 
@@ -35,6 +35,8 @@ class REDQConfig(SampleEfficientConfig):
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan)
-        options = self.entropy_options()
+        options = self.loss_options()
         loss = REDQLoss(actor, critic, subset=self.subset, combine=self.combine, **options)
-        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        return self.assemble(
+            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
+        )

@@ -1,25 +1,41 @@
 """Soft Actor-Critic, with and without cost limits."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
-from tdrl.config.settings import Count, CountOrZero, Positive
-from tdrl.modules import Blueprint, PolicySampling
+from tdrl.algorithms.rules import Task, open_to_rules, sac_lag_rules, sac_rules
+from tdrl.config.settings import Count, CountOrZero, IfAbsent, Positive
+from tdrl.modules import Blueprint
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
+from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoftConfig(MaxEntropyConfig):
     """The settings that SAC and SAC-Lag share."""
 
-    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {"combine": "min"}
+    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
+        "combine": "min",
+        "task_rules": False,
+    }
 
     actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one."""
+    task_rules: Annotated[bool, IfAbsent(False)] = False
+    """Suit the settings that are not given to the task, such as --discount and --n-step."""
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        """Return the settings that suit a task."""
+        return sac_rules(task, narrow=self.preset != "efficient")
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        rules = self.rules(Task.of(self, spaces)) if self.task_rules else {}
+        ruled = replace(self, **open_to_rules(self, rules))
+        return super(SoftConfig, ruled).with_spaces(spaces)
 
     def fast_entropy(self, dimensions: int) -> float:
         # With less, some seeds settle on a poor gait; with more, small systems balance poorly.
@@ -32,11 +48,14 @@ class SACConfig(SoftConfig):
 
     algorithm: ClassVar[str] = "sac"
     supports: ClassVar[set[str]] = SoftConfig.supports | {"memory", "agents"}
+    efficient: ClassVar[dict[str, Any]] = {"updates_per_step": 3.0, "actor_every": 3}
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = self.actor(plan)
-        loss = SACLoss(actor, self.critic(plan), combine=self.combine, **self.entropy_options())
-        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        loss = SACLoss(actor, self.critic(plan), combine=self.combine, **self.loss_options())
+        return self.assemble(
+            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,20 +72,34 @@ class SACLagConfig(CostLimits, SoftConfig):
     cost_critics: Count = 1
     """Members of the cost critic."""
 
+    def rules(self, task: Task) -> dict[str, Any]:
+        return sac_lag_rules(task)
+
+    def with_env(self) -> Self:
+        config = super().with_env()
+        # Safety-Gymnasium's wheeled robots need seconds to get anywhere, in steps of 20 ms or so.
+        wheeled = config.env_name.startswith(("SafetyPoint", "SafetyCar"))
+        if wheeled and self.task_rules and self.action_repeat is None and self.buffer is None:
+            return replace(config, action_repeat=4)
+        return config
+
     def multiplier_scale(self) -> ReturnScale | None:
         return ReturnScale(self.discount, len(self.cost_limit)) if self.preset != "paper" else None
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, constraint = self.actor(plan), self.constraint()
         shape = {"members": self.cost_critics, "outputs": plan.spaces.costs}
-        costs = plan.critic(self.critic_widths, layer_norm=self.layer_norm, **shape)
+        layers = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
+        costs = plan.critic(self.critic_widths, **shape, **layers)
         loss = SACLagLoss(
             actor,
             self.critic(plan),
             costs,
             constraint,
             combine=self.combine,
-            **self.entropy_options(),
+            **self.loss_options(),
         )
-        agent = self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        agent = self.assemble(
+            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
+        )
         return replace(agent, constraint=constraint)

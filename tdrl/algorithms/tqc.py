@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
 from tdrl.config.settings import Count, OptionalCountOrZero
-from tdrl.modules import Blueprint, PolicySampling
+from tdrl.modules import Blueprint
 from tdrl.objectives import TQCLoss
 from tdrl.spaces import Spaces
 
@@ -39,5 +39,7 @@ class TQCConfig(MaxEntropyConfig):
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan, outputs=self.quantiles)
         drop = self.filled("drop_per_critic")
-        loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.entropy_options())
-        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
+        loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.loss_options())
+        return self.assemble(
+            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
+        )

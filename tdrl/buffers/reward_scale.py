@@ -11,6 +11,7 @@ from tdrl.errors import TdrlError
 
 _REWARD = ("next", "reward")
 _SMALLEST_UNIT = 1e-30  # float32 can still divide by it
+_LARGEST_UNIT = 1e9  # a reward far beyond it is a fault, and should show as a divergence
 
 
 class RewardScale(Transform):
@@ -35,8 +36,8 @@ class RewardScale(Transform):
 
     @property
     def unit(self) -> float:
-        """What rewards are divided by. It is 1 as long as they have all been 0."""
-        return max(self._largest, _SMALLEST_UNIT) if self._largest else 1.0
+        """What rewards are divided by: from 1e-30 to 1e9, or 1 while they have all been 0."""
+        return min(max(self._largest, _SMALLEST_UNIT), _LARGEST_UNIT) if self._largest else 1.0
 
     def observe(self, batch: TensorDictBase, stream: str = "") -> None:
         """Take in consecutive steps, [time] or [envs, time]. A buffer does so in `extend`.

@@ -5,6 +5,7 @@ from tdrl.builders.off_policy import (
     Agent,
     make_agent,
     make_critic,
+    make_rewards,
     make_sampler,
     make_target_updater,
 )
@@ -14,11 +15,12 @@ from tdrl.builders.on_policy import (
     make_epoch_learner,
     make_rollouts,
 )
-from tdrl.builders.schedules import beta_schedules, lr_schedules
+from tdrl.builders.schedules import annealing_schedules, beta_schedules, lr_schedules
 
 __all__ = [
     "Agent",
     "OnPolicyAgent",
+    "annealing_schedules",
     "beta_schedules",
     "choose_termination",
     "lr_schedules",
@@ -27,6 +29,7 @@ __all__ = [
     "make_distribution_actor",
     "make_epoch_learner",
     "make_imagined_replay",
+    "make_rewards",
     "make_rollouts",
     "make_sampler",
     "make_target_updater",

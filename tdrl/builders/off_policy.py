@@ -1,18 +1,27 @@
 """The parts of an off-policy algorithm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
-from tdrl.buffers import PrioritizedSampler, SequenceSampler, UniformSampler
+from tdrl.buffers import (
+    NoveltyBonus,
+    PrioritizedSampler,
+    RecentSampler,
+    RewardScale,
+    SequenceSampler,
+    UniformSampler,
+)
 from tdrl.buffers.samplers import EpisodeSampler
 from tdrl.learners import TracedLearner
+from tdrl.loops.rewards import Rewards
 from tdrl.modules import Blueprint, Critic, Explorer, Policy
 from tdrl.objectives import Constraint
+from tdrl.protocols import Schedule
 
 
 @dataclass(frozen=True)
@@ -23,11 +32,15 @@ class Agent:
         explorer: The policy that collects.
         learner: Makes the updates.
         constraint: The cost limits, whose multipliers the run keeps current; if there are any.
+        rewards: What the loop does to sampled rewards.
+        schedules: Those of the agent's own parts.
     """
 
     explorer: Explorer
     learner: TracedLearner
     constraint: Constraint | None = None
+    rewards: Rewards = field(default_factory=Rewards)
+    schedules: Sequence[Schedule] = ()
 
 
 def make_agent(
@@ -98,15 +111,31 @@ def make_sampler(
     priority_beta: float = 0.4,
     sequence_length: int | None = None,
     burn_in: int = 0,
+    recency: float = 0.0,
 ) -> EpisodeSampler:
-    """Return a sampler for an `EpisodicBuffer`: of sequences, by priority, or else uniform.
+    """Return a sampler for an `EpisodicBuffer`: of sequences, by priority, by age, or uniform.
 
     Args:
         priority_alpha: The exponent of prioritised replay; 0 samples uniformly.
         priority_beta: The exponent of its importance weights.
         sequence_length: For a policy with memory, the consecutive steps of each draw.
         burn_in: The steps before those, which only warm the memory up.
+        recency: How much recent steps are favoured; 0 samples uniformly.
     """
     if sequence_length:
         return SequenceSampler(sequence_length, burn_in)
-    return PrioritizedSampler(priority_alpha, priority_beta) if priority_alpha else UniformSampler()
+    if priority_alpha:
+        return PrioritizedSampler(priority_alpha, priority_beta)
+    return RecentSampler(recency) if recency else UniformSampler()
+
+
+def make_rewards(scale: bool, novelty: float, observation_size: int) -> Rewards:
+    """Return what an off-policy loop is to do to sampled rewards.
+
+    Args:
+        scale: Whether to divide them by the task's own unit.
+        novelty: The weight of a novelty bonus, or 0 for none.
+        observation_size: The length of the vector whose novelty counts.
+    """
+    bonus = NoveltyBonus(observation_size, novelty) if novelty else None
+    return Rewards(RewardScale() if scale else None, bonus)

@@ -5,8 +5,11 @@ from typing import Literal
 
 import torch
 
-from tdrl.buffers import PrioritizedSampler
+from tdrl.buffers import NoveltyBonus, PrioritizedSampler
+from tdrl.learners import EagerLearner
+from tdrl.objectives.max_entropy import MaxEntropyLoss
 from tdrl.protocols import Schedule
+from tdrl.schedules import Ramp
 
 Decay = Literal["constant", "linear", "cosine"]
 
@@ -31,3 +34,32 @@ def beta_schedules(sampler: object, beta: float) -> list[Schedule]:
         sampler.beta = beta + (1 - beta) * progress
 
     return [anneal_beta]
+
+
+def annealing_schedules(
+    learner: EagerLearner,
+    novelty: NoveltyBonus | None = None,
+    *,
+    final_lr: float = 1.0,
+    final_entropy: float | None = None,
+    span: float = 1.0,
+) -> list[Schedule]:
+    """Turn an agent from exploring to exploiting, starting from the values that its parts have.
+
+    Args:
+        learner: Has the optimiser, and the loss.
+        novelty: Its weight falls to 0 in the first 60% of the span.
+        final_lr: The share of the learning rate to which it falls in the span's second half.
+        final_entropy: What the target entropy moves to over the span, if it is a `MaxEntropyLoss`.
+        span: How long all this takes, as a share of the run. It may be above 1.
+    """
+    schedules: list[Schedule] = []
+    if novelty is not None:
+        schedules += [Ramp(novelty.weight, float(novelty.weight), 0, (0, 0.6 * span))]
+    if final_lr != 1:
+        lr = learner.optimizer.defaults["lr"]
+        schedules += [Ramp(learner.optimizer, lr, lr * final_lr, (span / 2, span))]
+    if final_entropy is not None and isinstance(learner.loss, MaxEntropyLoss):
+        target = learner.loss.target_entropy
+        schedules += [Ramp(target, float(target), final_entropy, (0, span))]
+    return schedules

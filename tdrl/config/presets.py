@@ -53,6 +53,11 @@ def preset_values(kind: type, preset: str) -> dict[str, Any]:
     return presets[preset]
 
 
+def given_settings(config: Any) -> set[str]:
+    """Return the names of the settings that a config was given, and did not take by default."""
+    return set(vars(config).get("_given", ()))
+
+
 def defaults_of(kind: type, preset: str | None = None) -> dict[str, Any]:
     """Return what each setting of a dataclass is when it is not given, under a preset if any."""
     values = {f.name: f.default for f in fields(kind) if f.default is not MISSING}

@@ -9,6 +9,7 @@ from torch import nn
 
 from tdrl.errors import log
 from tdrl.loops.optional import BlockLearner, BlockReplay, check_room, stateful
+from tdrl.loops.rewards import Rewards
 from tdrl.modules import Explorer
 from tdrl.protocols import Learner, Replay, Schedule, Source
 from tdrl.run.run import Run
@@ -26,6 +27,7 @@ def train_off_policy(
     updates_per_step: float = 1.0,
     schedules: Sequence[Schedule] = (),
     overlap: bool = False,
+    rewards: Rewards | None = None,
 ) -> None:
     """Collect, store and learn until the run is done.
 
@@ -42,11 +44,14 @@ def train_off_policy(
         schedules: Each is called before every batch with the share of the run that is done.
         overlap: Make the updates that a local collector's batch earns while it is collected, on a
             second core if there is one. They then sample from the data before that batch.
+        rewards: Scales the sampled rewards, and adds a novelty bonus to them.
     """
     sampler, updater = BlockReplay(replay), BlockLearner(learner)
     parts = stateful({"learner": learner, "explorer": explorer, "replay": sampler.stored})
     check_room(run, source)
-    run.begin(explorer, getattr(learner, "loss", None), source, parts)
+    rewards = rewards or Rewards()
+    rewards.join(run)
+    run.begin(explorer, rewards.unscale_values(getattr(learner, "loss", None)), source, parts)
     if warmup and not isinstance(explorer, Explorer):
         _check_warmup(source, warmup)
     # Only a local collector's batch size is known beforehand, and ranks must keep in step.
@@ -55,6 +60,7 @@ def train_off_policy(
 
     def report(sample: TensorDictBase, metrics: Mapping[str, float]) -> None:
         sampler.update_priorities(sample)
+        metrics = rewards.unscale_metrics(metrics)
         run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
 
     def complete(sample: TensorDictBase, finish: Callable[[], Mapping[str, float]]) -> None:
@@ -75,7 +81,7 @@ def train_off_policy(
         with run.signals.at_once() if compiling else nullcontext():
             ahead = run.source.batch_steps * (overlap and learning and has_data)
             if early := _updates_earned(run, ahead, updates_per_step):
-                sample = sampler.sample(early, batch_size)
+                sample = rewards(sampler.sample(early, batch_size))
                 with ExitStack() as pending:  # if the env fails, a whole learner is saved
                     pending.callback(complete, sample, updater.start(sample))
                     # An observer that changed the loss would undo what was learned meanwhile.
@@ -86,9 +92,10 @@ def train_off_policy(
                 sampler.extend(batch)
             for each in run.latest_batches:
                 run.policy.observe(each)
+            rewards.observe(run)
             updates = _updates_earned(run, batch.numel() * learning, updates_per_step)
             if updates and not early:
-                sample = sampler.sample(updates, batch_size)
+                sample = rewards(sampler.sample(updates, batch_size))
                 report(sample, updater.update_many(sample))
             has_data, has_learned = True, has_learned or updates > 0
         run.advance(batch)

@@ -49,6 +49,8 @@ class Constraint:
         self._aim = self.limits - margin * np.abs(self.limits)
         self.weights = torch.eye(1 + len(limits), device=device)[0].clone()
         """The weights of the reward and of each cost. They change in place, for traced updates."""
+        self.reward_unit = 1.0
+        """What rewards, unlike costs, are divided by before their values are learned."""
 
     def blend(self, values: Tensor) -> Tensor:
         """Return (reward - multipliers . costs) / (1 + the sum of the multipliers).
@@ -86,6 +88,7 @@ class Constraint:
         weights = np.array([1, *-self.multipliers]) / (1 + self.multipliers.sum())
         if self._scale is not None:
             weights *= self._scale.deviation[0] / self._scale.deviation
+        weights[1:] /= self.reward_unit
         self.weights.copy_(torch.from_numpy(weights))
 
     def state_dict(self) -> dict[str, Any]:
@@ -94,6 +97,7 @@ class Constraint:
         return {
             **arrays,
             "weights": self.weights,
+            "reward_unit": self.reward_unit,
             "scale": self._scale and self._scale.state_dict(),
         }
 
@@ -103,5 +107,6 @@ class Constraint:
             setattr(self, name, np.array(state[name]))
         self._recent = self._recent.reshape(-1, len(self.limits))
         self.weights.copy_(state["weights"])
+        self.reward_unit = state.get("reward_unit", 1.0)
         if self._scale is not None:
             self._scale.load_state_dict(state["scale"])

@@ -18,7 +18,7 @@ from tdrl.run.checkpoint import plain_states, restore
 from tdrl.run.states import from_plain
 
 _RANK_STREAM = 5  # a branch of the run's seed
-_OWN_PARTS = {"replay", "source", "random", "metrics"}
+_OWN_PARTS = {"replay", "novelty", "source", "random", "metrics"}
 
 
 def follow(config: Any, team: Team, leaders_folder: Path | None) -> Any:

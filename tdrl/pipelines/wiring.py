@@ -33,8 +33,9 @@ def _off_policy(run: Run[OffPolicyConfig], own: Networks) -> None:
         warmup=config.warmup or 0,
         batch_size=config.draws_per_update,
         updates_per_step=config.updates_per_step,
-        schedules=config.schedules(agent.learner.optimizer, buffer),
+        schedules=[*agent.schedules, *config.schedules(agent.learner.optimizer, buffer)],
         overlap=config.overlap,
+        rewards=agent.rewards,
     )
 
 

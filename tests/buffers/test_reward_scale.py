@@ -38,7 +38,7 @@ def test_no_reward_stays_none_and_the_first_one_is_worth_the_horizon():
     assert scale(steps(0, 1e-3))["next", "reward"].flatten().tolist() == pytest.approx([0, 50])
 
 
-@given(st.lists(st.integers(-99, 99), min_size=1), st.sampled_from([1e-9, 1e-3, 1e3, 1e12]))
+@given(st.lists(st.integers(-99, 99), min_size=1), st.sampled_from([1e-9, 1e-3, 1e3, 1e6]))
 def test_the_rewards_own_unit_does_not_matter(rewards, factor):
     found = []
     for batch in (steps(*rewards), steps(*(reward * factor for reward in rewards))):

@@ -1,0 +1,157 @@
+"""The runs behind the published returns, and the baselines to set your own runs beside.
+
+    uv run python -m tests.benchmarks.returns [PATTERN ...] [--jobs 2] [--list]
+
+A PATTERN selects runs by their names, as in 'fast/*_0' or 'baselines/*'; the default is all.
+Each finished run joins the summary of its set in docs/data/returns, and is not made again. An
+interrupted one resumes, so the same command can be given on any number of days.
+"""
+
+import argparse
+import csv
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import tdrl
+from tdrl.results import Result
+from tdrl.results.summaries import read_runs, write_summary
+
+DATA = Path(__file__).parents[2] / "docs" / "data" / "returns"
+SHARED = (
+    *("walker-walk", "hopper-stand", "pendulum-swingup", "finger-turn_hard", "finger-spin"),
+    *("cheetah-run", "finger-turn_easy", "acrobot-swingup", "hopper-hop", "walker-run"),
+    *("reacher-hard", "cartpole-swingup", "reacher-easy", "walker-stand", "cartpole-balance"),
+)
+OTHERS = (
+    *("ball_in_cup-catch", "fish-upright", "fish-swim", "point_mass-easy", "swimmer-swimmer6"),
+    *("swimmer-swimmer15", "humanoid-stand", "humanoid-walk", "humanoid-run"),
+)
+SPARSE = ("cartpole-balance_sparse", "ball_in_cup-catch")
+VARIED = (
+    *("cartpole-swingup", "cheetah-run", "finger-spin"),
+    *("reacher-hard", "walker-walk", "hopper-stand"),
+)
+MUJOCO = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Ant-v5", "Humanoid-v5")
+CLASSIC = ("Pendulum-v1", "MountainCarContinuous-v0")
+SAFETY = ("SafetyPointGoal1-v0", "SafetyPointCircle1-v0", "SafetyCarGoal1-v0")
+WITHOUT = {
+    "residual": {"residual_critics": False, "critic_hidden": (128, 128)},
+    "correlation": {"correlated_noise": False},
+    "novelty": {"novelty_bonus": 0},
+    "recency": {"recency": 0},
+    "annealing": {"final_lr": 1, "final_entropy": None},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run. Its name is that of its set, a slash, and its own."""
+
+    name: str
+    algorithm: str
+    settings: dict
+
+    def summary(self, data):
+        return data / f"{self.name.partition('/')[0]}.jsonl"
+
+
+def grid(prefix, algorithm, envs, seeds=1, **settings):
+    return [
+        Case(f"{prefix}{env}_{seed}", algorithm, {"env": env, "seed": seed, **settings})
+        for seed in range(seeds)
+        for env in envs
+    ]
+
+
+def all_cases():
+    """In the order of what they tell for their time."""
+    cases = grid("fast/", "sac", SHARED, 3) + grid("fast/", "sac", OTHERS + SPARSE[:1])
+    cases += grid("gymnasium/", "sac", MUJOCO[:2], 3) + grid("gymnasium/", "sac", MUJOCO[2:])
+    cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
+    lander = {"env_kwargs": {"continuous": True}}
+    cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)  # it needs Box2D
+    cases += grid("safety/", "sac-lag", SAFETY, 3, steps=600_000, eval_episodes=50)
+    cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
+    cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
+    for part, settings in WITHOUT.items():
+        cases += grid(f"ablations/no-{part}_", "sac", SHARED[:5], 3, **settings)
+    for algorithm in ("td3", "tqc", "redq", "d4pg"):
+        cases += grid(f"family/{algorithm}_", algorithm, VARIED)
+    cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
+    cases += grid("long/", "sac", ["humanoid-walk"], steps=1_000_000, preset="efficient")
+    rest = [env for env in SHARED + OTHERS if env not in VARIED]
+    remote = {"steps": 300_000, "workers": 4, "num_envs": 1, "steps_per_batch": 25}
+    for prefix, envs in (("baselines", VARIED), ("more-baselines", rest)):
+        cases += grid(f"{prefix}/ddpg_", "ddpg", envs, steps=1_000_000)
+        cases += grid(f"{prefix}/tqc_", "tqc", envs, steps=1_000_000)
+        cases += grid(f"{prefix}/d3pg_", "ddpg", envs, **remote)
+        cases += grid(f"{prefix}/d4pg_", "d4pg", envs, **remote)
+    return cases
+
+
+def summarized(summary):
+    return read_runs([summary]) if summary.exists() else []
+
+
+def missing(cases, data):
+    summaries = {case.summary(data) for case in cases}
+    done = {f"{path.stem}/{run.name}" for path in summaries for run in summarized(path)}
+    return [case for case in cases if case.name not in done]
+
+
+def run(case, root, callbacks=()):
+    """Train or resume. Returns the CPU seconds, unless a part of them was spent earlier."""
+    folder, started = root / case.name, time.process_time()
+    if (folder / "config.json").exists():
+        tdrl.train(case.algorithm, resume=folder, callbacks=callbacks)
+        return None
+    settings = {"eval_every": 0, "video": False, "run_dir": folder} | case.settings
+    tdrl.train(case.algorithm, callbacks=callbacks, **settings)
+    return time.process_time() - started
+
+
+def record(case, root, data, seconds):
+    data.mkdir(parents=True, exist_ok=True)
+    write_summary([*summarized(case.summary(data)), Result(root / case.name)], case.summary(data))
+    if seconds is not None:
+        with (data / "cpu_seconds.csv").open("a", newline="") as file:
+            header = [] if file.tell() else [("Run", "CPU seconds")]
+            csv.writer(file, lineterminator="\n").writerows([*header, (case.name, round(seconds))])
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--root", type=Path, default=Path("runs/returns"))
+    parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--list", action="store_true", help="only name the runs that are missing")
+    options = parser.parse_args()
+    chosen = [c for c in all_cases() if any(fnmatch(c.name, p) for p in options.patterns)]
+    if not chosen:
+        parser.error("No run has such a name. Try --list.")
+    cases, failed = missing(chosen, options.data), []
+    print(*(case.name for case in cases), f"{len(cases)} of {len(chosen)} are missing.", sep="\n")
+    if options.list:
+        return
+    pool = ProcessPoolExecutor(options.jobs)
+    try:
+        futures = {pool.submit(run, case, options.root): case for case in cases}
+        for future in as_completed(futures):
+            if error := future.exception():
+                failed.append(f"{futures[future].name}: {error}")
+            else:
+                record(futures[future], options.root, options.data, future.result())
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if failed:
+        raise SystemExit("\n".join(["These runs failed:", *failed]))
+
+
+if __name__ == "__main__":
+    main()
