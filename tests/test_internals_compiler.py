@@ -69,11 +69,18 @@ def test_a_dispatch_mode_sees_item_and_can_be_left():
     assert internals.get_decompositions([torch.ops.aten.mse_loss]), "torch's decompositions moved"
 
 
+def test_normal_numbers_are_the_same_whole_as_in_parts():
+    sizes = [internals.NORMALS_AT_A_TIME * count for count in (1, 48, 3, 5000)]
+    torch.manual_seed(0)
+    parts = torch.cat([torch.randn(size) for size in sizes])
+    torch.manual_seed(0)
+    assert torch.randn(sum(sizes)).equal(parts), "randn takes its numbers in another way"
+
+
 def test_the_remaining_helpers():
     tensors = [torch.zeros(())]
     internals.copy_each(tensors, [torch.ones(())])
-    internals.add_to_each(tensors, [2])
-    assert tensors == [3], "the operations on lists of tensors changed"
+    assert tensors == [1], "the operations on lists of tensors changed"
     before = internals.validates_distributions()
     Distribution.set_default_validate_args(not before)
     after = internals.validates_distributions()

@@ -26,10 +26,11 @@ HARMLESS_HOOK = _updater_check_forward_prehook
 """Every `LossModule` has this hook, which only warns of a missing target updater."""
 READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default
 """The operation behind `item`, `bool`, `int` and `float` of a tensor."""
+NORMALS_AT_A_TIME = 16
+"""On a CPU, `randn` of multiples of this many floats gives the same whole as in parts."""
 
 outside_the_recording = _disable_current_modes
 copy_each = torch._foreach_copy_
-add_to_each = torch._foreach_add_
 
 
 def schema(op: Any) -> list[Any]:

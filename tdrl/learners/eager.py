@@ -117,7 +117,9 @@ class EagerLearner:
             tensor.copy_(state["loss"][name])
         saved = state["optimizer"]
         moments = {
-            index: {key: x.clone() if isinstance(x, Tensor) else x for key, x in entry.items()} for index, entry in enumerate(saved["state"]) if entry
+            index: {key: x.clone() if isinstance(x, Tensor) else x for key, x in entry.items()}
+            for index, entry in enumerate(saved["state"])
+            if entry
         }
         self.optimizer.load_state_dict({"state": moments, "param_groups": saved["param_groups"]})
         if self.target_updater is not None:

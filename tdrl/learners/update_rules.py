@@ -5,7 +5,7 @@ data, so schedules cost no new trace. Their state stays in the stock objects too
 """
 
 from collections.abc import Hashable
-from operator import is_, itemgetter
+from operator import add, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,9 @@ class AdamRule:
     def count(self, active: np.ndarray) -> None:
         """Note in the optimiser that the updates of `active` [K, P] have been made."""
         counts = active.sum(0).tolist()
-        internals.add_to_each(self._steps, counts)
+        for step, before, count in zip(self._steps, self._counts, counts, strict=True):
+            step.fill_(before + count)
+        self._counts = tuple(map(add, self._counts, counts))
         for parameter, count in zip(self.parameters, counts, strict=True) if self._unborn else ():
             if count and not self.optimizer.state.get(parameter):
                 self.optimizer.state[parameter].update(self._unborn.pop(parameter))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from tdrl.internals.compiler import schema
+from tdrl.internals.compiler import NORMALS_AT_A_TIME, schema
 from tdrl.tracing.fusion import Item, fuse
 from tdrl.tracing.memory import allocate, find_locals
 from tdrl.tracing.rewrites import REWRITES
@@ -56,6 +56,7 @@ class Program:
         through_torch: The operations that are not compiled, other than the `draws`.
         address: Of a compiled function that does everything but the `draws`, or 0.
         draws: For each draw that can be made beforehand, a function and where its result belongs.
+        draws_in_bulk: Whether one long `randn`, cut into parts, gives the same as the `draws`.
         storages: The memory that compiled code uses, in the order of its table.
         lasting: The storages that were there before, and whether a run changes each.
     """
@@ -92,6 +93,7 @@ class Program:
         self._in_table = list(source.table)
         self.can_fail = failed in self._written or failed in source.table
         self.is_random = any(call.is_random for call in self._calls)
+        self.draws_in_bulk = all(map(_is_bulk_normal, self._draws))
         self.through_torch = [part.op for part in self._parts if isinstance(part, Call)]
         alone = self._library.part0 if self._parts == ["part0"] else 0
         self.address = ctypes.cast(alone, ctypes.c_void_p).value or 0
@@ -194,6 +196,17 @@ def _independent_draws(calls: list[Call]) -> list[Call]:
             return []
         written |= call.writes
     return [call for call in calls if call.is_random]
+
+
+def _is_bulk_normal(call: Call) -> bool:
+    view = call.results[0] or call.arguments["self"]
+    is_standard = (call.arguments.get("mean", 0), call.arguments.get("std", 1)) == (0, 1)
+    layout = torch.empty_strided(view.shape, view.strides, device="meta")
+    return (
+        call.op.overloadpacket.__name__ in ("randn", "randn_like", "normal_")
+        and (is_standard and view.dtype == torch.float32 and layout.is_contiguous())
+        and layout.numel() % NORMALS_AT_A_TIME == 0
+    )
 
 
 def _fills_its_buffer(call: Call) -> bool:

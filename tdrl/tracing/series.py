@@ -138,11 +138,20 @@ class Series:
         moves: list[int] = []
         outputs: Outputs = []
         held = [self, columns, tables, outputs, dict(self._spares)]
+        normals = 0
+        if all(program.draws_in_bulk for program in tables):
+            size = sum(place.numel() for row in rows for _, place in order[row].draws)
+            held.append(drawn := torch.randn(size, dtype=torch.float32, device="cpu"))
+            normals = drawn.data_ptr()
         for row in rows:
             program = order[row]
             for address, first, size in feeds:
                 moves += 0, address, first + row * size, size
             for draw, place in program.draws:
+                if normals:
+                    moves += 0, place.data_ptr(), normals, place.nbytes
+                    normals += place.nbytes
+                    continue
                 held.append(drawn := draw())
                 moves += 0, place.data_ptr(), drawn.data_ptr(), place.nbytes
             moves += program.address, tables[program].buffer_info()[0], 0, 0

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictParams
 from torch import nn
 from torch.testing import assert_close
 from torchrl.objectives import LossModule, SoftUpdate
@@ -15,6 +15,10 @@ from tdrl.learners import TracedLearner
 
 class Bendable(LossModule):
     """`bend(loss, prediction, batch)` may change the prediction, and do anything else."""
+
+    value: nn.Module
+    value_params: TensorDictParams
+    target_value_params: TensorDictParams
 
     def __init__(self, bend=None):
         super().__init__()
