@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torchrl.objectives.common import _updater_check_forward_prehook
 
+KEYS_CLASS = "_AcceptedKeys"
+"""The name of the dataclass in which a loss keeps the keys that `set_keys` changes."""
 MODULE_CONTENTS = ("_modules", "_parameters", "_buffers")
 """The dicts in which a module keeps what `module.name` gives."""
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

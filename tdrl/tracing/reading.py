@@ -61,7 +61,9 @@ class Reads:
         if is_library(namespace):
             return
         self.own_names |= names
-        self.reflects |= not _REFLECTION.isdisjoint(code.co_names)
+        # Like TorchRL's, our own code looks up by name only networks and a dataclass of keys.
+        if not str(namespace.get("__name__")).startswith("tdrl."):
+            self.reflects |= not _REFLECTION.isdisjoint(code.co_names)
         for step in dis.get_instructions(code):
             if step.opname in _GLOBAL_ACCESS:
                 self.variables[id(namespace), step.argval] = namespace

@@ -180,6 +180,8 @@ class Snapshot(Watchlist):
                     self._queue.append((f"{path}.{name}", self.add_part(value, name)))
         if not (is_class or type(value).__dictoffset__):
             return
+        if type(value).__name__ == internals.KEYS_CLASS:
+            self._reads.names.update(vars(value))
         attributes = self.add_attributes(value, self._can_read)
         for name in sorted(attributes):
             self._attribute(path, name, attributes[name])

@@ -66,7 +66,8 @@ def test_an_agent_from_plain_arguments_learns():
     actor = plan.actor(GaussianActor, (8,))
     loss = SACLoss(actor, builders.make_critic(plan, (8,)), discount=0.5)
     assert type(builders.make_target_updater(loss, 0.1, hard_update_every=3)) is HardUpdate
-    assert type(updater := builders.make_target_updater(loss, 0.1)) is SoftUpdate
+    updater = builders.make_target_updater(loss, 0.1)
+    assert type(updater) is SoftUpdate
     policy = Policy(env.spaces, actor)
     options = {"lr": 0.03, "target_updater": updater, "mode": "eager"}
     agent = builders.make_agent(policy, PolicySampling(), loss, **options)

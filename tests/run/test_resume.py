@@ -69,7 +69,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch):
+def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch, caplog):
     compiled = algorithm in ("sac", "d4pg", "dqn", "ppo", "sac-lag")
     settings = SHORT | {"learner": "compiled" if compiled else "traced"}
     settings |= VARIANTS.get(algorithm, {})
@@ -84,6 +84,7 @@ def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch):
     with pytest.raises(Crash):
         small_run(algorithm, tmp_path / "resumed", **settings)
     assert_identical(resume(algorithm, tmp_path / "resumed"), whole)
+    assert "The update " not in caplog.text  # it never had to settle for a slower mode
 
 
 GUESS, TEAM = {"env": "tests.own_envs:Guess"}, {"env": "tests.own_envs:spread"}
