@@ -6,6 +6,7 @@ from tdrl.buffers.keys import POLICY_KEYS
 from tdrl.buffers.mixed import MixedReplay
 from tdrl.buffers.novelty import NoveltyBonus
 from tdrl.buffers.origin import DataOrigin
+from tdrl.buffers.overview import plot_episodes
 from tdrl.buffers.prioritized import PrioritizedSampler
 from tdrl.buffers.recent import RecentSampler
 from tdrl.buffers.reward_scale import RewardScale
@@ -27,4 +28,5 @@ __all__ = [
     "SliceSampler",
     "UniformSampler",
     "merge_buffers",
+    "plot_episodes",
 ]

@@ -253,9 +253,8 @@ class EpisodicBuffer(SampledBuffer):
 
     def verify(self) -> None:
         """Check every episode's links and checksum, and raise `StorageError` at a damaged one."""
-        self._ring.record_open_episodes()
-        for number in range(self._ring.manifest.first_episode, self._ring.manifest.next_episode):
-            self._ring.verified_rows_of(number)
+        for _ in self.episodes().blocks():
+            pass
 
     def close(self, commit: bool = True) -> None:
         """Let another writer in, after a commit unless `commit` is False. Reading goes on."""
@@ -350,7 +349,9 @@ class EpisodicBuffer(SampledBuffer):
             data = data.copy()
             for entries in (data, data["next"]):
                 for key in [key for key, _ in entries.items() if key.startswith("pixels")]:
-                    entries.set(key, entries[key].chunk(frames, dim=-3)[-1])
+                    stored = self._ring.fields.get((key,))  # another buffer's are single frames
+                    if stored is None or stored.array.shape[-3] != entries[key].shape[-3]:
+                        entries.set(key, entries[key].chunk(frames, dim=-3)[-1])
         return data
 
     def _written(self, index: torch.Tensor) -> torch.Tensor:

@@ -117,6 +117,50 @@ class Journal:
                     self._finish(stream, ending)
         return rows
 
+    def append_episodes(
+        self,
+        values: dict[Key, np.ndarray],
+        starts: dict[Key, np.ndarray],
+        lengths: np.ndarray,
+        endings: np.ndarray,
+    ) -> np.ndarray:
+        """Add whole episodes at once, as `append` would one by one. The same limit holds.
+
+        Args:
+            values: Each field's values, shape [steps, ...], as for `append`.
+            starts: The first observations, shape [episodes, ...].
+            lengths: Shape [episodes].
+            endings: Shape [episodes]. Each is an `Ending` other than `OPEN`.
+
+        Returns:
+            The rows of the steps, shape [steps].
+        """
+        ring, manifest = self.ring, self.ring.manifest
+        count, steps = len(lengths), int(lengths.sum())
+        self._require_consistent()
+        self._make_room(steps, steps + count, count)
+        numbers = manifest.next_episode + np.arange(count)
+        rows = np.arange(manifest.head, manifest.head + steps + count) % manifest.ring
+        last = (lengths + 1).cumsum() - 1
+        first = last - lengths
+        before, after = np.delete(rows, last), np.delete(rows, first)
+        with self._all_or_nothing([]):
+            ring.owner.array[rows] = numbers.repeat(lengths + 1)  # first, for readers
+            for field in manifest.fields:
+                own = before if field.kind == "step" else after
+                ring.fields[field.key].array[own] = values[field.key]
+            for key, value in starts.items():
+                ring.fields[key].array[rows[first]] = value
+            ring.link.array[before], ring.link.array[rows[last]] = after, endings
+            rewards = values[REWARD].reshape(steps, -1).sum(1, np.float64)
+            returns = np.add.reduceat(rewards, lengths.cumsum() - lengths)
+            spans = manifest.head + first, manifest.head + last
+            ring.record_many(numbers, *spans, returns, lengths, ring.checksums(rows, lengths))
+            manifest.head += steps + count
+            manifest.steps += steps
+            manifest.next_episode += count
+        return before
+
     def end(self, stream: str) -> None:
         """Close the stream's episode as truncated, if it has one."""
         if stream in self.ring.manifest.open_episodes:
@@ -268,7 +312,7 @@ class Journal:
         manifest.next_episode += 1
         manifest.head += 1
 
-    def _make_room(self, steps: int, rows: int) -> None:
+    def _make_room(self, steps: int, rows: int, episodes: int = 1) -> None:
         """Evict the oldest episodes, whole. If that or the disk fails, nothing has changed."""
         ring, manifest = self.ring, self.ring.manifest
         oldest, tail, held = manifest.first_episode, manifest.tail, manifest.steps
@@ -280,12 +324,12 @@ class Journal:
             oldest += 1
             last = oldest == manifest.next_episode
             tail = manifest.head if last else int(ring.records(oldest)["first"])
-        if manifest.next_episode == _MAX_NUMBER:
+        if manifest.next_episode + episodes > _MAX_NUMBER:
             raise StorageError("The buffer has seen 2 billion episodes. Merge it into a new one.")
         for column in ring.row_columns:
             if head > len(column.array):
                 column.reserve(head)
-        ring.index.reserve(manifest.next_episode + 1)
+        ring.index.reserve(manifest.next_episode + episodes)
         manifest.first_episode, manifest.tail, manifest.steps = oldest, tail, held
         if rows > self.headroom:
             self.commit()

@@ -14,6 +14,7 @@ from tdrl.errors import StorageError
 EPISODE_RECORD = np.dtype(
     [("first", "<i8"), ("last", "<i8"), ("return", "<f8"), ("length", "<i4"), ("crc32", "<u4")]
 )
+_PIECE_BYTES = 16 << 20
 
 
 class Ending(IntEnum):
@@ -81,6 +82,11 @@ class Ring:
         entry = episode.first, episode.last, episode.total_reward, episode.length, 0
         self.index.array[episode.number % self._index_size] = entry
 
+    def record_many(self, numbers: np.ndarray, *columns: Any) -> None:
+        """Write the index entries of several episodes, given as one column for each part."""
+        for name, column in zip(EPISODE_RECORD.names or (), columns, strict=True):
+            self.index.array[name][numbers % self._index_size] = column
+
     def records(self, numbers: Any) -> Any:
         """Return the index entries of the episodes with these numbers; a single one is a view."""
         return self.index.array[numbers % self._index_size]
@@ -141,11 +147,52 @@ class Ring:
 
     def checksum(self, rows: np.ndarray) -> int:
         """Return the CRC-32 of the episode in these rows."""
-        crc = zlib.crc32(self.link.array.take(rows).data)
-        for field in self.manifest.fields:
-            own = rows if field.kind == "observation" else rows[:-1]
-            crc = zlib.crc32(self.fields[field.key].array.take(own, axis=0).data, crc)
+        crc = 0
+        for column, has_last in self._checked_columns():
+            own, size = rows if has_last else rows[:-1], _PIECE_BYTES // column.row_bytes + 1
+            for start in range(0, len(own), size):
+                crc = zlib.crc32(column.array.take(own[start : start + size], axis=0).data, crc)
         return crc
+
+    def checksums(self, rows: np.ndarray, lengths: np.ndarray) -> list[int]:
+        """Return the `checksum` of each of several episodes, whose `rows` follow each other."""
+        stops = (lengths + 1).cumsum()
+        starts = stops - lengths - 1
+        if len(rows) * max(column.row_bytes for column in self.row_columns) > _PIECE_BYTES:
+            return [self.checksum(rows[a:b]) for a, b in zip(starts, stops, strict=True)]
+        sums = [0] * len(lengths)
+        for column, has_last in self._checked_columns():
+            data, size = column.array.take(rows, axis=0).tobytes(), column.row_bytes
+            spans = (starts * size).tolist(), ((stops - 1 + has_last) * size).tolist()
+            sums = [zlib.crc32(data[a:b], crc) for a, b, crc in zip(*spans, sums, strict=True)]
+        return sums
+
+    def verified_steps_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the rows of the steps of episodes, in order, checked as by `verified_rows_of`.
+
+        Args:
+            numbers: Rising, and near each other, since all rows between them are scanned.
+        """
+        entries, manifest = self.records(numbers), self.manifest
+        first, last, lengths = entries["first"].min(), entries["last"].max(), entries["length"]
+        if len(numbers) > 1 and manifest.tail <= first < last < manifest.head:
+            rows = np.arange(first, last + 1) % manifest.ring
+            rows = rows[np.isin(self.owner.array.take(rows), numbers)]
+            rows = rows[self.owner.array.take(rows).argsort(kind="stable")]
+            links, sealed = self.link.array.take(rows), entries["crc32"] != 0
+            steps = np.flatnonzero(links[:-1] == rows[1:])
+            if (
+                np.array_equal(np.delete(np.arange(len(rows)), steps), (lengths + 1).cumsum() - 1)
+                and (self.checksums(rows, lengths) == entries["crc32"])[sealed].all()
+            ):
+                return rows[steps]
+        # One by one, which also finds the episode that is damaged.
+        return np.concatenate([self.verified_rows_of(number)[:-1] for number in numbers.tolist()])
+
+    def _checked_columns(self) -> list[tuple[Column, bool]]:
+        """What a checksum covers, and whether that includes an episode's last row."""
+        fields = self.manifest.fields
+        return [(self.link, True), *((self.fields[f.key], f.kind == "observation") for f in fields)]
 
     def episode_id(self, number: Any) -> Any:
         """Return the public ids of the episodes with these numbers."""

@@ -5,17 +5,22 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from tdrl.buffers.episodes import Episodes, RewardFunction
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.journal import too_long
 from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import DataOrigin, require_same_origin
+from tdrl.buffers.rewards import name_of_function, with_rewards
 from tdrl.errors import StorageError
+
+_COPY = "(copy)"
 
 
 def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
@@ -42,9 +47,37 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
     keys.include(field for field in source.fields if field.key in wanted)
     unwanted = [field.key for field in source.fields if field.key not in wanted]
     unwanted += [("next", *key) for key in unwanted]
-    for index in range(skipped, len(episodes)):
-        target.add_episode(conform(episodes[index].exclude(*unwanted), target.fields))
-    return int(episodes.lengths[skipped:].sum())
+    newest = episodes[np.arange(skipped, len(episodes))]
+    try:
+        for block in newest.blocks():
+            target.extend(conform(block.exclude(*unwanted), target.fields), source=_COPY)
+    finally:
+        target.end_episodes(source=_COPY)  # still open only if the copy failed
+    return int(newest.lengths.sum())
+
+
+def write_episodes(
+    episodes: Episodes,
+    destination: str | os.PathLike[str],
+    rewards: RewardFunction | None = None,
+    name: str | None = None,
+) -> EpisodicBuffer:
+    """Write episodes as a new buffer. The arguments are those of `Episodes.write`."""
+    if not len(episodes):
+        raise StorageError("No episode is selected, so no buffer was written.")
+    origin = episodes.origin
+    if rewards is not None:
+        origin = replace(origin, rewards=(*origin.rewards, name or name_of_function(rewards)))
+    capacity = int(episodes.lengths.sum()) + len(episodes)
+    with new_buffer(destination, capacity, origin=origin) as new:
+        new.writer.keys.include(episodes.fields)
+        if rewards is None:
+            for block in episodes.blocks():
+                new.extend(block)
+        else:
+            for episode in episodes:
+                new.add_episode(with_rewards(episode, rewards))
+    return EpisodicBuffer.open(destination)
 
 
 def merge_buffers(
@@ -92,7 +125,7 @@ def new_buffer(
     origin: DataOrigin | None = None,
 ) -> Iterator[EpisodicBuffer]:
     """Yield a buffer to fill, which appears at `destination` only once it is complete."""
-    folder = Path(destination).absolute()
+    folder = Path(destination).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StorageError(f"{folder} already exists. Name a new folder.")
     try:

@@ -22,6 +22,7 @@ _ENDINGS = {
     (True, False): Ending.TERMINATED,
     (True, True): Ending.BOTH,
 }
+_FEW = 8  # so many episodes are written as quickly one by one
 
 
 class EpisodeWriter(Writer):
@@ -131,7 +132,15 @@ class EpisodeWriter(Writer):
                 pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
 
         index = np.empty(continues.shape, np.int64)
+        joins = len(streams) == 1 and len(pieces) > _FEW
+        if joins:
+            pieces = _join_whole(pieces, continues[0], min(journal.margin, manifest.capacity))
         for begin, env, end in sorted(pieces):  # by time, so that eviction goes by age
+            if joins and not continues[env, begin + 1 : end].all():
+                journal.end(streams[env])
+                span = slice(begin, end)
+                index[env, span] = self._write_whole(steps, values, starts, continues[0], span)
+                continue
             start = None
             if not continues[env, begin]:
                 journal.end(streams[env])
@@ -141,6 +150,27 @@ class EpisodeWriter(Writer):
             rows = journal.append([streams[env]], piece, _ENDINGS[flags], start)
             index[env, begin:end] = journal.ring.index_of(rows)
         return index
+
+    def _write_whole(
+        self,
+        steps: Steps,
+        values: dict[Any, np.ndarray],
+        starts: dict[Any, np.ndarray],
+        continues: np.ndarray,
+        span: slice,
+    ) -> np.ndarray:
+        """Write the whole episodes in a span of one env's steps, and return their indices."""
+        begins = span.start + np.flatnonzero(~continues[span])
+        lengths = np.diff(begins, append=span.stop)
+        last = begins + lengths - 1
+        ended = np.where(steps.truncated[0, last], Ending.BOTH, Ending.TERMINATED)
+        rows = self.journal.append_episodes(
+            {key: array[0, span] for key, array in values.items()},
+            {key: array[0, begins] for key, array in starts.items()},
+            lengths,
+            np.where(steps.terminated[0, last], ended, Ending.TRUNCATED),
+        )
+        return self.journal.ring.index_of(rows)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self.journal.clear()
@@ -159,6 +189,21 @@ class EpisodeWriter(Writer):
 
     def loads(self, path: Any) -> None:
         """Do nothing, since the writer has no state of its own."""
+
+
+def _join_whole(
+    pieces: list[tuple[int, int, int]], continues: np.ndarray, most_rows: int
+) -> list[tuple[int, int, int]]:
+    """Join one env's neighbouring pieces that are whole episodes, up to `most_rows` in each."""
+    goes_on, joined, rows = [*continues.tolist(), True], list[tuple[int, int, int]](), most_rows
+    for begin, env, end in pieces:
+        needed = most_rows if goes_on[begin] or goes_on[end] else end - begin + 1
+        if rows + needed <= most_rows:
+            joined[-1], rows = (joined[-1][0], env, end), rows + needed
+        else:
+            joined.append((begin, env, end))
+            rows = needed
+    return joined
 
 
 def _layout(fields: list[Field]) -> set[tuple[Any, ...]]:

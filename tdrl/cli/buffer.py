@@ -1,34 +1,97 @@
 """`tdrl buffer`."""
 
 import argparse
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tdrl.cli.reporting import Parser
+from tdrl.cli.values import as_count, read_kwargs, read_value
+from tdrl.errors import TdrlError, log
 
 if TYPE_CHECKING:
     from tdrl.buffers import EpisodicBuffer
 
+_COLUMNS = {
+    "observations": "what was measured before the action",
+    "actions": "what was done",
+    "rewards": "what the action earned",
+    "next_observations": "what was measured after it; if absent, the next row's",
+    "terminals": "true where the task ended with that step",
+    "timeouts": "true where the episode was cut off after it",
+    "episode": "a label that changes with each episode",
+    "costs": "what the action cost",
+}
+_SHOWN_DIMENSIONS = 32
+
 
 def buffer_command(arguments: list[str]) -> None:
-    """Run `tdrl buffer info`, `merge`, `export` or `import`."""
+    """Run `tdrl buffer info`, `plot`, `merge`, `export` or `import`."""
     options = _parser().parse_args(arguments)
 
-    from tdrl.buffers import EpisodicBuffer, merge_buffers
-    from tdrl.pipelines.minari import export_minari, import_minari
+    from tdrl.buffers import EpisodicBuffer, merge_buffers, plot_episodes
 
     if options.action == "info":
+        print(_describe(EpisodicBuffer.open(options.buffer)))
+    elif options.action == "plot":
         buffer = EpisodicBuffer.open(options.buffer)
-        buffer.verify()
-        print(_describe(buffer))
+        plot_episodes(buffer.episodes(), options.out, f"{options.buffer} ({buffer.origin!s:.100})")
+        print(f"Wrote {options.out}")
     elif options.action == "merge":
-        print(
-            _describe(merge_buffers(options.buffers, options.out, options.capacity, options.accept))
-        )
+        merged = merge_buffers(options.buffers, options.out, options.capacity, options.accept)
+        print(_describe(merged))
     elif options.action == "export":
-        print(f"Exported to {export_minari(options.buffer, options.dataset, options.env)}")
+        print(f"Exported to {_export(options)}")
     else:
-        print(_describe(import_minari(options.dataset, options.out, options.env)))
+        print(_describe(_import(options)))
+
+
+def _export(options: argparse.Namespace) -> Path:
+    from tdrl.pipelines.logs import export_log, is_log
+    from tdrl.pipelines.minari import export_minari
+
+    if not is_log(options.dataset):
+        return export_minari(options.buffer, options.dataset, options.env)
+    if options.env:
+        raise TdrlError("--env is for Minari datasets. A file gets the buffer's own origin.")
+    return export_log(options.buffer, options.dataset)
+
+
+def _import(options: argparse.Namespace) -> "EpisodicBuffer":
+    from tdrl.pipelines.logs import import_log, is_log
+    from tdrl.pipelines.minari import import_minari
+
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    origin = {
+        name: given.get(name) for name in ("max_episode_steps", "action_repeat", "reset_cost")
+    }
+    origin |= {"env": options.env, "env_kwargs": read_kwargs(options.env_kwargs) or None}
+    names = ("action_low", "action_high", "choices", "decimal_comma")
+    reading = {name: given[name] for name in names if name in given}
+    columns = {key: given[key] for key in _COLUMNS if key in given}
+    if is_log(options.dataset):
+        with _notices():
+            return import_log(options.dataset, options.out, columns=columns, **reading, **origin)
+    for name in [*reading, *columns]:
+        flag = name.replace("_", "-")
+        raise TdrlError(f"--{flag} is for NPZ, HDF5 and CSV files, and {options.dataset} is none.")
+    return import_minari(options.dataset, options.out, **origin)
+
+
+@contextmanager
+def _notices() -> Iterator[None]:
+    """Show what an import has made of the file, which is logged below the level of warnings."""
+    level, handler = log.level, logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,39 +101,62 @@ def _parser() -> argparse.ArgumentParser:
     info = actions.add_parser("info", help="check a buffer and describe it")
     info.add_argument("buffer", metavar="BUFFER", type=Path)
 
+    plot = actions.add_parser("plot", help="draw what a buffer holds")
+    plot.add_argument("buffer", metavar="BUFFER", type=Path)
+    plot.add_argument("-o", "--out", type=Path, default=Path("buffer.png"), help="PNG, SVG or PDF")
+
     merge = actions.add_parser("merge", help="copy buffers into a new one")
     merge.add_argument("buffers", metavar="BUFFER", type=Path, nargs="+")
     merge.add_argument("-o", "--out", type=Path, required=True, help="a new folder")
     merge.add_argument("--capacity", type=_count, help="in steps; by default, room for all")
-    merge.add_argument(
-        "--accept", nargs="+", action="extend", default=[], help="what they may differ in"
-    )
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    merge.add_argument("--accept", default=[], help="what their origins may differ in", **several)
 
-    export = actions.add_parser("export", help="write a buffer as a local Minari dataset")
+    export = actions.add_parser("export", help="write a buffer as a file or a Minari dataset")
     export.add_argument("buffer", metavar="BUFFER", type=Path)
-    export.add_argument("dataset", metavar="DATASET", help="a new id, such as walker/sac-v0")
     export.add_argument(
-        "--env", help="the env whose action space to record; by default the buffer's"
+        "dataset", metavar="FILE", help="a new .npz, .h5 or .csv, or a Minari id: walker/sac-v0"
     )
+    export.add_argument("--env", help="for Minari, the env to record; by default the buffer's")
 
-    load = actions.add_parser("import", help="read a local Minari dataset into a new buffer")
-    load.add_argument("dataset", metavar="DATASET", help="its id or its folder")
+    load = actions.add_parser("import", help="read a file or a Minari dataset into a new buffer")
+    load.add_argument("dataset", metavar="FILE", help=".npz, .h5 or .csv; or a Minari id or folder")
     load.add_argument("out", metavar="BUFFER", type=Path, help="a new folder")
-    load.add_argument("--env", help="the env's name to record; by default the dataset's")
+    group = load.add_argument_group("columns", "Titles, where * is any text, or an array's name.")
+    for key, meaning in _COLUMNS.items():
+        flags = dict.fromkeys(f"--{name.replace('_', '-')}" for name in (key, key.rstrip("s")))
+        group.add_argument(*flags, metavar="NAME", help=meaning, **several)
+    group.add_argument(
+        "--no-rewards", dest="rewards", action="store_const", const=[], help="set them all to 0"
+    )
+    group.add_argument("--decimal-comma", action="store_true", default=None, help="as in 0,5")
+    group = load.add_argument_group("actions", "By default the env's, or else the file's range.")
+    for flag in ("--action-low", "--action-high"):
+        number = partial(read_value, flag, float)
+        group.add_argument(flag, metavar="X", type=number, nargs="+", help="for all, or for each")
+    group.add_argument("--choices", metavar="N", type=_count, help="of a discrete action")
+    group = load.add_argument_group("origin", "What to record; by default, what the file does.")
+    group.add_argument("--env")
+    group.add_argument("--env-kwargs", metavar="KEY=VALUE", default=[], **several)
+    group.add_argument("--max-episode-steps", metavar="N", type=_count)
+    group.add_argument("--action-repeat", metavar="N", type=_count)
+    group.add_argument("--reset-cost", metavar="X", type=partial(read_value, "--reset-cost", float))
     return parser
 
 
 def _count(text: str) -> int:
-    from tdrl.cli.values import as_count
-
     if not as_count(text).isdigit() or int(as_count(text)) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(as_count(text))
 
 
 def _describe(buffer: "EpisodicBuffer") -> str:
+    """Reading the ranges also checks every episode."""
+    from tdrl.buffers.overview import ranges
+    from tdrl.config.origin import printable
+
     episodes = buffer.episodes()
-    finished = buffer.episodes(finished_only=True)
+    finished = episodes[episodes.finished]
     size = sum(file.stat().st_size for file in buffer.path.glob("*.bin"))
     lines = {
         "buffer": buffer.path,
@@ -85,8 +171,10 @@ def _describe(buffer: "EpisodicBuffer") -> str:
         ", ".join(f"{'.'.join(f.key)} {f.describe()}" for f in buffer.fields) or "none"
     )
     lines["on disk"] = f"{size / 1e6:,.1f} MB"
-    text = (f"{name:10}{value}" for name, value in lines.items())
-    # Names come from a file, and must not steer the terminal.
-    return "\n".join(
-        "".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in text
-    )
+    text = [f"{name:10}{value}" for name, value in lines.items()]
+    for name, (low, high) in ranges(episodes).items():
+        spans = {f"{name}[{i}]": pair for i, pair in enumerate(zip(low, high, strict=True))}
+        if not 1 < len(low) <= _SHOWN_DIMENSIONS:
+            spans = {name: (low.min(), high.max())}
+        text += [f"  {label:17}from {a:.6g} to {b:.6g}" for label, (a, b) in spans.items()]
+    return "\n".join(map(printable, text))  # names come from a file

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tdrl.cli.reporting import Parser
-from tdrl.cli.values import read_value
+from tdrl.cli.values import read_kwargs, read_value
 from tdrl.errors import TdrlError, log
 
 _RUNS = "a run, or a folder of runs"
@@ -21,10 +21,24 @@ def eval_command(arguments: list[str]) -> None:
     parser.add_argument("--episodes", "--eval-episodes", default="20", help="(default: 20)")
     parser.add_argument("--seed", default="0", help="of the episodes (default: 0)")
     parser.add_argument("--env", help="another env with the same spaces")
+    parser.add_argument(
+        "--env-kwargs",
+        metavar="KEY=VALUE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="arguments of the env, over those of the run",
+    )
+    parser.add_argument("--stochastic", action="store_true", help="sample the policy's actions")
     options = parser.parse_args(arguments)
     episodes, seed = (read_value(f"--{n}", int, getattr(options, n)) for n in ("episodes", "seed"))
     if episodes < 1 or seed < 0:
         raise TdrlError("--episodes must be at least 1, and --seed at least 0.")
+
+    changes: dict[str, Any] = {
+        "env_kwargs": read_kwargs(options.env_kwargs),
+        "stochastic": options.stochastic,
+    }
 
     import torch
 
@@ -35,8 +49,8 @@ def eval_command(arguments: list[str]) -> None:
     for run in find_runs(options.runs):
         if not run.finished:
             log.warning(f"{run.path} is unfinished; its policy is that of its last checkpoint.")
-        estimates = evaluate_run(run, episodes, seed, options.best, options.env)
-        which = "best" if options.best else "last"
+        estimates = evaluate_run(run, episodes, seed, options.best, options.env, **changes)
+        which = ("best" if options.best else "last") + ", sampled" * options.stochastic
         print(f"{run.path}: the {which} policy's means over {episodes} episodes (95% interval)")
         print(*(f"  {name:8}{estimate}" for name, estimate in estimates.items()), sep="\n")
 

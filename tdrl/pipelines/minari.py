@@ -1,22 +1,27 @@
 """Buffers to and from local Minari datasets."""
 
+import json
 import shutil
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 from tensordict import TensorDict, TensorDictBase
 
-from tdrl.buffers import EpisodicBuffer
+from tdrl.buffers import DataOrigin, EpisodicBuffer
+from tdrl.buffers.origin import task_id
 from tdrl.buffers.transfer import new_buffer
 from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tdrl.envs.registry import canonical_name
 from tdrl.envs.sources import make_simulator
 from tdrl.errors import StorageError, TdrlError, log
+from tdrl.files import write_atomically
+from tdrl.pipelines.logs import declared_origin
 from tdrl.spaces import Spaces
 
 _EXPORTED = {("observation",), ("action",), ("next", "reward")}
@@ -28,7 +33,7 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
     Args:
         path: The buffer's folder, or its run's.
         dataset_id: A new id, such as `walker/sac-v0`.
-        env: The env that the data is from, if the buffer names none or a `module:factory`.
+        env: The env that the data is from, if the buffer does not record its spaces.
     """
     minari = _import_minari()
     buffer = EpisodicBuffer.open(path)
@@ -38,19 +43,21 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
     if left_out := sorted(".".join(key) for key in fields.keys() - _EXPORTED):
         log.warning("The dataset will not have the buffer's %s.", ", ".join(left_out))
     # A file's word is not enough to import a module, so a factory has to be named again.
-    if env is None and (buffer.env is None or ":" in buffer.env):
-        raise TdrlError("Say with --env which env the data is from; Minari records its actions.")
-    name = canonical_name(env or str(buffer.env))
-    simulator = make_simulator(name, seed=0)
-    simulator.close()
-    spaces, stored = simulator.spaces, fields["observation",]
+    origin, stored = declared_origin(buffer.origin, env), fields["observation",]
+    if env is not None or origin.spaces is None:
+        if env is None and (origin.env is None or ":" in origin.env):
+            raise TdrlError(
+                "Say with --env which env the data is from; Minari records its actions."
+            )
+        simulator = make_simulator(str(origin.env), seed=0)  # stored arguments are never run
+        simulator.close()
+        origin = replace(origin, spaces=origin.spaces or simulator.spaces)
+    spaces, name = origin.spaces, origin.env
+    assert spaces is not None
     if spaces.agents:
         raise TdrlError("A Minari dataset has one agent, and this env has several.")
     if fields["action",].shape != tuple(spaces.action_spec().shape):
         raise StorageError(f"The actions in {buffer.path} are not those of {name}.")
-    # Minari can rebuild the env only if the data is in that env's own terms.
-    native = buffer.action_repeat == 1 and name in gymnasium.registry
-    native = native and simulator.env.observation_space.shape == stored.shape
 
     try:
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
@@ -65,14 +72,11 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
             dataset = minari.create_dataset_from_buffers(
                 dataset_id,
                 _minari_episodes(minari, buffer, spaces),
-                env=name if native else None,
                 observation_space=_box_of(np.dtype(stored.dtype), stored.shape),
                 action_space=_action_space(spaces),
                 jpeg_encoding=False,
             )
-        dataset.storage.update_metadata(
-            {"tdrl": {"env": name, "action_repeat": buffer.action_repeat}}
-        )
+        _record_origin(Path(dataset.storage.data_path) / "metadata.json", origin, stored.shape)
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, OSError):
@@ -81,13 +85,16 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
     return folder
 
 
-def import_minari(dataset: str, destination: str | Path, env: str | None = None) -> EpisodicBuffer:
+def import_minari(
+    dataset: str, destination: str | Path, env: str | None = None, **settings: Any
+) -> EpisodicBuffer:
     """Read a dataset into a new buffer, flattened as `make_env` would, and return that.
 
     Args:
         dataset: The id or the folder of a local dataset.
         destination: A new folder.
         env: The env's name for the buffer; the one that the dataset records if None.
+        **settings: `env_kwargs`, `max_episode_steps`, `action_repeat` and `reset_cost`, likewise.
     """
     minari = _import_minari()
     folder = Path(dataset) if Path(dataset).is_dir() else minari.storage.get_dataset_path(dataset)
@@ -103,16 +110,53 @@ def import_minari(dataset: str, destination: str | Path, env: str | None = None)
             raise StorageError(f"The dataset at {folder} does not record its spaces.")
         data = minari.MinariDataset(folder)
         spaces = gymnasium_spaces(data.observation_space, data.action_space)
-        origin = metadata.get("tdrl") or {"env": data.env_spec and data.env_spec.id}
-        name = canonical_name(env) if env else origin["env"]
+        origin = declared_origin(_origin_of(metadata, data.env_spec), env, **settings)
+        origin = replace(origin, spaces=replace(origin.spaces or spaces, costs=0))
         capacity = max(int(data.total_steps) + int(data.total_episodes), 1)
-        with new_buffer(destination, capacity, name, origin.get("action_repeat", 1)) as buffer:
+        with new_buffer(destination, capacity, origin=origin) as buffer:
             for episode in data.iterate_episodes():
                 if len(episode.rewards):
                     buffer.add_episode(_transitions(episode, spaces))
     except (OSError, ValueError, KeyError, AssertionError, RuntimeError) as error:
         raise StorageError(f"Cannot read the dataset at {folder}: {error}") from error
     return EpisodicBuffer.open(destination)
+
+
+def _record_origin(file: Path, origin: DataOrigin, shape: tuple[int, ...]) -> None:
+    """Minari itself would build the env with the stored arguments before it records them."""
+    metadata = json.loads(file.read_bytes()) | {"tdrl": origin.to_json()}
+    spec, kwargs = gymnasium.registry.get(task_id(origin.env or "")), dict(origin.env_kwargs or {})
+    features = origin.spaces.features if origin.spaces else ()
+    # Minari can rebuild the env only if the data is in that env's own terms.
+    native = [(f.path, f.shape, f.categories) for f in features] == [((), shape, ())]
+    native &= origin.action_repeat == 1 and origin.reset_cost is None and not origin.rewards
+    if spec is not None and native and isinstance(spec.entry_point, str):
+        limits = kwargs.pop("max_episode_steps", spec.max_episode_steps), origin.max_episode_steps
+        limit = min(filter(None, limits), default=None)
+        own = replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
+        metadata["env_spec"] = own.to_json()
+    write_atomically(file, json.dumps(metadata).encode())
+
+
+def _origin_of(metadata: dict[str, Any], spec: EnvSpec | None) -> DataOrigin:
+    if metadata.get("tdrl") or spec is None:
+        return DataOrigin.from_json(metadata.get("tdrl") or {})
+    known, limit = gymnasium.registry.get(spec.id), spec.max_episode_steps
+    defaults = json.loads(json.dumps(known.kwargs if known else {}, default=repr))
+    kwargs = {
+        name: value
+        for name, value in spec.kwargs.items()
+        if name != "render_mode" and (name not in defaults or defaults[name] != value)
+    }
+    if known and limit and known.max_episode_steps and limit >= known.max_episode_steps:
+        # A run's time limit can only shorten episodes, so a longer one is Gymnasium's argument.
+        kwargs |= {"max_episode_steps": limit} if limit > known.max_episode_steps else {}
+        limit = None
+    wrappers = [wrapper.name for wrapper in spec.additional_wrappers]
+    if wrappers:
+        log.warning(f"The dataset's env had the wrappers {wrappers!r:.200}, which a run will lack.")
+    rewards = tuple(name for name in wrappers if "Reward" in name)
+    return DataOrigin(spec.id, kwargs, limit, rewards=rewards)
 
 
 def _import_minari() -> Any:

@@ -1,6 +1,11 @@
 """Evaluating a stored policy on new episodes."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+from tensordict import TensorDictBase
+from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl.config.run_config import env_options
 from tdrl.envs import make_env
@@ -8,18 +13,30 @@ from tdrl.envs.costs import per_cost
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.evaluation import play
 from tdrl.envs.mujoco_setup import enable_rendering
+from tdrl.envs.registry import NO_ENV
 from tdrl.errors import TdrlError
+from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling
+from tdrl.modules.stochastic import DistributionActor, DistributionSampling
+from tdrl.randomness import GlobalRandomState
 from tdrl.results.runs import Result
 from tdrl.results.statistics import Estimate, mean_with_interval
+from tdrl.spaces import Spaces
 
 _FRESH_STREAM = 6  # a branch of the seed that no run trains or selects on
 _MAX_ENVS = 10
 
 
 def evaluate_run(
-    run: Result, episodes: int = 20, seed: int = 0, best: bool = False, env: str | None = None
+    run: Result,
+    episodes: int = 20,
+    seed: int = 0,
+    best: bool = False,
+    env: str | None = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    stochastic: bool = False,
 ) -> dict[str, Estimate]:
-    """Play a run's policy without exploration, on episodes that the run has never seen.
+    """Play a run's policy on episodes that the run has never seen.
 
     Args:
         run: The run.
@@ -27,6 +44,8 @@ def evaluate_run(
         seed: Chooses the episodes.
         best: Whether to take the policy that did best in evaluation, and not the last one.
         env: Another env to play on. Otherwise it is the one that the run was evaluated on.
+        env_kwargs: Arguments of the env's constructor, which join or replace the run's.
+        stochastic: Whether to sample each action from the policy, and not take its best one.
 
     Returns:
         The mean `return`, `length` and any costs, each with a confidence interval.
@@ -38,17 +57,22 @@ def evaluate_run(
         env or config.get("eval_env") or config["env"],
         derive_seed(seed, _FRESH_STREAM),
     )
+    if name == NO_ENV:
+        raise TdrlError(f"{run.path} was trained without an env. Name one to play on with --env.")
+    acting = _Sampled(policy) if stochastic else policy
     options = env_options(config)
+    options["kwargs"] = {**(options["kwargs"] or {}), **(env_kwargs or {})}
     options["costs"] = None if env else policy.spaces.costs
     options["features"] = () if env else policy.spaces.features
     simulators = make_env(name, own_seed, num_envs=min(episodes, _MAX_ENVS), **options)
     try:
         ours, theirs = simulators.spaces, policy.spaces
-        if ours.specs() != theirs.specs():
+        if not _fits(theirs, ours, exactly=config["env"] != NO_ENV):
             raise TdrlError(
                 f"{name} has other observations or actions than the policy of {run.path}."
             )
-        played = play(simulators, policy, episodes)
+        with GlobalRandomState().forked(own_seed):
+            played = play(simulators, acting, episodes)
     finally:
         simulators.close()
     rows = [
@@ -60,3 +84,29 @@ def evaluate_run(
         for one in played
     ]
     return {key: mean_with_interval([row[key] for row in rows]) for key in rows[0]}
+
+
+class _Sampled:
+    """Acts by drawing from a policy's distribution, whatever exploration type is set."""
+
+    def __init__(self, policy: Policy) -> None:
+        actor, self.spaces = getattr(policy.module, "actor", None), policy.spaces
+        if not isinstance(actor, GaussianActor | DistributionActor):
+            raise TdrlError(
+                "This policy is saved with no distribution to sample from, only with its best "
+                "action. Leave out --stochastic."
+            )
+        strategy = PolicySampling() if isinstance(actor, GaussianActor) else DistributionSampling()
+        self._explorer = Explorer(policy, strategy)
+
+    def __call__(self, entries: TensorDictBase) -> TensorDictBase:
+        with set_exploration_type(ExplorationType.RANDOM):
+            return self._explorer(entries)
+
+
+def _fits(policy: Spaces, env: Spaces, exactly: bool) -> bool:
+    """Bounds that came from a log need not be the env's, which clips actions to its own."""
+    if exactly:
+        return bool(policy.specs() == env.specs())
+    ours, theirs = ((s.observation_spec(), s.action.kind, s.action.size) for s in (policy, env))
+    return bool(ours == theirs)

@@ -81,5 +81,5 @@ def open_buffer(
 def observe_reused_data(run: "Run[Any]") -> None:
     """Start the policy's observation statistics from the data that the buffer started with."""
     if run.buffer is not None and run.policy.normalizes:
-        for episode in run.buffer.episodes():
-            run.policy.observe(episode)
+        for steps in run.buffer.episodes().blocks():
+            run.policy.observe(steps)

@@ -16,6 +16,7 @@ from tdrl.config.origin import opening_run
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import SimulatorEnv
 from tdrl.envs.episodes import derive_seed
+from tdrl.envs.registry import NO_ENV
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.modules import Policy, as_policy
 from tdrl.objectives import Constraint
@@ -28,6 +29,7 @@ from tdrl.randomness import GlobalRandomState
 from tdrl.run import builders, checkpoint
 from tdrl.run.envs import RunEnvs
 from tdrl.run.folder import RunFolder
+from tdrl.run.no_env import NoEnvs
 from tdrl.run.process import take_process
 from tdrl.run.signals import StopSignals
 from tdrl.run.sources import drive
@@ -80,7 +82,11 @@ class Run(Generic[Config]):
             require_loggers(self.config.logger)
             self.config = self.config.with_env()
             self.team = take_process(self.config, self.cleanup)
-            self.envs = RunEnvs(self.config, self.cleanup)
+            if self.config.env_name == NO_ENV and self.config.eval_env is None:
+                self.envs: RunEnvs | NoEnvs = NoEnvs(self.config)
+                self.config = replace(self.config, eval_episodes=0, video=False)
+            else:
+                self.envs = RunEnvs(self.config, self.cleanup)
             self.spaces = self.envs.spaces
             if self.envs.vector_size:
                 self.config = replace(self.config, num_envs=self.envs.vector_size)

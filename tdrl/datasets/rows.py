@@ -1,0 +1,109 @@
+"""Rows of a log under D4RL's keys, and how they pair up into steps."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tdrl.errors import StorageError
+
+Rows = dict[str, np.ndarray]
+"""Consecutive rows by key, each [rows, ...]. The key `place` says where each is in its file."""
+Columns = Mapping[str, Sequence[str]]
+"""What a file calls the keys, where that is not their own name."""
+
+REQUIRED = ("observations", "actions", "rewards")
+NUMBERS = (*REQUIRED, "next_observations", "costs")
+FLAGS = ("terminals", "timeouts")
+KEYS = (*NUMBERS, *FLAGS, "episode")
+
+
+def flag_of(key: str) -> str:
+    """Return the flag that names a key's columns."""
+    return "--" + key.replace("_", "-")
+
+
+@dataclass
+class Log:
+    """An open file of rows.
+
+    Attributes:
+        path: The file.
+        unit: What a `place` counts: a "row", from 0, or a "line", from 1.
+        size: At least the number of its rows.
+        chunks: Its rows, a bounded number at a time.
+        titles: For each key that it has, the names of the columns, or of the array.
+        unused: The columns or arrays that are not read.
+        origin: The JSON text that an export has left with it, if there is any.
+    """
+
+    path: Path
+    unit: str
+    size: int
+    chunks: Iterator[Rows]
+    titles: dict[str, list[str]]
+    unused: list[str] = field(default_factory=list)
+    origin: str | None = None
+
+    def refuse_where(self, wrong: np.ndarray, rows: Rows, key: str, why: str) -> None:
+        """Raise `StorageError` at the first number of `rows[key]` for which `wrong` is true."""
+        if not wrong.any():
+            return
+        table = wrong.reshape(len(wrong), -1)
+        row, column = divmod(int(table.argmax()), table.shape[1])
+        titles, value = self.titles[key], rows[key].reshape(table.shape)[row, column]
+        name = titles[column] if len(titles) == table.shape[1] else f"{titles[0]}[{column}]"
+        raise StorageError(
+            f"In {self.unit} {rows['place'][row]} of {self.path}, {name!r} is {value!s}, {why}"
+        )
+
+    def checked(self) -> Iterator[Rows]:
+        """Yield the chunks with finite float32 numbers and boolean flags, or name a row without."""
+        for rows in self.chunks:
+            for key in (key for key in NUMBERS if key in rows and rows[key].dtype.kind == "f"):
+                finite = abs(rows[key]) <= np.finfo(np.float32).max
+                why = "which is no finite float32. Mend that, or remove its episode."
+                self.refuse_where(~finite, rows, key, why)
+                rows[key] = rows[key].astype(np.float32)
+            for key in FLAGS:
+                values = rows.get(key, np.zeros(len(rows["place"]), bool))
+                self.refuse_where((values != 0) & (values != 1), rows, key, "and must be 0 or 1.")
+                rows[key] = values.astype(bool)
+            yield rows
+
+
+def as_steps(chunks: Iterable[Rows]) -> Iterator[Rows]:
+    """Give each row its `next_observations`, and a flag wherever its episode ends.
+
+    An episode ends at a flag, at a change of `episode`, at the last row, and where the next
+    observation is not the following row's. In a log without next observations, the last row of
+    an episode that has not terminated only completes the step before it.
+    """
+    waiting: Rows = {}
+    for rows in chunks:
+        rows = {k: np.concatenate([waiting[k], v]) for k, v in rows.items()} if waiting else rows
+        yield _pair(rows, max(len(rows["place"]) - 2, 0))  # a row's fate hangs on the next two
+        waiting = {key: values[-2:] for key, values in rows.items()}
+    if waiting:
+        yield _pair(waiting, len(waiting["place"]))
+
+
+def _pair(rows: Rows, count: int) -> Rows:
+    """Return the steps among the first `count` rows."""
+    observations, terminals = rows["observations"], rows["terminals"]
+    ends = terminals | rows["timeouts"]
+    ends[-1] = True
+    if "episode" in rows:
+        ends[:-1] |= rows["episode"][:-1] != rows["episode"][1:]
+    if "next_observations" in rows:
+        following, is_step = rows["next_observations"], np.ones_like(ends)
+        jumps = following[:-1] != observations[1:]
+        ends[:-1] |= jumps.any(tuple(range(1, jumps.ndim)))
+    else:
+        # Nothing is bootstrapped from what follows a termination, so any observation will do.
+        following, is_step = observations[np.arange(len(ends)) + ~ends], terminals | ~ends
+        ends[:-1] |= ~is_step[1:]
+    timeouts = rows["timeouts"] | (ends & ~terminals)
+    steps = rows | {"next_observations": following, "timeouts": timeouts}
+    return {key: values[:count][is_step[:count]] for key, values in steps.items()}

@@ -1,0 +1,231 @@
+"""CSV files with a row for each step, as a spreadsheet or a logger saves them."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from tdrl.datasets.rows import FLAGS, KEYS, REQUIRED, Columns, Log, Rows, flag_of
+from tdrl.errors import StorageError, TdrlError
+
+_DELIMITERS = ",;\t| "
+_MAX_PREAMBLE = 200  # lines before the titles
+_CHUNK_CELLS = 200_000
+_TRUTH = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+_SUMMARY = re.compile(r"\s*(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORECASE)
+
+
+@contextmanager
+def read_csv(path: Path, columns: Columns, decimal_comma: bool = False) -> Iterator[Log]:
+    """Open a CSV file in UTF-8, or in UTF-16 with a byte-order mark.
+
+    The titles are the first line that has the wanted columns, and that line shows the delimiter.
+    Empty lines, and lines that start with `#`, are skipped.
+
+    Args:
+        path: The file.
+        columns: Each key's titles, in which `*` stands for any text. Letter case is ignored.
+        decimal_comma: Whether numbers are written as `0,5`.
+    """
+    try:
+        with path.open("rb") as raw:
+            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        origin = (
+            origin_file(path).read_text("utf-8", "replace") if origin_file(path).exists() else None
+        )
+    except OSError as error:
+        raise StorageError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    # A byte of another encoding can only spoil a title, or a number that is then refused.
+    with path.open(
+        encoding="utf-16" if wide else "utf-8-sig", errors="replace", newline=""
+    ) as file:
+        size = sum(1 for _ in file)
+        file.seek(0)
+        table = _Table(path, file, columns, decimal_comma)
+        titles = {key: [table.titles[i] for i in places] for key, places in table.places.items()}
+        used = {title for names in titles.values() for title in names}
+        unused = [title for title in table.titles if title and title not in used]
+        yield Log(path, "line", size, table.chunks(), titles, unused, origin)
+
+
+def write_csv(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> None:
+    """Write rows with the titles that `read_csv` looks for, and their origin in a file beside."""
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for number, rows in enumerate(chunks):
+            tables = {key: values.reshape(len(values), -1) for key, values in rows.items()}
+            if not number:
+                writer.writerow(
+                    f"{key}_{index}" if rows[key].ndim > 1 else key
+                    for key, table in tables.items()
+                    for index in range(table.shape[1])
+                )
+            columns = [column for table in tables.values() for column in table.T]
+            writer.writerows(zip(*map(_as_text, columns), strict=True))
+    origin_file(path).write_text(origin)
+
+
+def origin_file(path: Path) -> Path:
+    """Return the file that holds a CSV file's origin, which has no place in the table itself."""
+    return path.with_name(f"{path.name}.origin.json")
+
+
+class _Table:
+    """Finds the titles in a file, and then reads its rows."""
+
+    def __init__(self, path: Path, file: TextIO, columns: Columns, decimal_comma: bool) -> None:
+        self._path, self._file, self._decimal_comma = path, file, decimal_comma
+        wanted = {key: columns.get(key, [key, f"{key}_*"]) for key in KEYS}
+        self._skipped, self._delimiter, self.titles = self._find_titles(wanted)
+        self.places = {key: self._places(key, wanted[key], key in columns) for key in KEYS}
+        self.places = {key: places for key, places in self.places.items() if places}
+        taken = [self.titles[i] for places in self.places.values() for i in places]
+        for title in (title for title in taken if taken.count(title) > 1):
+            raise StorageError(f"In {path}, {title!r} is the title of two columns, or named twice.")
+        observed = len(self.places["observations"])
+        counts = dict.fromkeys((*FLAGS, "rewards", "episode"), 1) | {"next_observations": observed}
+        for key, count in counts.items():
+            if (found := len(self.places.get(key, range(count)))) != count:
+                raise TdrlError(
+                    f"{flag_of(key)} must name {count} of {path}'s columns, not {found}."
+                )
+
+    def chunks(self) -> Iterator[Rows]:
+        records = self._records()
+        while chunk := list(islice(records, _CHUNK_CELLS // len(self.titles) + 1)):
+            lines, table = zip(*chunk, strict=True)
+            cells, rows = list(zip(*table, strict=False)), {"place": np.array(lines)}
+            for key, places in self.places.items():
+                parts = [self._column(key, place, cells[place], lines) for place in places]
+                rows[key] = (
+                    parts[0] if key in (*FLAGS, "rewards", "episode") else np.stack(parts, 1)
+                )
+            yield rows
+
+    def _find_titles(self, wanted: Columns) -> tuple[int, str, list[str]]:
+        """Return the number of the line that has most of the names, its delimiter and its cells."""
+        names = [name for key in KEYS for name in wanted[key]]
+        best, found = (-1, 0, 0), (0, ",", list[str]())
+        for number, line in enumerate(islice(self._file, _MAX_PREAMBLE), 1):
+            for delimiter in _DELIMITERS:
+                with suppress(csv.Error):
+                    text = [line.lstrip("#%\ufeff")]
+                    cells = next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
+                    titles = [" ".join(cell.split()) for cell in cells]
+                    score = sum(bool(_matches(name, titles)) for name in names)
+                    rank = score, delimiter != " ", len(titles) if not score else 0
+                    if rank > best:
+                        best, found = rank, (number, delimiter, titles)
+        self._file.seek(0)
+        for _ in range(found[0]):
+            self._file.readline()
+        while found[2] and not found[2][-1]:
+            found[2].pop()
+        return found
+
+    def _places(self, key: str, names: Sequence[str], is_given: bool) -> list[int]:
+        found = [_matches(name, self.titles) for name in names]
+        if (is_given and not all(found)) or (key in REQUIRED and names and not any(found)):
+            missing = next(name for name, places in zip(names, found, strict=True) if not places)
+            raise StorageError(
+                f"{self._path} has no column {missing!r}. Line {self._skipped}, the likeliest row "
+                f"of titles, has {self.titles!r:.300}. Name the columns with {flag_of(key)}"
+                + ", or give --no-rewards" * (key == "rewards")
+                + "; the file needs a row of titles."
+            )
+        return [place for places in found for place in places]
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row of data with the number of its line."""
+        reader = csv.reader(
+            self._file, delimiter=self._delimiter, skipinitialspace=True, strict=True
+        )
+        width, line = len(self.titles), self._skipped
+        try:
+            for cells in reader:
+                line = self._skipped + reader.line_num
+                if len(cells) == width and cells[0][:1].isdigit():  # nearly every row
+                    yield line, cells
+                elif "".join(cells).strip(" \t\xa0\x1a") and not cells[0].startswith("#"):
+                    self._check_row(line, cells)
+                    yield line, cells
+        except csv.Error as error:
+            raise StorageError(
+                f"{self._path} is not valid CSV after line {line}: {error}. Check its quotes."
+            ) from error
+
+    def _check_row(self, line: int, cells: list[str]) -> None:
+        where, width = f"Line {line} of {self._path}", len(self.titles)
+        if [cell.strip("#%\ufeff ") for cell in cells[:width]] == self.titles:
+            raise StorageError(f"{where} repeats the titles. Import each log by itself, and merge.")
+        if _SUMMARY.match(cells[0]):
+            raise StorageError(f"{where} is a summary, {cells[0]!r:.40}, and no step. Remove it.")
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise StorageError(
+                f"{where} is ragged: it has {len(cells)} cells, and there are {width} titles. It "
+                f"starts with {self._delimiter.join(cells)!r:.60}."
+            )
+
+    def _column(
+        self, key: str, place: int, cells: Sequence[str], lines: Sequence[int]
+    ) -> np.ndarray:
+        if key == "episode" and all(labels := [cell.strip() for cell in cells]):
+            return np.array(labels, object)
+        if key != "episode" and not self._decimal_comma:
+            with suppress(ValueError):
+                return np.array(cells, np.float64)
+        values = np.empty(len(cells))
+        for row, cell in enumerate(cells):
+            try:
+                values[row] = self._number(key, cell.strip())
+            except ValueError as error:
+                raise StorageError(
+                    f"In line {lines[row]} of {self._path}, {self.titles[place]!r} is "
+                    f"{cell!r:.40}. {error}"
+                ) from None
+        return values
+
+    def _number(self, key: str, text: str) -> float:
+        if not text:
+            raise ValueError("Every row needs a value there.")
+        if key == "episode":
+            return 0  # only an empty label is searched for
+        if key in FLAGS and text.casefold() in _TRUTH:
+            return _TRUTH[text.casefold()]
+        if self._decimal_comma and "." in text:
+            raise ValueError("With --decimal-comma, a number has no point.")
+        with suppress(ValueError):
+            plain = text.replace("\N{MINUS SIGN}", "-")
+            return float(plain.replace(",", ".") if self._decimal_comma else plain)
+        if key not in FLAGS and re.fullmatch(r"\D?\d*,\d+(e.?\d+)?", text, re.IGNORECASE):
+            raise ValueError("If that comma is a decimal mark, add --decimal-comma")
+        raise ValueError(
+            "It must be 0, 1, true or false."
+            if key in FLAGS
+            else "It must be a plain number, without units or thousands separators."
+        )
+
+
+def _matches(name: str, titles: list[str]) -> list[int]:
+    """Return the places of the titles that fit a name: by their numbers, if only those differ."""
+    name = " ".join(name.split())
+    for flags in (re.NOFLAG, re.IGNORECASE):  # so that `x` and `X` can both be named
+        pattern = re.compile("(.*)".join(map(re.escape, name.split("*", 2))), flags)
+        if found := {
+            i: m for i, title in enumerate(titles) if title and (m := pattern.fullmatch(title))
+        }:
+            numbers = {i: "".join(match.groups()).strip("_[]() ") for i, match in found.items()}
+            numbered = all(number.isdecimal() for number in numbers.values())
+            return sorted(found, key=lambda i: int(numbers[i]) if numbered else i)
+    return []
+
+
+def _as_text(column: np.ndarray) -> list[str]:
+    """NumPy writes the fewest digits that give the same float32 back."""
+    return list((column.astype(np.uint8) if column.dtype == bool else column).astype(str).tolist())

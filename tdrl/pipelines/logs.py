@@ -1,0 +1,193 @@
+"""Buffers to and from NPZ, HDF5 and CSV files."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from tdrl.buffers import DataOrigin, EpisodicBuffer
+from tdrl.buffers.origin import task_id
+from tdrl.buffers.transfer import new_buffer
+from tdrl.datasets import arrays, tables
+from tdrl.datasets.rows import KEYS, Columns, Log, Rows
+from tdrl.envs import make_env
+from tdrl.envs.registry import canonical_name
+from tdrl.errors import StorageError, TdrlError, log, suggest
+from tdrl.pipelines.filling import Bound, LogFiller
+from tdrl.spaces import Spaces
+
+_WRITERS = {
+    ".npz": arrays.write_npz,
+    ".h5": arrays.write_hdf5,
+    ".hdf5": arrays.write_hdf5,
+    ".csv": tables.write_csv,
+}
+_TABLES = (".csv", ".tsv", ".txt", ".log", ".dat")
+_NO_REWARDS = "no function yet (all 0)"
+
+
+def import_log(
+    file: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    action_low: Bound = None,
+    action_high: Bound = None,
+    choices: int | None = None,
+    decimal_comma: bool = False,
+    env: str | None = None,
+    **settings: Any,
+) -> EpisodicBuffer:
+    """Read a file with a row for each step into a new buffer, and return that for reading.
+
+    Args:
+        file: NPZ, HDF5 or CSV, by its suffix.
+        destination: A new folder. It appears only if the whole file is sound.
+        columns: What the file calls `observations`, `actions`, `rewards`, `next_observations`,
+            `terminals`, `timeouts`, `costs` and `episode`. With `rewards` empty, they are all 0.
+        action_low: The actions' lower bound, for all or for each. Without bounds, choices or an
+            env, the bounds are the range of the file's actions.
+        action_high: Their upper bound.
+        choices: The number of discrete actions, which count from 0.
+        decimal_comma: Whether a CSV file writes its numbers as `0,5`.
+        env: The env that the log is from, which is built to learn its spaces.
+        **settings: `env_kwargs`, `max_episode_steps`, `action_repeat` and `reset_cost` to record.
+    """
+    path, folder = Path(file).expanduser(), Path(destination).expanduser()
+    with (
+        _scratch_beside(folder) as scratch,
+        _open(path, columns or {}, decimal_comma, scratch) as rows,
+    ):
+        origin = declared_origin(_stored_origin(rows), env, **settings)
+        if "rewards" not in rows.titles:
+            origin = replace(origin, rewards=(*origin.rewards, _NO_REWARDS))
+        if env is not None:
+            origin = replace(origin, spaces=_spaces_of_env(str(origin.env), settings, origin))
+        filler = LogFiller(rows, origin.spaces, (action_low, action_high), choices)
+        with new_buffer(folder, 2 * rows.size or 1, origin=origin) as buffer:
+            spaces = filler.fill(buffer)
+            buffer.storage.ring.manifest.set_origin(replace(origin, spaces=spaces))
+    return EpisodicBuffer.open(folder)
+
+
+def export_log(path: str | os.PathLike[str], file: str | os.PathLike[str]) -> Path:
+    """Write a buffer as a new NPZ, HDF5 or CSV file with D4RL's keys, and return that file.
+
+    Args:
+        path: The buffer's folder, or its run's.
+        file: Its suffix chooses the format. A CSV file gets its origin in a second file beside it.
+    """
+    buffer, target = EpisodicBuffer.open(path), Path(file).expanduser()
+    if target.suffix.lower() not in _WRITERS:
+        raise TdrlError(f"The file must end in {', '.join(_WRITERS)}, and {target} does not.")
+    if target.exists():
+        raise StorageError(f"{target} already exists. Name a new file.")
+    keys, origin = {field.key for field in buffer.fields}, buffer.origin
+    seen = "observation" if ("observation",) in keys else "pixels"
+    if not len(buffer) or not {(seen,), ("action",)} <= keys:
+        raise StorageError(f"{buffer.path} has no steps with an observation and an action.")
+    if origin.spaces and origin.spaces.agents:
+        raise TdrlError("D4RL's keys are for one agent, and this buffer has several.")
+    if seen == "pixels" and target.suffix.lower() == ".csv":
+        raise TdrlError("A CSV file cannot hold images. Export to .npz or .h5.")
+    if left_out := keys - {(seen,), ("action",), ("next", "reward"), ("next", "cost")}:
+        log.warning(
+            "The file will not have the buffer's %s.", ", ".join(map(".".join, sorted(left_out)))
+        )
+    if origin.spaces and origin.spaces.keys != (seen,):
+        origin = replace(origin, spaces=None)
+    chunks = (_as_rows(block, seen, origin.spaces) for block in buffer.episodes().blocks())
+    with _scratch_beside(target) as scratch:
+        write = _WRITERS[target.suffix.lower()]
+        write(scratch / target.name, chunks, len(buffer), json.dumps(origin.to_json()))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for made in sorted(scratch.iterdir(), reverse=True):  # the table itself comes last
+            made.replace(target.with_name(made.name))
+    return target
+
+
+def is_log(file: str | os.PathLike[str]) -> bool:
+    """Tell whether a name is that of a file, and not the id or the folder of a Minari dataset."""
+    path = Path(file).expanduser()
+    return path.suffix.lower() in (*_WRITERS, *_TABLES) or path.is_file()
+
+
+def declared_origin(origin: DataOrigin, env: str | None = None, **settings: Any) -> DataOrigin:
+    """Return a file's origin, with what the user says of it in place of what the file says."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    known = ("env_kwargs", "max_episode_steps", "action_repeat", "reset_cost")
+    for name in sorted(given.keys() - known):
+        raise TdrlError(f"An import has no setting {name!r}.{suggest(name, known)}")
+    if env is not None:
+        given["env"] = canonical_name(env)
+    if env and origin.env and task_id(given["env"]) != task_id(origin.env):
+        log.warning(f"The data says that it is from {origin.env!r}; {env} is recorded instead.")
+    if given.keys() - {"action_repeat"}:
+        given["env_kwargs"] = (origin.env_kwargs or {}) | given.get("env_kwargs", {})
+    return DataOrigin.from_json(replace(origin, **given).to_json())
+
+
+def _open(
+    path: Path, columns: Mapping[str, str | Sequence[str]], decimal_comma: bool, scratch: Path
+) -> AbstractContextManager[Log]:
+    for key in sorted(columns.keys() - KEYS):
+        raise TdrlError(f"A log has no key {key!r}.{suggest(key, KEYS)}")
+    named: Columns = {k: [v] if isinstance(v, str) else list(v) for k, v in columns.items()}
+    if not all(named.get(key, True) for key in ("observations", "actions")):
+        raise TdrlError("A log needs observations and actions.")
+    if not path.is_file():
+        raise StorageError(f"There is no file {path}.")
+    if (suffix := path.suffix.lower()) in _TABLES:
+        return tables.read_csv(path, named, decimal_comma)
+    if suffix not in _WRITERS:
+        raise TdrlError(f"{path} must end in {', '.join(_WRITERS)}. Save it as one of those.")
+    return (
+        arrays.read_npz(path, named, scratch) if suffix == ".npz" else arrays.read_hdf5(path, named)
+    )
+
+
+def _stored_origin(rows: Log) -> DataOrigin:
+    try:
+        return DataOrigin.from_json(json.loads(rows.origin or "{}"))
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"The origin that came with {rows.path} is damaged: {error}.") from error
+
+
+def _spaces_of_env(name: str, settings: Mapping[str, Any], origin: DataOrigin) -> Spaces:
+    """Only the user's own arguments reach the env. An export's spaces need none."""
+    if origin.spaces is not None:
+        return origin.spaces
+    env = make_env(name, 0, kwargs=settings.get("env_kwargs"), costs=0)
+    env.close()
+    return env.spaces
+
+
+def _as_rows(block: TensorDictBase, seen: str, spaces: Spaces | None) -> Rows:
+    after, actions = block["next"], block["action"]
+    if spaces and (spaces.action.discrete or spaces.action.parts):
+        actions = actions + torch.tensor(spaces.action.starts or spaces.action.start)
+    rows = {"observations": block[seen], "actions": actions, "next_observations": after[seen]}
+    scalars = {"rewards": "reward", "terminals": "terminated", "timeouts": "truncated"}
+    for key, name in (scalars | ({"costs": "cost"} if "cost" in after else {})).items():
+        rows[key] = after[name].reshape(len(block), -1).squeeze(1)
+    return {key: value.numpy() for key, value in rows.items()}
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder on the disk of `path`, since the system's may be in memory."""
+    try:
+        parent = next(folder for folder in path.absolute().parents if folder.exists())
+        with tempfile.TemporaryDirectory(
+            prefix=f".{path.name}.", dir=parent, ignore_cleanup_errors=True
+        ) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
