@@ -28,8 +28,8 @@ class Rewards:
             if part is not None:
                 run.register(name, part)
         if self.scale is not None and run.buffer is not None and not run.resuming:
-            for episode in run.buffer.episodes():
-                self.scale.observe(episode, stream="earlier")
+            for steps in run.buffer.episodes().blocks():
+                self.scale.observe(steps, stream="earlier")
 
     def observe(self, run: Run[Any]) -> None:
         """Take in the batch that each rank has just collected, and tell any constraint the unit."""
