@@ -75,8 +75,16 @@ def main(config: StockSACConfig) -> None:
             auto_register_policy_transforms=False,
         )
         run.cleanup.callback(collector.shutdown)
-        options = {"batch_size": c.batch_size, "updates_per_step": c.updates_per_step}
-        train_off_policy(run, collector, buffer, learner, actor, warmup=c.warmup, **options)
+        train_off_policy(
+            run,
+            collector,
+            buffer,
+            learner,
+            actor,
+            warmup=c.warmup,
+            batch_size=c.batch_size,
+            updates_per_step=c.updates_per_step,
+        )
 
 
 if __name__ == "__main__":

@@ -33,3 +33,13 @@ def all_layers(network: nn.Module) -> list[Any]:
     for layer in layers:
         layers += layer._modules.values() if layer is not None else ()
     return layers
+
+
+def layer_versions(state: Any) -> Any:
+    """Return the versions of its layers that a module's `state_dict` carries, or None."""
+    return getattr(state, "_metadata", None)
+
+
+def set_layer_versions(state: Any, versions: Any) -> None:
+    """Give a module's `state_dict` what `layer_versions` returned."""
+    state._metadata = versions

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import PrioritizedSampler, Sampler, SliceSampler, Storage
 
 _BOUNDARIES = "static-stop-and-length"
@@ -14,6 +15,12 @@ _BOUNDARIES = "static-stop-and-length"
 def unchecked_tensordict(entries: dict[str, Any], shape: tuple[int, ...]) -> TensorDict:
     """Wrap nested dicts of tensors that are known to start with `shape`, without checking it."""
     return TensorDict._new_unsafe(entries, torch.Size(shape))
+
+
+def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:
+    """Return the `generator` that a stock buffer was given."""
+    generator: torch.Generator | None = buffer._rng
+    return generator
 
 
 def use_generator(generator: torch.Generator | None, *parts: Sampler | Storage) -> None:

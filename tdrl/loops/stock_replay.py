@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
 
 from tdrl.errors import TdrlError
-from tdrl.internals.replay import generator_of
+from tdrl.internals.samplers import generator_of, load_sampler_state, sampler_state
 
 
 class StockReplay:
@@ -47,11 +46,10 @@ class StockReplay:
     def state_dict(self) -> dict[str, Any]:
         """Return the rows, and the states of the writer, the sampler and the transforms."""
         buffer, generator = self.buffer, generator_of(self.buffer)
-        sampler, leaves = buffer.sampler.state_dict(), np.arange(len(buffer))
         return {
             "rows": buffer.storage.get(slice(None)) if len(buffer) else None,
             "writer": buffer.writer.state_dict(),
-            "sampler": {k: v[leaves] if _is_tree(v) else v for k, v in sampler.items()},
+            "sampler": sampler_state(buffer.sampler, len(buffer)),
             "transform": buffer.transform.state_dict(),
             "generator": generator and generator.get_state(),
         }
@@ -62,15 +60,7 @@ class StockReplay:
         if state["rows"] is not None:
             buffer.storage.set(torch.arange(len(state["rows"])), state["rows"])
         buffer.writer.load_state_dict(state["writer"])
-        trees = {k: v for k, v in buffer.sampler.state_dict().items() if _is_tree(v)}
-        for name, tree in trees.items():
-            tree[np.arange(len(buffer))] = state["sampler"][name]
-        buffer.sampler.load_state_dict({**state["sampler"], **trees})
+        load_sampler_state(buffer.sampler, state["sampler"])
         buffer.transform.load_state_dict(state["transform"])
         if generator is not None:
             generator.set_state(state["generator"])
-
-
-def _is_tree(value: object) -> bool:
-    """A prioritised sampler's state holds segment trees of TorchRL's C++ extension."""
-    return "SegmentTree" in type(value).__name__

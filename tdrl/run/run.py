@@ -220,13 +220,13 @@ class Run(Generic[Config]):
         self.source = drive(source, self)
         for name, part in (parts or {}).items():
             self.register(name, part)
-        stateful = [observer for observer in self.observers if isinstance(observer, Stateful)]
-        for number, observer in enumerate(stateful):
-            self.register(f"observer {number}", observer)
+        for number, part in enumerate(o for o in self.observers if isinstance(o, Stateful)):
+            self.register(f"observer {number}", part)
         self.observers += standard_observers(self, loss, self._callbacks)
-        own = {"source": self.source, "run": self, "metrics": self.metrics, "random": self._random}
-        for name, part in own.items():
-            self.register(name, part)
+        self.register("source", self.source)
+        self.register("run", self)
+        self.register("metrics", self.metrics)
+        self.register("random", self._random)  # last, since restoring the others may draw
         if self._saved is None:
             builders.observe_reused_data(self)
             ranks.align(self.team, self._parts)

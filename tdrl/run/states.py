@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from tdrl.internals.layers import layer_versions, set_layer_versions
+
 MAX_DEPTH = 64
 _TYPE = "$type"
 
@@ -53,8 +55,7 @@ def _taken_apart(state: Any, path: str) -> tuple[str, list[Any]]:
         return "array", [torch.from_numpy(np.array(state)), isinstance(state, np.generic)]
     if isinstance(state, Mapping):
         kind = type(state).__name__ if type(state) in (Counter, OrderedDict) else "dict"
-        # A module's state carries the versions of its layers in an attribute.
-        return kind, [list(state), list(state.values()), getattr(state, "_metadata", None)]
+        return kind, [list(state), list(state.values()), layer_versions(state)]
     if isinstance(state, deque):
         return "deque", [list(state), state.maxlen]
     if type(state) in (tuple, set, frozenset, bytes, torch.Size):
@@ -68,7 +69,7 @@ def _mapping(kind: type) -> Callable[..., Any]:
     def build(keys: list[Any], values: list[Any], metadata: Any) -> Any:
         mapping = kind(dict(zip(keys, values, strict=True)))
         if metadata is not None and kind is not dict:
-            mapping._metadata = metadata
+            set_layer_versions(mapping, metadata)
         return mapping
 
     return build
