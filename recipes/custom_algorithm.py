@@ -97,7 +97,7 @@ class CrossQConfig(OffPolicyConfig):
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = plan.actor(GaussianActor, self.widths)
-        inputs = plan.features.observation_size + plan.features.action.size
+        inputs = plan.critic_inputs + plan.features.action.size
         critics = [make_critic(inputs, self.critic_hidden, self.momentum) for _ in range(2)]
         loss = CrossQLoss(actor, plan.own.critics or critics, self.discount, self.temperature)
         agent = self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)

@@ -1,13 +1,26 @@
 """An env's observation and action spaces as plain data, so that a policy can carry them."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    TensorSpec,
+    Unbounded,
+)
+
+MASK, PRIVILEGED = "action_mask", "privileged"
+# They are stored only where they are used, so that other spaces are stored as they always were.
+_OPTIONAL = "axes", "privileged", "masks", "mask_source"
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,7 @@ class Feature:
         categories: If given, each element is one of that many integers, and is one-hot encoded.
         starts: The first of those integers, for each element.
         image: Whether it is kept as a uint8 image, and not put into the flat vector.
+        axes: For a stack of frames, the order of its axes that puts height and width last.
     """
 
     path: tuple[str | int, ...]
@@ -27,12 +41,26 @@ class Feature:
     categories: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
     image: bool = False
+    axes: tuple[int, ...] = ()
 
     @classmethod
     def of_array(cls, path: tuple[str | int, ...], shape: tuple[int, ...], dtype: Any) -> Self:
-        """Describe an array. Bytes of at least 5 x 5, with or without channels, are an image."""
-        grid = len(shape) in (2, 3) and min(cls(path, shape).image_shape[1:]) >= 5
-        return cls(path, shape, image=grid and str(dtype).endswith("uint8"))
+        """Describe an array. Bytes of at least 5 x 5, with channels or frames, are an image."""
+        plain = cls(path, shape)
+        if len(shape) not in (2, 3, 4) or not str(dtype).endswith("uint8"):
+            return plain
+
+        def likeness(axis: int) -> tuple[bool, int, int]:
+            height, width = shape[axis : axis + 2]
+            return height == width >= 5, min(height, width), axis
+
+        axis = max(range(len(shape) - 1), key=likeness)  # that of the height
+        if len(shape) == 4 or not (plain.channels_last or axis == len(shape) - 2):
+            channels = [other for other in range(len(shape)) if other not in (axis, axis + 1)]
+            image = cls(path, shape, image=True, axes=(*channels, axis, axis + 1))
+        else:
+            image = cls(path, shape, image=True)
+        return image if min(image.image_shape[1:]) >= 5 else plain
 
     @property
     def size(self) -> int:
@@ -45,9 +73,16 @@ class Feature:
         return len(self.shape) == 3 and self.shape[2] <= min(self.shape[0], 4)
 
     @property
+    def image_axes(self) -> tuple[int, ...]:
+        """The raw image's axes, counted from its end, with height and width last."""
+        usual = (2, 0, 1) if self.channels_last else range(len(self.shape))
+        return tuple(axis - len(self.shape) for axis in self.axes or usual)
+
+    @cached_property
     def image_shape(self) -> tuple[int, ...]:
-        """The image's channels, height and width."""
-        return (self.shape[2], *self.shape[:2]) if self.channels_last else (1, *self.shape)[-3:]
+        """The image's channels, height and width. Stacked frames count as channels."""
+        sizes = [self.shape[axis] for axis in self.image_axes]
+        return (math.prod(sizes[:-2]), *sizes[-2:])
 
     def encode(self, observation: Any) -> np.ndarray:
         """Take it from a raw observation, as [*batch, size] or [*batch, *image_shape]."""
@@ -62,7 +97,12 @@ class Feature:
                 raise ValueError(f"{self.name} has shape {value.shape}, not {self.shape}")
             batch = ()
         if self.image:
-            value = np.moveaxis(value, -1, -3) if self.channels_last else value
+            if value.dtype.kind == "f" and 0 < value.max() <= 1:
+                raise ValueError(
+                    f"{self.name} holds floats from 0 to 1, but its space says uint8, so it would "
+                    "be black. Multiply it by 255, and give it as uint8"
+                )
+            value = value.transpose(*range(len(batch)), *self.image_axes)
             return np.array(value, np.uint8, order="C").reshape(*batch, *self.image_shape)
         value = value.reshape(*batch, -1)
         if not self.categories:
@@ -126,8 +166,26 @@ class ActionSpace:
             own = np.minimum(np.maximum(action.astype(self.dtype), self._low), self._high)
         return own.reshape((*action.shape[:-1], *self.shape))
 
-    def random(self, generator: np.random.Generator) -> np.ndarray:
-        """Draw a uniform action for `to_env`, within a range of 2 where the box has no bound."""
+    def dead_ends(self, mask: np.ndarray) -> np.ndarray:
+        """Mark, in a mask of shape [..., size], all of each part that it allows nothing in."""
+        sizes = self.parts or (self.choices,)
+        allowed = np.logical_or.reduceat(mask, np.cumsum((0, *sizes[:-1])), axis=-1)
+        return np.repeat(~allowed, sizes, axis=-1)
+
+    def allows(self, mask: np.ndarray, action: np.ndarray) -> bool:
+        """Tell whether a mask, [..., size], allows all of the choices in `action`."""
+        index = action + np.cumsum((0, *self.parts[:-1])) if self.parts else action[..., None]
+        return bool(np.take_along_axis(mask, index, -1).all())
+
+    def random(self, generator: np.random.Generator, mask: np.ndarray | None = None) -> np.ndarray:
+        """Draw a uniform action for `to_env`, within a range of 2 where the box has no bound.
+
+        With a `mask` of shape [size], it is one of those that are allowed.
+        """
+        if mask is not None:
+            parts = np.split(mask, np.cumsum(self.parts[:-1], dtype=int))
+            choices = [generator.choice(np.flatnonzero(part)) for part in parts]
+            return np.asarray(choices if self.parts else choices[0])
         if self.discrete or self.parts:
             return np.asarray(generator.integers(self.choices or self.parts))
         low = np.where(np.isfinite(self.low), self.low, np.minimum(self.high, 1) - 2)
@@ -159,12 +217,21 @@ class Spaces:
     """If there are any, each feature's path starts with its agent. All have the same actions."""
     frame_stack: int = 1
     """How many of the latest images are joined along their channels."""
+    privileged: tuple[Feature, ...] = ()
+    """What only critics see. They make up the flat entry `privileged`."""
+    masks: tuple[Feature, ...] = ()
+    """They make up the entry `action_mask`, which is true for each choice that is allowed."""
+    mask_source: str = ""
+    """Where the env gives its masks: in the "observation", in "info" or by a "method"."""
+
+    def by_agent(self, features: Sequence[Feature]) -> list[list[Feature]]:
+        """Return features as a list for each agent, or for the only one."""
+        return [[f for f in features if f.path[0] == a] for a in self.agents] or [list(features)]
 
     @cached_property
     def vectors(self) -> list[list[Feature]]:
         """The features that are not images, as a list for each agent or for the only one."""
-        flat = [feature for feature in self.features if not feature.image]
-        return [[f for f in flat if f.path[0] == agent] for agent in self.agents] or [flat]
+        return self.by_agent([feature for feature in self.features if not feature.image])
 
     @cached_property
     def images(self) -> dict[str, Feature]:
@@ -175,12 +242,27 @@ class Spaces:
     @cached_property
     def observation_size(self) -> int:
         """The length of the flat vector. With several agents, it is that of the longest."""
-        return max(sum(feature.size for feature in features) for features in self.vectors)
+        return _longest(self.vectors)
+
+    @cached_property
+    def privileged_size(self) -> int:
+        """The length of the entry `privileged`, or 0."""
+        return _longest(self.by_agent(self.privileged))
+
+    @cached_property
+    def seen_keys(self) -> tuple[str, ...]:
+        """The keys of the entries that an actor's network sees."""
+        return (*["observation"] * (self.observation_size > 0), *self.images)
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
-        """The keys of the entries that a policy sees."""
-        return (*["observation"] * (self.observation_size > 0), *self.images)
+        """The keys of the entries that a policy needs: those that it sees, and any mask."""
+        return (*self.seen_keys, *[MASK] * bool(self.masks))
+
+    @cached_property
+    def extra_keys(self) -> tuple[str, ...]:
+        """Those of `privileged` and `action_mask` that there are."""
+        return (*[PRIVILEGED] * bool(self.privileged), *[MASK] * bool(self.masks))
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
@@ -188,7 +270,35 @@ class Spaces:
         return (len(self.agents),) if self.agents else ()
 
     def encode(self, observation: Any) -> dict[str, np.ndarray]:
-        """Turn a raw observation, or a batch, into the entries under `keys`, with single images."""
+        """Turn a raw observation, or a batch, into all entries that it holds."""
+        entries = self.encode_seen(observation)
+        if self.privileged:
+            entries[PRIVILEGED] = self.flatten(observation, self.privileged)
+        if self.mask_source == "observation":
+            entries[MASK] = self.flatten(observation, self.masks) != 0
+        return entries
+
+    def encode_mask(self, mask: Any) -> np.ndarray:
+        """Turn a mask that is given beside the observation into booleans, [*batch, choices].
+
+        It may be flat, or have an array for each part of the action. With agents it is a dict of
+        masks. None allows everything.
+        """
+        size, parts = self.action.size, self.action.parts
+        if self.agents and (mask is None or isinstance(mask, dict)):
+            single = replace(self, agents=())
+            return np.stack([single.encode_mask((mask or {}).get(a)) for a in self.agents])
+        if mask is None:
+            return np.ones(size, bool)
+        if parts and len(mask) == len(parts) and tuple(map(np.size, mask)) == parts:
+            mask = np.concatenate([np.ravel(part) for part in mask])
+        flags: np.ndarray = np.asarray(mask) != 0
+        if flags.shape[-1:] != (size,):
+            raise ValueError(f"the {MASK} has shape {flags.shape}, and there are {size} choices")
+        return flags
+
+    def encode_seen(self, observation: Any) -> dict[str, np.ndarray]:
+        """Turn a raw observation, or a batch, into the entries of `seen_keys`, without stacking."""
         entries = {"observation": self.flatten(observation)} if self.observation_size else {}
         for key, feature in self.images.items():
             entries[key] = feature.encode(observation)
@@ -206,20 +316,23 @@ class Spaces:
             stacks[key] = np.concatenate([old[..., new.shape[-3] :, :, :], new], axis=-3)
         return stacks
 
-    def flatten(self, observation: Any) -> np.ndarray:
+    def flatten(self, observation: Any, chosen: Sequence[Feature] = ()) -> np.ndarray:
         """Return the flat float32 vector of a raw observation, with shape [*batch, size].
 
-        With agents it is [agents, size], with zeros for a shorter or missing observation.
+        With agents it is [agents, size], with zeros for a shorter or missing observation. It
+        holds the features `chosen`, or else those that the policy sees.
         """
+        vectors = self.by_agent(chosen) if chosen else self.vectors
         if not self.agents:
-            features = self.vectors[0]
+            features = vectors[0]
             if len(features) == 1:
                 return features[0].encode(observation).astype(np.float32)
             parts = [feature.encode(observation) for feature in features]
             return np.concatenate(parts, axis=-1, dtype=np.float32)
-        table = np.zeros((len(self.agents), self.observation_size), np.float32)
-        for row, agent, features in zip(table, self.agents, self.vectors, strict=True):
-            if agent in observation:
+        size = _longest(vectors) if chosen else self.observation_size
+        table = np.zeros((len(self.agents), size), np.float32)
+        for row, agent, features in zip(table, self.agents, vectors, strict=True):
+            if features and agent in observation:
                 own = np.concatenate([feature.encode(observation) for feature in features])
                 row[: len(own)] = own
         return table
@@ -230,10 +343,14 @@ class Spaces:
             return self.action.to_env(action)
         return {agent: self.action.to_env(action[i, ...]) for i, agent in enumerate(self.agents)}
 
-    def random_action(self, generator: np.random.Generator) -> np.ndarray:
-        """Draw a uniform action for `to_env`, with a row for each agent if there are any."""
-        actions = [self.action.random(generator) for _ in self.agents or [None]]
-        return np.stack(actions) if self.agents else actions[0]
+    def random_action(
+        self, generator: np.random.Generator, mask: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Draw a uniform action for `to_env` that `mask` allows, with a row for each agent."""
+        if not self.agents:
+            return self.action.random(generator, mask)
+        rows = [None] * len(self.agents) if mask is None else mask
+        return np.stack([self.action.random(generator, row) for row in rows])
 
     def feature_at(self, index: int) -> Feature:
         """Return the feature that holds element `index` of the flattened observation."""
@@ -242,7 +359,7 @@ class Spaces:
         return features[int(np.searchsorted(ends, index % self.observation_size, side="right"))]
 
     def observation_spec(self, batch: tuple[int, ...] = ()) -> Composite:
-        """Return the spec of the entries under `keys`, for envs of the batch size `batch`."""
+        """Return the spec of the entries, for envs of the batch size `batch`."""
         spec = Composite(shape=batch)
         if self.observation_size:
             spec["observation"] = Unbounded((*batch, *self.agent_shape, self.observation_size))
@@ -251,6 +368,11 @@ class Spaces:
             spec[key] = Bounded(
                 0, 255, (*batch, channels * self.frame_stack, *sides), dtype=torch.uint8
             )
+        rows = (*batch, *self.agent_shape)
+        if self.privileged:
+            spec[PRIVILEGED] = Unbounded((*rows, self.privileged_size))
+        if self.masks:
+            spec[MASK] = Binary(shape=(*rows, self.action.size), dtype=torch.bool)
         return spec
 
     def action_spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
@@ -270,7 +392,7 @@ class Spaces:
 
     def to_json(self) -> dict[str, Any]:
         """Return the spaces as plain values, for `from_json`."""
-        return asdict(self)
+        return asdict(self, dict_factory=_without_unused)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -279,6 +401,14 @@ class Spaces:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
 
-        features = tuple(Feature(**frozen(feature)) for feature in data["features"])
-        action = ActionSpace(**frozen(data["action"]))
-        return cls(**{**frozen(data), "features": features, "action": action})
+        lists = {"features": data["features"]} | {k: data.get(k, ()) for k in (PRIVILEGED, "masks")}
+        features = {k: tuple(Feature(**frozen(one)) for one in own) for k, own in lists.items()}
+        return cls(**{**frozen(data), **features, "action": ActionSpace(**frozen(data["action"]))})
+
+
+def _longest(vectors: list[list[Feature]]) -> int:
+    return max(sum(feature.size for feature in features) for features in vectors)
+
+
+def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value or name not in _OPTIONAL}

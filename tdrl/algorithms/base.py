@@ -24,7 +24,7 @@ class AlgorithmConfig(RunConfig):
     and an algorithm of your own may override any of them.
     """
 
-    supports: ClassVar[set[str]] = {"continuous", "images", "encoder"}
+    supports: ClassVar[set[str]] = {"continuous", "images", "encoder", "privileged"}
     offline: ClassVar[bool] = False
 
     capacity: OptionalCount = None

@@ -33,7 +33,7 @@ class IQLConfig(OfflineConfig):
         loss = IQLLoss(
             actor,
             critics or [self.critic(plan, members=1) for _ in range(self.critics)],
-            mlp(plan.features.observation_size, self.critic_widths, 1),
+            mlp(plan.critic_inputs, self.critic_widths, 1),
             discount=self.discount,
             expectile=self.expectile,
             inverse_temperature=self.inverse_temperature,

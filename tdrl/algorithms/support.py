@@ -18,6 +18,7 @@ _WORDS = {
     "memory": "--recurrent",
     "agents": "several agents",
     "encoder": "an encoder of your own",
+    "privileged": "--privileged",
 }
 _CLASHES = {("agents", "memory"), ("agents", "images")}
 
@@ -25,6 +26,7 @@ _CLASHES = {("agents", "memory"), ("agents", "images")}
 def needs_of(spaces: Spaces, recurrent: bool = False) -> list[str]:
     """Return what an algorithm's `supports` must hold for it to learn on these spaces."""
     wanted = {"images": spaces.images, "agents": spaces.agents, "memory": recurrent}
+    wanted["privileged"] = spaces.privileged
     return [spaces.action.kind, *(name for name, is_wanted in wanted.items() if is_wanted)]
 
 

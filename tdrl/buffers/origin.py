@@ -52,7 +52,8 @@ class DataOrigin:
 
     def to_json(self) -> dict[str, Any]:
         """Return the origin as JSON values, for `from_json`."""
-        return dict(json.loads(json.dumps(asdict(self))))
+        spaces = self.spaces and self.spaces.to_json()
+        return dict(json.loads(json.dumps(asdict(self) | {"spaces": spaces})))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

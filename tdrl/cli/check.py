@@ -28,6 +28,7 @@ def check_command(arguments: list[str]) -> None:
         f"{len(action.low)} from {min(action.low, default=0):g} to {max(action.high, default=0):g}"
     )
     lines["action"] = f"{action.kind}: {action.choices or list(action.parts) or bounds}"
+    lines |= {"action mask": f"from the env's {spaces.mask_source}"} if spaces.masks else {}
     lines |= {"agents": ", ".join(map(str, spaces.agents))} if spaces.agents else {}
     lines["costs"] = str(spaces.costs or "none")
     lines["speed"] = f"{trial.steps / max(trial.seconds, 1e-9):,.0f} steps/s"

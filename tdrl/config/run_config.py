@@ -74,6 +74,10 @@ class RunConfig(metaclass=Presets):
     """The side of those frames."""
     frame_stack: Annotated[OptionalCount, IfAbsent(1)] = None
     """How many of the latest images the policy sees. Unset: 3 with --pixels, or else 1."""
+    action_masks: Annotated[bool, IfAbsent(False)] = True
+    """Never take what the env forbids by action_mask, in observation or info, or action_masks()."""
+    privileged: tuple[str, ...] = ()
+    """Keys of the observation that only critics see. The policy acts without them."""
     steps: Count = 100_000
     """Simulator frames, summed over envs and counting action repeat; updates when offline."""
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
@@ -139,7 +143,7 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, tuple(value))
             elif isinstance(value, float) and value.is_integer() and counts(type(self), name):
                 object.__setattr__(self, name, int(value))  # steps=1e6
-        for name in ("logger", "accept"):
+        for name in ("logger", "accept", "privileged"):
             if isinstance(value := getattr(self, name, None), str):
                 object.__setattr__(self, name, (value,))
         if self.distributed and not isinstance(self.env, str | None):
@@ -270,6 +274,8 @@ def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         "pixels": settings["pixel_size"] if settings.get("pixels") else None,
         "frame_stack": settings.get("frame_stack") or 1,
         "subprocess": settings.get("subprocess_envs", False),
+        "action_masks": settings.get("action_masks", False),
+        "privileged": tuple(settings.get("privileged", ())),
     }
 
 

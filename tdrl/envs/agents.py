@@ -16,6 +16,8 @@ class ParallelSimulator(Simulator):
     An agent that has left keeps its last observation.
     """
 
+    may_hide_masks = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         if hasattr(env, "agent_iter"):
@@ -40,14 +42,15 @@ class ParallelSimulator(Simulator):
 
     def reset(self, seed: int) -> Any:
         """Reset the env with `seed`, and return a dict of the agents' observations."""
-        self._latest = dict(self.env.reset(seed=seed)[0])
+        observations, self.info = self.env.reset(seed=seed)
+        self._latest = dict(observations)
         self._terminated: set[Any] = set()
         return self._latest
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
         """Take a dict of actions. Return observations, rewards of shape [agents], and the flags."""
         acting = {agent: action[agent] for agent in self.env.agents}
-        observations, rewards, terminations, _, _ = self.env.step(acting)
+        observations, rewards, terminations, _, self.info = self.env.step(acting)
         self._latest |= observations
         self._terminated |= {agent for agent, ended in terminations.items() if ended}
         self._terminated -= set(self.env.agents)

@@ -12,7 +12,7 @@ from tdrl.envs.making import make_env
 from tdrl.envs.native import NativeEnv
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, Spaces
 
 
 @dataclass
@@ -65,6 +65,10 @@ class _FirstEnv:
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
         actions = torch.from_numpy(action).expand(self._env.action_spec.shape)
+        if self._env.spaces.masks:  # what the first env allows, another may forbid
+            generator, masks = np.random.default_rng(self.frames), self._state[MASK].numpy()
+            others = [self._env.spaces.random_action(generator, mask) for mask in masks[1:]]
+            actions = torch.from_numpy(np.stack([action, *others]))
         step, self._state = self._env.step_and_maybe_reset(self._state.set("action", actions))
         self.frames += 1
         return float(step["next", "reward"][0]), bool(step["next", "done"][0])
@@ -112,13 +116,17 @@ def _outside(space: Any, value: Any, name: str) -> str | None:
     return None
 
 
+def _random_action(stream: Any, spaces: Spaces, generator: np.random.Generator) -> np.ndarray:
+    return spaces.random_action(generator, stream.entries[MASK] if spaces.masks else None)
+
+
 def _play(stream: Any, trial: Trial, steps: int, seconds: float) -> None:
     generator, started, total = np.random.default_rng(0), time.perf_counter(), 0.0
     stream.reset()
     try:
         while trial.steps < steps and time.perf_counter() < started + seconds:
             trial.steps += 1
-            reward, *flags = stream.step(trial.spaces.random_action(generator))
+            reward, *flags = stream.step(_random_action(stream, trial.spaces, generator))
             total += float(np.sum(reward))
             if any(flags):
                 trial.lengths.append(stream.frames)
@@ -136,7 +144,7 @@ def _check_seeds(stream: Any, trial: Trial) -> None:
         stream.reset()
         seen = [value.tobytes() for value in stream.entries.values()]
         for _ in range(20):
-            reward, *flags = stream.step(trial.spaces.random_action(generator))
+            reward, *flags = stream.step(_random_action(stream, trial.spaces, generator))
             seen += [np.asarray(value).tobytes() for value in (reward, *stream.entries.values())]
             if any(flags):
                 break

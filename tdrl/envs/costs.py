@@ -6,15 +6,25 @@ from contextlib import suppress
 
 import numpy as np
 
+from tdrl.envs.masks import present_mask
 from tdrl.envs.simulators import Simulator
 from tdrl.envs.sources import SimulatorFactory
+from tdrl.spaces import Spaces
 
 # An env may name a cost only in the steps that have one, so one step is not enough to tell.
 _MAX_STEPS, _MAX_SECONDS = 1_000, 0.5
 
 
-def count_costs(first: Simulator, supply: SimulatorFactory, known: int | None = None) -> int:
-    """Return the number of costs: as `first` declares, as is `known`, or as a spare env shows."""
+def count_costs(
+    first: Simulator,
+    supply: SimulatorFactory,
+    known: int | None = None,
+    spaces: Spaces | None = None,
+) -> int:
+    """Return the number of costs: as `first` declares, as is `known`, or as a spare env shows.
+
+    If `spaces` have masks, the spare env is given only actions that they allow.
+    """
     if not first.may_hide_costs:
         return first.spaces.costs
     if known is not None:
@@ -22,11 +32,13 @@ def count_costs(first: Simulator, supply: SimulatorFactory, known: int | None = 
     generator, state, spare = np.random.default_rng(0), np.random.get_state(), None
     with suppress(Exception):  # the env's faults are reported where it is really used
         spare = supply.take(0)
-        spare.reset(0)
+        raw = spare.reset(0)
         deadline = time.monotonic() + _MAX_SECONDS
         for _ in range(_MAX_STEPS):
-            ended = any(spare.step(spare.spaces.to_env(spare.spaces.random_action(generator)))[2:])
-            if ended or spare.cost is not None or time.monotonic() > deadline:
+            mask = present_mask(spare, spaces, raw) if spaces and spaces.masks else None
+            action = spare.spaces.to_env(spare.spaces.random_action(generator, mask))
+            raw, _, *ended = spare.step(action)
+            if any(ended) or spare.cost is not None or time.monotonic() > deadline:
                 break
         if spare.env is not first.env:
             spare.close()

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from tdrl.envs.base import all_finite
+from tdrl.envs.masks import present_mask
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError, log
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 # An episode is restored by repeating its actions; past this many, it is given up instead.
 MAX_REPLAYED_DECISIONS = 100_000
@@ -36,7 +37,8 @@ class EpisodeStream:
     Args:
         simulator: The env to play.
         seed: The first episode's seed, from which the others are derived.
-        action_repeat: Frames per step. Their rewards and costs are summed.
+        action_repeat: Frames per step. Their rewards and costs are summed. A step ends early where
+            a mask forbids its action.
         max_episode_steps: Truncates episodes after this many frames.
         reset_cost: Turns a termination into this penalty and a reset within the episode.
         spaces: Replaces the simulator's own, to add costs, a frame stack or rendered frames.
@@ -55,7 +57,7 @@ class EpisodeStream:
     ) -> None:
         self.simulator, self.spaces = simulator, spaces or simulator.spaces
         self.entries: dict[str, np.ndarray] = {}
-        self._pixels = pixels
+        self._pixels, self._masked = pixels, bool(self.spaces.masks)
         self.seeds_globals = False
         """Whether each episode also seeds the generators of the process."""
         self._flat_shape = (*self.spaces.agent_shape, self.spaces.observation_size)
@@ -105,7 +107,7 @@ class EpisodeStream:
         total, self.cost, simulator = 0.0, self._no_cost, self.simulator
         last = min(self.frames + self._action_repeat, self._max_frames) - 1
         for _ in range(self._action_repeat):
-            simulator.observes = self.frames >= last
+            simulator.observes = self.frames >= last or self._masked
             raw, reward, terminated, truncated = simulator.step(self.spaces.to_env(action))
             self.frames += 1
             total += reward
@@ -118,10 +120,14 @@ class EpisodeStream:
                 break
             if terminated or truncated:
                 break
+            if self._masked and self.frames <= last:
+                mask = self._mask(raw, over=False)
+                if not self.spaces.action.allows(mask, action):
+                    break
         summed = float(np.sum(total)) if self.spaces.agents else total
         if not abs(summed) < 3e38:  # finite as a float32
             raise self._fault(f"its reward is {total}")
-        self._observe(raw)
+        self._observe(raw, terminated or truncated)
         self._return += summed
         return total, terminated, truncated
 
@@ -187,12 +193,19 @@ class EpisodeStream:
             raise self._fault(f"its cost is {given}")
         self.cost = self.cost + cost
 
-    def _observe(self, raw: Any) -> None:
-        spaces = self.spaces
-        if self._pixels:
-            raw = self.simulator.picture(spaces.features[0].shape[0])
+    def _mask(self, raw: Any, over: bool) -> np.ndarray:
         try:
-            entries = spaces.encode(raw)
+            return present_mask(self.simulator, self.spaces, raw, over)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise self._fault(str(error)) from error
+
+    def _observe(self, raw: Any, over: bool = False) -> None:
+        spaces = self.spaces
+        seen = self.simulator.picture(spaces.features[0].shape[0]) if self._pixels else raw
+        try:
+            entries = spaces.encode_seen(seen)
+            if spaces.privileged:
+                entries[PRIVILEGED] = spaces.flatten(raw, spaces.privileged)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise self._fault(f"its observation does not fit its space ({error})") from error
         vector = entries.get("observation")
@@ -202,6 +215,10 @@ class EpisodeStream:
             if not all_finite(vector):
                 index = int(np.isfinite(vector).argmin())
                 raise self._fault(f"its {spaces.feature_at(index).name} holds {vector.flat[index]}")
+        if spaces.privileged and not all_finite(entries[PRIVILEGED]):
+            raise self._fault("a privileged entry of its observation is not finite")
+        if self._masked:
+            entries[MASK] = self._mask(raw, over)
         if spaces.images or spaces.agents:
             entries |= spaces.stack(entries, self.entries) | self.simulator.agent_flags()
         self.entries = entries

@@ -13,7 +13,9 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tdrl.envs.base import FlatEnv
 from tdrl.envs.batched import SimulatorEnv
 from tdrl.envs.costs import per_cost
+from tdrl.envs.foreign_spaces import torchrl_entries
 from tdrl.envs.progress import layers
+from tdrl.envs.roles import with_roles
 from tdrl.envs.translation import Translation
 from tdrl.errors import EnvError
 from tdrl.spaces import Spaces
@@ -147,8 +149,11 @@ class _Translated:
     def __init__(self, policy: PolicyCall, spaces: Spaces, env: EnvBase) -> None:
         self._policy, self._translation = policy, Translation(env)
         own, keys = self._translation.spaces, env.observation_spec.keys(True, True)
+        spaces = replace(spaces, privileged=())  # the policy acts without them
         if all(feature.path and feature.path in keys for feature in spaces.features):
             own = self._translation.spaces = replace(own, features=spaces.features)
+        if spaces.masks:
+            own = self._translation.spaces = with_roles(own, others=torchrl_entries(env))
         same_actions = (own.action.kind, own.action.size) == (
             spaces.action.kind,
             spaces.action.size,

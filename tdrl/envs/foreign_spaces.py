@@ -111,7 +111,12 @@ def _dm_action(env: dm_env.Environment) -> ActionSpace:
     raise EnvError(f"The env's action spec is {spec}; {_SUPPORTED_ACTIONS}")
 
 
-def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
+def torchrl_entries(env: EnvBase) -> list[Feature]:
+    """Describe every entry that an `EnvBase` observes, also those that a policy is not given."""
+    return list(_torchrl_features(env, every=True))
+
+
+def _torchrl_features(env: EnvBase, every: bool = False) -> Iterator[Feature]:
     specs = {
         (key,) if isinstance(key, str) else key: spec
         for key, spec in env.full_observation_spec_unbatched.items(True, True)
@@ -120,7 +125,7 @@ def _torchrl_features(env: EnvBase) -> Iterator[Feature]:
     # With an "observation" or "pixels" entry, the others are taken for bookkeeping.
     paths = [path for path in specs if re.fullmatch(r"observation|pixels(_\d+)?", path[0])]
     paths = paths or [path for path in specs if not re.fullmatch(_BOOKKEEPING, path[-1])]
-    for path in sorted(paths or specs):
+    for path in sorted(specs if every else paths or specs):
         shape = tuple(specs[path].shape)
         if type(specs[path]) is Categorical and specs[path].dtype != torch.bool:
             count = specs[path].shape.numel()

@@ -14,14 +14,17 @@ from tdrl.envs.base import FlatEnv
 from tdrl.envs.batched import SimulatorEnv, Stream
 from tdrl.envs.costs import count_costs
 from tdrl.envs.episodes import EpisodeStream, derive_seed, env_seeds
+from tdrl.envs.foreign_spaces import torchrl_entries
+from tdrl.envs.masks import with_side_masks
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.native import NativeEnv
 from tdrl.envs.processes import RemoteStream
 from tdrl.envs.reset_cost import ResetCost
+from tdrl.envs.roles import with_roles
 from tdrl.envs.simulators import Simulator, TorchRLSimulator
 from tdrl.envs.sources import EnvSource, SimulatorFactory
 from tdrl.errors import EnvError
-from tdrl.spaces import Feature
+from tdrl.spaces import Feature, Spaces
 
 _UNSEEDED_STREAM = 8  # a branch of the seed 0
 _unseeded = itertools.count()
@@ -42,6 +45,8 @@ def make_env(
     copies_only: bool = False,
     costs: int | None = None,
     features: Sequence[Feature] = (),
+    action_masks: bool = True,
+    privileged: Sequence[str] = (),
 ) -> FlatEnv:
     """Build an `EnvBase` with flat float32 observations, and uint8 images.
 
@@ -63,7 +68,9 @@ def make_env(
         copies_only: Whether to leave an env that is given as an instance untouched.
         costs: How many a Gymnasium env has, if it does not say. If None, a spare env is tried out.
         features: Those of a stored policy. A single `EnvBase` that has their keys observes them,
-            in place of the entries that tdrl would choose.
+            in place of the entries that tdrl would choose. Images are laid out as they were.
+        action_masks: Whether the env's masks, if it has any, become the entry `action_mask`.
+        privileged: Keys of the observation that go into the entry `privileged`, for critics.
 
     Returns:
         A `NativeEnv` for a batched `EnvBase` with no member envs, and otherwise a `SimulatorEnv`.
@@ -90,21 +97,16 @@ def make_env(
                 raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
             penalty = ResetCost(reset_cost, max_episode_steps)
             first = TransformedEnv(first, penalty, auto_unwrap=False)
-        return NativeEnv(first, seed, action_repeat, max_episode_steps, frame_stack)
+        limits = action_repeat, max_episode_steps, frame_stack
+        return NativeEnv(first, seed, *limits, action_masks=action_masks, privileged=privileged)
     members = supply.members
     seeds = env_seeds(seed, num_envs or members or 1)
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
     apart = subprocess and not (supply.is_instance or members)
     simulators = [first, *(supply.take(own) for own in seeds[1:] if not apart)]
-    spaces = replace(first.spaces, costs=count_costs(first, supply, costs))
-    if features and isinstance(first, TorchRLSimulator) and not spaces.agents:
-        keys = first.env.observation_spec.keys(True, True)
-        if all(feature.path and feature.path in keys for feature in features):
-            spaces = replace(spaces, features=tuple(features))
-    if pixels:
-        if spaces.agents:
-            raise EnvError("Several agents cannot observe images; leave out --pixels.")
-        spaces = replace(spaces, features=(Feature((), (pixels, pixels, 3), image=True),))
+    spaces = _spaces_of(first, features, pixels, action_masks, privileged)
+    spaces = with_side_masks(spaces, first, supply) if action_masks else spaces
+    spaces = replace(spaces, costs=count_costs(first, supply, costs, spaces))
     spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
 
     def stream(simulator: Simulator | None, own: int) -> EpisodeStream:
@@ -119,6 +121,27 @@ def make_env(
         for pair in pairs
     ]
     return SimulatorEnv(streams, batched=num_envs is not None or members > 0, members=members)
+
+
+def _spaces_of(
+    first: Simulator,
+    stored: Sequence[Feature],
+    pixels: int | None,
+    action_masks: bool,
+    privileged: Sequence[str],
+) -> Spaces:
+    """Choose what the policy observes, and set masks and privileged entries apart."""
+    spaces, as_stored = first.spaces, {(f.path, f.shape): f for f in stored}
+    features = offered = [as_stored.get((f.path, f.shape), f) for f in spaces.features]
+    if isinstance(first, TorchRLSimulator) and not spaces.agents:
+        offered = torchrl_entries(first.env)
+        if stored and {f.path for f in stored} <= {f.path for f in offered}:
+            features = list(stored)
+    if pixels:
+        if spaces.agents:
+            raise EnvError("Several agents cannot observe images; leave out --pixels.")
+        features = [Feature((), (pixels, pixels, 3), image=True)]
+    return with_roles(replace(spaces, features=tuple(features)), action_masks, privileged, offered)
 
 
 def _next_seed() -> int:

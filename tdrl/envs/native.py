@@ -1,6 +1,7 @@
 """The `EnvBase` around a simulator that is a batch by itself."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,13 @@ from torchrl.envs import EnvBase
 
 from tdrl.envs.base import FLAGS, FlatEnv, all_finite
 from tdrl.envs.episodes import derive_seed
+from tdrl.envs.foreign_spaces import torchrl_entries
 from tdrl.envs.progress import restore_progress, save_progress
+from tdrl.envs.roles import NoActionError, usable_mask, with_roles
 from tdrl.envs.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
 from tdrl.internals.envs import hides_final_observations, unchecked_tensordict
+from tdrl.spaces import MASK, PRIVILEGED
 
 Arrays = dict[str, np.ndarray]
 
@@ -28,6 +32,8 @@ class NativeEnv(FlatEnv):
         action_repeat: Frames per step. An env that ends in between keeps its final observation.
         max_episode_steps: Truncates each env's episodes after this many frames.
         frame_stack: How many of the latest images are joined along their channels.
+        action_masks: Whether an entry `action_mask` forbids actions.
+        privileged: The keys of entries that only critics see.
     """
 
     def __init__(
@@ -37,6 +43,9 @@ class NativeEnv(FlatEnv):
         action_repeat: int = 1,
         max_episode_steps: int | None = None,
         frame_stack: int = 1,
+        *,
+        action_masks: bool = True,
+        privileged: Sequence[str] = (),
     ) -> None:
         require_single_agent(env)
         if hides_final_observations(env):
@@ -45,6 +54,10 @@ class NativeEnv(FlatEnv):
                 "which learning needs at a time limit. Build it without that."
             )
         translation, count = Translation(env), env.batch_size.numel()
+        offered = torchrl_entries(env)
+        translation.spaces = with_roles(translation.spaces, action_masks, privileged, offered)
+        if translation.spaces.masks and action_repeat > 1:
+            raise EnvError("A mask may forbid an action while it repeats: give --action-repeat 1.")
         stack = frame_stack if translation.spaces.images else 1
         super().__init__(replace(translation.spaces, frame_stack=stack), (count,), members=count)
         self.env, self._translation = env, translation
@@ -107,7 +120,7 @@ class NativeEnv(FlatEnv):
         outcome["reward"] = reward.astype(np.float32)
         self._check("reward", outcome["reward"])
         self._check("cost", cost)
-        self._keep(last | self.spaces.stack(last, self._entries))
+        self._keep(last | self.spaces.stack(last, self._entries), playing)
         return self._pack(outcome, cost)
 
     def _step_once(self, action: np.ndarray, playing: np.ndarray) -> TensorDictBase:
@@ -163,18 +176,24 @@ class NativeEnv(FlatEnv):
         except (KeyError, ValueError) as error:
             raise EnvError(f"The env's observation does not fit its spec ({error}).") from error
 
-    def _keep(self, entries: Arrays) -> None:
-        if "observation" in entries:
-            self._check("observation", entries["observation"])
+    def _keep(self, entries: Arrays, playing: np.ndarray | bool = True) -> None:
+        for key in entries.keys() & {"observation", PRIVILEGED}:
+            self._check("observation", entries[key])
+        if MASK in entries:
+            try:
+                entries[MASK] = usable_mask(entries[MASK], self.spaces.action, playing)
+            except NoActionError as error:
+                raise self._fault(error.row[0], str(error)) from None
         self._entries = entries
 
     def _check(self, name: str, values: np.ndarray) -> None:
         if not all_finite(values):
             index = int(np.isfinite(values).all(-1).argmin())
-            raise EnvError(
-                f"Env {index} of the batch failed at step {self._frames[index, 0]} of its episode: "
-                f"its {name} is not finite."
-            )
+            raise self._fault(index, f"its {name} is not finite")
+
+    def _fault(self, index: int, what: str) -> EnvError:
+        step = self._frames[index, 0]
+        return EnvError(f"Env {index} of the batch failed at step {step} of its episode: {what}.")
 
     def _pack(self, arrays: Arrays, cost: np.ndarray) -> TensorDictBase:
         arrays = arrays | {key: value.copy() for key, value in self._entries.items()}

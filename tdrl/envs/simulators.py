@@ -25,7 +25,7 @@ from tdrl.envs.progress import (
 from tdrl.envs.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
 from tdrl.internals.envs import wrapped_env
-from tdrl.spaces import Feature, Spaces
+from tdrl.spaces import MASK, Feature, Spaces
 
 _INFO = dict, Mapping  # the first is much quicker to check
 
@@ -42,6 +42,10 @@ class Simulator(ABC):
     """False while an action repeats: unless the episode ends, `step` may then observe None."""
     may_hide_costs = False
     """Whether only stepping it can tell if it has costs."""
+    info: Any = None
+    """What the last reset or step gave as its `info`, if anything."""
+    may_hide_masks = False
+    """Whether only a reset can tell if its `info` has an action mask."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -57,6 +61,11 @@ class Simulator(ABC):
     def declare_costs(self, count: int) -> None:
         """State that each step has `count` costs, so that the env is not tried out for them."""
         self.spaces, self.may_hide_costs = replace(self.spaces, costs=count), False
+
+    def mask_method(self) -> Any:
+        """Return the env's method `action_masks`, or None."""
+        method = getattr(self.env, "action_masks", None)
+        return method if callable(method) else None
 
     def save_start(self) -> dict[str, Any] | None:
         """Return what the episode that has just begun depends on, other than its seed."""
@@ -95,12 +104,21 @@ class GymnasiumSimulator(Simulator):
         self.frames_per_second = _frame_rate(env)
         self.time_limit = env.spec.max_episode_steps if env.spec else None
         self.may_hide_costs = not all(map(_is_gymnasiums_own, _layers(env)))
+        known = all(type(x).__module__.startswith(("gymnasium.", "ale_py.")) for x in _layers(env))
+        self.may_hide_masks = not known or env.has_wrapper_attr("action_mask")  # as Taxi has
         if env.has_wrapper_attr("num_costs"):
             self.declare_costs(int(env.get_wrapper_attr("num_costs")))
 
     def reset(self, seed: int) -> Any:
         """Reset the env with `seed`, and return its first observation."""
-        return self.env.reset(seed=seed)[0]
+        result = self.env.reset(seed=seed)
+        self.info = result[-1]
+        return result[0]
+
+    def mask_method(self) -> Any:
+        """Return the method `action_masks` of the env or of a wrapper, or None."""
+        methods = (getattr(layer, "action_masks", None) for layer in _layers(self.env))
+        return next(filter(callable, methods), None)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         """Return observation, reward, terminated and truncated, and keep any cost."""
@@ -115,6 +133,7 @@ class GymnasiumSimulator(Simulator):
                 f"The env's step() returned {len(result)} values. Gymnasium's interface has five: "
                 "observation, reward, terminated, truncated, info. A cost may follow the reward."
             )
+        self.info = result[4]
         return result[0], _scalar(result[1]), bool(result[2]), bool(result[3])
 
     def render(self) -> np.ndarray | None:
@@ -205,6 +224,13 @@ class TorchRLSimulator(Simulator):
         self.cost = cost if cost.size else None
         total = reward.astype(float) if agents else float(reward.item())
         return self._observe(step["next"]), total, terminated.item(), truncated.item()
+
+    def mask_method(self) -> Any:
+        """Return the env's method `action_masks`, or one that reads its agents' masks, or None."""
+        if self.spaces.agents and MASK in self.env.observation_spec:
+            agents = self.spaces.agents
+            return lambda: dict(zip(agents, self._carried[MASK].numpy(force=True), strict=True))
+        return super().mask_method()
 
     def save_start(self) -> dict[str, Any] | None:
         """Return the state of the transforms and the first entries, if the former have any."""

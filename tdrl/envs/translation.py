@@ -32,7 +32,8 @@ class Translation:
 
     def observation(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the entries that the features name, on the CPU."""
-        paths = [feature.path for feature in self.spaces.features]
+        spaces = self.spaces
+        paths = [f.path for f in (*spaces.features, *spaces.privileged, *spaces.masks)]
         return tensordict.select(*paths).detach().cpu()
 
     def set_action(self, tensordict: TensorDictBase, action: Any) -> TensorDictBase:

@@ -5,25 +5,56 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchrl.data import TensorSpec
+from torchrl.data import Composite, TensorSpec
 
-from tdrl.errors import log
+from tdrl.errors import TdrlError, log
 from tdrl.functional import tanh_gaussian_sample
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.layers import mlp
 from tdrl.modules.specs import ActionBounds, observation_size
+from tdrl.spaces import MASK, PRIVILEGED
+
+# Finite, so that a probability of 0 times its logarithm is 0.
+_FORBIDDEN = -1e9
 
 
 class Actor(nn.Module):
     """What a `Policy` needs of a network. Subclass it, or one of its subclasses, for your own.
 
     Observations are features of shape [..., features], and actions are those of the env's spec.
+    Where the env has privileged entries or masks, those follow the features: a subclass gives its
+    network `seen(observation)`, and passes its scores of the actions through `masked`.
     """
 
     settings: dict[str, Any]
     """The constructor's arguments after the two specs, with which a saved policy is rebuilt."""
     is_custom = False
     """Whether its `net` is the user's own."""
+    inputs: int | None = None
+    """The number of features that it sees, if anything follows them."""
+    mask_size = 0
+    """The length of the action mask at the end of each observation, or 0."""
+
+    def read_extras(self, spec: TensorSpec) -> None:
+        """Note whether privileged entries or a mask follow the features of an observation spec."""
+        if isinstance(spec, Composite) and (MASK in spec or PRIVILEGED in spec):
+            self.inputs = observation_size(spec)
+            self.mask_size = int(spec[MASK].shape[-1]) if MASK in spec else 0
+
+    def seen(self, observation: Tensor) -> Tensor:
+        """Return the features that the actor's network takes, [..., inputs]."""
+        return observation if self.inputs is None else observation[..., : self.inputs]
+
+    def masked(self, scores: Tensor, observation: Tensor) -> Tensor:
+        """Return logits or values, [..., choices], with those of forbidden actions far down."""
+        if not self.mask_size:
+            return scores
+        if observation.shape[-1] == self.inputs:
+            raise TdrlError(
+                "The actor's observation lacks the action mask. Pass batches through "
+                "policy.prepare, as a learner's transform, or make the env with action_masks=False."
+            )
+        return scores.masked_fill(observation[..., -self.mask_size :] == 0, _FORBIDDEN)
 
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the action to take when not exploring: [..., actions], or [...] if discrete."""
@@ -54,6 +85,7 @@ class ContinuousActor(Actor):
         self.bounds = ActionBounds(action_spec)
         outputs = self.outputs_per_action * self.bounds.size
         self.net = mlp(observation_size(observation_spec), hidden, outputs)
+        self.read_extras(observation_spec)
 
     outputs_per_action = 1
     net_gives_actions = False
@@ -64,7 +96,7 @@ class ContinuousActor(Actor):
 
         Losses, exploration and `best_action` all come here, so this is the method to override.
         """
-        mean: Tensor = self.net(observation)[..., : self.bounds.size]
+        mean: Tensor = self.net(self.seen(observation))[..., : self.bounds.size]
         return self.bounds.to_unit(mean).clamp(-1, 1) if self.net_gives_actions else mean.tanh()
 
     def best_action(self, observation: Tensor) -> Tensor:
@@ -106,7 +138,7 @@ class GaussianActor(ContinuousActor):
 
     def mean_and_log_std(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         """Return the Gaussian's mean and its log deviation, which is kept from -20 to 2."""
-        mean, log_std = self.net(observation).chunk(2, dim=-1)
+        mean, log_std = self.net(self.seen(observation)).chunk(2, dim=-1)
         return mean, log_std.clamp(-20, 2)
 
 
@@ -132,9 +164,10 @@ class QNetwork(Actor):
         self.choices = int(action_spec.n)
         self.dueling = dueling
         self.net = mlp(observation_size(observation_spec), hidden, self.choices + dueling)
+        self.read_extras(observation_spec)
 
     def forward(self, observation: Tensor) -> Tensor:
-        """Map [..., features] to the value of each action, [..., choices]."""
+        """Map [..., features] to the value of each action, allowed or not, [..., choices]."""
         output: Tensor = self.net(observation)
         if not self.dueling:
             return output
@@ -142,10 +175,13 @@ class QNetwork(Actor):
         return value + advantages - advantages.mean(-1, keepdim=True)
 
     def best_action(self, observation: Tensor) -> Tensor:
-        """Return the index of the action with the highest value, [...]."""
-        values: Tensor = (self.forward if is_plain_call(self) else self)(observation)
-        return values.argmax(-1)
+        """Return the index of the allowed action with the highest value, [...]."""
+        values = (self.forward if is_plain_call(self) else self)(self.seen(observation))
+        return self.masked(values, observation).argmax(-1)
 
     def random_action(self, observation: Tensor) -> Tensor:
-        """Return a uniformly random index, [...]."""
+        """Return a uniformly random index among those that are allowed, [...]."""
+        if self.mask_size:
+            draws = torch.rand(*observation.shape[:-1], self.choices, device=observation.device)
+            return self.masked(draws, observation).argmax(-1)
         return torch.randint(self.choices, observation.shape[:-1], device=observation.device)

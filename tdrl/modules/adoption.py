@@ -68,7 +68,7 @@ class AdoptedNormalActor(NormalActor):
 
     def distribution(self, observation: Tensor) -> distributions.Distribution:
         """Return the Gaussian over samples."""
-        mean, log_std = self.net(observation).chunk(2, dim=-1)
+        mean, log_std = self._outputs(observation).chunk(2, dim=-1)
         normal = distributions.Normal(mean, log_std.exp(), validate_args=False)
         return distributions.Independent(normal, 1, validate_args=False)
 
@@ -84,7 +84,7 @@ class AdoptedNormalActor(NormalActor):
 
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the action of the mean."""
-        return self.to_action(self.net(observation).chunk(2, dim=-1)[0])
+        return self.to_action(self._outputs(observation).chunk(2, dim=-1)[0])
 
 
 def adopt_actor(actor: Any, module: Any, features: int) -> tuple[Any, int]:

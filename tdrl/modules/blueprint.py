@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
@@ -16,12 +17,14 @@ from tdrl.modules.adoption import action_value, adopt_actor, adopt_state_value, 
 from tdrl.modules.agents import Central, PerAgent
 from tdrl.modules.critics import Critic
 from tdrl.modules.encoder import Encoder
+from tdrl.modules.extras import Leading
 from tdrl.modules.layers import evaluating
 from tdrl.modules.stochastic import DistributionActor, NormalActor, StateValues
 from tdrl.modules.structure import device_of
 from tdrl.spaces import Feature, Spaces
 
 SomeActor = TypeVar("SomeActor", bound=Actor)
+_TRIAL_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,11 @@ class Blueprint:
         """The encoder's parameters, for the optimiser. It runs outside the loss."""
         return list(self.encoder.parameters()) if self.encoder else []
 
+    @property
+    def critic_inputs(self) -> int:
+        """The number of features that a critic sees, with the privileged ones."""
+        return self.features.observation_size + self.features.privileged_size
+
     def actor(self, kind: type[SomeActor], *arguments: Any, **settings: Any) -> SomeActor:
         """Build `kind(observation_spec, action_spec, *arguments, **settings)`.
 
@@ -97,6 +105,7 @@ class Blueprint:
         actor: Any = kind(*self.features.specs(), *arguments, **settings)
         if self.own.actor is not None:
             actor = self._around_own(actor, self.own.actor)
+            fit_to_extras(actor, self.features)
         if self.separate:
             actor.net = PerAgent(actor.net, len(self.spaces.agents))
             if isinstance(actor, NormalActor):
@@ -116,7 +125,7 @@ class Blueprint:
             if networks[0].outputs != outputs:
                 raise TdrlError(f"Here the critic must be a Critic(..., outputs={outputs}).")
             return networks[0]
-        sizes = [self.features.observation_size, self.features.action.size]
+        sizes = [self.critic_inputs, self.features.action.size]
         critic: Any = Critic(*self.features.specs(), (), members=len(networks), outputs=outputs)
         critic.net, critic.is_batched = _Members(networks, sizes), False
         for index, network in enumerate(networks):
@@ -133,8 +142,8 @@ class Blueprint:
         With `central`, each agent's critic also sees the features of all agents.
         """
         agents = len(self.spaces.agents)
-        size = self.features.observation_size * (1 + agents * central)
-        spec = replace(self.features, features=(Feature((), (size,)),)).observation_spec()
+        size = self.critic_inputs * (1 + agents * central)
+        spec = Spaces((Feature((), (size,)),), self.features.action).observation_spec()
         values: Any = StateValues(spec, hidden, activation, costs)
         if len(self.own.critics) > 1 + costs:
             raise TdrlError(
@@ -144,7 +153,8 @@ class Blueprint:
             values.nets[index], values.takes_rows = adopt_state_value(network), not agents
             self._check(values.nets[index], "critic", [size], 1)
         values = PerAgent(values, agents) if self.separate else values
-        return Central(values) if agents and central else values
+        values = Central(values) if agents and central else values
+        return Leading(values, self.critic_inputs) if self.spaces.masks else values
 
     def _around_own(self, actor: Any, own: nn.Module) -> Actor:
         size = self.features.observation_size
@@ -187,6 +197,38 @@ class Blueprint:
                 f"The {role}'s output for one row depends on the other rows or on earlier calls, "
                 "as when a recurrent layer takes the batch for time. For memory, set recurrent=."
             )
+
+
+def fit_to_extras(actor: Actor, features: Spaces) -> None:
+    """Tell an actor what follows its features, and refuse a subclass that does not heed that."""
+    if not features.extra_keys:
+        return
+    actor.read_extras(features.observation_spec())
+    if type(actor).__module__.startswith("tdrl."):
+        return
+    generator, space = np.random.default_rng(0), features.action
+    sizes = (features.observation_size, features.privileged_size)
+    seen, hidden = (generator.normal(size=(_TRIAL_ROWS, size)) for size in sizes)
+    mask = np.zeros((_TRIAL_ROWS, 0))
+    if features.masks:  # it leaves one action in each row
+        parts = space.parts or (space.choices,)
+        mask = np.hstack([np.eye(n)[generator.integers(n, size=_TRIAL_ROWS)] for n in parts])
+    rows = [np.hstack(columns) for columns in ((seen, mask), (seen, hidden, mask))]
+    try:
+        with evaluating(actor):
+            acting, learning = (
+                actor.best_action(torch.from_numpy(x).float().to(device_of(actor))) for x in rows
+            )
+        heeds = acting.allclose(learning, atol=1e-5)
+        heeds = heeds and (not features.masks or space.allows(mask, acting.cpu().numpy()))
+    except RuntimeError:
+        heeds = False
+    if not heeds:
+        raise TdrlError(
+            f"Here the features are followed by {' and '.join(features.extra_keys)}, which "
+            f"{type(actor).__name__} does not heed. Give its network self.seen(observation), and "
+            "pass logits or values through self.masked(scores, observation)."
+        )
 
 
 class _Members(nn.Module):

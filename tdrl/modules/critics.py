@@ -8,14 +8,15 @@ from torchrl.data import TensorSpec
 
 from tdrl.modules.layers import ensemble_mlp
 from tdrl.modules.residual import residual_mlp
-from tdrl.modules.specs import observation_size
+from tdrl.modules.specs import critic_inputs
 
 
 class Critic(nn.Module):
     """An ensemble of action-value networks, computed in batched products.
 
     Args:
-        observation_spec: The spec of the features, whose last dimension is their number.
+        observation_spec: The spec of the features, whose last dimension is their number. A critic
+            also takes its entry "privileged", if there is one.
         action_spec: The spec of the env's actions.
         hidden: The width of each hidden layer.
         members: The number of networks.
@@ -40,7 +41,7 @@ class Critic(nn.Module):
         super().__init__()
         self.members = members
         self.outputs = outputs
-        inputs = observation_size(observation_spec) + action_spec.shape[-1]
+        inputs = critic_inputs(observation_spec) + action_spec.shape[-1]
         build = residual_mlp if residual else ensemble_mlp
         self.net = build(members, inputs, hidden, outputs, layer_norm)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
 from tdrl.modules.agents import by_agent
+from tdrl.modules.extras import join_extras, joined
 from tdrl.modules.images import image_network, random_shift
 from tdrl.modules.layers import evaluating
 from tdrl.modules.memory import Memory
@@ -51,7 +52,11 @@ class Encoder(nn.Module):
     @property
     def output_spaces(self) -> Spaces:
         """The spaces that the networks after the encoder are built for."""
-        return replace(self.spaces, features=(Feature((), (self.size,)),), agents=(), frame_stack=1)
+        spaces = self.spaces
+        sizes = {"features": self.size, "privileged": spaces.privileged_size}
+        sizes["masks"] = spaces.action.size if spaces.masks else 0
+        flat: dict[str, Any] = {k: (Feature((), (n,)),) if n else () for k, n in sizes.items()}
+        return replace(spaces, **flat, agents=(), frame_stack=1)
 
     def forward(self, entries: Mapping[str, Tensor], shift: int = 0) -> Tensor:
         """Return the features before memory, [..., features]. `shift` augments the images."""
@@ -59,7 +64,7 @@ class Encoder(nn.Module):
         batch = first.shape[: -1 if self.spaces.observation_size else -3]
         rows = {
             key: entries[key].reshape(-1, *entries[key].shape[len(batch) :])
-            for key in self.spaces.keys
+            for key in self.spaces.seen_keys
         }
         for key in self.spaces.images:
             rows[key] = (random_shift(rows[key], shift) if shift else rows[key]) / 255 - 0.5
@@ -84,7 +89,7 @@ class Encoder(nn.Module):
     ) -> TensorDictBase:
         """Return replayed steps as flat rows, with features as their observations.
 
-        Rows that must not count are replaced by others, so that no loss has to know about masks.
+        Rows that must not count are replaced by others, so that no loss has to know about them.
 
         Args:
             batch: Transitions, [batch], or with memory sequences of them, [batch, time].
@@ -105,6 +110,7 @@ class Encoder(nn.Module):
             before = states.gather(1, last.clamp(max=x.shape[1] - 1).expand_as(states))
             following = self.memory(following, before)[0].detach()
         batch = batch.set("observation", x).set(("next", "observation"), following)
+        batch = join_extras(batch, self.spaces.extra_keys)
         if self.spaces.agents:
             batch = by_agent(batch, len(self.spaces.agents))
         return _without_masked_rows(batch.reshape(-1)) if "mask" in batch else batch
@@ -117,6 +123,7 @@ class Encoder(nn.Module):
             x, state = self.memory(x, steps["recurrent_state"])
             following = self.memory(following, state)[0]
         steps = steps.copy().set("observation", x).set(("next", "observation"), following)
+        steps = join_extras(steps, self.spaces.extra_keys)
         return by_agent(steps, len(self.spaces.agents)) if self.spaces.agents else steps
 
     def minibatch(self, rows: TensorDictBase) -> TensorDictBase:
@@ -127,6 +134,7 @@ class Encoder(nn.Module):
         x = self(rows)
         if self.memory is not None:
             x = self.memory.unroll(x, rows["is_init"], rows["recurrent_state"][:, 0])[0]
+        x = joined(x, rows, self.spaces.extra_keys)
         rows = rows.select("sample", "action_log_prob", "advantage", "value_target")
         rows.set("observation", x).batch_size = x.shape[:-1]
         return rows if self.spaces.agents else rows.reshape(-1)

@@ -13,11 +13,13 @@ from torchrl.envs.utils import exploration_type
 from tdrl.internals.envs import set_unchecked
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
+from tdrl.modules.extras import joined
 from tdrl.modules.layers import layers_with_modes, resting
 from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
 from tdrl.modules.stochastic import DistributionSampling
 from tdrl.modules.structure import device_of
+from tdrl.spaces import MASK
 from tdrl.tracing.function import CompiledFunction, Function
 
 _EXPLORING = (None, ExplorationType.RANDOM)
@@ -33,9 +35,10 @@ class Explorer(TensorDictModuleBase):
     Args:
         policy: Its networks are shared, not copied.
         strategy: A module that returns the action, in the env's own range. It is called with the
-            actor; the normalised observation, [envs, features]; `is_init`, [envs, 1], which is
-            true where an episode has just begun; and `step`. If it has `extra_keys`, it returns
-            a tuple of the action and their values. Its `state_dict` is saved with the run.
+            actor; the normalised observation, [envs, features], which ends with any action mask;
+            `is_init`, [envs, 1], which is true where an episode has just begun; and `step`. If it
+            has `extra_keys`, it returns a tuple of the action and their values. Its `state_dict`
+            is saved with the run.
     """
 
     def __init__(self, policy: Policy, strategy: nn.Module) -> None:
@@ -86,6 +89,7 @@ class Explorer(TensorDictModuleBase):
                 self.begin_rollout(1)
             compiled.calls_left -= 1
             if compiled.applies and explores and not self.warming_up and raw.is_cpu:
+                raw = joined(raw, tensordict, [MASK]) if compiled.masked else raw
                 for key, value in zip(self._action_keys, compiled.act(raw, self.step), strict=True):
                     set_unchecked(tensordict, key, value)
                 return tensordict
@@ -120,7 +124,7 @@ class _CompiledActing:
     """Compiles the part of acting that depends on nothing but the observation and the networks."""
 
     def __init__(self) -> None:
-        self.applies, self.calls_left = False, 0
+        self.applies, self.masked, self.calls_left = False, False, 0
         self._parts: tuple[Any, Any] = None, None
         self._function: CompiledFunction | None = None
         self._checked = False
@@ -132,6 +136,7 @@ class _CompiledActing:
         if (network, strategy) != self._parts:
             self._parts, self._function = (network, strategy), None
         self._actor = actor = network.actor
+        self.masked = bool(actor.mask_size)
         ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
         known = type(strategy) in (PolicySampling, DistributionSampling, EpsilonGreedy)
         plain = network.encoder is None and is_plain_call(strategy)
@@ -151,11 +156,18 @@ class _CompiledActing:
 
 
 def _greedy(network: Any) -> Function:
-    return lambda raw: [network.actor.best_action(network.normalizer(raw))]
+    return lambda raw: [network.actor.best_action(_normalized(network, raw))]
 
 
 def _sampling(network: Any, strategy: nn.Module) -> Function:
-    return lambda raw: _as_tuple(strategy(network.actor, network.normalizer(raw)))
+    return lambda raw: _as_tuple(strategy(network.actor, _normalized(network, raw)))
+
+
+def _normalized(network: Any, raw: Tensor) -> Any:
+    if not network.actor.mask_size:
+        return network.normalizer(raw)
+    size = network.actor.inputs
+    return torch.cat([network.normalizer(raw[..., :size]), raw[..., size:]], dim=-1)
 
 
 def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:

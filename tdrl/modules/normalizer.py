@@ -47,9 +47,11 @@ class ObservationNormalizer(nn.Module):
         self.scale.copy_(torch.from_numpy((squares / total + 1e-8) ** -0.5).float())
 
 
-def normalize_batch(normalizer: nn.Module, batch: TensorDictBase) -> TensorDictBase:
-    """Return a shallow copy of a batch of transitions, with both observations normalised."""
+def normalize_batch(
+    normalizer: nn.Module, batch: TensorDictBase, name: str = "observation"
+) -> TensorDictBase:
+    """Return a shallow copy of transitions, with an entry and its next value normalised."""
     batch = batch.copy()
-    for key in ("observation", ("next", "observation")) if "observation" in batch else ():
+    for key in (name, ("next", name)) if name in batch else ():
         batch.set(key, normalizer(batch.get(key).float()))
     return batch

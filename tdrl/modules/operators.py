@@ -28,7 +28,7 @@ _COMMON = """
     reshape flatten unflatten view_as expand_as squeeze transpose t movedim narrow pad
     chunk split unbind stack concat contiguous detach detach_ to type_as lift_fresh_copy
     zeros ones eye arange zeros_like ones_like full_like empty_like new_zeros new_ones new_empty
-    rand_like randn_like randint normal multinomial broadcast_tensors
+    rand rand_like randn_like randint normal multinomial broadcast_tensors
 """
 _ATEN = frozenset(_COMMON.split())
 # These trust their arguments about memory.

@@ -12,12 +12,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from tdrl.errors import StorageError, quiet
+from tdrl.errors import StorageError, TdrlError, log, quiet
 from tdrl.files import load_tree, save_tree
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.agents import PerAgent
-from tdrl.modules.blueprint import Blueprint, Networks
+from tdrl.modules.blueprint import Blueprint, Networks, fit_to_extras
 from tdrl.modules.encoder import Encoder
+from tdrl.modules.extras import join_extras
 from tdrl.modules.graphs import GraphError
 from tdrl.modules.layers import at_rest
 from tdrl.modules.memory import Carry
@@ -27,10 +28,11 @@ from tdrl.modules.steps import ActorNetwork, PolicyNetwork
 from tdrl.modules.stochastic import CategoricalActor, MultiCategoricalActor, NormalActor
 from tdrl.modules.stock_network import StockNetwork
 from tdrl.modules.structure import structure
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"
-# Version 2 may hold a program, or a TorchRL policy. Our own networks are still written as 1.
+# Version 2 may hold a program, a TorchRL policy, masks, privileged entries or stacks of frames.
+# Whatever has none of these is still written as 1.
 _FORMAT, _VERSION = "tdrl policy", 2
 # The only classes that a policy file can name. The names are part of the format.
 _ACTORS: dict[str, type[Actor]] = {
@@ -64,13 +66,18 @@ class Policy(TensorDictModule):
         normalize: bool = False,
         encoder: Encoder | None = None,
     ) -> None:
-        normalize = normalize and spaces.observation_size > 0
-        normalizer = ObservationNormalizer(spaces.observation_size) if normalize else nn.Identity()
+        size = spaces.observation_size
+        normalize = normalize and size + spaces.privileged_size > 0
+        normalizer = ObservationNormalizer(size) if normalize and size else nn.Identity()
         if not isinstance(actor, PolicyNetwork):
+            fit_to_extras(actor, encoder.output_spaces if encoder else spaces)
             actor = ActorNetwork(normalizer, encoder, actor)
+        if normalize and spaces.privileged:
+            actor.privileged_normalizer = ObservationNormalizer(spaces.privileged_size)
         super().__init__(actor, list(spaces.keys), ["action"])
         self.spaces, self.normalizes = spaces, normalize
         self._program = PolicyProgram(spaces, actor.state_size)
+        self._warned_of_mask = False
         self.reset()
 
     @property
@@ -89,19 +96,25 @@ class Policy(TensorDictModule):
         """Return the actor's input, and the memory's state before this step. `carry` moves on."""
         x = self.module.perceive(entries)
         if carry is None:
-            return x, None
+            return self.module.with_mask(x, entries), None
         before = carry.before(x, entries.get("is_init", None))
         x, after = self.memory(x, before)
         carry.state = after.detach()
-        return x, before
+        return self.module.with_mask(x, entries), before
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the best `action` for entries of any batch shape."""
         return tensordict.set("action", self._best_action(tensordict))
 
     @torch.no_grad()
-    def act(self, observation: Any) -> Any:
-        """Return the env's own action for its raw observation, a flat one, or a batch of either."""
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
+        """Return the env's own action for its raw observation, a flat one, or a batch of either.
+
+        Args:
+            observation: It need not have the privileged entries.
+            action_mask: What the env allows now, if it tells that in `info` or by `action_masks()`
+                and not in the observation. With agents, it is a dict of their masks.
+        """
         if isinstance(observation, Tensor):
             observation = observation.detach().cpu().numpy()
         spaces, first = self.spaces, self.spaces.features[0]
@@ -111,7 +124,11 @@ class Policy(TensorDictModule):
         if distinct and is_float and observation.shape[-1:] == (spaces.observation_size,):
             entries = {"observation": observation.astype(np.float32)}
         else:
-            entries = spaces.encode(observation)
+            entries = spaces.encode_seen(observation)
+        if spaces.masks:
+            entries[MASK] = self._mask(observation, action_mask, entries)
+        elif action_mask is not None:
+            raise TdrlError("This policy was trained without action masks, and takes none.")
         self._frames.update(spaces.stack(entries, self._frames))
         tensors = {key: torch.from_numpy(value) for key, value in (entries | self._frames).items()}
         action = spaces.to_env(self._best_action(tensors).numpy())
@@ -121,12 +138,23 @@ class Policy(TensorDictModule):
 
     def observe(self, batch: TensorDictBase) -> None:
         """Add a batch's observations to the statistics."""
-        if self.normalizes:
+        if self.normalizes and self.spaces.observation_size:
             self.module.normalizer.update(batch.get("observation"))
+        if self.normalizes and self.spaces.privileged:
+            self.module.privileged_normalizer.update(batch.get(PRIVILEGED))
 
     def normalize(self, batch: TensorDictBase) -> TensorDictBase:
-        """Return a shallow copy of a batch of raw transitions, with its vectors normalised."""
-        return normalize_batch(self.module.normalizer, batch)
+        """Return a shallow copy of a batch of raw transitions, with its vectors normalised.
+
+        For our networks, privileged entries and masks join the observations: here, or else after
+        the encoder.
+        """
+        network = self.module
+        batch = normalize_batch(network.normalizer, batch)
+        if self.normalizes and self.spaces.privileged:
+            batch = normalize_batch(network.privileged_normalizer, batch, PRIVILEGED)
+        joins = isinstance(network, ActorNetwork) and network.encoder is None
+        return join_extras(batch, self.spaces.extra_keys) if joins else batch
 
     def prepare(self, batch: TensorDictBase, shift: int = 0, burn_in: int = 0) -> TensorDictBase:
         """Return a replayed batch as an off-policy loss expects it. It is a learner's `transform`.
@@ -191,6 +219,7 @@ class Policy(TensorDictModule):
         if content["custom"] and (program := self._program.of(self.module, content["weights"])):
             content["program"] = program
         is_new = content["actor"] == "torchrl" or content.keys() & {"program", "net_gives_actions"}
+        is_new = is_new or self.spaces.extra_keys or any(f.axes for f in self.spaces.features)
         save_tree(_policy_file(path), content, _FORMAT, _VERSION if is_new else 1)
 
     def _custom_parts(self, description: dict[str, Any]) -> list[str]:
@@ -210,6 +239,25 @@ class Policy(TensorDictModule):
             ):
                 parts.append("encoder")
         return parts
+
+    def _mask(self, observation: Any, given: Any, entries: dict[str, np.ndarray]) -> np.ndarray:
+        spaces = self.spaces
+        if given is None and spaces.mask_source == "observation":
+            if isinstance(observation, np.ndarray):
+                raise TdrlError("This observation has no mask: give it as act(..., action_mask=).")
+            mask = spaces.flatten(observation, spaces.masks) != 0
+        else:
+            if given is None and not self._warned_of_mask:
+                log.warning(
+                    "The policy was trained with action masks, and without one it may take a "
+                    "forbidden action. Call act(observation, action_mask)."
+                )
+            self._warned_of_mask |= given is None
+            mask = spaces.encode_mask(given)
+        if not spaces.agents and spaces.action.dead_ends(mask).any():
+            raise TdrlError("The action mask forbids every action, so the policy cannot act.")
+        rows = entries[spaces.keys[0]].shape[: -1 if spaces.observation_size else -3]
+        return np.array(np.broadcast_to(mask, (*rows, spaces.action.size)))
 
     def _best_action(self, entries: Any) -> Tensor:
         spaces, carry = self.spaces, self._carry

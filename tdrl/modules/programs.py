@@ -12,7 +12,7 @@ from tdrl.errors import log
 from tdrl.modules.graphs import Graph, GraphError, export_graph
 from tdrl.modules.steps import PolicyNetwork
 from tdrl.modules.structure import device_of, scratch_copy, structure
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, Spaces
 
 _CHECKED_ROWS = 1, 16
 
@@ -136,23 +136,30 @@ class ProgramNetwork(PolicyNetwork):
         self, entries: Mapping[str, Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Return the action and the next state, as the network that was saved would."""
-        device, images = device_of(self), self.spaces.images
-        inputs = [
-            entries[key].to(device, torch.uint8 if key in images else torch.float32)
-            for key in self.spaces.keys
-        ]
+        device, dtypes = device_of(self), entry_dtypes(self.spaces)
+        inputs = [entries[key].to(device, dtype) for key, dtype in dtypes.items()]
         inputs += [] if state is None else [state.to(device)]
         outputs = self.graph(dict(zip(self.graph.tensors, self.tensors, strict=True)), *inputs)
         return outputs[0], None if state is None else outputs[1]
 
 
+def entry_dtypes(spaces: Spaces, real: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
+    """Return the type of each entry that a policy needs. The flat observation's is `real`."""
+    special = dict.fromkeys(spaces.images, torch.uint8) | {MASK: torch.bool}
+    return {key: special.get(key, real) for key in spaces.keys}
+
+
 def random_entries(spaces: Spaces, rows: int) -> dict[str, Tensor]:
     """Return `rows` random observations, as `make_env` would give them."""
     zeros = spaces.observation_spec().zero([rows])
-    return {
+    entries = {
         key: zeros[key].random_(256) if key in spaces.images else zeros[key].normal_()
-        for key in spaces.keys
+        for key in spaces.seen_keys
     }
+    if spaces.masks:
+        mask = zeros[MASK].bernoulli_()
+        entries[MASK] = mask | torch.from_numpy(spaces.action.dead_ends(mask.numpy()))
+    return entries
 
 
 class _Call(nn.Module):

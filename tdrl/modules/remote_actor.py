@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from tdrl.modules.actors import Actor
+from tdrl.modules.extras import joined
 from tdrl.modules.graphs import CONSTANTS, Graph, GraphError
 from tdrl.modules.layers import EXPLORING_LAYERS, evaluating
-from tdrl.modules.programs import Program
+from tdrl.modules.programs import Program, random_entries
 from tdrl.modules.specs import ActionBounds
 from tdrl.modules.structure import device_of
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, Spaces
 
 MAX_NUMBERS, MAX_CONSTANTS = 2**28, 100_000
 _METHODS = "random_action", "best_action", "best_unit_action", "mean_and_log_std", "sample"
@@ -37,6 +38,8 @@ def describe_actor(actor: Any, features: Spaces, methods: Sequence[str]) -> dict
 
     def draw(method: str, rows: int) -> list[Tensor]:
         x = torch.randn(rows, *features.agent_shape, features.observation_size)
+        if features.masks:
+            x = joined(x, random_entries(features, rows), [MASK])
         with evaluating(actor):
             return [actor.sample(x.to(device_of(actor)))[0] if method == "to_action" else x]
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torchrl.data import Composite, TensorSpec
 
 from tdrl.errors import log
+from tdrl.spaces import PRIVILEGED
 
 # MuJoCo writes "no limit" as 1e10.
 _UNBOUNDED = 1e9
@@ -13,6 +14,12 @@ _UNBOUNDED = 1e9
 def observation_size(spec: Composite | TensorSpec) -> int:
     """Return the last dimension of a spec, or of its entry "observation"."""
     return int((spec["observation"] if isinstance(spec, Composite) else spec).shape[-1])
+
+
+def critic_inputs(spec: Composite | TensorSpec) -> int:
+    """Return the number of features that a critic sees, with any entry "privileged"."""
+    hidden = spec.get(PRIVILEGED, None) if isinstance(spec, Composite) else None
+    return observation_size(spec) + (0 if hidden is None else int(hidden.shape[-1]))
 
 
 class ActionBounds(nn.Module):

@@ -6,7 +6,9 @@ from torch import Tensor, nn
 
 from tdrl.modules.actors import Actor
 from tdrl.modules.encoder import Encoder
+from tdrl.modules.extras import joined
 from tdrl.modules.structure import device_of
+from tdrl.spaces import MASK
 
 
 class PolicyNetwork(nn.Module):
@@ -54,11 +56,15 @@ class ActorNetwork(PolicyNetwork):
     def perceive(self, entries: Mapping[str, Tensor]) -> Tensor:
         """Return the features before memory, [..., features], on the networks' device."""
         device = device_of(self.actor)
-        keys = self.encoder.spaces.keys if self.encoder else ["observation"]
+        keys = self.encoder.spaces.seen_keys if self.encoder else ["observation"]
         inputs = {key: entries[key].to(device) for key in keys}
         if "observation" in inputs:
             inputs["observation"] = self.normalizer(inputs["observation"].float())
         return self.encoder(inputs) if self.encoder else inputs["observation"]
+
+    def with_mask(self, features: Tensor, entries: Mapping[str, Tensor]) -> Tensor:
+        """Return the actor's input: the features, and then any action mask."""
+        return joined(features, entries, [MASK]) if self.actor.mask_size else features
 
     def step(
         self, entries: Mapping[str, Tensor], state: Tensor | None
@@ -67,4 +73,4 @@ class ActorNetwork(PolicyNetwork):
         features = self.perceive(entries)
         if self.encoder and self.encoder.memory and state is not None:
             features, state = self.encoder.memory(features, state.to(features.device))
-        return self.actor.best_action(features), state
+        return self.actor.best_action(self.with_mask(features, entries)), state

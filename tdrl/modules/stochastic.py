@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
-from torchrl.data import TensorSpec
+from torchrl.data import Composite, TensorSpec
 
 from tdrl.modules.actors import Actor
 from tdrl.modules.layers import mlp
-from tdrl.modules.specs import ActionBounds, observation_size
+from tdrl.modules.specs import ActionBounds, critic_inputs, observation_size
+from tdrl.spaces import MASK
 
 
 class DistributionActor(Actor):
@@ -40,6 +41,10 @@ class DistributionActor(Actor):
     ) -> None:
         self.settings = {"hidden": list(hidden), "activation": activation}
         self.net = mlp(observation_size(spec), hidden, outputs, activation, last_gain=0.01)
+        self.read_extras(spec)
+
+    def _outputs(self, observation: Tensor) -> Tensor:
+        return self.masked(self.net(self.seen(observation)), observation)
 
 
 class NormalActor(DistributionActor):
@@ -76,7 +81,7 @@ class NormalActor(DistributionActor):
     def distribution(self, observation: Tensor) -> Distribution:
         """Return the Gaussian over samples of shape [..., actions]."""
         normal = Normal(
-            self.net(observation), self._log_std(observation).exp(), validate_args=False
+            self._outputs(observation), self._log_std(observation).exp(), validate_args=False
         )
         return Independent(normal, 1, validate_args=False)
 
@@ -87,7 +92,7 @@ class NormalActor(DistributionActor):
     def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         """Return a sample, [..., actions], and its log-probability, [...]."""
         # At every step, building a distribution would cost as much as the network.
-        mean, log_std = self.net(observation), self._log_std(observation)
+        mean, log_std = self._outputs(observation), self._log_std(observation)
         noise = torch.randn_like(mean)
         log_prob = log_std.addcmul(noise, noise, value=0.5).sum(-1)
         constant = 0.5 * math.log(math.tau) * self.bounds.size
@@ -95,7 +100,7 @@ class NormalActor(DistributionActor):
 
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the action of the mean, [..., actions]."""
-        return self.to_action(self.net(observation))
+        return self.to_action(self._outputs(observation))
 
     def _log_std(self, observation: Tensor) -> Tensor:
         if self.log_std.ndim == 1:
@@ -104,7 +109,7 @@ class NormalActor(DistributionActor):
 
 
 class CategoricalActor(DistributionActor):
-    """A softmax over discrete actions.
+    """A softmax over the discrete actions that are allowed.
 
     Args:
         observation_spec: The spec of the features, whose last dimension is their number.
@@ -125,18 +130,17 @@ class CategoricalActor(DistributionActor):
 
     def distribution(self, observation: Tensor) -> Distribution:
         """Return the distribution over the actions' indices."""
-        return Categorical(logits=self.net(observation), validate_args=False)
+        return Categorical(logits=self._outputs(observation), validate_args=False)
 
     def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         """Return a sampled index and its log-probability, both [...]."""
-        log_probs = self.net(observation).log_softmax(-1)
+        log_probs = self._outputs(observation).log_softmax(-1)
         choice = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(-1, True)
         return choice.squeeze(-1), log_probs.gather(-1, choice).squeeze(-1)
 
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the most likely index, [...]."""
-        logits: Tensor = self.net(observation)
-        return logits.argmax(-1)
+        return self._outputs(observation).argmax(-1)
 
 
 class MultiCategoricalActor(DistributionActor):
@@ -171,8 +175,7 @@ class MultiCategoricalActor(DistributionActor):
         return self._logits(observation).argmax(-1)
 
     def _logits(self, observation: Tensor) -> Tensor:
-        logits: Tensor = self.net(observation)[..., self.outputs]
-        return logits.masked_fill(self.excluded, -1e4)
+        return self._outputs(observation)[..., self.outputs].masked_fill(self.excluded, -1e4)
 
 
 class StateValues(nn.Module):
@@ -183,6 +186,8 @@ class StateValues(nn.Module):
 
     takes_rows = False
     """Whether the networks must be given exactly one batch dimension, as a user's may."""
+    inputs: int | None = None
+    """The number of features that the networks take, if an action mask follows them."""
 
     def __init__(
         self,
@@ -192,13 +197,17 @@ class StateValues(nn.Module):
         costs: int = 0,
     ) -> None:
         super().__init__()
-        inputs = observation_size(observation_spec)
+        inputs = critic_inputs(observation_spec)
+        if isinstance(observation_spec, Composite) and MASK in observation_spec:
+            self.inputs = inputs
         self.nets = nn.ModuleList(
             mlp(inputs, hidden, 1, activation, last_gain=1.0) for _ in range(1 + costs)
         )
 
     def forward(self, observation: Tensor) -> Tensor:
         """Map [..., features] to [..., 1 + costs]."""
+        if self.inputs is not None:
+            observation = observation[..., : self.inputs]
         rows = observation.reshape(-1, observation.shape[-1]) if self.takes_rows else observation
         values = torch.cat([net(rows) for net in self.nets], dim=-1)
         return values.reshape(*observation.shape[:-1], -1) if self.takes_rows else values

@@ -36,5 +36,5 @@ def as_policy(module: nn.Module, spaces: Spaces) -> Policy:
     if not isinstance(module, nn.Module):
         raise TdrlError(f"A policy must be an nn.Module to be saved, not {type(module).__name__}.")
     if not hasattr(module, "in_keys"):
-        module = TensorDictModule(module, list(spaces.keys), ["action"])
+        module = TensorDictModule(module, list(spaces.seen_keys), ["action"])
     return Policy(spaces, StockNetwork(module, spaces))

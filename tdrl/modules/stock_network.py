@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
-from tdrl.errors import TdrlError
+from tdrl.errors import TdrlError, log
 from tdrl.modules.layers import evaluating
-from tdrl.modules.programs import random_entries
+from tdrl.modules.programs import entry_dtypes, random_entries
 from tdrl.modules.steps import PolicyNetwork
 from tdrl.modules.structure import device_of
 from tdrl.randomness import GlobalRandomState
-from tdrl.spaces import Feature, Spaces
+from tdrl.spaces import MASK, Feature, Spaces
 
 Key = tuple[str, ...]
 _TRIAL_ROWS = 7
@@ -37,6 +37,11 @@ class StockNetwork(PolicyNetwork):
         actions = [key for key in writes if key[-1] == "action"]
         if not actions:
             raise TdrlError(f"A policy must write 'action', but this one writes {actor.out_keys}.")
+        if spaces.masks and (MASK,) not in reads:
+            log.warning(
+                f"The env has action masks, but the policy does not read {MASK!r}, so it may take "
+                "forbidden actions. Let it read that key, or give --no-action-masks."
+            )
         self._action_key = min(actions, key=len)
         self._carried = [key for key in reads if ("next", *key) in writes]
         self._states: dict[Key, Tensor] = {}
@@ -100,15 +105,16 @@ class StockNetwork(PolicyNetwork):
     def _inputs(self, entries: Mapping[str, Tensor]) -> dict[Key, Tensor]:
         spaces, device = self.spaces, device_of(self.actor)
         inputs: dict[Key, Tensor] = {
-            (key,): entries[key].to(device, torch.uint8 if key in spaces.images else self._dtype)
-            for key in spaces.keys
+            (key,): entries[key].to(device, dtype)
+            for key, dtype in entry_dtypes(spaces, self._dtype).items()
         }
         if not self._own_keys:
             return inputs
         own = {}
         for key, feature in spaces.images.items():
-            image = inputs[key,].movedim(1, -1) if feature.channels_last else inputs[key,]
-            own[_path(feature)] = image.reshape(-1, *feature.shape)
+            axes = feature.image_axes
+            image = inputs[key,].reshape(-1, *(feature.shape[axis] for axis in axes))
+            own[_path(feature)] = image.movedim(tuple(range(-len(axes), 0)), axes)
         for row, features in enumerate(spaces.vectors if spaces.observation_size else ()):
             flat = inputs["observation",][:, row] if spaces.agents else inputs["observation",]
             start = 0

@@ -11,14 +11,17 @@ from torchrl import objectives
 from torchrl.modules import QValueActor
 
 from tdrl.modules import QNetwork
+from tdrl.modules.extras import join_extras
 from tdrl.objectives.contract import LossContract, note_multi_step
+from tdrl.spaces import MASK
 
 
 class DQNLoss(LossContract, objectives.DQNLoss):
     """Deep Q-learning (Mnih et al. 2015, algorithm 1).
 
     It reads transitions whose actions are indices or one-hot, honours `steps_to_next_obs` and
-    `priority_weight`, writes the absolute `td_error`, and returns `loss_qvalue`.
+    `priority_weight`, writes the absolute `td_error`, and returns `loss_qvalue`. Targets take the
+    best of the actions that the next state's mask allows.
 
     Args:
         network: Maps observations to the value of each action.
@@ -61,13 +64,17 @@ class DQNLoss(LossContract, objectives.DQNLoss):
         self.check_networks()
         note_multi_step(tensordict)
         keys, online = self.tensor_keys, self.value_network_params
-        values = self._values(online, tensordict[keys.observation])
+        # A batch that no policy has prepared still has its masks as entries.
+        apart = self.network.mask_size and MASK in tensordict
+        batch = join_extras(tensordict, [MASK] if apart else [])
+        values = self._values(online, batch[keys.observation])
         value = _chosen(values, tensordict[keys.action])
         with torch.no_grad():
-            following = tensordict["next", keys.observation]
+            following = batch["next", keys.observation]
             own = self._values(online.data, following) if self.double_dqn else None
             ahead = self._values(self.target_value_network_params, following)
-            ahead = ahead.gather(-1, (ahead if own is None else own).argmax(-1, keepdim=True))
+            choices = self.network.masked(ahead if own is None else own, following)
+            ahead = ahead.gather(-1, choices.argmax(-1, keepdim=True))
             target = self.value_estimator.value_estimate(tensordict.copy(), next_value=ahead)
         target = target.squeeze(-1).to(value.dtype)
         # TorchRL squares the error, which would double the exponent of prioritised replay.
@@ -96,13 +103,13 @@ class DQNLoss(LossContract, objectives.DQNLoss):
     def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return the network's value, [batch], of these actions. Nothing is changed."""
         with self.observing():
-            return _chosen(self.network(observation), action)
+            return _chosen(self.network(self.network.seen(observation)), action)
 
     def _values(self, params: TensorDictBase, observation: Tensor) -> Tensor:
         if observation.dtype == torch.float64:  # as some of TorchRL's envs give it
             observation = observation.to(next(self.parameters()).dtype)
         with params.to_module(self.value_network, preserve_module_state=False):
-            values: Tensor = self.network(observation)
+            values: Tensor = self.network(self.network.seen(observation))
         return values
 
 

@@ -60,7 +60,8 @@ class Evaluator(Observer):
     def __call__(self, episodes: int, step: int) -> dict[str, float]:
         """Return the mean results of `episodes` episodes, and save the policy if it is the best."""
         diagnostic: dict[str, Any] = {}
-        if hasattr(self._loss, "estimate_value") and self._policy.module.encoder is None:
+        is_plain = self._policy.module.encoder is None and not self._env.spaces.extra_keys
+        if hasattr(self._loss, "estimate_value") and is_plain:
             diagnostic = {"value": self._estimate_value, "discount": float(self._loss.discount)}
         with GlobalRandomState().forked(self._seed):
             self._env.set_seed(self._seed)

@@ -15,7 +15,7 @@ from tdrl.modules import Policy
 from tdrl.modules.graphs import GraphError
 from tdrl.modules.programs import PolicyProgram
 from tdrl.modules.structure import detached_copy
-from tdrl.spaces import Feature
+from tdrl.spaces import MASK, Feature
 
 _FORMAT = {"format": "tdrl export", "version": 1}
 
@@ -23,7 +23,8 @@ _FORMAT = {"format": "tdrl export", "version": 1}
 class PurePolicy(nn.Module):
     """A copy of a policy that keeps nothing between calls.
 
-    It takes each array of the raw observation, then what it carries, each with a batch dimension.
+    It takes each array of the raw observation that is not privileged, then any action mask, then
+    what it carries, each with a batch dimension.
     It gives the env's own action, then what to carry to the next step. `is_init` clears that.
 
     Attributes:
@@ -35,7 +36,11 @@ class PurePolicy(nn.Module):
         super().__init__()
         self.network: Any = detached_copy(_network(policy)).cpu().eval().requires_grad_(False)
         self.spaces = spaces = policy.spaces
-        self.examples = {_input_name(spaces.features, f): _example(f) for f in spaces.features}
+        self._features = tuple(dict.fromkeys((*spaces.features, *spaces.masks)))
+        beside = spaces.masks if spaces.mask_source != "observation" else ()
+        self.examples = {
+            _input_name(self._features, f, beside): _example(f) for f in self._features
+        }
         size = policy.module.state_size
         carried = {"state": torch.zeros(2, size)} if size else {}
         if spaces.frame_stack > 1:
@@ -48,13 +53,19 @@ class PurePolicy(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         """Return the action, [batch, ...], or a tuple of it and what is carried."""
         spaces, given = self.spaces, dict(zip(self.examples, inputs, strict=True))
-        raw, entries, after = dict(zip(spaces.features, inputs, strict=False)), {}, {}
+        raw, entries, after = dict(zip(self._features, inputs, strict=False)), {}, {}
         if spaces.observation_size:
             rows = [torch.cat([_flat(f, raw[f]) for f in own], -1) for own in spaces.vectors]
             rows = [nn.functional.pad(r, (0, spaces.observation_size - r.shape[-1])) for r in rows]
             entries["observation"] = torch.stack(rows, 1) if spaces.agents else rows[0]
+        if spaces.masks:
+            masks = spaces.by_agent(spaces.masks)
+            rows = [torch.cat([_flat(f, raw[f]) for f in own], -1) for own in masks]
+            entries[MASK] = (torch.stack(rows, 1) if spaces.agents else rows[0]) != 0
         for key, feature in spaces.images.items():
-            image = raw[feature].permute(0, 3, 1, 2) if feature.channels_last else raw[feature]
+            image = raw[feature].permute(
+                0, *(axis % raw[feature].ndim for axis in feature.image_axes)
+            )
             entries[key] = image = image.reshape(-1, *feature.image_shape)
             if spaces.frame_stack > 1:
                 moved = torch.cat([given[f"{key}_stack"][:, image.shape[1] :], image], 1).float()
@@ -130,9 +141,12 @@ def _network(policy: Policy) -> nn.Module:
         raise TdrlError(f"The policy's network cannot be exported. {error}") from error
 
 
-def _input_name(features: tuple[Feature, ...], feature: Feature) -> str:
+def _input_name(
+    features: tuple[Feature, ...], feature: Feature, beside: tuple[Feature, ...]
+) -> str:
     def plain(one: Feature) -> str:
-        return re.sub(r"\W", "_", "_".join(map(str, ("observation", *one.path))), flags=re.ASCII)
+        path = one.path if one in beside else ("observation", *one.path)
+        return re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
 
     clash = sum(plain(other) == plain(feature) for other in features) > 1
     return plain(feature) + f"_{features.index(feature)}" * clash

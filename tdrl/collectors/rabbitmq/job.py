@@ -33,6 +33,8 @@ _SHARED_OPTIONS = (
     "pixels",
     "frame_stack",
     "costs",
+    "action_masks",
+    "privileged",
 )
 
 

@@ -1,0 +1,80 @@
+"""Action masks that a single simulator gives beside its observation."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tdrl.envs.roles import usable_mask
+from tdrl.envs.simulators import Simulator
+from tdrl.envs.sources import SimulatorFactory
+from tdrl.randomness import GlobalRandomState
+from tdrl.spaces import MASK, Feature, Spaces
+
+
+def with_side_masks(spaces: Spaces, first: Simulator, supply: SimulatorFactory) -> Spaces:
+    """Return the spaces with the masks of an `action_masks()` method or of `info`, if any."""
+    if spaces.masks or spaces.action.kind == "continuous":
+        return spaces
+    if first.mask_method() is not None:
+        source = "method"
+    elif first.may_hide_masks and _info_has_mask(first, supply):
+        source = "info"
+    else:
+        return spaces
+    paths = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
+    masks = tuple(Feature(path, (spaces.action.size,)) for path in paths)
+    return replace(spaces, masks=masks, mask_source=source)
+
+
+def present_mask(simulator: Simulator, spaces: Spaces, raw: Any, over: bool = False) -> np.ndarray:
+    """Return the actions that are allowed now, as [choices] or [agents, choices].
+
+    Args:
+        simulator: It has just been reset or stepped.
+        spaces: They say where the mask is found.
+        raw: The simulator's observation.
+        over: Whether the episode has ended, so that the mask may be empty or missing.
+
+    Raises:
+        ValueError: The mask is missing, has the wrong size, or forbids everything.
+    """
+    acts: Any = not over and simulator.agent_flags().get("alive", True)
+    if spaces.mask_source == "observation":
+        mask = spaces.flatten(raw, spaces.masks) != 0
+    else:
+        given = _given_mask(simulator, spaces)
+        if given is None and not over:
+            raise ValueError(f"it gave no {MASK}, as it did before")
+        mask = spaces.encode_mask(given)
+    try:
+        return usable_mask(mask, spaces.action, acts)
+    except ValueError as error:
+        who = [f" (of {spaces.agents[index]})" for index in getattr(error, "row", ())]
+        raise ValueError(f"{error}{''.join(who)}") from None
+
+
+def _given_mask(simulator: Simulator, spaces: Spaces) -> Any:
+    if spaces.mask_source == "method":
+        method = simulator.mask_method()
+        return method and method()
+    info = simulator.info
+    if not spaces.agents:
+        return info.get(MASK) if isinstance(info, Mapping) else None
+    return {a: info[a][MASK] for a in spaces.agents if MASK in info.get(a, ())} or None
+
+
+def _info_has_mask(first: Simulator, supply: SimulatorFactory) -> bool:
+    """No space declares `info`, so an env has to be reset: a spare one, if there can be one."""
+    spare, found = first, False
+    with GlobalRandomState().forked(0):
+        with suppress(Exception):
+            spare = supply.take(0)
+        with suppress(Exception):  # the env's faults are reported where it is really used
+            spare.reset(0)
+            found = _given_mask(spare, spare.spaces) is not None
+            if spare.env is not first.env:
+                spare.close()
+    return found

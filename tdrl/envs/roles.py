@@ -1,0 +1,91 @@
+"""The entries that are not the policy's input: action masks, and what only critics may see."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tdrl.errors import EnvError, suggest
+from tdrl.spaces import MASK, ActionSpace, Feature, Spaces
+
+NO_MASKS = "To learn without masks, give --no-action-masks."
+
+
+def with_roles(
+    spaces: Spaces,
+    action_masks: bool = True,
+    privileged: Sequence[str] = (),
+    others: Iterable[Feature] = (),
+) -> Spaces:
+    """Return the spaces with an entry `action_mask` and the privileged entries set apart.
+
+    Args:
+        spaces: As read off the env.
+        action_masks: Whether that entry forbids actions. If not, it stays a plain feature.
+        privileged: Keys of the observation. A nested key is written with dots.
+        others: Entries that the env has beside the features of `spaces`.
+    """
+    known = {feature.path for feature in spaces.features}
+    offered = [*spaces.features, *(feature for feature in others if feature.path not in known)]
+
+    def name(feature: Feature) -> str:
+        return ".".join(map(str, feature.path[bool(spaces.agents) :]))
+
+    def under(*keys: str) -> list[Feature]:
+        return [f for f in offered if any(f"{name(f)}.".startswith(f"{key}.") for key in keys)]
+
+    names = sorted({name(feature) for feature in offered} - {""})
+    for key in (key for key in privileged if not under(key)):
+        has = f"has {', '.join(names):.200}" if names else "is one array: make it a Dict"
+        raise EnvError(
+            f"--privileged names {key!r}, but the env's observation {has}.{suggest(key, names)}"
+        )
+    masks = under(MASK) if action_masks and spaces.action.kind != "continuous" else []
+    hidden = [feature for feature in under(*privileged) if feature not in masks]
+    seen = tuple(feature for feature in spaces.features if feature not in (*masks, *hidden))
+    flags = tuple(Feature(feature.path, feature.shape) for feature in masks)
+    if hidden and not seen:
+        raise EnvError("--privileged names all of the observation, so the policy would see none.")
+    spaces = replace(
+        spaces,
+        features=seen or flags,  # if the mask is all there is, the policy also observes it
+        privileged=tuple(replace(feature, image=False, axes=()) for feature in hidden),
+        masks=flags,
+        mask_source="observation" if masks else "",
+    )
+    for own in spaces.by_agent(flags) if flags else ():
+        if (size := sum(feature.size for feature in own)) != spaces.action.size:
+            raise EnvError(
+                f"The env's {MASK} has {size} elements, but there are {spaces.action.size} choices "
+                f"of action. {NO_MASKS}"
+            )
+    return spaces
+
+
+def usable_mask(mask: np.ndarray, action: ActionSpace, acts: np.ndarray | bool) -> np.ndarray:
+    """Return a mask that leaves a choice everywhere, so that targets stay finite.
+
+    Args:
+        mask: Shape [..., choices].
+        action: The env's actions.
+        acts: Shape [..., 1]. Where no action follows, an empty mask becomes a full one.
+
+    Raises:
+        NoActionError: The mask forbids everything where an action has to follow.
+    """
+    dead = action.dead_ends(mask)
+    if dead.any() and (stuck := dead & acts).any():
+        *row, choice = np.argwhere(stuck)[0].tolist()
+        part = np.searchsorted(np.cumsum(action.parts), choice, side="right")
+        what = f"every choice in part {part} of the action" if action.parts else "every action"
+        raise NoActionError(f"its action mask forbids {what}, though the episode goes on", row)
+    usable: np.ndarray = mask | dead
+    return usable
+
+
+class NoActionError(ValueError):
+    """A mask leaves no action. `row` is its index among the envs or agents."""
+
+    def __init__(self, message: str, row: list[int]) -> None:
+        super().__init__(message)
+        self.row = row
