@@ -97,7 +97,7 @@ def report_command(arguments: list[str]) -> None:
         log.warning("A summary holds runs only, so --table and --beside are left out of it.")
 
     from tdrl.results.references import beside, read_references, read_table
-    from tdrl.results.report import fill_page, write_report
+    from tdrl.results.report import fill_page, is_ours, write_report
     from tdrl.results.runs import experiments, unused
     from tdrl.results.summaries import read_runs, write_summary
 
@@ -115,7 +115,8 @@ def report_command(arguments: list[str]) -> None:
         fill_page(group, _with_folder(out), more)
     else:
         print(write_report(group, _with_folder(out), more), end="\n\n")
-    print(f"Wrote {out}" + f" and {out.with_suffix('.md')}" * (kind == ".html"))
+    markdown = out.with_suffix(".md")
+    print(f"Wrote {out}" + f" and {markdown}" * (kind == ".html" and is_ours(markdown)))
 
 
 def export_command(arguments: list[str]) -> None:

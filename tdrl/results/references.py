@@ -2,9 +2,12 @@
 
 import csv
 import io
+import itertools
 import math
+import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,8 @@ from tdrl.results.statistics import number
 from tdrl.results.tables import Table
 
 _MAX_BYTES = 2**20
+_NO_SCORE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "#n/a", "na", "none", "null"}
+_NO_ENV = {"", "total", "totals", "sum", "mean", "average", "median"}
 
 
 @dataclass
@@ -27,9 +32,13 @@ class Reference:
 
 
 def read_table(path: Path) -> Table:
-    """Read a CSV file with a row of titles, whose cells commas, semicolons or tabs part."""
-    text = read_text(path, _MAX_BYTES).lstrip()
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    """Read a CSV file with a row of titles, whose cells commas, semicolons or tabs part.
+
+    Lines of a single cell above the titles, such as a heading or Excel's `sep=;`, are passed over.
+    """
+    text = read_text(path, _MAX_BYTES).strip("\n ")
+    # Semicolons come first, since such a file may have as many decimal commas.
+    delimiter = max(";\t,", key=lambda mark: sum(mark in line for line in text.split("\n")))
     try:
         reader = csv.reader(
             io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -37,6 +46,8 @@ def read_table(path: Path) -> Table:
         rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise TdrlError(f"Cannot read {path}: {error}.") from error
+    if any(sum(map(bool, row)) > 1 for row in rows):
+        rows = list(itertools.dropwhile(lambda row: sum(map(bool, row)) < 2, rows))
     if len(rows) < 2:
         raise TdrlError(f"{path} needs a row of titles, and at least one more.")
     width = max(index + 1 for index, title in enumerate(rows[0]) if title)
@@ -57,11 +68,16 @@ def read_references(path: Path) -> list[Reference]:
     found: dict[str, Reference] = {}
     for cells in (dict(zip(titles, row, strict=True)) for row in rows):
         env, groups = cells.pop("env"), cells.pop("groups", "").split("|")
+        if env.lower().rstrip(":") in _NO_ENV:
+            log.warning(f"In {path}, the row {env!r} is of no env, and is left out.")
+            continue
         if env.lower() in found:
             raise TdrlError(f"{path} lists {env} twice.")
         scores = {name: _score(cell, f"In {path}, {name} on {env}") for name, cell in cells.items()}
         named = [group.strip() for group in groups if group.strip()]
         found[env.lower()] = Reference(env, named or ["Scores"], scores)
+    if not found:
+        raise TdrlError(f"{path} lists no env.")
     return list(found.values())
 
 
@@ -104,9 +120,11 @@ def _mean(scores: Sequence[float | None]) -> str:
 
 
 def _score(cell: str, where: str) -> float | None:
-    try:
-        if cell and not math.isfinite(float(cell)):
-            raise ValueError
-        return float(cell) if cell else None
-    except ValueError:
-        raise TdrlError(f"{where} is {cell!r}. Give a plain number, or leave it empty.") from None
+    if cell.lower() in _NO_SCORE:
+        return None
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell):
+        raise TdrlError(f"{where} is {cell!r}, whose comma may part thousands or decimals.")
+    with suppress(ValueError):
+        if math.isfinite(score := float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
+            return score
+    raise TdrlError(f"{where} is {cell!r}. Give a plain number, or leave it empty.")

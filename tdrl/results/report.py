@@ -1,18 +1,21 @@
 """One self-contained HTML page about some runs, and its tables in Markdown."""
 
 import base64
+import codecs
 import io
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
-from tdrl.errors import TdrlError
-from tdrl.files import read_text, write_atomically
+from tdrl.errors import TdrlError, log
+from tdrl.files import write_atomically
 from tdrl.results import tables
 from tdrl.results.curves import band, plot_experiments
 from tdrl.results.runs import Experiment, unused
 
-_MAX_VIDEO_BYTES = _MAX_PAGE_BYTES = 10 * 2**20
+_MAX_VIDEO_BYTES = 10 * 2**20
+_TITLE = "<title>tdrl report</title>"
+_WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 70rem; margin: 2rem auto;
   padding: 0 1rem }
@@ -34,19 +37,26 @@ Sections = Mapping[str, tables.Table]
 
 def fill_page(group: list[Experiment], page: Path, more: Sections) -> None:
     """Put `more`, or else the scores, between the two marks of a Markdown page, new or not."""
-    text = read_text(page, _MAX_PAGE_BYTES) if page.exists() else f"{_BEGIN}{_END}\n"
-    before, _, rest = text.partition(_BEGIN)
-    _, found, after = rest.partition(_END)
+    # As bytes, so that nothing outside the marks changes, whatever its line ends and encoding.
+    content = page.read_bytes() if page.exists() else f"{_BEGIN}{_END}\n".encode()
+    encoding = _WIDE.get(content[:2], "utf-8")
+    begin, end, crlf = (text.encode(encoding) for text in (_BEGIN, _END, "\r\n"))
+    before, _, rest = content.partition(begin)
+    _, found, after = rest.partition(end)
     if not found:
         raise TdrlError(f"{page} is left as it is. Mark the report's place: {_BEGIN} {_END}")
-    filling = _markdown(more or {"Scores": tables.scores(group)})
-    write_atomically(
-        page, f"{before}{_BEGIN}\n\n{filling}\n\n{_END}{after}".encode(errors="replace")
-    )
+    text = f"\n\n{_markdown(more or {'Scores': tables.scores(group)})}\n\n"
+    filling = text.replace("\n", "\r\n" if crlf in content else "\n").encode(encoding, "replace")
+    write_atomically(page.resolve(), before + begin + filling + end + after)
 
 
 def write_report(group: list[Experiment], page: Path, more: Sections | None = None) -> str:
-    """Write `page`, and a Markdown file beside it. Returns the table of scores in Markdown."""
+    """Write `page`, and a Markdown file beside it. Returns the table of scores in Markdown.
+
+    Only an earlier report is overwritten. Another page is refused, and other Markdown left alone.
+    """
+    if page.exists() and _TITLE.encode() not in page.read_bytes()[:1000]:
+        raise TdrlError(f"{page} is not a tdrl report, so it is left as it is. Choose another -o.")
     sections = {
         "Scores": tables.scores(group),
         "Across envs": tables.across_envs(group),
@@ -67,12 +77,22 @@ def write_report(group: list[Experiment], page: Path, more: Sections | None = No
     if videos := "".join(map(_video, group)):
         parts.append(f"<h2>Videos</h2>{videos}")
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f"<title>tdrl report</title><style>{_STYLE}</style>"
+    head += f"{_TITLE}<style>{_STYLE}</style>"
     html = f'<!doctype html><html lang="en">{head}<h1>tdrl report</h1>\n' + "\n".join(parts)
     text = _markdown(sections)
     write_atomically(page, f"{html}\n</html>\n".encode(errors="replace"))
-    write_atomically(page.with_suffix(".md"), f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
+    if is_ours(beside := page.with_suffix(".md")):
+        write_atomically(beside, f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
+    else:
+        log.warning(f"{beside} is not a tdrl report, so it is left as it is.")
     return tables.markdown(sections["Scores"])
+
+
+def is_ours(markdown: Path) -> bool:
+    """Tell whether a Markdown file is missing, or is a report's with nothing added around it."""
+    content = markdown.read_bytes() if markdown.exists() else None
+    ending = f"{_METHOD}\n".encode()
+    return content is None or (content.startswith(b"## Scores\n") and content.endswith(ending))
 
 
 def _markdown(sections: Sections) -> str:
