@@ -341,9 +341,8 @@ class RabbitMQCollector(BaseCollector):
                 raise BrokerError("All workers have exited.")
         if overdue:
             advice = "Start a worker, or raise --worker-timeout if a batch takes that long."
-            raise BrokerError(
-                f"No worker has sent a batch for {self._timeout:g} s. {hub.link.problem or advice}"
-            )
+            cause = hub.link.alarm or hub.link.problem or advice
+            raise BrokerError(f"No worker has sent a batch for {self._timeout:g} s. {cause}")
 
 
 def _named(factory: Factory | None) -> Factory | None:

@@ -63,6 +63,8 @@ class Link:
         self.reconnects = 0
         self.problem: str | None = None
         """Why there is no connection at present."""
+        self.alarm: str | None = None
+        """Why the broker last refused to take messages, until it takes them again."""
         self._failure: BaseException | None = None
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._call: _Call | None = None
@@ -82,7 +84,8 @@ class Link:
             with suppress(TimeoutError):
                 return future.result(0.2)
         raise BrokerError(
-            f"The broker at {self.address} has not answered for {timeout:g} s. {self.problem or ''}"
+            f"The broker at {self.address} has not answered for {timeout:g} s. "
+            f"{self.alarm or self.problem or ''}"
         )
 
     def wake(self) -> None:
@@ -107,14 +110,17 @@ class Link:
             try:
                 if self.problem is not None:
                     self._connection = connect(self.address)
+                # The public connection would hold these back while a call hangs on the alarm.
+                self._connection._impl.add_on_connection_blocked_callback(self._note_alarm)
+                self._connection._impl.add_on_connection_unblocked_callback(self._note_alarm)
                 channel = self._connection.channel()
                 self._prepare(channel)
-                self.problem, pause = None, 0.1
+                self.problem, self.alarm, pause = None, None, 0.1
                 self._serve(channel)
             except (*_LOST, BrokerError) as error:
                 if isinstance(error, exceptions.ChannelClosedByBroker) and error.reply_code == 403:
                     self._failure = BrokerError(f"The broker refused: {error.reply_text}.")
-                elif self.problem is None:
+                elif self.problem is None and self.alarm is None:
                     log.warning(f"Lost the broker at {self.address}; reconnecting.")
                     self.reconnects += 1
                 self.problem = str(error) if isinstance(error, BrokerError) else _cause(error)
@@ -126,6 +132,14 @@ class Link:
                 return
             self._closing.wait(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _note_alarm(self, _: object, frame: Any) -> None:
+        """A broker that is short of disk or memory stops reading from whoever publishes."""
+        reason = getattr(frame.method, "reason", None)
+        alarm = reason and f"The broker at {self.address} takes no messages: it is {reason}."
+        if alarm and alarm != self.alarm:
+            log.warning(alarm)
+        self.alarm = alarm
 
     def _serve(self, channel: Channel) -> None:
         while not self._closing.is_set():
