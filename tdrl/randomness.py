@@ -21,7 +21,7 @@ class GlobalRandomState:
             "torch": torch.get_rng_state(),
             "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         }
-        return state
+        return state | {kind: module.get_rng_state() for kind, module in _other_devices().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Set every generator to a state that `state_dict` returned."""
@@ -31,6 +31,9 @@ class GlobalRandomState:
         torch.set_rng_state(state["torch"])
         if torch.cuda.is_initialized():
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+        for kind, module in _other_devices().items():
+            if kind in state:  # the run may have had another device
+                module.set_rng_state(state[kind])
 
     @contextmanager
     def forked(self, seed: int) -> Iterator[None]:
@@ -51,3 +54,12 @@ class GlobalRandomState:
         random.seed(python_seed)
         np.random.seed(numpy_seed)
         torch.manual_seed(torch_seed)
+
+
+def _other_devices() -> dict[str, Any]:
+    """The module of an accelerator other than CUDA, such as MPS, by its name."""
+    device = torch.accelerator.current_accelerator()
+    if device is None or device.type == "cuda":
+        return {}
+    module = torch.get_device_module(device)
+    return {device.type: module} if module.is_available() else {}

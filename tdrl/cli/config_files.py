@@ -1,5 +1,6 @@
 """Settings from a TOML, YAML or JSON file."""
 
+import math
 import re
 import tomllib
 from pathlib import Path
@@ -13,6 +14,12 @@ from tdrl.files import read_text
 
 MAX_BYTES, MAX_DEPTH = 2**16, 16
 _BARE_COUNT = re.compile(r"^(\s*[\w-]+\s*=\s*)(\d[\d_.]*[kKmM])(?=\s*(?:#|$))", re.MULTILINE)
+_WORDS = {
+    **dict.fromkeys(("", "~", "null")),
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **{".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan},
+}
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
@@ -50,17 +57,18 @@ def _toml(text: str) -> Any:
 def _yaml(text: str, is_json: bool) -> Any:
     """Built from the parser's events, so that no tag runs code and no alias multiplies."""
     stack: list[list[Any]] = [[]]
+    in_table = [False]
     for event in yaml.parse(text.replace("\t", " ") if is_json else text, yaml.BaseLoader):
         if isinstance(event, yaml.AliasEvent):
             line = getattr(event.start_mark, "line", 0) + 1
             raise ValueError(f"line {line} has an alias; write its value out")
         if isinstance(event, yaml.CollectionStartEvent):
             stack.append([])
+            in_table.append(isinstance(event, yaml.MappingStartEvent))
             if len(stack) > MAX_DEPTH + 1:
                 raise _too_deep()
         elif isinstance(event, yaml.CollectionEndEvent):
-            items = stack.pop()
-            is_table = isinstance(event, yaml.MappingEndEvent)
+            items, is_table = stack.pop(), in_table.pop()
             pairs = list(zip(map(str, items[::2]), items[1::2], strict=False))
             stack[-1].append(_unique(pairs) if is_table else items)
         elif isinstance(event, yaml.ScalarEvent):
@@ -68,15 +76,16 @@ def _yaml(text: str, is_json: bool) -> Any:
             if is_json:  # JSON writes a character past U+FFFF as two escapes
                 value = value.encode("utf-16", "surrogatepass").decode("utf-16")
             is_setting = len(stack) == 2 and value not in ("", "~", "null")  # its type is known
-            stack[-1].append(value if event.style or is_setting else _plain(value))
+            is_key = in_table[-1] and len(stack[-1]) % 2 == 0
+            stack[-1].append(value if event.style or is_setting or is_key else _plain(value))
     if len(stack[0]) > 1:
         raise ValueError("it has several documents")
     return stack[0][0] if stack[0] else {}
 
 
 def _plain(text: str) -> Any:
-    words = {"": None, "~": None, "null": None, "true": True, "false": False}
-    return words[text.lower()] if text.lower() in words else literal(text)
+    """An unquoted value, with YAML's words for nothing, truth and infinity."""
+    return _WORDS[text.lower()] if text.lower() in _WORDS else literal(text)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

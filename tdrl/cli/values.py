@@ -43,6 +43,8 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
     if container in _SEQUENCES:
         kinds = _members(hint)
         if isinstance(value, str) and kinds[0] not in (str, Path):  # "256, 256"
+            if re.search(r",0\d\d\b|\b\d,\d{3}\b", value):  # 1,024 is not 1 and 24
+                raise TdrlError(f"{name} is {value!r:.60}: write its numbers without commas.")
             value = re.split(r"[,\s]+", value.strip("()[] "))
         values = value if isinstance(value, list | tuple) else [value]
         kinds = kinds[:1] * len(values) if kinds[-1] is Ellipsis else kinds
@@ -169,6 +171,7 @@ def _whole(text: str) -> int:
 
 
 def _real(text: str) -> float:
+    text = re.sub(r"(?i)\.(inf|nan)$", r"\1", text)  # as YAML spells them
     return float(_exact(text) if _NUMBER.fullmatch(text) else text)
 
 

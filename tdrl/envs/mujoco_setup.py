@@ -49,7 +49,7 @@ def import_suite() -> ModuleType:
 def working_backend() -> str | None:
     """Return a GL backend that renders here, or None. A child tries each, since one may abort."""
     chosen = os.environ.get("MUJOCO_GL")
-    usual = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl"]}.get(sys.platform, ["glfw"])
+    usual = ["egl", "osmesa", "glfw"] if sys.platform == "linux" else ["glfw"]  # dm_control's only
     for backend in [chosen] if chosen else usual:
         environment = {**os.environ, "MUJOCO_GL": backend}
         environment.pop("PYOPENGL_PLATFORM", None)

@@ -82,9 +82,10 @@ class MetricsLog:
         """Cut the file back to where it was, and take over the rest of `state`."""
         self._sums, self.latest = state["sums"], state["latest"]
         self._started -= state["seconds"]
-        self._size = min(state["size"], self.path.stat().st_size if self.path.exists() else 0)
-        with self.path.open("ab") as file:
-            file.truncate(self._size)
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            # Never in mid-line, as it would be if the file had been cut since.
+            self._size = file.truncate(file.read(state["size"]).rfind(b"\n") + 1)
 
 
 class RowWriter(Observer):
@@ -116,7 +117,9 @@ class RowWriter(Observer):
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Return the rows of a `metrics.jsonl`, without a last line that is still being written."""
     try:
-        rows = [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+        lines = [line for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
+        # A row may follow the stump of one that was cut short.
+        rows = [json.loads(line[max(line.rfind(b'{"step": '), 0) :]) for line in lines]
         if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
             raise ValueError("a line has no step or no time")
     except (OSError, ValueError, RecursionError) as error:

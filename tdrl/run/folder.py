@@ -19,14 +19,20 @@ _STARTING_FILE = ".starting"  # marks a run that has no checkpoint yet
 
 
 class RunFolder:
-    """A folder that no other live run has. A new run gets only one that is new or empty."""
+    """A folder that no other live run has. A new run gets only one that is new or empty.
 
-    def __init__(self, config: RunConfig) -> None:
+    Args:
+        config: Names the folder, by `resume` or `run_dir`.
+        start: What a relative name starts from; by default, the working folder.
+    """
+
+    def __init__(self, config: RunConfig, start: Path | None = None) -> None:
+        start = start or Path.cwd()
         if config.resume and config.run_dir and Path(config.run_dir) != Path(config.resume):
             raise TdrlError("A resumed run stays in its folder: give --resume or --run-dir.")
         chosen = config.resume or config.run_dir
         try:
-            self.path = Path(chosen).expanduser() if chosen else _new_folder(config)
+            self.path = start / Path(chosen).expanduser() if chosen else _new_folder(config, start)
             self._existed = bool(chosen) and self.path.exists()
             if not config.resume:
                 self._require_empty()
@@ -108,11 +114,11 @@ class RunFolder:
             )
 
 
-def _new_folder(config: RunConfig) -> Path:
+def _new_folder(config: RunConfig, start: Path) -> Path:
     env = re.sub(r"[^\w-]+", "_", config.env_name)[-60:]
     name = f"{config.algorithm}_{env}_seed{config.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
-        path = Path("runs", name if attempt == 1 else f"{name}_{attempt}")
+        path = Path(start, "runs", name if attempt == 1 else f"{name}_{attempt}")
         path.parent.mkdir(exist_ok=True)
         with suppress(FileExistsError):
             path.mkdir()

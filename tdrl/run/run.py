@@ -79,6 +79,7 @@ class Run(Generic[Config]):
         with ExitStack() as stack:
             self.cleanup = stack
             stack.enter_context(opening_run(type(self.config)))
+            self.start_folder = Path.cwd()  # an env may leave it
             require_loggers(self.config.logger)
             self.config = self.config.with_env()
             self.team = take_process(self.config, self.cleanup)
@@ -313,8 +314,8 @@ class Run(Generic[Config]):
 
     def _open_folder(self) -> None:
         if self.config.resume is not None:
-            self.config.check_resumes(Path(self.config.resume).expanduser())
-        self.folder = folder = RunFolder(self.config)
+            self.config.check_resumes(self.start_folder / Path(self.config.resume).expanduser())
+        self.folder = folder = RunFolder(self.config, self.start_folder)
         self.cleanup.callback(
             lambda: folder.release() if self.config.resume or self._begun else folder.abandon()
         )
