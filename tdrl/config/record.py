@@ -87,7 +87,9 @@ def origin_of(folder: Path, document: dict[str, Any]) -> Origin:
     """Return what made the run or group that `document` describes. For version 1 it is a guess."""
     if "made_by" in document:
         return Origin.from_json(document["made_by"])
-    runs = [folder] if document["format"] == _FORMAT else started_runs(folder)
+    if document["format"] == _FORMAT:
+        return version1.guess_origin(folder, document)
+    runs = started_runs(folder)
     return version1.guess_origin(runs[0], read_config(runs[0])) if runs else Origin()
 
 

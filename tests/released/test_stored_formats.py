@@ -7,6 +7,7 @@ import pytest
 from tdrl import EpisodicBuffer, load_policy
 from tdrl.algorithms import D4PGConfig, TRPOLagConfig
 from tdrl.config.settings import values_if_absent
+from tdrl.results.runs import experiments
 from tdrl.results.summaries import read_runs
 from tests.helpers import ROOT, metrics, resume
 
@@ -33,6 +34,7 @@ def test_a_version_1_summary_opens():
     (run,) = read_runs([V1 / "summary.jsonl"])
     assert (run.config["env"], run.step) == ("acrobot-swingup", 100_000)
     assert run.eval_return == pytest.approx(37.7, abs=0.05)
+    assert [each.label for each in experiments([run])] == ["sac"]
 
 
 def test_a_setting_that_a_stored_run_lacks_has_the_value_that_it_was_trained_with():
