@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.algorithms.constrained import CostLimits
+from tdrl.algorithms.discrete_sac import discrete_settings, make_discrete_agent
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
 from tdrl.algorithms.rules import Task, open_to_rules, sac_lag_rules, sac_rules
@@ -44,13 +45,21 @@ class SoftConfig(MaxEntropyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(SoftConfig):
-    """Soft Actor-Critic, for continuous actions."""
+    """Soft Actor-Critic, for continuous or discrete actions."""
 
     algorithm: ClassVar[str] = "sac"
-    supports: ClassVar[set[str]] = SoftConfig.supports | {"memory", "agents"}
+    supports: ClassVar[set[str]] = SoftConfig.supports | {"discrete", "memory", "agents"}
     efficient: ClassVar[dict[str, Any]] = {"updates_per_step": 3.0, "actor_every": 3}
 
+    def with_spaces(self, spaces: Spaces) -> Self:
+        if not spaces.action.discrete:
+            return super().with_spaces(spaces)
+        config = replace(self, **discrete_settings(self, spaces.action.choices))
+        return super(SoftConfig, config).with_spaces(spaces)  # its rules are for continuous actions
+
     def make_agent(self, plan: Blueprint) -> Agent:
+        if plan.spaces.action.discrete:
+            return make_discrete_agent(self, plan)
         actor = self.actor(plan)
         loss = SACLoss(actor, self.critic(plan), combine=self.combine, **self.loss_options())
         return self.assemble(

@@ -17,6 +17,7 @@ from tdrl.modules.policy import Policy, load_policy
 from tdrl.modules.residual import residual_mlp
 from tdrl.modules.stochastic import (
     CategoricalActor,
+    ChoiceSampling,
     DistributionActor,
     DistributionSampling,
     MultiCategoricalActor,
@@ -29,6 +30,7 @@ __all__ = [
     "Actor",
     "Blueprint",
     "CategoricalActor",
+    "ChoiceSampling",
     "CorrelatedNoise",
     "Critic",
     "DeterministicActor",

@@ -126,12 +126,15 @@ class Blueprint:
                 raise TdrlError(f"Here the critic must be a Critic(..., outputs={outputs}).")
             return networks[0]
         sizes = [self.critic_inputs, self.features.action.size]
+        if self.features.action.discrete:  # it has an output for each action instead
+            sizes, networks = sizes[:1], [adopt_state_value(network) for network in networks]
         critic: Any = Critic(*self.features.specs(), (), members=len(networks), outputs=outputs)
         critic.net, critic.is_batched = _Members(networks, sizes), False
         for index, network in enumerate(networks):
             check_stateless(network, "critic")
             inputs = sizes if critic.net.apart[index] else [sum(sizes)]
-            self._check(network, "critic", inputs, outputs, partial(_value, network))
+            call = partial(_value, network) if len(sizes) > 1 else None
+            self._check(network, "critic", inputs, outputs, call)
         return critic
 
     def state_values(
@@ -237,7 +240,7 @@ class _Members(nn.Module):
     def __init__(self, networks: Sequence[nn.Module], sizes: list[int]) -> None:
         super().__init__()
         self.networks, self.sizes = nn.ModuleList(networks), sizes
-        self.apart = [_takes_two(network) for network in networks]
+        self.apart = [len(sizes) > 1 and _takes_two(network) for network in networks]
 
     def forward(self, x: Tensor) -> Tensor:
         pairs = zip(self.networks, self.apart, strict=True)

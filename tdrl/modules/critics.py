@@ -8,7 +8,7 @@ from torchrl.data import TensorSpec
 
 from tdrl.modules.layers import ensemble_mlp
 from tdrl.modules.residual import residual_mlp
-from tdrl.modules.specs import critic_inputs
+from tdrl.modules.specs import critic_inputs, is_choice
 
 
 class Critic(nn.Module):
@@ -17,10 +17,10 @@ class Critic(nn.Module):
     Args:
         observation_spec: The spec of the features, whose last dimension is their number. A critic
             also takes its entry "privileged", if there is one.
-        action_spec: The spec of the env's actions.
+        action_spec: The spec of the env's actions. Discrete ones are no input.
         hidden: The width of each hidden layer.
         members: The number of networks.
-        outputs: 1 for a plain value, or the number of quantiles or atoms.
+        outputs: 1 for a plain value, or the number of quantiles, atoms or discrete actions.
         layer_norm: Whether each hidden layer is normalised.
     """
 
@@ -41,11 +41,16 @@ class Critic(nn.Module):
         super().__init__()
         self.members = members
         self.outputs = outputs
-        inputs = critic_inputs(observation_spec) + action_spec.shape[-1]
+        self.features = critic_inputs(observation_spec)
+        inputs = self.features + (0 if is_choice(action_spec) else action_spec.shape[-1])
         build = residual_mlp if residual else ensemble_mlp
         self.net = build(members, inputs, hidden, outputs, layer_norm)
 
-    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        """Map [batch, features] and actions in [-1, 1] to [members, batch, outputs]."""
-        prediction: Tensor = self.net(torch.cat([observation, action], dim=-1))
+    def forward(self, observation: Tensor, action: Tensor | None = None) -> Tensor:
+        """Map [batch, features] and any actions in [-1, 1] to [members, batch, outputs]."""
+        if action is None:
+            x = observation[..., : self.features]  # an action mask may follow them
+        else:
+            x = torch.cat([observation, action], dim=-1)
+        prediction: Tensor = self.net(x)
         return prediction

@@ -17,12 +17,13 @@ from tdrl.modules.exploration import (
 from tdrl.modules.graphs import GraphError
 from tdrl.modules.policy import Policy
 from tdrl.modules.remote_actor import RemoteActor, describe_actor
-from tdrl.modules.stochastic import DistributionSampling
+from tdrl.modules.stochastic import ChoiceSampling, DistributionSampling
 from tdrl.spaces import Spaces
 
 # The only strategies that a description can name, with the attributes that they are built from.
 _STRATEGIES: dict[type[nn.Module], tuple[str, ...]] = {
     PolicySampling: (),
+    ChoiceSampling: (),
     DistributionSampling: (),
     GaussianNoise: ("std",),
     OrnsteinUhlenbeckNoise: ("shape", "std", "theta"),
@@ -32,6 +33,7 @@ _STRATEGIES: dict[type[nn.Module], tuple[str, ...]] = {
 # What each of them calls on an actor.
 _METHODS: dict[type[nn.Module], tuple[str, ...]] = {
     PolicySampling: ("mean_and_log_std", "random_action"),
+    ChoiceSampling: ("sample", "random_action"),
     DistributionSampling: ("sample", "to_action"),
     GaussianNoise: ("best_unit_action", "random_action"),
     OrnsteinUhlenbeckNoise: ("best_unit_action", "random_action"),

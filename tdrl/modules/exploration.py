@@ -17,7 +17,7 @@ from tdrl.modules.extras import joined
 from tdrl.modules.layers import layers_with_modes, resting
 from tdrl.modules.memory import Carry
 from tdrl.modules.policy import Policy
-from tdrl.modules.stochastic import DistributionSampling
+from tdrl.modules.stochastic import ChoiceSampling, DistributionSampling
 from tdrl.modules.structure import device_of
 from tdrl.spaces import MASK
 from tdrl.tracing.function import CompiledFunction, Function
@@ -65,7 +65,7 @@ class Explorer(TensorDictModuleBase):
         """Act through compiled code where that is possible, and follow any change all the same.
 
         It takes an actor of ours on the CPU with no encoder, and one of the strategies
-        `PolicySampling`, `DistributionSampling` and `EpsilonGreedy`.
+        `PolicySampling`, `ChoiceSampling`, `DistributionSampling` and `EpsilonGreedy`.
         """
         self._compiled = _CompiledActing()
 
@@ -138,7 +138,12 @@ class _CompiledActing:
         self._actor = actor = network.actor
         self.masked = bool(actor.mask_size)
         ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
-        known = type(strategy) in (PolicySampling, DistributionSampling, EpsilonGreedy)
+        known = type(strategy) in (
+            PolicySampling,
+            ChoiceSampling,
+            DistributionSampling,
+            EpsilonGreedy,
+        )
         plain = network.encoder is None and is_plain_call(strategy)
         self.applies = ours and known and plain and device_of(actor).type == "cpu"
         self.calls_left, self._checked = calls, False

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torchrl.data import Composite, TensorSpec
+from torchrl.data import Categorical, Composite, OneHot, TensorSpec
 
-from tdrl.errors import log
+from tdrl.errors import TdrlError, log
 from tdrl.spaces import PRIVILEGED
 
 # MuJoCo writes "no limit" as 1e10.
@@ -22,6 +22,11 @@ def critic_inputs(spec: Composite | TensorSpec) -> int:
     return observation_size(spec) + (0 if hidden is None else int(hidden.shape[-1]))
 
 
+def is_choice(spec: TensorSpec) -> bool:
+    """Tell whether an action spec is of discrete choices."""
+    return isinstance(spec, Categorical | OneHot)
+
+
 class ActionBounds(nn.Module):
     """Maps between the env's action box and [-1, 1], where networks, noise and entropy live."""
 
@@ -32,6 +37,11 @@ class ActionBounds(nn.Module):
 
     def __init__(self, spec: TensorSpec) -> None:
         super().__init__()
+        if is_choice(spec):
+            raise TdrlError(
+                "This network is for continuous actions, and the env's are discrete. "
+                "`tdrl train` has sac, dqn and ppo for those."
+            )
         self.size = int(spec.shape[-1])
         low, high = (b.reshape(-1, self.size)[0].float() for b in (spec.space.low, spec.space.high))
         no_low, no_high = low < -_UNBOUNDED, high > _UNBOUNDED

@@ -126,7 +126,8 @@ class CategoricalActor(DistributionActor):
         activation: str = "tanh",
     ) -> None:
         super().__init__()
-        self._build(observation_spec, hidden, int(action_spec.n), activation)
+        self.choices = int(action_spec.n)
+        self._build(observation_spec, hidden, self.choices, activation)
 
     def distribution(self, observation: Tensor) -> Distribution:
         """Return the distribution over the actions' indices."""
@@ -141,6 +142,11 @@ class CategoricalActor(DistributionActor):
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the most likely index, [...]."""
         return self._outputs(observation).argmax(-1)
+
+    def random_action(self, observation: Tensor) -> Tensor:
+        """Return a uniformly random index among those that are allowed, [...]."""
+        draws = torch.rand(*observation.shape[:-1], self.choices, device=observation.device)
+        return self.masked(draws, observation).argmax(-1)
 
 
 class MultiCategoricalActor(DistributionActor):
@@ -222,3 +228,11 @@ class DistributionSampling(nn.Module):
         """Return the env's action, the sample behind it, and the sample's log-probability."""
         sample, log_prob = actor.sample(observation)
         return actor.to_action(sample), sample, log_prob
+
+
+class ChoiceSampling(nn.Module):
+    """An `Explorer`'s strategy that takes a softmax actor's own samples, as discrete SAC does."""
+
+    def forward(self, actor: CategoricalActor, observation: Tensor, *_: Any) -> Tensor:
+        """Return a sampled index, [envs], for each observation."""
+        return actor.sample(observation)[0]

@@ -5,6 +5,7 @@ from tdrl.objectives.advantages import Advantages
 from tdrl.objectives.cloning import BCLoss
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.deterministic import D4PGLoss, DDPGLoss, DeterministicLoss, TD3BCLoss, TD3Loss
+from tdrl.objectives.discrete_sac import DiscreteSACLoss
 from tdrl.objectives.dqn import DQNLoss
 from tdrl.objectives.iql import IQLLoss
 from tdrl.objectives.max_entropy import MaxEntropyLoss, REDQLoss, SACLoss, TQCLoss
@@ -24,6 +25,7 @@ __all__ = [
     "DDPGLoss",
     "DQNLoss",
     "DeterministicLoss",
+    "DiscreteSACLoss",
     "IQLLoss",
     "MaxEntropyLoss",
     "PPOLoss",

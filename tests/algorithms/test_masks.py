@@ -49,6 +49,8 @@ def play(act, env, episodes=4):
         ("trpo", {"parts": [3, 4]}, {}),
         ("dqn", {}, {"learner": "compiled", "epsilon_start": 0.5}),
         ("dqn", {"source": "info"}, {"recurrent": "gru", "double": False}),
+        ("sac", {"source": "info"}, {"learner": "compiled", "priority_alpha": 0.5}),
+        ("sac", {"secret": True}, {"recurrent": "gru", "privileged": "secret"}),
     ],
 )
 def test_no_forbidden_action_is_taken(algorithm, kwargs, more, tmp_path, caplog):
@@ -62,7 +64,7 @@ def test_no_forbidden_action_is_taken(algorithm, kwargs, more, tmp_path, caplog)
     evaluate_run(Result(run), episodes=3)
 
 
-@pytest.mark.parametrize(("algorithm", "source"), [("ppo", "observation"), ("dqn", "info")])
+@pytest.mark.parametrize(("algorithm", "source"), [("ppo", "observation"), ("sac", "info")])
 def test_each_agent_has_its_mask(algorithm, source, tmp_path):
     settings = settings_of(algorithm, "DoorTeam", source=source, secret=True)
     more = {"privileged": "secret", "share_parameters": False} if algorithm == "ppo" else {}
@@ -82,11 +84,15 @@ def test_a_native_batch_has_masks_and_privileged_entries(tmp_path):
 
 @pytest.mark.parametrize("own", [False, True])
 def test_workers_obey_masks(own, tmp_path, broker):
-    settings = settings_of("dqn", source="info") | {"broker": url_of(broker)}
+    algorithm = "sac" if own else "dqn"
+    settings = settings_of(algorithm, source="info") | {
+        "broker": url_of(broker),
+        "worker_timeout": 30,
+    }
     run = tmp_path / f"masked-{own}"
     worker_thread(url_of(broker), run.name, env=settings["env"], env_kwargs={"source": "info"})
-    config = small_config("dqn", run_dir=run, dueling=False, **settings)
-    tdrl.train(config, **{"actor": nn.Linear(2, 4)} if own else {})
+    config = small_config(algorithm, run_dir=run, **settings)
+    tdrl.train(config, **{"actor": nn.Linear(2, 4), "critic": nn.Linear(2, 4)} if own else {})
     assert metrics(run)[-1]["step"] >= SHORT["steps"]
 
 

@@ -66,7 +66,7 @@ def refusal(capsys, command):
         ("train sac --preset slow", "fast, paper"),
         ("train sac --device tpu", "'tpu' is not available"),
         ("train sac --device cuda:99", "'cuda:99' is not available"),
-        ("train sac --env CartPole-v1", "For discrete actions, use: a2c, dqn, ppo"),
+        ("train td3 --env CartPole-v1", "For discrete actions, use: a2c, dqn, ppo"),
         ("train dqn --env Pendulum-v1", "td3"),
         ("train sac --capacity 1e15", "are free"),
         ("train sac --capacity 100 --steps-per-batch 100", "Raise --capacity"),

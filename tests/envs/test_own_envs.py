@@ -326,8 +326,8 @@ class NotANumber(toys.Counter):
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ("CartPole-v1", ["discrete: 2", "steps/s", "a2c, dqn, ppo, trpo\n", "No problems"]),
-        ("tests.own_envs:spread", ["agent_0, agent_1, agent_2", "dqn, ppo\n", "No problems"]),
+        ("CartPole-v1", ["discrete: 2", "steps/s", "a2c, dqn, ppo, sac, trpo\n", "No problems"]),
+        ("tests.own_envs:spread", ["agent_0, agent_1, agent_2", "dqn, ppo, sac\n", "No problems"]),
         (f"{__name__}:Sloppy", ["bounds are -1 to 1", "No episode ended", "same seed"]),
         (f"{__name__}:NotANumber", ["step 3 of episode 0: its observation holds nan"]),
     ],

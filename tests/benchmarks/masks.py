@@ -1,0 +1,82 @@
+"""Learning runs for action masks, privileged critics and discrete SAC.
+
+python -m tests.benchmarks.masks taxi 1 2 3
+"""
+
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import onnxruntime
+
+import tdrl
+from tdrl.results.evaluating import evaluate_run
+from tdrl.results.exporting import export_policy
+
+ROOT = Path(__file__).parents[2]
+
+
+class Strict(gymnasium.Wrapper):
+    """Taxi, which raises on an action that its mask forbids."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("Taxi-v4"))
+
+    def step(self, action):
+        assert self.unwrapped.action_mask(self.unwrapped.s)[action], "forbidden"
+        return super().step(action)
+
+
+def train(algorithm, **settings):
+    folder = tempfile.mkdtemp(prefix="tdrl-masks-")
+    return tdrl.train(algorithm, run_dir=folder, video=False, checkpoint_every=0, **settings)
+
+
+def first_step(run, level):
+    return next((step for step, value in run.curve("eval/return") if value >= level), None)
+
+
+def taxi(seed):
+    """PPO's frames to a mean return of 7 in 100 episodes, and 100 episodes of the export."""
+    settings = {"seed": seed, "steps": 400_000, "eval_every": 20_000, "eval_episodes": 100}
+    settings["callbacks"] = [lambda row: row.get("eval/return", 0) >= 7]
+    masked = train("ppo", env=Strict, **settings)
+    plain = train("ppo", env="Taxi-v4", action_masks=False, **settings)
+    export_policy(masked.policy(), masked.path / "policy.onnx")
+    session, env, total = onnxruntime.InferenceSession(masked.path / "policy.onnx"), Strict(), 0
+    for episode in range(100):
+        (state, info), ended = env.reset(seed=episode), ()
+        while not any(ended):
+            inputs = {"observation": [state], "action_mask": [np.float32(info["action_mask"])]}
+            state, reward, *ended, info = env.step(session.run(None, inputs)[0][0])
+            total += reward
+    finals = {"last": (masked.eval_return, plain.eval_return), "export": total / 100}
+    return {"masked": first_step(masked, 7), "plain": first_step(plain, 7), **finals}
+
+
+def cartpole(seed):
+    """Discrete SAC's last policy after 50,000 frames, on 100 new episodes."""
+    run = train("sac", env="CartPole-v1", seed=seed, steps=50_000, eval_every=5_000)
+    final = evaluate_run(run, episodes=100)["return"]
+    return {"final": str(final), "curve": [round(value) for _, value in run.curve("eval/return")]}
+
+
+def privileged(seed):
+    """PPO on the robot of the MJCF recipe, with the masses shown to the critic and to nobody."""
+    recipe = runpy.run_path(str(ROOT / "recipes" / "custom_mujoco_robot.py"))
+    settings = recipe["SETTINGS"] | {"env": recipe["Robot"], "seed": seed}
+    settings |= {"eval_every": settings["steps"] // 10, "eval_episodes": 64}
+    runs = {"privileged": train("ppo", **settings)}
+    runs["plain"] = train("ppo", **settings | {"privileged": ()})
+    return {
+        k: [round(value, 1) for _, value in run.curve("eval/return")] for k, run in runs.items()
+    }
+
+
+if __name__ == "__main__":
+    for seed in sys.argv[2:]:
+        result = {"taxi": taxi, "cartpole": cartpole, "privileged": privileged}[sys.argv[1]]
+        print("RESULT", sys.argv[1], seed, result(int(seed)), flush=True)
