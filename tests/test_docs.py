@@ -41,6 +41,18 @@ def test_the_tutorial(tmp_path, capsys):
     assert (tmp_path / "report.html").exists() and (tmp_path / "boat-run" / "policy.onnx").exists()
 
 
+def test_from_a_log_to_a_deployed_policy(capsys):
+    """The benchmarks train at full length."""
+    for language, block in blocks("docs/logs.md"):
+        if language == "python":
+            exec(block, {})
+        for _, *arguments in commands(block) if language == "bash" else ():
+            main(arguments + ["--steps", "100", "--learner", "eager"] * (arguments[0] == "train"))
+    assert re.search(r"\nreturn -\d+\n$", capsys.readouterr().out)
+    good = EpisodicBuffer.open("pendulum")
+    assert good.episodes().lengths.tolist() == [199] * 90 and good.episodes().returns.mean() > -200
+
+
 def test_the_guide_to_composing(tmp_path):
     script = "\n".join(block for language, block in blocks("docs/composing.md"))
     (tmp_path / "guide.py").write_text(script)

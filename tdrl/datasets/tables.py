@@ -122,6 +122,8 @@ class _Table:
                     rank = score, delimiter != " ", len(titles) if not score else 0
                     if rank > best:
                         best, found = rank, (number, delimiter, titles)
+        if not found[2]:
+            raise StorageError(f"{self._path} is empty.")
         self._file.seek(0)
         for _ in range(found[0]):
             self._file.readline()
@@ -152,7 +154,9 @@ class _Table:
                 line = self._skipped + reader.line_num
                 if len(cells) == width and cells[0][:1].isdigit():  # nearly every row
                     yield line, cells
-                elif "".join(cells).strip(" \t\xa0\x1a") and not cells[0].startswith("#"):
+                elif "".join(cells).strip(" \t\xa0\x1a") and (
+                    len(cells) == width or not cells[0].startswith("#")
+                ):
                     self._check_row(line, cells)
                     yield line, cells
         except csv.Error as error:
@@ -164,8 +168,10 @@ class _Table:
         where, width = f"Line {line} of {self._path}", len(self.titles)
         if [cell.strip("#%\ufeff ") for cell in cells[:width]] == self.titles:
             raise StorageError(f"{where} repeats the titles. Import each log by itself, and merge.")
-        if _SUMMARY.match(cells[0]):
-            raise StorageError(f"{where} is a summary, {cells[0]!r:.40}, and no step. Remove it.")
+        if _SUMMARY.match(first := next(cell for cell in cells if cell.strip())):
+            raise StorageError(f"{where} is a summary, {first!r:.40}, and no step. Remove it.")
+        if first.startswith("#"):  # skipping it would join two steps that are apart
+            raise StorageError(f"{where} has a row's cells, but starts with {first!r:.40}. Mend it.")
         if len(cells) < width or "".join(cells[width:]).strip():
             raise StorageError(
                 f"{where} is ragged: it has {len(cells)} cells, and there are {width} titles. It "

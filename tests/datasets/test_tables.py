@@ -56,6 +56,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         (CLEAN.replace("1.5", "1,5"), "Line 3 .* ragged: it has 7 cells"),
         (CLEAN[:-5], "Line 4 .* ragged: it has 4 cells"),
         (CLEAN + "Total,4.5,1,0.5,1.75,1\n", "Line 5 .* summary"),
+        (CLEAN.replace("\n1,", "\n#N/A,"), "Line 3 .* starts with '#N/A'"),
+        ("\n", "is empty"),
         (CLEAN + CLEAN, "Line 5 .* repeats the titles"),
         (CLEAN.replace("t,", "x,"), "'x' is the title of two columns"),
         (CLEAN.partition("\n")[2], "no column 'x'.* row of titles"),
