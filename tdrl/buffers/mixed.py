@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers.episodic import EpisodicBuffer
-from tdrl.buffers.transfer import check_compatible
+from tdrl.buffers.transfer import check_compatible, conform
 
 _SAMPLER_KEYS = {"row": -1, "index": -1, "priority_weight": 1.0, "steps_to_next_obs": 1}
 
@@ -45,6 +45,9 @@ class MixedReplay:
         *leading, rows = size if isinstance(size, tuple) else (size,)
         self._dim = len(leading)
         parts = [replay.sample((*leading, count)) for replay, count in self._split(rows)]
+        if isinstance(self.main, EpisodicBuffer) and isinstance(self.other, EpisodicBuffer):
+            theirs = {(field.key, field.describe()) for field in self.other.fields}
+            conform(parts[-1], [f for f in self.main.fields if (f.key, f.describe()) not in theirs])
         if not all(("next", "cost") in part for part in parts):  # a model imagines no costs
             parts = [part.exclude(("next", "cost")) for part in parts]
         for key, neutral in _SAMPLER_KEYS.items():

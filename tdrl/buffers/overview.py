@@ -2,6 +2,8 @@
 
 import io
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,17 @@ def actions_within(low: np.ndarray, high: np.ndarray, discrete: bool = False) ->
     return ActionSpace(
         low.shape, "float32", *(tuple(x.tolist()) for x in (low - room, high + room))
     )
+
+
+def widest(each: Sequence[Spaces]) -> Spaces:
+    """Return the first of several spaces, with room for the actions of those of the same kind."""
+    first = each[0]
+    alike = [spaces.action for spaces in each if spaces.action.kind == first.action.kind]
+    if first.action.discrete:
+        return replace(first, action=max(alike, key=lambda action: action.choices))
+    boxes = np.array([(a.low, a.high) for a in alike if a.size == first.action.size])
+    low, high = tuple(boxes[:, 0].min(0).tolist()), tuple(boxes[:, 1].max(0).tolist())
+    return replace(first, action=replace(first.action, low=low, high=high))
 
 
 def spaces_of_data(buffer: EpisodicBuffer) -> Spaces:

@@ -17,6 +17,7 @@ from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.journal import too_long
 from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import DataOrigin, require_same_origin
+from tdrl.buffers.overview import ranges, widest
 from tdrl.buffers.rewards import name_of_function, with_rewards
 from tdrl.errors import StorageError
 
@@ -99,6 +100,9 @@ def merge_buffers(
         raise ValueError("Give at least one buffer to merge.")
     origins = [buffer.origin for buffer in buffers]
     origin = max(origins, key=lambda each: (bool(each.env), each.env_kwargs is not None))
+    spaces = [each.spaces for each in origins if each.spaces]
+    if not (origin.env and origin.spaces):  # each log may have bounds of its own
+        origin = replace(origin, spaces=widest(spaces) if len(spaces) == len(origins) else None)
     keys = {frozenset(field.key for field in buffer.fields) for buffer in buffers if buffer.fields}
     if len(keys) > 1:
         different = sorted(frozenset.union(*keys) - frozenset.intersection(*keys))
@@ -159,6 +163,7 @@ def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
                 f"{source.path} holds another env's data: its {'.'.join(field.key)} is "
                 f"{found.describe() if found else 'missing'}, where {field.describe()} is needed."
             )
+    _check_actions(source, target.origin)
 
 
 def conform(steps: TensorDictBase, fields: Sequence[Field]) -> TensorDictBase:
@@ -171,6 +176,23 @@ def conform(steps: TensorDictBase, fields: Sequence[Field]) -> TensorDictBase:
                 value = value.reshape(steps.shape + field.shape) if is_scalar else value
                 steps.set(key, value.to(dtype))
     return steps
+
+
+def _check_actions(source: EpisodicBuffer, target: DataOrigin) -> None:
+    """Data that names no env can have the right shapes, and yet actions that the env lacks."""
+    own = source.origin.spaces
+    if source.env or own is None or target.spaces is None or own.action == target.spaces.action:
+        return
+    space, found = target.spaces.action, ranges(source.episodes()).get("action")
+    limits = (0, space.choices - 1) if space.discrete else (space.low, space.high)
+    low, high = (np.array(limit, np.float32).ravel() for limit in limits)
+    if found is None or found[0].shape != low.shape:
+        return
+    if ((found[0] < low) | (found[1] > high)).any():
+        raise StorageError(
+            f"{source.path} holds actions from {found[0]} to {found[1]}, and those of "
+            f"{target.env or 'the other data'} are from {low} to {high}. Import it in those units."
+        )
 
 
 def _can_become(found: Field, needed: Field) -> bool:

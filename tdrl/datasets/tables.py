@@ -171,7 +171,9 @@ class _Table:
         if _SUMMARY.match(first := next(cell for cell in cells if cell.strip())):
             raise StorageError(f"{where} is a summary, {first!r:.40}, and no step. Remove it.")
         if first.startswith("#"):  # skipping it would join two steps that are apart
-            raise StorageError(f"{where} has a row's cells, but starts with {first!r:.40}. Mend it.")
+            raise StorageError(
+                f"{where} has a row's cells, but starts with {first!r:.40}. Mend it."
+            )
         if len(cells) < width or "".join(cells[width:]).strip():
             raise StorageError(
                 f"{where} is ragged: it has {len(cells)} cells, and there are {width} titles. It "

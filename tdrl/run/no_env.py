@@ -1,15 +1,13 @@
 """What stands in for the envs of an offline run that has only its data."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.overview import actions_within, spaces_of_data
+from tdrl.buffers.overview import spaces_of_data, widest
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log
 from tdrl.modules.policy import stored_spaces
@@ -58,11 +56,4 @@ def _spaces(sources: Sequence[str]) -> Spaces:
         if (spaces := data.origin.spaces) is None:
             log.warning(f"{data.path} records no action bounds, so its actions' range is used.")
         each.append(spaces or spaces_of_data(data))
-    first = each[0]
-    alike = [s.action for s in each if s.action.kind == first.action.kind]
-    if first.action.discrete:
-        return replace(first, action=max(alike, key=lambda action: action.choices))
-    boxes = np.array([(a.low, a.high) for a in alike if a.size == first.action.size])
-    if first.action.parts or (boxes == boxes[0]).all():
-        return first
-    return replace(first, action=actions_within(boxes[:, 0].min(0), boxes[:, 1].max(0)))
+    return widest(each)

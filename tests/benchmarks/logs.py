@@ -40,7 +40,9 @@ def learn(options):
     print(f"the log's mean return: {logged:.1f}")
     print(f"its controller on the test's starts: {play(lambda x: [names['controller'](*x)]):.1f}")
     columns = {"observations": ["cos", "sin", "speed"], "actions": "torque", "rewards": "reward"}
-    import_log("rig.csv", "rig", columns=columns | {"episode": "trial"}, action_low=-2, action_high=2)
+    import_log(
+        "rig.csv", "rig", columns=columns | {"episode": "trial"}, action_low=-2, action_high=2
+    )
     for seed in options.seeds:
         with contextlib.redirect_stdout(io.StringIO()):
             run = train(options.algorithm, buffer="rig", steps=options.steps, seed=seed)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tdrl import EpisodicBuffer, Result, TdrlError, load_policy
+from tdrl.buffers import merge_buffers
 from tdrl.cli import main
 from tdrl.pipelines import export_log, import_log
 from tests.helpers import differences, metrics, resume, same, small_run
@@ -114,6 +115,17 @@ def test_every_format_gives_back_the_steps_and_their_origin(algorithm, task):
         with pytest.raises(TdrlError, match="already exists"):
             export_log("run", name)
     assert np.load("out.npz")["rewards"].sum() == pytest.approx(before.episodes().returns.sum())
+
+
+def test_logs_with_bounds_of_their_own_merge_into_the_widest_and_must_fit_an_env():
+    for name, scale in {"weak": 1, "strong": 3}.items():
+        arrays = d4rl(actions=scale * np.resize([[-1.0], [0.5]], (12, 1)))
+        import_log(save("log.npz", arrays), name)
+    action = merge_buffers(["weak", "strong"], "both").origin.spaces.action
+    assert (action.low, action.high) == ((-3,), (1.5,))
+    small_run("td3", "run", env="Pendulum-v1", buffer="weak", steps=20, eval_episodes=0)
+    with pytest.raises(TdrlError, match=r"from \[-3.\] to \[1.5\], and those of Pendulum-v1"):
+        small_run("td3", "refused", env="Pendulum-v1", buffer="strong")
 
 
 def test_memory_does_not_grow_with_the_rows():

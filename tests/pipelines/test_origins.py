@@ -14,7 +14,7 @@ import torch
 
 from tdrl import EpisodicBuffer, Result, TdrlError
 from tdrl.algorithms import IQLConfig, TD3Config
-from tdrl.buffers import DataOrigin
+from tdrl.buffers import DataOrigin, MixedReplay
 from tdrl.buffers.manifest import Manifest
 from tdrl.cli import main
 from tdrl.results.evaluating import evaluate_run
@@ -178,6 +178,8 @@ def test_a_log_written_as_float64_trains(env):
     steps = pendulum_like(1, 9).apply(lambda x: x.double() if x.is_floating_point() else x)
     small_run("iql", "run", env=env, buffer=stored(None, steps), steps=50, eval_episodes=0)
     assert torch.equal(EpisodicBuffer.open("run")[:]["action"], steps["action"].float())
+    mixed = MixedReplay(EpisodicBuffer.open("run"), EpisodicBuffer.open("data"), 0.5)
+    assert mixed.sample(4)["next", "observation"].dtype == torch.float32
 
 
 def test_reusing_short_episodes_takes_no_step_for_each(monkeypatch):
