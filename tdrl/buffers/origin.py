@@ -98,7 +98,7 @@ class DataOrigin:
                 if name != "render_mode"
                 and (name not in defaults or _json(defaults[name]) != value)
             }
-            own = spec and kwargs.pop("max_episode_steps", spec.max_episode_steps)
+            own = kwargs.pop("max_episode_steps", spec.max_episode_steps) if spec else None
             limit = min(filter(None, (own, self.max_episode_steps)), default=None)
             known |= {"env-kwargs": kwargs, "max-episode-steps": limit}
             known["reset-cost"] = self.reset_cost

@@ -44,7 +44,7 @@ def actions_within(low: np.ndarray, high: np.ndarray, discrete: bool = False) ->
     low, high = low.astype(np.float32), high.astype(np.float32)
     room = (low == high) * np.maximum(abs(low), 1) / 1000  # a box needs a width
     return ActionSpace(
-        low.shape, "float32", *(tuple(x.tolist()) for x in (low - room, high + room))
+        low.shape, "float32", tuple((low - room).tolist()), tuple((high + room).tolist())
     )
 
 

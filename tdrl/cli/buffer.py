@@ -65,7 +65,7 @@ def _import(options: argparse.Namespace) -> "EpisodicBuffer":
     from tdrl.pipelines.minari import import_minari
 
     given = {name: value for name, value in vars(options).items() if value is not None}
-    origin = {
+    origin: dict[str, Any] = {
         name: given.get(name) for name in ("max_episode_steps", "action_repeat", "reset_cost")
     }
     origin |= {"env": options.env, "env_kwargs": read_kwargs(options.env_kwargs) or None}

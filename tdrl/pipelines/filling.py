@@ -114,7 +114,7 @@ class LogFiller:
             wrong = (index != index.round()) | (index < 0) | (index >= counts)
             self._log.refuse_where(wrong, rows, "actions", "which is none of the choices.")
             return index.astype(np.int64).reshape(-1, *([] if space.discrete else [size]))
-        low, high = np.float32(space.low), np.float32(space.high)
+        low, high = np.array(space.low, np.float32), np.array(space.high, np.float32)
         if (wrong := (actions < low) | (actions > high)).any():
             at = int(wrong.argmax()) % size
             why = (
