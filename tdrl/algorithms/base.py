@@ -7,6 +7,7 @@ import torch
 
 from tdrl import builders
 from tdrl.algorithms.support import needs_of, require
+from tdrl.config.init import with_init
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
 from tdrl.errors import TdrlError
@@ -57,7 +58,7 @@ class AlgorithmConfig(RunConfig):
     def resolved(self, spaces: Spaces) -> Self:
         """Return the config with every unset value filled in, as a run on these spaces has it."""
         has_env = not self.offline or getattr(self, "buffer", None)  # offline, the data names it
-        filled = (self.with_env() if has_env else self).with_spaces(spaces)
+        filled = (with_init(self).with_env() if has_env else self).with_spaces(spaces)
         unset = (field.name for field in fields(self) if getattr(self, field.name) is None)
         return filled if any(getattr(filled, name) is not None for name in unset) else self
 

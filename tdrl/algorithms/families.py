@@ -215,7 +215,7 @@ class OfflineConfig(ActorCriticConfig):
         return 1
 
     def with_env(self) -> Self:
-        if self.buffer is None:
+        if not self.buffers:
             raise TdrlError(f"{self.algorithm} learns from earlier data: give --buffer DIR.")
         if self.warmup or self.updates_per_step != 1 or self.distributed:
             raise TdrlError(
@@ -224,10 +224,10 @@ class OfflineConfig(ActorCriticConfig):
         config = super().with_env()
         if self.resume is not None:
             return config
-        data = EpisodicBuffer.open(str(config.buffer))
-        if not len(data):
-            raise TdrlError(f"{data.path} is empty, so there is nothing to learn from.")
-        return replace(config, capacity=self.capacity or room_for(data))
+        data = [EpisodicBuffer.open(path) for path in config.buffers]
+        if not any(map(len, data)):
+            raise TdrlError(f"{data[0].path} is empty, so there is nothing to learn from.")
+        return replace(config, capacity=self.capacity or sum(map(room_for, data)))
 
 
 def check_dropped(drop_per_critic: int, quantiles: int) -> None:

@@ -74,6 +74,11 @@ class MBPOConfig(SampleEfficientConfig):
         check_subset(self.subset, self.critics)
         if self.elites > self.models:
             raise TdrlError(f"--elites {self.elites} cannot be chosen from --models {self.models}.")
+        if self.her or self.buffer_share:
+            raise TdrlError(
+                "mbpo learns mostly from its model's rows, so it takes neither --her nor "
+                "--buffer-share. Use sac or redq."
+            )
         if self.n_step != 1:
             raise TdrlError("mbpo imagines single steps, so --n-step must be 1.")
         if self.horizon_steps[0] >= self.horizon_steps[1]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -59,8 +60,14 @@ class OffPolicyConfig(AlgorithmConfig):
 
     warmup: OptionalCountOrZero = 2_000
     """Frames of random actions before learning starts; data from --buffer counts."""
-    buffer: str | None = None
-    """An earlier run or buffer whose data this run starts with. It is left unchanged."""
+    buffer: str | tuple[str, ...] | None = None
+    """Earlier runs or buffers whose data this run starts with. They are left unchanged."""
+    buffer_share: Annotated[float | None, Range(0, 1, open_below=True)] = None
+    """Sample --buffer in place, as this share of every batch. Unset: it is copied in."""
+    her: bool = False
+    """Relabel goals in hindsight, on an env with Gymnasium-Robotics' goal interface."""
+    her_share: Fraction = 0.8
+    """With --her, the share of sampled rows that are relabelled."""
     accept: tuple[Aspect, ...] = ()
     """What the data of --buffer may differ in from this run, which then does not inherit that."""
     device_buffer: bool = True
@@ -99,6 +106,11 @@ class OffPolicyConfig(AlgorithmConfig):
     """Shift replayed images at random by up to this many pixels. Unset: 4 with --pixels, or 0."""
 
     @property
+    def buffers(self) -> tuple[str, ...]:
+        """The paths of `buffer`, of which there may be none, one or several."""
+        return (self.buffer,) if isinstance(self.buffer, str) else self.buffer or ()
+
+    @property
     def draws_per_update(self) -> int:
         """The rows of an update, or with memory the sequences that hold about as many."""
         return (
@@ -127,9 +139,14 @@ class OffPolicyConfig(AlgorithmConfig):
         return self.env_name.rpartition("-v")[0]
 
     def with_env(self) -> Self:
-        config = replace(self, buffer=self.buffer and str(buffer_folder(self.buffer)))
-        if self.buffer is not None and self.resume is None:
-            config = inherit(config, EpisodicBuffer.open(self.buffer).origin, self.buffer)
+        folders = tuple(str(buffer_folder(path)) for path in self.buffers)
+        if len({Path(folder).resolve() for folder in folders}) < len(folders):
+            raise TdrlError("--buffer names the same data twice.")
+        config = replace(self, buffer=folders[0] if len(folders) == 1 else folders or None)
+        if folders and self.resume is None:
+            origins = {folder: EpisodicBuffer.open(folder).origin for folder in folders}
+            named = next((folder for folder in folders if origins[folder].env), folders[0])
+            config = inherit(config, origins[named], named)
         resolved = super(OffPolicyConfig, config).with_env()
         if config.action_repeat is None and is_suite_task(resolved.env_name):
             return replace(resolved, action_repeat=2)
@@ -141,6 +158,12 @@ class OffPolicyConfig(AlgorithmConfig):
             raise TdrlError(
                 "Prioritised replay takes neither memory nor agents: --priority-alpha 0."
             )
+        if self.her and self.recurrent:
+            raise TdrlError("--her relabels single transitions, so it does not take --recurrent.")
+        if self.buffer_share and (self.offline or not self.buffers):
+            raise TdrlError("--buffer-share divides batches between --buffer and new data.")
+        if self.buffer_share and not round(self.buffer_share * self.draws_per_update):
+            raise TdrlError(f"--buffer-share {self.buffer_share} is less than one row of a batch.")
         if self.recurrent and self.n_step > self.sequence_length:
             raise TdrlError("--n-step must be at most --sequence-length.")
         if self.recency and (self.recurrent or self.priority_alpha):

@@ -3,12 +3,14 @@
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
+from tdrl.buffers.hindsight import Hindsight, Relabelling
 from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.errors import StorageError
@@ -26,6 +28,7 @@ class Reading:
     frame_stack: int = 1
     device: torch.device | str | None = None
     prefetch: int = 0
+    hindsight: Hindsight | None = None
 
     def __post_init__(self) -> None:
         if self.n_step < 1 or self.frame_stack < 1 or not 0 <= self.discount <= 1:
@@ -100,20 +103,25 @@ class BatchReader:
             self._ahead.append(Future())
             self._ahead[-1].set_result((batch, added))
 
-    def _draw(self, shape: Shape) -> Draw:
-        ring = self._storage.ring
+    def _draw(self, shape: Shape) -> tuple[Draw, Relabelling | None]:
+        ring, hindsight = self._storage.ring, self._reading.hindsight
         if not ring.manifest.steps:
             raise StorageError(f"Cannot sample from {ring.folder}: it is empty.")
         try:
-            return self.sampler.sample(self._storage, shape)
+            rows, extras = self.sampler.sample(self._storage, shape)
+            if hindsight and (rows.shape != shape or ("next", "done") in extras):
+                raise StorageError("Hindsight relabels single transitions, and not sequences.")
+            return (rows, extras), hindsight and hindsight.choose(ring, rows)
         except IndexError as error:
             raise ring.damage("its links") from error
 
-    def _read(self, draw: Draw, shape: Shape) -> Batch:
-        (rows, extras), reading, ring = draw, self._reading, self._storage.ring
-        index = ring.index_of(rows)
+    def _read(self, draw: tuple[Draw, Relabelling | None], shape: Shape) -> Batch:
+        ((rows, extras), chosen), reading, ring = draw, self._reading, self._storage.ring
+        index, read = ring.index_of(rows), self._storage.read
+        if reading.hindsight and chosen:
+            read = partial(reading.hindsight.read, self._storage, chosen=chosen)
         try:
-            batch = self._storage.read(
+            batch = read(
                 rows,
                 n_step=reading.n_step,
                 discount=reading.discount,

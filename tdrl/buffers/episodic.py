@@ -11,6 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 
 from tdrl.buffers.batches import Reading
 from tdrl.buffers.episodes import Episodes
+from tdrl.buffers.hindsight import Hindsight
 from tdrl.buffers.journal import LOCK_FILE, Journal, lock, ring_size
 from tdrl.buffers.keys import KeyFilter
 from tdrl.buffers.manifest import MANIFEST_FILE, Field, Manifest
@@ -47,6 +48,7 @@ class EpisodicBuffer(SampledBuffer):
         frame_stack (int): How many of the latest observations a sample joins.
         stacked_input (bool): Whether the images that are added are such stacks already.
         device (torch.device): Where to keep a copy of the data, and to sample from it.
+        hindsight (Hindsight): Relabels the goals of sampled steps.
         prefetch (int): How many batches a thread reads ahead.
         transform (Transform): Applied to what is read, and inverted on what is added.
         priority_key (str): The entry that priorities are taken from, `td_error` unless given.
@@ -113,13 +115,14 @@ class EpisodicBuffer(SampledBuffer):
         stacked_input: bool = False,
         device: torch.device | str | None = None,
         prefetch: int | None = None,
+        hindsight: Hindsight | None = None,
         keep: Iterable[NestedKey] = (),
         drop: Iterable[NestedKey] = (),
         **options: Any,
     ) -> None:
         self._ring = ring
         try:
-            reading = Reading(n_step, discount, frame_stack, device, prefetch or 0)
+            reading = Reading(n_step, discount, frame_stack, device, prefetch or 0, hindsight)
             self._episodes = EpisodeWriter(journal, KeyFilter(keep, drop))
             storage = EpisodeStorage(ring, frames_added=frame_stack if stacked_input else 1)
             super().__init__(storage, self._episodes, reading, **options)

@@ -70,6 +70,10 @@ class RewardScale(Transform):
         self._grow(float(reward.abs().max()) / self.horizon / (1 if steps is None else steps.max()))
         return tensordict.set(_REWARD, reward / self.unit)
 
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Take the unit of an earlier run's `state_dict`, in which its critics learned."""
+        self._grow(state["_extra_state"]["largest"])
+
     def get_extra_state(self) -> dict[str, Any]:
         """Return the statistics, for `state_dict`."""
         averages = {stream: average.tolist() for stream, average in self._averages.items()}

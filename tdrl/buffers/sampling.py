@@ -57,7 +57,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             transform=transform,
             priority_key=priority_key,
         )
-        self._transforms = self.transform
+        self._transforms, self._hindsight = self.transform, reading.hindsight
         self._reader = BatchReader(storage, UniformSampler(seed=0), reading)
         self._sample_calls = self._samples_returned = 0
         self.set_sampler(sampler)
@@ -238,6 +238,8 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
 
     def _sampling_state(self) -> dict[str, Any]:
         state = {"sampler": self._reader.sampler.state_dict()}
+        if self._hindsight is not None:
+            state["hindsight"] = self._hindsight.state_dict()
         if self._reader.waiting:
             state["prefetched"] = self._reader.state_dict()
         if self._generator is not None:
@@ -259,6 +261,8 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         self._forget()
         if "sampler" in state:
             self._reader.sampler.load_state_dict(state["sampler"])
+        if "hindsight" in state and self._hindsight is not None:
+            self._hindsight.load_state_dict(state["hindsight"])
         if "prefetched" in state:
             self._reader.load_state_dict(state["prefetched"])
         if "generator" in state and self._generator is not None:

@@ -86,6 +86,7 @@ class EpisodeStorage(LazyMemmapStorage):
         with_episode: bool = False,
         device: torch.device | str | None = None,
         index: np.ndarray | None = None,
+        reach: np.ndarray | None = None,
     ) -> TensorDictBase:
         """Read steps as a batch of transitions that has the shape of `rows`.
 
@@ -97,6 +98,7 @@ class EpisodeStorage(LazyMemmapStorage):
             with_episode: Whether to add each step's episode id, as `episode`.
             device: Where the fields come from a copy of the buffer; the host if None.
             index: The rows' lasting indices, to be added as `index` and `row`.
+            reach: For each of the flattened rows, a limit of its own on `n_step`.
         """
         if device is not None and self._copy is None:
             self._copy = DeviceCopy(self.ring, device)
@@ -106,7 +108,7 @@ class EpisodeStorage(LazyMemmapStorage):
         arrays: dict[Key, Any] = {}
         if index is None:
             rows = rows % ring.manifest.ring
-        last = self._look_ahead(rows, n_step, discount, arrays) if n_step > 1 else rows
+        last = self._look_ahead(rows, n_step, discount, arrays, reach) if n_step > 1 else rows
         following = link.take(last).astype(np.intp)
         for field in ring.manifest.fields:
             key = field.key
@@ -161,7 +163,12 @@ class EpisodeStorage(LazyMemmapStorage):
         return not key[0].startswith(_NEVER_STACKED)
 
     def _look_ahead(
-        self, rows: np.ndarray, n_step: int, discount: float, arrays: dict[Key, np.ndarray]
+        self,
+        rows: np.ndarray,
+        n_step: int,
+        discount: float,
+        arrays: dict[Key, np.ndarray],
+        reach: np.ndarray | None,
     ) -> np.ndarray:
         """Sum rewards over up to n steps within each episode; returns the last step's row."""
         link = self.ring.link.array
@@ -172,6 +179,8 @@ class EpisodeStorage(LazyMemmapStorage):
         for ahead in range(1, n_step):
             following = link.take(last)
             goes_on = link.take(following) >= 0
+            if reach is not None:
+                goes_on &= ahead < reach
             last = np.where(goes_on, following, last)
             steps += goes_on
             for key, column in columns.items():

@@ -70,7 +70,7 @@ def make_config(kind: Any, given: dict[str, Any], defaults: dict[str, Any]) -> A
     """Make the config. `given` wins over a resumed run, or else over `defaults` and the preset."""
     if issubclass(kind, RunConfig) and given.get("resume") is not None:
         return kind.from_run(given["resume"], **given)
-    if given.get("buffer") is not None:  # its data says which env it is
+    if given.get("buffer") or given.get("init"):  # they say which env it is
         defaults = {name: value for name, value in defaults.items() if name != "env"}
     for name in sorted(setting_types(kind).keys() - defaults_of(kind) - {*defaults, *given}):
         raise TdrlError(f"{flag(name)} has no default, so it must be given.")

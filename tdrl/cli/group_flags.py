@@ -10,6 +10,7 @@ from typing import Any
 from tdrl.cli import groups
 from tdrl.cli.flags import make_config
 from tdrl.config import record
+from tdrl.config.init import with_init
 from tdrl.config.origin import Code, noting, present_origin
 from tdrl.config.run_config import FREE_ON_RESUME
 from tdrl.config.settings import flag, values_if_absent
@@ -67,7 +68,7 @@ def run_if_group(
         raise TdrlError(f"{folder} is a single run, so it resumes without --seeds or more envs.")
     else:
         each = [
-            make_config(kind, given | own, defaults).with_env()
+            with_init(make_config(kind, given | own, defaults)).with_env()
             for own in [{"env": env} for env in envs] or [{}]
         ]
         config, changes, names = each[0], {}, list(dict.fromkeys(c.env_name for c in each))

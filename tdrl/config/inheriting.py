@@ -62,9 +62,9 @@ def inherit(config: Config, data: DataOrigin, name: object) -> Config:
     kwargs = {k: v for k, v in (data.env_kwargs or {}).items() if k != "render_mode"}
     kwargs = {k: v for k, v in kwargs.items() if k not in config.env_kwargs}
     if "env-kwargs" in accepted:
-        kwargs = {k: v for k, v in kwargs.items() if config.env_kwargs and _is_plain(v)}
+        kwargs = {k: v for k, v in kwargs.items() if config.env_kwargs and is_plain(v)}
     if doubtful := [
-        shlex.quote(spell_kwargs({k: v})) for k, v in kwargs.items() if not _is_plain(v)
+        shlex.quote(spell_kwargs({k: v})) for k, v in kwargs.items() if not is_plain(v)
     ]:
         raise TdrlError(
             printable(
@@ -98,10 +98,10 @@ def _is_same_env(config: RunConfig, data: DataOrigin) -> bool:
     return data.env is None or task_id(name) == task_id(data.env)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether a JSON value has only numbers and single words, and so no path or dotted name."""
+def is_plain(value: Any) -> bool:
+    """Tell whether a JSON value has only numbers and single words: no path or dotted name."""
     if isinstance(value, dict):
-        return all(map(_is_plain, [*value, *value.values()]))
+        return all(map(is_plain, [*value, *value.values()]))
     if isinstance(value, list):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return not isinstance(value, str) or bool(re.fullmatch(r"[\w -]*", value))

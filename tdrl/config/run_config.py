@@ -20,6 +20,7 @@ from tdrl.config.settings import (
     CountOrZero,
     IfAbsent,
     OptionalCount,
+    OptionalCountOrZero,
     Positive,
     Range,
     check_ranges,
@@ -128,6 +129,10 @@ class RunConfig(metaclass=Presets):
     """Seconds without a batch from any worker, after which the run saves and stops."""
     run_dir: str | None = None
     """A new or empty folder for the run. Unset: a new one under runs/."""
+    init: str | None = None
+    """Start from this run's networks and statistics, and its env unless one is given."""
+    catch_up: OptionalCountOrZero = None
+    """With --init, frames after the warm-up in which only critics learn. Unset: as they need."""
     resume: str | None = None
     """Continue the run in this folder, optionally with a larger --steps."""
 

@@ -46,6 +46,8 @@ class TrustRegionLearner:
 
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
         """Step the actor and fit the critic on consecutive steps, [time] or [envs, time]."""
+        if not any(parameter.requires_grad for parameter in self._parameters):  # it is held still
+            return self.critic_learner.learn(rollout)
         return self.step(self.critic_learner.rows(rollout)) | self.critic_learner.learn(rollout)
 
     def step(self, batch: TensorDictBase) -> dict[str, float]:

@@ -12,6 +12,7 @@ from tdrl.loops.optional import BlockLearner, BlockReplay, check_room, stateful
 from tdrl.loops.rewards import Rewards
 from tdrl.modules import Explorer
 from tdrl.protocols import Learner, Replay, Schedule, Source
+from tdrl.run.init import catch_up_schedules
 from tdrl.run.run import Run
 
 
@@ -38,7 +39,7 @@ def train_off_policy(
         learner: Makes the updates.
         explorer: The source's policy: an `Explorer`, or any `TensorDictModule`.
         warmup: Nothing is learned until there are this many frames, reused ones included. An
-            `Explorer` acts at random meanwhile.
+            `Explorer` acts at random meanwhile, unless the run has an `init`.
         batch_size: The rows of each update.
         updates_per_step: The updates that each decision earns after the warm-up.
         schedules: Each is called before every batch with the share of the run that is done.
@@ -52,7 +53,9 @@ def train_off_policy(
     rewards = rewards or Rewards()
     rewards.join(run)
     run.begin(explorer, rewards.unscale_values(getattr(learner, "loss", None)), source, parts)
-    if warmup and not isinstance(explorer, Explorer):
+    schedules = [*schedules, *catch_up_schedules(run, learner, max(warmup - run.reused_frames, 0))]
+    is_new = run.config.init is None
+    if warmup and is_new and not isinstance(explorer, Explorer):
         _check_warmup(source, warmup)
     # Only a local collector's batch size is known beforehand, and ranks must keep in step.
     overlap = overlap and run.source.can_overlap and run.team.size == 1 and updater.can_start()
@@ -69,7 +72,7 @@ def train_off_policy(
     while not run.done:
         learning = run.step + run.reused_frames >= warmup
         if isinstance(explorer, Explorer):
-            explorer.step, explorer.warming_up = run.step, not learning
+            explorer.step, explorer.warming_up = run.step, is_new and not learning
         for schedule in schedules:
             schedule(run.step / run.config.steps)
         run.share_policy()

@@ -9,6 +9,7 @@ from torch import nn
 from tdrl.loops.optional import check_room, stateful
 from tdrl.loops.rollouts import Rollouts
 from tdrl.protocols import RolloutLearner, Schedule, Source
+from tdrl.run.init import catch_up_schedules
 from tdrl.run.run import Run
 
 
@@ -36,6 +37,7 @@ def train_on_policy(
         parts["replay"] = run.buffer
     check_room(run, source)
     run.begin(explorer, getattr(learner, "loss", None), source, parts)
+    schedules = [*schedules, *catch_up_schedules(run, learner)]
     run.share_policy()
     batches, first = iter(source), True
     while not run.done:

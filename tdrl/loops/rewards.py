@@ -27,8 +27,8 @@ class Rewards:
         for name, part in {"reward scale": self.scale, "novelty": self.novelty}.items():
             if part is not None:
                 run.register(name, part)
-        if self.scale is not None and run.buffer is not None and not run.resuming:
-            for steps in run.buffer.episodes().blocks():
+        if self.scale is not None and not run.resuming:
+            for steps in run.reuse.blocks():
                 self.scale.observe(steps, stream="earlier")
 
     def observe(self, run: Run[Any]) -> None:

@@ -150,6 +150,11 @@ class Rollouts:
                 after["cost"] = after["cost"] / deviation[1:]
         return rollout
 
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Take the reward scale of an earlier run's `state_dict`."""
+        if self._scale is not None and state["scale"]:
+            self._scale.start_from(state["scale"])
+
     def state_dict(self) -> dict[str, Any]:
         """Return the reward scale, and what is held back."""
         scale = self._scale and self._scale.state_dict()

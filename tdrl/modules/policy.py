@@ -339,6 +339,13 @@ def _from_weights(path: Path, content: dict[str, Any], own: Networks) -> Policy:
     return policy
 
 
+def read_policy_file(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return what a run's policy file holds: `spaces`, `weights`, and the policy's description."""
+    if not (path := _policy_file(run_dir)).is_file():
+        raise StorageError(f"There is no policy at {path}. Give the folder of a run.")
+    return load_tree(path, _FORMAT, _VERSION)
+
+
 def stored_costs(run_dir: str) -> int | None:
     """Return how many costs a run's env has, if the run has saved a policy."""
     spaces = stored_spaces(run_dir)

@@ -91,6 +91,16 @@ class Constraint:
         weights[1:] /= self.reward_unit
         self.weights.copy_(torch.from_numpy(weights))
 
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Take the multipliers of an earlier run's `state_dict`, if it had as many limits."""
+        if len(state["multipliers"]) == len(self.limits):
+            self.multipliers, self._integral = map(
+                np.array, (state["multipliers"], state["_integral"])
+            )
+            self.weights.copy_(state["weights"])
+            if self._scale is not None and state["scale"]:
+                self._scale.start_from(state["scale"])
+
     def state_dict(self) -> dict[str, Any]:
         """Return the multipliers and the controller's state, for a checkpoint."""
         arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}

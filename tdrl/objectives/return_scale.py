@@ -47,6 +47,11 @@ class ReturnScale:
         self._sums = sums
         self._moments += [(steps**power).sum((0, 1, 2)) for power in range(3)]
 
+    def start_from(self, state: dict[str, Any]) -> None:
+        """Take the moments of an earlier run's `state_dict`, for the signals that both have."""
+        earlier = np.array(state["moments"])[:, : 1 + self._costs]
+        self._moments[:, : earlier.shape[1]] = earlier
+
     def state_dict(self) -> dict[str, Any]:
         """Return the running sums and their moments, for a checkpoint."""
         return {"sums": self._sums.tolist(), "moments": self._moments.tolist()}

@@ -1,5 +1,6 @@
 """The collector and the buffer that a run's settings describe."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,9 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.transfer import copy_episodes
 from tdrl.collectors import make_collector
 from tdrl.config.inheriting import origin_of_run
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.modules import Explorer
 from tdrl.parallel.workers import start_workers
 
@@ -53,33 +53,24 @@ def remote_collector(
 
 
 def open_buffer(
-    run: "Run[Any]", capacity: int, start_from: str | Path | None, sampling: dict[str, Any]
-) -> EpisodicBuffer:
-    """Reopen a resumed run's buffer, or create one with a copy of the data in `start_from`."""
+    run: "Run[Any]", capacity: int, start_from: Sequence[str | Path], sampling: dict[str, Any]
+) -> Any:
+    """Reopen a resumed run's buffer or create one, and return it with the data in `start_from`."""
     config, folder, accept = run.config, run.folder.buffer, sampling.pop("accept", ())
     sampling |= {"frame_stack": run.spaces.frame_stack, "stacked_input": True}
+    sampling |= run.reuse.hindsight()
     sampling.setdefault("drop", ["is_init"])  # our envs always give it
-    earlier = None if run.resuming or start_from is None else EpisodicBuffer.open(start_from)
+    earlier = run.reuse.open_sources(start_from, sampling)
     if run.resuming:
         buffer = EpisodicBuffer.open(folder, write=True, **sampling)
     else:
-        origin = origin_of_run(config, run.spaces, None if earlier is None else earlier.origin)
+        origin = origin_of_run(config, run.spaces, earlier[0].origin if earlier else None)
         origin = origin.accepting(accept)
         buffer = EpisodicBuffer(folder, capacity, origin=origin, **sampling)
+    run.buffer = buffer
     # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
     run.cleanup.callback(buffer.close, commit=False)
     buffer.declare(run.envs.evaluation.fake_tensordict())
     if run.resuming:
         buffer.verify()
-    elif earlier is not None:
-        copied = copy_episodes(earlier, buffer)
-        run.reused_frames = copied * buffer.action_repeat
-        log.info(f"Starting from {copied:,} of the {len(earlier):,} steps in {earlier.path}.")
-    return buffer
-
-
-def observe_reused_data(run: "Run[Any]") -> None:
-    """Start the policy's observation statistics from the data that the buffer started with."""
-    if run.buffer is not None and run.policy.normalizes:
-        for steps in run.buffer.episodes().blocks():
-            run.policy.observe(steps)
+    return run.reuse.join(buffer, earlier)

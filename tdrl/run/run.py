@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -12,6 +13,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
+from tdrl.config.init import with_init
 from tdrl.config.origin import opening_run
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import SimulatorEnv
@@ -29,8 +31,10 @@ from tdrl.randomness import GlobalRandomState
 from tdrl.run import builders, checkpoint
 from tdrl.run.envs import RunEnvs
 from tdrl.run.folder import RunFolder
+from tdrl.run.init import start_from_init
 from tdrl.run.no_env import NoEnvs
 from tdrl.run.process import take_process
+from tdrl.run.reuse import Reuse
 from tdrl.run.signals import StopSignals
 from tdrl.run.sources import drive
 
@@ -54,6 +58,7 @@ class Run(Generic[Config]):
     Attributes:
         step: The frames so far, summed over envs and ranks; or the updates, when offline.
         reused_frames: The frames of earlier data that the buffer started with.
+        reuse: Joins that data to the buffer, and relabels goals.
         constraint: If it is set before the loop, its multipliers follow the episodes' costs.
         latest_batches: What `collect` last gave each rank, for statistics that all must share.
     """
@@ -67,6 +72,7 @@ class Run(Generic[Config]):
         self.observers: list[Observer] = [as_observer(observer) for observer in observers]
         self.step = self.reused_frames = 0
         self.buffer: EpisodicBuffer | None = None
+        self.reuse = Reuse(self)
         self.constraint: Constraint | None = None
         self.latest_batches: list[TensorDictBase] = []
         self.training_envs: list[EnvBase] = []
@@ -81,7 +87,7 @@ class Run(Generic[Config]):
             stack.enter_context(opening_run(type(self.config)))
             self.start_folder = Path.cwd()  # an env may leave it
             require_loggers(self.config.logger)
-            self.config = self.config.with_env()
+            self.config = with_init(self.config).with_env()
             self.team = take_process(self.config, self.cleanup)
             if self.config.env_name == NO_ENV and self.config.eval_env is None:
                 self.envs: RunEnvs | NoEnvs = NoEnvs(self.config)
@@ -189,18 +195,25 @@ class Run(Generic[Config]):
         return builders.local_collector(self, policy, steps_per_batch, env)
 
     def open_buffer(
-        self, capacity: int | None, start_from: str | Path | None = None, **sampling: Any
+        self,
+        capacity: int | None,
+        start_from: str | Path | Sequence[str | Path] | None = None,
+        **sampling: Any,
     ) -> EpisodicBuffer:
         """Open the buffer in the run's folder: a new one, or a resumed run's own.
 
+        With `her` it relabels goals. With `buffer_share`, what is returned stands for the buffer,
+        and samples that share of each batch from `start_from`, which is not copied.
+
         Args:
             capacity: The decisions that it holds; 1,000,000 if None.
-            start_from: An earlier run or buffer, whose newest episodes a new buffer starts with.
+            start_from: Earlier runs or buffers, whose newest episodes a new buffer starts with.
             sampling: How it is read, as `EpisodicBuffer` takes it: `sampler`, `n_step` and so on.
                 With `accept`, the data may differ from the run in these, as with `--accept`.
         """
-        self.buffer = builders.open_buffer(self, capacity or 10**6, start_from, sampling)
-        return self.buffer
+        sources = [start_from] if isinstance(start_from, str | PathLike) else start_from or []
+        buffer: EpisodicBuffer = builders.open_buffer(self, capacity or 10**6, sources, sampling)
+        return buffer
 
     def begin(
         self,
@@ -217,19 +230,23 @@ class Run(Generic[Config]):
             source: Where the batches will come from.
             parts: More parts to register, by name.
         """
+        self.reuse.check_applied()
         self.policy = as_policy(policy, self.spaces)
         self.source = drive(source, self)
         for name, part in (parts or {}).items():
             self.register(name, part)
         for number, part in enumerate(o for o in self.observers if isinstance(o, Stateful)):
             self.register(f"observer {number}", part)
-        self.observers += standard_observers(self, loss, self._callbacks)
+        self.observers += [self.reuse, *standard_observers(self, loss, self._callbacks)]
         self.register("source", self.source)
         self.register("run", self)
         self.register("metrics", self.metrics)
         self.register("random", self._random)  # last, since restoring the others may draw
         if self._saved is None:
-            builders.observe_reused_data(self)
+            if self.config.init is None:
+                self.reuse.observe_earlier_data()
+            else:  # new statistics would change how its policy acts
+                start_from_init(self, loss, self._parts)
             ranks.align(self.team, self._parts)
             self._write_checkpoint()
         else:

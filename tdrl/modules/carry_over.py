@@ -1,0 +1,124 @@
+"""Giving a new policy the weights and statistics of a stored one, also of another algorithm."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdrl.errors import TdrlError
+from tdrl.modules.policy import Policy, read_policy_file
+from tdrl.spaces import Spaces
+
+_FIRST_STD = 0.1  # of an actor that had none, before its tanh
+_WHO_HAS = {
+    "gaussian": "a squashed Gaussian (sac, tqc, redq, mbpo)",
+    "deterministic": "deterministic (td3, ddpg, d4pg, td3bc, iql, bc)",
+    "normal": "a clipped Gaussian (ppo, a2c, trpo)",
+    "categorical": "a softmax (ppo, a2c, trpo, bc)",
+    "multi-categorical": "several softmaxes (ppo, a2c, trpo, bc)",
+    "q-network": "a network of action values (dqn)",
+}
+_SQUASHED = {"gaussian", "deterministic"}
+
+
+@torch.no_grad()
+def carry_over(source: Path, policy: Policy) -> None:
+    """Make `policy` act as the one that is stored in `source`, by filling its tensors in place.
+
+    Deterministic and squashed Gaussian actors fit each other: the one is the other's mean.
+
+    Args:
+        source: A run's folder, or a policy file.
+        policy: The policy to fill.
+
+    Raises:
+        TdrlError: If the spaces or the networks do not fit. It names the difference.
+    """
+    stored, own = read_policy_file(source), policy.describe()
+    tensors, weights = policy.module.state_dict(), dict(stored["weights"])
+    difference = _other_spaces(Spaces.from_json(stored["spaces"]), policy.spaces)
+    difference = difference or _other_actor(stored, own)
+    if not difference and stored["actor"] != own["actor"] and own["actor"] in _SQUASHED:
+        _convert_last_layer(weights, tensors, policy.spaces.action.size)
+    if difference := difference or _other_tensors(weights, tensors):
+        raise TdrlError(f"--init {source} does not fit this run: {difference}.")
+    policy.module.load_state_dict(weights)
+
+
+def _other_spaces(theirs: Spaces, ours: Spaces) -> str | None:
+    def describe(spaces: Spaces) -> dict[str, Any]:
+        return {
+            "observation size": spaces.observation_size,
+            "image shapes": [image.image_shape for image in spaces.images.values()],
+            "--frame-stack": spaces.frame_stack,
+            "number of agents": len(spaces.agents) or 1,
+            "kind of action": spaces.action.kind,
+            "action size": spaces.action.parts or spaces.action.size,
+        }
+
+    if difference := _first_difference(describe(theirs), describe(ours)):
+        return difference
+    # A policy that was learned from a log has one flat vector, whose entries have no names.
+    names = [[f.name for f in each.features if f.path] for each in (theirs, ours)]
+    if all(names) and names[0] != names[1]:
+        return f"it observes {', '.join(names[0])}, and this env gives {', '.join(names[1])}"
+    bounds = [[list(each.action.low), list(each.action.high)] for each in (theirs, ours)]
+    if not np.allclose(*bounds):
+        return f"its actions have the bounds {bounds[0]}, and this env's have {bounds[1]}"
+    return None
+
+
+def _other_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    kinds = theirs["actor"], ours["actor"]
+    if kinds[0] != kinds[1] and not {*kinds} <= _SQUASHED:
+        first, second = (_WHO_HAS.get(kind, "a module of your own") for kind in kinds)
+        return (
+            f"its actor is {first}, and this one is {second}. To learn from its data instead, "
+            "use --buffer"
+        )
+    is_custom = [bool(each.get("custom")) for each in (theirs, ours)]
+    if is_custom[0] != is_custom[1]:
+        return f"only {'it' if is_custom[0] else 'this run'} has a network of your own"
+
+    def describe(policy: Mapping[str, Any]) -> dict[str, Any]:
+        settings = {} if any(is_custom) else policy.get("settings", {})
+        return {
+            "--hidden": settings.get("hidden"),
+            "--activation": settings.get("activation", "relu"),
+            "--dueling": settings.get("dueling"),
+            "--normalize": policy.get("normalize"),
+            "--recurrent": policy.get("blueprint", {}).get("recurrent"),
+            "--share-parameters": not policy.get("blueprint", {}).get("separate"),
+        }
+
+    return _first_difference(describe(theirs), describe(ours))
+
+
+def _other_tensors(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> str | None:
+    names = sorted(theirs.keys() | ours.keys())
+    shapes = (
+        {name: list(each[name].shape) if name in each else "missing" for name in names}
+        for each in (theirs, ours)
+    )
+    return _first_difference(*shapes)
+
+
+def _first_difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    for name, value in theirs.items():
+        if value != ours[name]:
+            return f"its {name} is {value}, and here it is {ours[name]}"
+    return None
+
+
+def _convert_last_layer(weights: dict[str, Tensor], own: Mapping[str, Tensor], size: int) -> None:
+    """Drop the outputs for the log deviation, or add outputs that give a constant one."""
+    for name in [name for name in own if name.startswith("actor.net.")][-2:]:
+        if name not in weights or {len(weights[name]), len(own[name])} != {size, 2 * size}:
+            continue
+        mean = weights[name][:size]
+        log_std = torch.full_like(mean, math.log(_FIRST_STD) if mean.ndim == 1 else 0.0)
+        weights[name] = torch.cat([mean, log_std])[: len(own[name])]

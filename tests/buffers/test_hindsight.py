@@ -1,0 +1,138 @@
+"""Relabelled rows against a plain loop over episodes."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+
+from tdrl import EpisodicBuffer, TdrlError, make_env
+from tdrl.buffers import Goals, Hindsight, SequenceSampler, UniformSampler
+from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tests.goal_envs import Ledge
+
+ACHIEVED, DESIRED, NAME = range(3)  # a Dict space sorts its keys
+LEDGE = Ledge()
+SPACES = gymnasium_spaces(LEDGE.observation_space, LEDGE.action_space)
+
+
+def filled(path, goals=None, share=1.0, **options):
+    """Five interleaved envs, in a buffer that has wrapped and has unfinished episodes."""
+    torch.manual_seed(0)
+    goals = goals or Goals(SPACES, LEDGE.compute_reward, LEDGE.compute_terminated)
+    options = {"sampler": UniformSampler(0), "hindsight": Hindsight(goals, share, 0)} | options
+    buffer = EpisodicBuffer(path, 300, drop=["is_init"], **options)
+    steps = make_env(Ledge, 0, num_envs=5).rollout(150, break_when_any_done=False)
+    for batch in steps.split(3, dim=1):
+        buffer.extend(batch)
+    return buffer
+
+
+def steps_by_name(buffer):
+    return {
+        step["observation"][NAME].item(): episode[t:]
+        for episode in buffer.episodes()
+        for t, step in enumerate(episode)
+    }
+
+
+def plain_row(rest, goal, n_step, discount):
+    """Play the rest of an episode again, as the env would have with this goal."""
+    total = 0.0
+    for t, after in enumerate(rest["next"]):
+        x = after["observation"][[ACHIEVED]].numpy()
+        total += discount**t * LEDGE.compute_reward(x, goal, {})
+        terminated = LEDGE.compute_terminated(x, goal, {}) or bool(x[0] < -1)
+        if terminated or t + 1 == n_step:
+            break
+    truncated = bool(after["truncated"]) or (bool(after["done"]) and not terminated)
+    return total, t + 1, terminated, truncated, after["observation"]
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_rows_are_what_the_env_would_have_given_for_their_goal(n_step, tmp_path):
+    buffer = filled(tmp_path, share=0.8, n_step=n_step, discount=0.9)
+    before, steps, seen = buffer[:].clone(), steps_by_name(buffer), Counter()
+    for row in buffer.sample((2, 300)).reshape(-1):
+        rest, goal = steps[row["observation"][NAME].item()], row["observation"][[DESIRED]]
+        relabelled = bool(goal != rest["observation"][0, DESIRED])
+        assert not relabelled or goal in rest["next", "observation"][:, ACHIEVED]
+        reward, count, terminated, truncated, after = plain_row(rest, goal.numpy(), n_step, 0.9)
+        assert row["next", "reward"].item() == pytest.approx(reward, abs=1e-5)
+        assert row.get("steps_to_next_obs", 1) == count
+        flags = [bool(row["next", key]) for key in ("terminated", "truncated", "done")]
+        assert flags == [terminated, truncated, terminated or truncated]
+        assert row["next", "observation"].tolist() == [after[ACHIEVED], goal.item(), after[NAME]]
+        assert torch.equal(row["action"], rest["action"][0])
+        seen["relabelled"] += relabelled
+        seen[relabelled, terminated, bool(rest["next", "terminated"][count - 1])] += 1
+    assert seen["relabelled"] / 600 == pytest.approx(0.8, abs=0.05)
+    assert all(seen[True, *flags] for flags in [(True, False), (True, True), (False, False)])
+    assert (buffer[:] == before).all()
+
+
+def test_only_a_failure_ends_an_episode_whatever_its_goal(tmp_path):
+    """The last step of an episode is given a goal that it is far from."""
+    buffer = filled(tmp_path)
+    goals, ring = Goals(SPACES, LEDGE.compute_reward, LEDGE.compute_terminated), buffer.storage.ring
+    rows = buffer.storage.step_rows()
+    stored = buffer.storage.read(rows)["next"]
+    far = np.full((len(rows), 1), 9, np.float32)
+    _, _, terminated, truncated = Hindsight(goals)._follow(ring, rows, far, 1, 1.0)
+    fell, done = stored["observation"][:, ACHIEVED] < -1, stored["done"][:, 0]
+    assert fell.any() and (stored["terminated"][:, 0] & ~fell).any()
+    assert terminated.tolist() == fell.tolist()
+    assert (terminated | truncated).tolist() == done.tolist()
+
+
+def test_every_later_step_is_as_likely_a_goal(tmp_path):
+    buffer = filled(tmp_path)
+    name, rest = max(steps_by_name(buffer).items(), key=lambda item: len(item[1]))
+    observations = buffer.sample(600_000)["observation"]
+    goals = Counter(observations[observations[:, NAME] == name, DESIRED].tolist())
+    assert (
+        goals.keys() == set(rest["next", "observation"][:, ACHIEVED].tolist()) and len(goals) == 9
+    )
+    assert max(goals.values()) < 1.4 * min(goals.values())
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_state_repeats_the_goals(prefetch, tmp_path):
+    buffer = filled(tmp_path, prefetch=prefetch)
+    buffer.sample(50)
+    state, first = buffer.state_dict(), [buffer.sample(50) for _ in range(4)]
+    buffer.load_state_dict(state)
+    assert all((buffer.sample(50) == batch).all() for batch in first)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, d, _: -abs(a - d).sum(-1),
+        lambda a, d, _: -abs(a - d).sum(),
+        lambda a, d, _: -abs(a - d).sum(0),
+        lambda a, d, _: -float(abs(a[0] - d[0]) + abs(a[1] - d[1])),
+    ],
+)
+def test_a_function_need_not_take_batches_and_gets_categories_as_numbers(function):
+    goal = MultiDiscrete([3, 2], start=[5, 0])
+    spaces = gymnasium_spaces(Dict(achieved_goal=goal, desired_goal=goal), Discrete(2))
+    hot = np.array([[1, 0, 0, 1, 0], [0, 0, 1, 0, 1]], np.float32)  # (5, 0) and (7, 1)
+    assert Goals(spaces, function).reward(hot, hot[[1, 1]]).tolist() == [-3, 0]
+
+
+def test_a_reward_that_a_wrapper_has_changed_is_told(tmp_path, caplog):
+    filled(tmp_path / "same").sample(100)
+    assert "another reward" not in caplog.text
+    filled(tmp_path / "other", Goals(SPACES, lambda a, d, _: -2 * abs(a - d))).sample(100)
+    assert "another reward" in caplog.text
+
+
+def test_what_cannot_be_relabelled_is_refused(tmp_path):
+    with pytest.raises(TdrlError, match=r"reads info\['speed'\]"):
+        filled(tmp_path / "info", Goals(SPACES, lambda a, d, info: info["speed"])).sample(4)
+    with pytest.raises(TdrlError, match="not sequences"):
+        filled(tmp_path / "sequences", sampler=SequenceSampler(2)).sample(4)
+    with pytest.raises(TdrlError, match="'achieved_goal'"):
+        Goals(make_env("Pendulum-v1").spaces, LEDGE.compute_reward)
