@@ -23,6 +23,11 @@ def generator_of(buffer: ReplayBuffer) -> torch.Generator | None:
     return generator
 
 
+def prefetches(buffer: ReplayBuffer) -> bool:
+    """Tell whether a stock buffer samples ahead in threads."""
+    return bool(buffer._prefetch)
+
+
 def use_generator(generator: torch.Generator | None, *parts: Sampler | Storage) -> None:
     """Make samplers and storages draw from `generator`, or from the global one if it is None."""
     for part in parts:

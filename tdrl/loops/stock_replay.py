@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
 
-from tdrl.errors import TdrlError
-from tdrl.internals.samplers import generator_of, load_sampler_state, sampler_state
+from tdrl.errors import TdrlError, log
+from tdrl.internals.samplers import generator_of, load_sampler_state, prefetches, sampler_state
 
 
 class StockReplay:
@@ -19,6 +19,8 @@ class StockReplay:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
+        if prefetches(buffer):
+            log.warning("The buffer prefetches in threads, so seeds and resuming are not exact.")
 
     def extend(self, batch: TensorDictBase) -> None:
         """Store a copy of [time] or [envs, time], flattened to the storage's dimensions."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
+from tdrl.errors import TdrlError
 from tdrl.objectives.contract import EstimatorError, LossContract, note_multi_step
 from tdrl.objectives.values import Values
 
@@ -72,6 +73,12 @@ class ActorCriticLoss(LossContract, LossModule):
         target_critic: bool = True,
     ) -> None:
         super().__init__()
+        if hasattr(actor, "in_keys") or hasattr(critic, "in_keys") or isinstance(critic, list):
+            raise TdrlError(
+                f"{type(self).__name__} takes one of tdrl's actors and a Critic. TorchRL's "
+                "networks become such through Blueprint(spaces, Networks(actor=..., critic=[...])),"
+                " with its `actor` and builders.make_critic; or give them to tdrl.train."
+            )
         following = [("next", key) for key in ("observation", "reward", "terminated")]
         self.in_keys = ["observation", "action", *following]
         self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]

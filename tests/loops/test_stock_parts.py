@@ -24,14 +24,16 @@ from torchrl.envs import (
     TransformedEnv,
     set_exploration_type,
 )
-from torchrl.modules import MLP, LSTMModule
+from torchrl.modules import MLP, LSTMModule, ValueOperator
 from torchrl.objectives.value import GAE
 from torchrl.record.loggers import CSVLogger
 
 import tdrl
+from tdrl.builders import make_critic
 from tdrl.learners import EpochLearner
-from tdrl.modules import DeterministicActor, Explorer, Policy
+from tdrl.modules import Blueprint, DeterministicActor, Explorer, GaussianActor, Networks, Policy
 from tdrl.modules.layers import evaluating
+from tdrl.objectives import SACLoss
 from tdrl.results import evaluate_run, export_policy
 from tdrl.training import Rollouts, Run, RunConfig, train_off_policy, train_on_policy
 from tests import stock_losses
@@ -289,3 +291,19 @@ def test_a_torchrl_logger_gets_each_row_once_and_the_video(tmp_path, monkeypatch
     assert logged == [[row["step"], row["train/return"]] for row in metrics(tmp_path / "run")]
     assert len(logged) == 5 and "seed: 0" in next(logs.glob("texts/*")).read_text()
     assert torch.load(logs / "videos" / "eval" / "video_200.pt").shape[:3] == (1, 3, 3)
+
+
+def test_a_buffer_that_prefetches_is_told_to_be_inexact(tmp_path, caplog):
+    stock_run(tmp_path, make_buffer=lambda: uniform(prefetch=2, batch_size=16), steps=60)
+    assert caplog.text.count("prefetches") == 1
+
+
+def test_stock_networks_in_our_loss_are_refused_with_the_way_to_adapt_them():
+    spaces = tdrl.make_env("Pendulum-v1").spaces
+    actor = stock_losses.build("sac", 3, spaces.action_spec()).actor
+    critics = [ValueOperator(MLP(4, 1), ["observation", "action"]) for _ in range(2)]
+    with pytest.raises(tdrl.TdrlError, match="through Blueprint"):
+        SACLoss(actor, critics)
+    plan = Blueprint(spaces, Networks(actor=actor, critic=critics))
+    loss = SACLoss(plan.actor(GaussianActor), make_critic(plan, ()))
+    assert {*actor.parameters(), *critics[1].parameters()} <= {*loss.parameters()}

@@ -151,7 +151,9 @@ def test_resuming_is_exact_without_the_source(
 ):
     copy = shutil.copytree(earlier(source), tmp_path / "source")
     settings = {"init": copy, "catch_up": catch_up, "steps": 200, "checkpoint_every": 100}
-    settings |= {"learner": "traced" if source == "iql" else "eager"} | ({"record": True} if target == "ppo" else {})
+    settings |= {"learner": "traced" if source == "iql" else "eager"} | (
+        {"record": True} if target == "ppo" else {}
+    )
     whole = train(target, tmp_path / "whole", **settings)
     crash_at(monkeypatch, 170)
     with pytest.raises(Crash):
