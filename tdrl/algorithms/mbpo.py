@@ -110,7 +110,9 @@ class MBPOConfig(SampleEfficientConfig):
         return builders.make_imagined_replay(
             buffer,
             agent.explorer,
-            builders.choose_termination("never" if resets else self.termination, self.env_name),
+            builders.choose_termination(
+                "never" if resets else self.termination, self.env_name, self.env_kwargs
+            ),
             hidden=self.model_hidden,
             members=self.models,
             elites=self.elites,

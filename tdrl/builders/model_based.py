@@ -1,6 +1,6 @@
 """The parts of a model-based algorithm."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tdrl.buffers import EpisodicBuffer
@@ -61,12 +61,15 @@ def make_imagined_replay(
     return ImaginedReplay(buffer, fitter, explorer, termination, **imagining)
 
 
-def choose_termination(choice: str, env: str) -> Termination | None:
+def choose_termination(
+    choice: str, env: str, kwargs: Mapping[str, Any] | None = None
+) -> Termination | None:
     """Return the function that ends imagined episodes, or None if the model is to learn it.
 
     Args:
         choice: "learned", "never", "module:function", or "auto" for the env's known function.
         env: The env's name.
+        kwargs: The arguments that it is built with.
     """
     if ":" in choice:
         return import_function(choice)
@@ -76,7 +79,7 @@ def choose_termination(choice: str, env: str) -> Termination | None:
         raise TdrlError("--termination must be auto, learned, never or module:function.")
     if is_suite_task(env) and not env.startswith("lqr"):
         return never
-    known = known_termination(env)
+    known = known_termination(env, kwargs)
     if known is None:
         log.info(f"There is no termination function for {env}, so the model will learn one.")
     return known
