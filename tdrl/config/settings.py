@@ -77,6 +77,9 @@ def check_ranges(config: Any) -> None:
     hints = get_type_hints(type(config), include_extras=True)
     for field in fields(config):
         value, hint = getattr(config, field.name), hints[field.name]
+        optional = type(None) in get_args(hint) and len(get_args(hint)) == 2
+        if optional and value:
+            hint = next(kind for kind in get_args(hint) if kind is not type(None))
         if get_origin(hint) is Literal and value not in get_args(hint):
             choices = ", ".join(map(str, get_args(hint)))
             raise TdrlError(f"{flag(field.name)} must be one of {choices}; not {value!r}.")
