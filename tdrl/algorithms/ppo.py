@@ -1,14 +1,16 @@
 """Proximal Policy Optimization, with and without cost limits."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.algorithms.scaling import ppo_scaling
 from tdrl.config.settings import NotNegative, Positive, Range
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, PPOLoss
+from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,9 @@ class ClippedConfig(OnPolicyConfig):
     """How far an action's probability may move, as a ratio, and still be rewarded for it."""
     critic_weight: NotNegative = 0.5
     """Of the critic's squared error."""
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        return super(ClippedConfig, replace(self, **ppo_scaling(self))).with_spaces(spaces)
 
     def make_learner(self, actor: DistributionActor, advantages: Advantages) -> EpochLearner:
         weights = {"entropy_weight": self.entropy_weight, "critic_weight": self.critic_weight}

@@ -8,6 +8,7 @@ from tdrl.algorithms.discrete_sac import discrete_settings, make_discrete_agent
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
 from tdrl.algorithms.rules import Task, open_to_rules, sac_lag_rules, sac_rules
+from tdrl.algorithms.scaling import sac_scaling
 from tdrl.config.settings import Count, CountOrZero, IfAbsent, Positive
 from tdrl.modules import Blueprint
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
@@ -35,7 +36,7 @@ class SoftConfig(MaxEntropyConfig):
 
     def with_spaces(self, spaces: Spaces) -> Self:
         rules = self.rules(Task.of(self, spaces)) if self.task_rules else {}
-        ruled = replace(self, **open_to_rules(self, rules))
+        ruled = replace(self, **open_to_rules(self, rules) | sac_scaling(self, spaces))
         return super(SoftConfig, ruled).with_spaces(spaces)
 
     def fast_entropy(self, dimensions: int) -> float:
