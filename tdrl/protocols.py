@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 Schedule = Callable[[float], None]
 """A loop calls it before each batch with the share of the run that is done. It keeps no state."""
 
+AUTORESET = "is_autoreset"
+"""The key that marks the steps that a vector env spends on resets, which are no transitions."""
+
 
 @runtime_checkable
 class Stateful(Protocol):

@@ -7,11 +7,13 @@ from tensordict import NestedKey, unravel_key
 
 from tdrl.buffers.manifest import Field, Key
 from tdrl.errors import StorageError
+from tdrl.protocols import AUTORESET
 
 POLICY_KEYS = ("action_log_prob", "is_init", "recurrent_state", "sample")
 """Entries that describe the collecting policy. They are stored only on request."""
 
 _FLAGS = ("done", "terminated", "truncated")
+_MARKS = (*_FLAGS, AUTORESET)
 # The buffer works these out when it reads, or has them under `next`.
 _DERIVED = {*_FLAGS, "reward", "cost", "episode", "index", "row", "priority_weight"}
 _BOOKKEEPING = {*_DERIVED, "collector", "td_error"}
@@ -68,7 +70,7 @@ class KeyFilter:
 
     def _decide(self, key: Key) -> bool:
         own = _without_next(key)
-        if any(name.startswith("_") for name in key) or (len(own) == 1 and own[0] in _FLAGS):
+        if any(name.startswith("_") for name in key) or (len(own) == 1 and own[0] in _MARKS):
             return False
         if self.is_requested(key):
             return True

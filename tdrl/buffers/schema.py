@@ -11,6 +11,7 @@ from tdrl.buffers.journal import REWARD
 from tdrl.buffers.keys import POLICY_KEYS, KeyFilter
 from tdrl.buffers.manifest import Field, Key, Kind
 from tdrl.errors import StorageError
+from tdrl.protocols import AUTORESET
 
 _ENDINGS = ("done", "terminated", "truncated")
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
@@ -24,11 +25,13 @@ class Steps:
         arrays: The entries to store, by key. Each has shape [envs, time, ...].
         terminated: Shape [envs, time]. Whether the task ended with that step.
         truncated: Shape [envs, time]. Whether the episode was cut off after that step.
+        skipped: Shape [envs, time], if some steps were spent on a reset. Those are not stored.
     """
 
     arrays: dict[Key, np.ndarray]
     terminated: np.ndarray
     truncated: np.ndarray
+    skipped: np.ndarray | None = None
 
     @classmethod
     def from_tensordict(
@@ -67,7 +70,9 @@ class Steps:
             arrays = {
                 key: array.reshape(shape + array.shape[dims:]) for key, array in arrays.items()
             }
-        return cls(arrays, terminated, truncated)
+        marks = batch.get(AUTORESET, None)
+        skipped = None if marks is None else marks.numpy(force=True).reshape(shape)
+        return cls(arrays, terminated, truncated, skipped)
 
     def infer_fields(self) -> list[Field]:
         """Return the fields that these steps need. A key that is under `next` too is observed."""

@@ -1,7 +1,7 @@
 """Cutting batches of steps into pieces of episodes."""
 
 import warnings
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tdrl.buffers.ring import Ending
 from tdrl.buffers.schema import Steps
 from tdrl.errors import StorageError
 
+_MANY_ENVS = 64
 _ENDINGS = {
     (False, False): Ending.OPEN,
     (False, True): Ending.TRUNCATED,
@@ -108,6 +109,8 @@ class EpisodeWriter(Writer):
         else:
             starts = {key: steps.arrays[key] for key in observed}
             index = self._write_pieces(streams, steps, values, starts, continues)
+        if steps.skipped is not None:
+            index = index[~steps.skipped]
         self._write_count += index.size
         return torch.from_numpy(index.reshape(-1))
 
@@ -121,8 +124,16 @@ class EpisodeWriter(Writer):
     ) -> np.ndarray:
         journal, length = self.journal, continues.shape[1]
         manifest = journal.ring.manifest
-        pieces = []
-        for env, stream in enumerate(streams):
+        index, pieces = np.empty(continues.shape, np.int64), []
+        # In a large batch, the envs in which no episode ends or begins are written in one piece.
+        together = (continues > (steps.terminated | steps.truncated)).all(1)
+        together &= len(streams) > _MANY_ENVS and continues.size <= journal.margin
+        if together.any():
+            piece = {key: array[together] for key, array in values.items()}
+            rows = journal.append(list(compress(streams, together)), piece, Ending.OPEN)
+            index[together] = journal.ring.index_of(rows)
+        for env in np.flatnonzero(~together).tolist():
+            stream = streams[env]
             begins = (~continues[env]).nonzero()[0].tolist()
             for first, stop in pairwise(sorted({0, *begins, length})):
                 so_far = manifest.open_episodes[stream].length if continues[env, first] else 0
@@ -131,8 +142,7 @@ class EpisodeWriter(Writer):
                 cuts = [*range(first, stop, journal.margin - 1), stop]
                 pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
 
-        index = np.empty(continues.shape, np.int64)
-        joins = len(streams) == 1 and len(pieces) > _FEW
+        joins = len(streams) == 1 and len(pieces) > _FEW and steps.skipped is None
         if joins:
             pieces = _join_whole(pieces, continues[0], min(journal.margin, manifest.capacity))
         for begin, env, end in sorted(pieces):  # by time, so that eviction goes by age
@@ -140,6 +150,8 @@ class EpisodeWriter(Writer):
                 journal.end(streams[env])
                 span = slice(begin, end)
                 index[env, span] = self._write_whole(steps, values, starts, continues[0], span)
+                continue
+            if steps.skipped is not None and steps.skipped[env, begin]:  # an episode of its own
                 continue
             start = None
             if not continues[env, begin]:

@@ -9,6 +9,7 @@ from tdrl.buffers.schema import source_of
 from tdrl.errors import log
 from tdrl.modules import Policy
 from tdrl.objectives.return_scale import ReturnScale
+from tdrl.protocols import AUTORESET
 
 
 class WholeEpisodes:
@@ -30,7 +31,8 @@ class WholeEpisodes:
                 pieces.clear()
             for end in (steps["next", "done"].flatten().nonzero().flatten() + 1).tolist():
                 episode = TensorDict.cat([*pieces, steps[start:end]])
-                self._finished += [episode] if episode["is_init"][0] else []
+                whole = episode["is_init"][0] and not episode.get(AUTORESET, [False])[0]
+                self._finished += [episode] if whole else []
                 pieces.clear()
                 start = end
             pieces += [steps[start:]] if start < len(steps) else []

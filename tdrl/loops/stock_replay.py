@@ -9,6 +9,7 @@ from torchrl.envs.transforms import MultiStepTransform
 
 from tdrl.errors import TdrlError, log
 from tdrl.internals.samplers import generator_of, load_sampler_state, prefetches, sampler_state
+from tdrl.protocols import AUTORESET
 
 
 class StockReplay:
@@ -32,6 +33,13 @@ class StockReplay:
                 "A MultiStepTransform would sum the rewards of different envs here. Give the "
                 "storage ndim=2, or use an EpisodicBuffer with n_step."
             )
+        if AUTORESET in batch:
+            if self.buffer.storage.ndim > 1:
+                raise TdrlError(
+                    "This vector env spends steps on resets, which a storage with ndim=2 cannot "
+                    "leave out. Use ndim=1, or an EpisodicBuffer."
+                )
+            batch, surplus = batch[~batch[AUTORESET][..., 0]], 0
         self.buffer.extend(batch.clone().flatten(0, surplus) if surplus > 0 else batch.clone())
 
     def sample(self, batch_size: int) -> TensorDictBase:

@@ -9,6 +9,7 @@ from tdrl.modules import Encoder
 from tdrl.modules.layers import at_rest
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.return_scale import signals
+from tdrl.protocols import AUTORESET
 
 
 class Advantages:
@@ -58,9 +59,11 @@ class Advantages:
         if self.constraint is not None:
             advantage = self.constraint.blend(advantage).unsqueeze(-1)
         acted = steps["mask"].unsqueeze(-1) if "mask" in steps else None
+        if AUTORESET in batch:
+            acted = ~batch[AUTORESET]
         if self.normalize:
             counted = advantage if acted is None else advantage[acted]
             advantage = (advantage - counted.mean()) / (counted.std(correction=0) + 1e-8)
-        if acted is not None:  # nothing is learned from an agent that has left
+        if acted is not None:  # nothing is learned from an agent that has left, or a reset
             advantage, target = advantage * acted, target.where(acted, value)
         return batch.update({"advantage": advantage, "value_target": target})

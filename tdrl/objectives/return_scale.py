@@ -7,6 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from tdrl.protocols import AUTORESET
+
 
 def signals(batch: TensorDictBase, costs: int) -> Tensor:
     """Return each step's reward, and then its costs if any are wanted: [..., 1 + costs]."""
@@ -45,6 +47,8 @@ class ReturnScale:
             steps[:, t] += sums
             sums = steps[:, t] * decay[:, t]
         self._sums = sums
+        if AUTORESET in batch:
+            steps = steps[~batch[AUTORESET].numpy(force=True).reshape(envs, length)][None]
         self._moments += [(steps**power).sum((0, 1, 2)) for power in range(3)]
 
     def start_from(self, state: dict[str, Any]) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tdrl.errors import StorageError
 from tdrl.protocols import Observer
 
@@ -48,6 +50,12 @@ class MetricsLog:
             entry = self._sums.setdefault(name, [0.0, 0])
             entry[0] += float(value)
             entry[1] += 1
+
+    def record_each(self, name: str, values: np.ndarray) -> None:
+        """Add many values of one name at once, with the same result as one by one."""
+        if len(values):
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = [float(np.append(total, values).cumsum()[-1]), count + len(values)]
 
     def write_row(self, step: int, discard: bool = False) -> dict[str, Any] | None:
         """Append the means as a row, and return it; or None if there are none, or to `discard`."""

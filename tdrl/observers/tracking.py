@@ -9,7 +9,7 @@ from tdrl.buffers.schema import source_of
 from tdrl.envs.costs import per_cost
 from tdrl.observers.metrics import MetricsLog
 from tdrl.parallel import ranks
-from tdrl.protocols import Observer
+from tdrl.protocols import AUTORESET, Observer
 
 if TYPE_CHECKING:
     from tdrl.run.run import Run
@@ -28,7 +28,7 @@ class EpisodeTracker(Observer):
 
     def __init__(self, metrics: MetricsLog, costs: int) -> None:
         self._metrics = metrics
-        self._running: dict[str, list[list[float]]] = {}  # return, decisions and costs, by source
+        self._running: dict[str, np.ndarray] = {}  # return, decisions and costs, by source
         self._total_cost = np.zeros(costs)
         self.latest_costs: list[list[list[float]]] = []
 
@@ -49,27 +49,33 @@ class EpisodeTracker(Observer):
         rewards = after.get("reward").numpy(force=True).reshape(*dones.shape, -1)
         source = f"{rank}/{source_of(batch)}"
         if source in self._running and not (dones.any() or len(self._total_cost)):  # most batches
-            for running, total in zip(
-                self._running[source], rewards.sum((1, 2), float).tolist(), strict=True
-            ):
-                running[0] += total
-                running[1] += dones.shape[1]
+            self._running[source][:, 0] += rewards.sum((1, 2), float)
+            self._running[source][:, 1] += dones.shape[1]
             return []
         columns = [rewards.sum(-1), np.ones(dones.shape)]
         columns += [after.get("cost").numpy(force=True)] if len(self._total_cost) else []
         steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
         sums = steps.cumsum(1)
-        counted = -np.array(self._running.get(source, np.zeros_like(sums[:, 0])))
-        costs = []
-        for env, end in zip(*dones.nonzero(), strict=True):
-            total, decisions, *cost = (sums[env, end] - counted[env]).tolist()
-            self._metrics.record({"train/return": total, "train/length": decisions})
-            self._metrics.record(per_cost("train/cost", cost))
-            counted[env] = sums[env, end]
-            costs.append(cost)
-        self._running[source] = (sums[:, -1] - counted).tolist()
+        counted = -self._running.get(source, np.zeros_like(sums[:, 0]))
+        envs, ends = dones.nonzero()
+        at_ends, changes = sums[envs, ends], np.diff(envs, prepend=-1, append=-1) != 0
+        is_first, is_last = changes[:-1], changes[1:]  # of the episodes that an env has ended
+        episodes = at_ends - np.where(is_first[:, None], counted[envs], np.roll(at_ends, 1, 0))
+        counted[envs[is_last]] = at_ends[is_last]
+        if AUTORESET in batch:
+            episodes = episodes[~batch[AUTORESET].numpy(force=True).reshape(shape)[envs, ends]]
+        self._running[source] = sums[:, -1] - counted
         self._total_cost += sums[:, -1, 2:].sum(0)
+        self._record(episodes)
+        costs: list[list[float]] = episodes[:, 2:].tolist()
         return costs
+
+    def _record(self, episodes: np.ndarray) -> None:
+        costs = episodes[:, 2:]
+        columns = [*episodes[:, :2].T, costs.sum(1), *costs.T]
+        names = ["train/return", "train/length", *per_cost("train/cost", self._total_cost)]
+        for name, column in zip(names, columns, strict=False):
+            self._metrics.record_each(name, column)
 
     def cost_so_far(self, frames: int) -> dict[str, float]:
         """Return the cost of all training so far, in total and for each of its `frames`."""
@@ -78,17 +84,18 @@ class EpisodeTracker(Observer):
 
     def forget(self, envs: list[int] | None, rank: int = 0) -> None:
         """Give up the episodes in progress in some of a rank's envs, or with None in all."""
-        running = self._running.get(f"{rank}/", [])
-        for env in range(len(running)) if envs is None or not running else envs:
-            running[env] = [0.0] * len(running[env])
+        if (running := self._running.get(f"{rank}/")) is not None:
+            running[slice(None) if envs is None else envs] = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sums so far."""
-        return {"running": self._running, "cost": self._total_cost.tolist()}
+        running = {source: sums.tolist() for source, sums in self._running.items()}
+        return {"running": running, "cost": self._total_cost.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over the sums that `state_dict` returned."""
         running = state["running"]
         if isinstance(running, list):  # a checkpoint with one source and no costs
             running = {"0/": running} if running else {}
-        self._running, self._total_cost = running, np.array(state.get("cost", self._total_cost))
+        self._running = {source: np.array(sums, float) for source, sums in running.items()}
+        self._total_cost = np.array(state.get("cost", self._total_cost))
