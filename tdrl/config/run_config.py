@@ -67,6 +67,8 @@ class RunConfig(metaclass=Presets):
     """KEY=VALUE arguments for the env's constructor; values are read as JSON, or else as text."""
     eval_env: EnvName = None
     """Evaluate on another env, with the same spaces and arguments."""
+    simulator: Literal["default", "envpool"] = "default"
+    """envpool plays a named task on EnvPool's native batch, with the same observations."""
     subprocess_envs: bool = False
     """Step each env in a process of its own; it pays from about a millisecond a step."""
     pixels: bool = False
@@ -281,6 +283,7 @@ def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         "subprocess": settings.get("subprocess_envs", False),
         "action_masks": settings.get("action_masks", False),
         "privileged": tuple(settings.get("privileged", ())),
+        **({"simulator": "envpool"} if settings.get("simulator") == "envpool" else {}),
     }
 
 

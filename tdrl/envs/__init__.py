@@ -6,5 +6,14 @@ from tdrl.envs.evaluation import evaluate
 from tdrl.envs.making import make_env
 from tdrl.envs.native import NativeEnv
 from tdrl.envs.reset_cost import ResetCost
+from tdrl.envs.vector import GymVectorEnv
 
-__all__ = ["FlatEnv", "NativeEnv", "ResetCost", "SimulatorEnv", "evaluate", "make_env"]
+__all__ = [
+    "FlatEnv",
+    "GymVectorEnv",
+    "NativeEnv",
+    "ResetCost",
+    "SimulatorEnv",
+    "evaluate",
+    "make_env",
+]

@@ -1,5 +1,6 @@
 """What all envs from `make_env` have in common."""
 
+import traceback
 from abc import abstractmethod
 from typing import Any
 
@@ -12,6 +13,7 @@ from tdrl.errors import EnvError
 from tdrl.spaces import Spaces
 
 FLAGS = ("done", "terminated", "truncated")
+POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
 
 
 class FlatEnv(EnvBase):
@@ -61,6 +63,11 @@ class FlatEnv(EnvBase):
         if actions.dtype.kind == "f" and not all_finite(actions):
             raise EnvError("The policy gave the env an action that is not finite.")
         return actions
+
+
+def raised(when: str) -> EnvError:
+    """Describe the exception that is being handled as the env's, with its traceback."""
+    return EnvError(f"The env raised an exception {when}:\n{traceback.format_exc().rstrip()}")
 
 
 def all_finite(values: np.ndarray) -> bool:

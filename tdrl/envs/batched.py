@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tdrl.envs.base import FLAGS, FlatEnv
+from tdrl.envs.base import FLAGS, POLICY_OUTPUTS, FlatEnv
 from tdrl.envs.episodes import EpisodeStream, env_seeds
 from tdrl.envs.processes import RemoteStream
 from tdrl.internals.envs import set_unchecked, unchecked_tensordict
 
 Stream = EpisodeStream | RemoteStream
-_POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
 _FLAGS_AT_ONCE = 256
 
 
@@ -32,7 +31,7 @@ class SimulatorEnv(FlatEnv):
         self._batch = self.batch_size  # the property is slow
         self._just_restored = False
         self._all = [True] * len(streams)
-        self._usual_inputs = {*self.observation_spec.keys(), *FLAGS, *_POLICY_OUTPUTS}
+        self._usual_inputs = {*self.observation_spec.keys(), *FLAGS, *POLICY_OUTPUTS}
         self._idle = np.zeros(self.spaces.agent_shape), False, False
         self._spare_flags: list[torch.Tensor] = []
 

@@ -8,9 +8,12 @@ import gymnasium
 import numpy as np
 import torch
 
+from tdrl.envs.lasting import lasting_state
+from tdrl.envs.lockstep import LockstepEnv
 from tdrl.envs.making import make_env
-from tdrl.envs.native import NativeEnv
+from tdrl.envs.pool import is_pool
 from tdrl.envs.simulators import Simulator
+from tdrl.envs.sources import SimulatorFactory
 from tdrl.errors import EnvError
 from tdrl.spaces import MASK, Spaces
 
@@ -34,8 +37,11 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
     `source` and `options` are the arguments of `make_env`.
     """
     env = make_env(source, **{"seed": 0, "num_envs": 1, **options})
-    trial, native = Trial(env.spaces), isinstance(env, NativeEnv)
+    trial, native = Trial(env.spaces), isinstance(env, LockstepEnv)
     stream: Any = _FirstEnv(env) if native else env.streams[0]
+    spares = SimulatorFactory(source, options.get("kwargs"), copies_only=True)
+    if lasting := lasting_state(env, lambda: spares.take_any(0)):
+        trial.problems["wrapper"] = lasting
     if not native:
         _watch(stream.simulator, trial)
     try:
@@ -44,7 +50,8 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
             trial.problems["endless"] = (
                 f"No episode ended in {trial.steps:,} steps. If none does, set --max-episode-steps."
             )
-        _check_seeds(stream, trial)
+        if not (native and is_pool(env.env)):  # a pool is seeded when it is built
+            _check_seeds(stream, trial)
     except EnvError as error:
         trial.problems["failure"] = str(error)
     except Exception as error:
@@ -57,7 +64,7 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
 class _FirstEnv:
     """The first env of a native batch, played like an `EpisodeStream`. The others act alike."""
 
-    def __init__(self, env: NativeEnv) -> None:
+    def __init__(self, env: LockstepEnv) -> None:
         self._env, self.reseed = env, env.set_seed
 
     def reset(self) -> None:
@@ -71,7 +78,7 @@ class _FirstEnv:
             actions = torch.from_numpy(np.stack([action, *others]))
         step, self._state = self._env.step_and_maybe_reset(self._state.set("action", actions))
         self.frames += 1
-        return float(step["next", "reward"][0]), bool(step["next", "done"][0])
+        return float(step["next", "reward"][0].sum()), bool(step["next", "done"][0])
 
     @property
     def entries(self) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from tdrl.envs.masks import present_mask
+from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.simulators import Simulator
 from tdrl.envs.sources import SimulatorFactory
 from tdrl.spaces import Spaces
@@ -40,7 +41,7 @@ def count_costs(
             raw, _, *ended = spare.step(action)
             if any(ended) or spare.cost is not None or time.monotonic() > deadline:
                 break
-        if spare.env is not first.env:
+        if not share_a_simulator(spare, first):
             spare.close()
     np.random.set_state(state)
     return 0 if spare is None or spare.cost is None else int(np.size(spare.cost))

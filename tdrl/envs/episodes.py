@@ -3,15 +3,16 @@
 import math
 import random
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from tdrl.envs.base import all_finite
+from tdrl.envs.base import all_finite, raised
 from tdrl.envs.masks import present_mask
 from tdrl.envs.simulators import Simulator
-from tdrl.errors import EnvError, log
+from tdrl.errors import EnvError, TdrlError, log
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 # An episode is restored by repeating its actions; past this many, it is given up instead.
@@ -60,6 +61,8 @@ class EpisodeStream:
         self._pixels, self._masked = pixels, bool(self.spaces.masks)
         self.seeds_globals = False
         """Whether each episode also seeds the generators of the process."""
+        self.before_reset: Callable[[], None] | None = None
+        """Is called between two episodes, when something else may use the simulator."""
         self._flat_shape = (*self.spaces.agent_shape, self.spaces.observation_size)
         self._action_repeat = action_repeat
         self.cost = self._no_cost = np.zeros(self.spaces.costs, np.float32)
@@ -83,6 +86,8 @@ class EpisodeStream:
 
     def reset(self) -> None:
         """Start the next episode."""
+        if self.before_reset is not None:
+            self.before_reset()
         self.episode += 1
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
@@ -91,7 +96,7 @@ class EpisodeStream:
             np.random.seed(derive_seed(seed, 7, 1))
             torch.manual_seed(derive_seed(seed, 7, 2))
         self.entries = {}
-        self._observe(self.simulator.reset(seed))
+        self._observe(self._begin(seed))
         self._start = self.simulator.save_start()
 
     def prepare(self, action: np.ndarray) -> None:
@@ -106,16 +111,23 @@ class EpisodeStream:
             self._actions.append(action)
         total, self.cost, simulator = 0.0, self._no_cost, self.simulator
         last = min(self.frames + self._action_repeat, self._max_frames) - 1
+        own = self.spaces.to_env(action)
+        copies = self._action_repeat > 1 and type(own) is np.ndarray  # an env may write to it
         for _ in range(self._action_repeat):
             simulator.observes = self.frames >= last or self._masked
-            raw, reward, terminated, truncated = simulator.step(self.spaces.to_env(action))
+            try:
+                raw, reward, terminated, truncated = simulator.step(own.copy() if copies else own)
+            except TdrlError:
+                raise
+            except Exception as error:
+                raise raised(f"at step {self.frames + 1} of episode {self.episode}") from error
             self.frames += 1
             total += reward
             if simulator.cost is not None:
                 self._charge(simulator.cost)
             truncated = truncated or self.frames >= self._max_frames
             if terminated and self._reset_cost is not None:
-                raw = simulator.reset(derive_seed(self._seed, 0, self.episode, self.frames))
+                raw = self._begin(derive_seed(self._seed, 0, self.episode, self.frames))
                 total, terminated = total - self._reset_cost, False
                 break
             if terminated or truncated:
@@ -167,6 +179,14 @@ class EpisodeStream:
     def close(self) -> None:
         """Close the simulator."""
         self.simulator.close()
+
+    def _begin(self, seed: int) -> Any:
+        try:
+            return self.simulator.reset(seed)
+        except TdrlError:
+            raise
+        except Exception as error:
+            raise raised(f"at the start of episode {self.episode}") from error
 
     def _fingerprint(self) -> np.ndarray:
         """The vector, and a checksum of each image."""

@@ -18,6 +18,7 @@ from tdrl.envs.progress import layers
 from tdrl.envs.roles import with_roles
 from tdrl.envs.translation import Translation
 from tdrl.errors import EnvError
+from tdrl.protocols import AUTORESET
 from tdrl.spaces import Spaces
 
 MAX_DECISIONS = 100_000
@@ -128,7 +129,10 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
         after, actions = step.get("next"), rows(step, "action")
         paid, costs = [rows(after, key) for key in rewards], rows(after, "cost")
         done = torch.cat([after.get(key).reshape(envs, -1) for key in ends], 1).any(1).cpu().numpy()
+        unplayed = rows(step, AUTORESET)
         for index in np.flatnonzero(left).tolist():
+            if unplayed[index]:
+                continue
             episode = current[index]
             episode.observations.append(before[index])
             episode.actions.append(actions[index])

@@ -26,6 +26,7 @@ from tdrl.spaces import ActionSpace, Feature, Spaces
 Path = tuple[str | int, ...]
 MAX_DEPTH = 32
 _BOOKKEEPING = "is_init|step_count|traj_count|episode_reward|recurrent_state.*"  # of transforms
+_GOALS = "(achieved_|desired_)?goal"
 _SUPPORTED_ACTIONS = "tdrl takes a Box of floats, a Discrete, a MultiDiscrete or a MultiBinary."
 
 
@@ -124,6 +125,8 @@ def _torchrl_features(env: EnvBase, every: bool = False) -> Iterator[Feature]:
     }
     # With an "observation" or "pixels" entry, the others are taken for bookkeeping.
     paths = [path for path in specs if re.fullmatch(r"observation|pixels(_\d+)?", path[0])]
+    if paths:  # but not a goal
+        paths += [p for p in specs if p not in paths and re.fullmatch(_GOALS, p[0])]
     paths = paths or [path for path in specs if not re.fullmatch(_BOOKKEEPING, path[-1])]
     for path in sorted(specs if every else paths or specs):
         shape = tuple(specs[path].shape)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gymnasium.vector import VectorEnv
 from torchrl.envs import TransformedEnv
 
 from tdrl.envs.base import FlatEnv
@@ -18,11 +19,14 @@ from tdrl.envs.foreign_spaces import torchrl_entries
 from tdrl.envs.masks import with_side_masks
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.native import NativeEnv
+from tdrl.envs.pool import make_pool
 from tdrl.envs.processes import RemoteStream
+from tdrl.envs.registry import canonical_name, is_suite_task
 from tdrl.envs.reset_cost import ResetCost
-from tdrl.envs.roles import with_roles
+from tdrl.envs.roles import NO_MASKS, with_roles
 from tdrl.envs.simulators import Simulator, TorchRLSimulator
 from tdrl.envs.sources import EnvSource, SimulatorFactory
+from tdrl.envs.vector import GymVectorEnv, member_seed
 from tdrl.errors import EnvError
 from tdrl.spaces import Feature, Spaces
 
@@ -47,6 +51,7 @@ def make_env(
     features: Sequence[Feature] = (),
     action_masks: bool = True,
     privileged: Sequence[str] = (),
+    simulator: str = "default",
 ) -> FlatEnv:
     """Build an `EnvBase` with flat float32 observations, and uint8 images.
 
@@ -57,7 +62,7 @@ def make_env(
         seed: The first env's first episode is the simulator's own for this seed, and every other
             episode has a seed derived from it. If None, each call takes another, starting with 0.
         num_envs: The batch size. If None, it is a vector env's own, or else there is no batch.
-            A batched `EnvBase` with no member envs always keeps its own.
+            A batch that is stepped as it is given always keeps its own.
         action_repeat: Simulator frames per step. Their rewards are summed.
         max_episode_steps: Truncates episodes after this many frames, if they last that long.
         reset_cost: On termination, takes this off the reward, resets, and goes on with the episode.
@@ -71,9 +76,11 @@ def make_env(
             in place of the entries that tdrl would choose. Images are laid out as they were.
         action_masks: Whether the env's masks, if it has any, become the entry `action_mask`.
         privileged: Keys of the observation that go into the entry `privileged`, for critics.
+        simulator: "envpool" plays a named task on EnvPool, as a batch with the same spaces.
 
     Returns:
-        A `NativeEnv` for a batched `EnvBase` with no member envs, and otherwise a `SimulatorEnv`.
+        A `NativeEnv` for a batched `EnvBase` with no member envs, a `GymVectorEnv` for such a
+        vector env and for EnvPool, and otherwise a `SimulatorEnv`.
     """
     seed = _next_seed() if seed is None else seed
     if not 0 <= seed < 2**32:
@@ -84,6 +91,12 @@ def make_env(
     ).items():
         if count is not None and count < 1:
             raise EnvError(f"{name} must be at least 1, not {count}.")
+    limits = action_repeat, max_episode_steps, frame_stack, reset_cost
+    roles: dict[str, Any] = {"action_masks": action_masks, "privileged": privileged}
+    if simulator != "default":
+        unfit = {"--env-kwargs": kwargs, "--pixels": pixels, "--subprocess-envs": subprocess}
+        _check_pool(simulator, name_or_factory, [flag for flag, value in unfit.items() if value])
+        return _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, roles)
     if pixels:
         enable_rendering()
     supply = SimulatorFactory(name_or_factory, kwargs, bool(pixels), copies_only)
@@ -92,26 +105,20 @@ def make_env(
         if pixels or subprocess:
             flag = "--pixels" if pixels else "--subprocess-envs"
             raise EnvError(f"{flag} needs single envs, and this is a batch with no members.")
-        if reset_cost is not None:
-            if max_episode_steps is None:
-                raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
-            penalty = ResetCost(reset_cost, max_episode_steps)
-            first = TransformedEnv(first, penalty, auto_unwrap=False)
-        limits = action_repeat, max_episode_steps, frame_stack
-        return NativeEnv(first, seed, *limits, action_masks=action_masks, privileged=privileged)
+        return _batch_env(first, seed, *limits, **roles)
     members = supply.members
     seeds = env_seeds(seed, num_envs or members or 1)
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
     apart = subprocess and not (supply.is_instance or members)
-    simulators = [first, *(supply.take(own) for own in seeds[1:] if not apart)]
+    simulators = [first] if apart else supply.take_beside(first, seeds[1:])
     spaces = _spaces_of(first, features, pixels, action_masks, privileged)
     spaces = with_side_masks(spaces, first, supply) if action_masks else spaces
     spaces = replace(spaces, costs=count_costs(first, supply, costs, spaces))
     spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
 
-    def stream(simulator: Simulator | None, own: int) -> EpisodeStream:
-        limits = action_repeat, max_episode_steps, reset_cost
-        return EpisodeStream(simulator or supply.take(own), own, *limits, spaces, bool(pixels))
+    def stream(made: Simulator | None, own: int) -> EpisodeStream:
+        options = action_repeat, max_episode_steps, reset_cost, spaces, bool(pixels)
+        return EpisodeStream(made or supply.take(own), own, *options)
 
     if apart:
         first.close()
@@ -142,6 +149,49 @@ def _spaces_of(
             raise EnvError("Several agents cannot observe images; leave out --pixels.")
         features = [Feature((), (pixels, pixels, 3), image=True)]
     return with_roles(replace(spaces, features=tuple(features)), action_masks, privileged, offered)
+
+
+def _batch_env(
+    env: Any,
+    seed: int,
+    repeat: int,
+    limit: int | None,
+    stack: int,
+    reset_cost: float | None,
+    **roles: Any,
+) -> FlatEnv:
+    if reset_cost is not None and limit is None:
+        raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
+    if isinstance(env, VectorEnv):
+        return GymVectorEnv(env, seed, repeat, limit, stack, reset_cost, **roles)
+    if reset_cost is not None and limit is not None:
+        env = TransformedEnv(env, ResetCost(reset_cost, limit), auto_unwrap=False)
+    return NativeEnv(env, seed, repeat, limit, stack, **roles)
+
+
+def _check_pool(simulator: str, source: EnvSource, unfit: list[str]) -> None:
+    if simulator != "envpool":
+        raise EnvError(f"The simulator must be default or envpool, not {simulator!r}.")
+    if not isinstance(source, str) or ":" in source:
+        raise EnvError("--simulator envpool takes a dm_control task or a Gymnasium id by its name.")
+    if unfit:
+        raise EnvError(f"--simulator envpool takes no {unfit[0]}. Leave one of them out.")
+
+
+def _pool_env(
+    name: str, seed: int, count: int, limits: tuple[Any, ...], roles: dict[str, Any]
+) -> FlatEnv:
+    usual = SimulatorFactory(name).take(seed)  # it gives the layout
+    usual.close()
+    if usual.may_hide_masks and roles["action_masks"] and usual.spaces.action.discrete:
+        raise EnvError(f"EnvPool gives no action masks for {name}. {NO_MASKS}")
+    repeat, limit, stack, reset_cost = limits
+    if reset_cost is not None:  # the pool's own clock starts again at each reset
+        limit = min(filter(None, (limit, usual.time_limit)), default=None)
+        if limit is None:
+            raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
+    pool = make_pool(name, is_suite_task(name), usual.spaces, count, member_seed(seed))
+    return GymVectorEnv(pool, seed, repeat, limit, stack, reset_cost, usual.spaces, **roles)
 
 
 def _next_seed() -> int:

@@ -1,4 +1,4 @@
-"""Action masks that a single simulator gives beside its observation."""
+"""Action masks that a simulator gives beside its observation."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from tdrl.envs.nesting import nested, share_a_simulator
 from tdrl.envs.roles import usable_mask
 from tdrl.envs.simulators import Simulator
 from tdrl.envs.sources import SimulatorFactory
@@ -27,6 +29,33 @@ def with_side_masks(spaces: Spaces, first: Simulator, supply: SimulatorFactory) 
     paths = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
     masks = tuple(Feature(path, (spaces.action.size,)) for path in paths)
     return replace(spaces, masks=masks, mask_source=source)
+
+
+def with_vector_masks(spaces: Spaces, env: Any) -> Spaces:
+    """Return what `with_side_masks` does, for a Gymnasium vector env. That may reset it."""
+    if spaces.masks or spaces.action.kind == "continuous":
+        return spaces
+    source = "method" if _vector_method(env) else ""
+    with suppress(Exception), GlobalRandomState().forked(0):
+        source = source or ("info" if MASK in env.reset()[1] else "")
+    masks = (Feature((MASK,), (spaces.action.size,)),)
+    return replace(spaces, masks=masks, mask_source=source) if source else spaces
+
+
+def vector_mask(env: Any, spaces: Spaces, info: Mapping[str, Any]) -> Any:
+    """Return the masks that a vector env gives beside its observations, or None."""
+    return info.get(MASK) if spaces.mask_source == "info" else _vector_method(env)()
+
+
+def _vector_method(env: Any) -> Any:
+    own = (
+        getattr(layer, "action_masks", None) for layer in nested(env) if hasattr(layer, "num_envs")
+    )
+    method, base = next(filter(callable, own), None), env.unwrapped
+    is_loop = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+    if method is None and is_loop and all(base.call("has_wrapper_attr", "action_masks")):
+        return lambda: np.array(base.call("action_masks"))
+    return method
 
 
 def present_mask(simulator: Simulator, spaces: Spaces, raw: Any, over: bool = False) -> np.ndarray:
@@ -75,6 +104,6 @@ def _info_has_mask(first: Simulator, supply: SimulatorFactory) -> bool:
         with suppress(Exception):  # the env's faults are reported where it is really used
             spare.reset(0)
             found = _given_mask(spare, spare.spaces) is not None
-            if spare.env is not first.env:
+            if not share_a_simulator(spare, first):
                 spare.close()
     return found

@@ -19,6 +19,8 @@ from tdrl.errors import EnvError, suggest
 NO_ENV = "no-env"
 """The env of an offline run that has only its data."""
 
+_MODULES = {"ale": "ale_py"}  # that register the ids of a namespace
+
 
 def suite_tasks() -> dict[str, tuple[str, str]]:
     """Return the domain and task of each name in the dm_control suite."""
@@ -26,7 +28,10 @@ def suite_tasks() -> dict[str, tuple[str, str]]:
 
 
 def canonical_name(name: str) -> str:
-    """Return the registered spelling of `name`, ignoring letter case and `_` for `-`."""
+    """Return the registered spelling of `name`, ignoring letter case and `_` for `-`.
+
+    A Gymnasium id without a version gets its newest.
+    """
     if name.startswith("object:"):
         raise EnvError(
             f"This run's env was given as an object, {name[7:]}. Give it again, from Python: "
@@ -38,16 +43,41 @@ def canonical_name(name: str) -> str:
     for candidate in known:
         if _loosely(candidate) == _loosely(name):
             return candidate
+    if newest := _newest_version(name):
+        return newest
+    if "/" in name:
+        space = name.partition("/")[0]
+        if space not in {spec.namespace for spec in gymnasium.registry.values()}:
+            module = _MODULES.get(space.lower(), "module")
+            raise EnvError(
+                f"Unknown env {name!r}: no module has registered the ids of {space}. Put the one "
+                f"that does in front, as module:Id: --env {module}:{name}"
+            )
     raise EnvError(
         f"Unknown env {name!r}.{suggest(name, known)}\nName a dm_control task (cheetah-run), "
         "a Gymnasium id (Hopper-v5), a Safety-Gymnasium task (SafetyPointGoal1-v0) or your own "
-        "factory (module:function)."
+        "factory (module:function). For an id that a module of yours registers, write module:Id."
     )
+
+
+def _newest_version(name: str) -> str | None:
+    ids = (other.rpartition("-v") for other in (*gymnasium.registry, *SAFETY_TASKS))
+    versions = [
+        (int(v), base) for base, _, v in ids if v.isdigit() and _loosely(base) == _loosely(name)
+    ]
+    return "{1}-v{0}".format(*max(versions)) if versions else None
 
 
 def is_suite_task(name: str) -> bool:
     """Tell whether a canonical name is that of a task in the dm_control suite."""
     return ":" not in name and name not in gymnasium.registry and name in suite_tasks()
+
+
+def is_registered_by_user(name: str) -> bool:
+    """Tell whether a name is a Gymnasium id that a new process would not know."""
+    if name not in gymnasium.registry or name in SAFETY_TASKS:
+        return False
+    return f'id="{name}"' not in Path(gymnasium.envs.__file__).read_text()
 
 
 def factory_of(name: str) -> Any:
@@ -107,8 +137,10 @@ def import_function(name: str) -> Callable[..., Any]:
         module = importlib.import_module(module_name)
     except (ImportError, ValueError) as error:
         raise EnvError(f"Cannot import the module of {name!r}: {error}.") from error
-    if attribute in gymnasium.registry and not hasattr(module, attribute):
-        return _gymnasium_factory(attribute)
+    if not hasattr(module, attribute):
+        known = attribute if attribute in gymnasium.registry else _newest_version(attribute)
+        if known in gymnasium.registry:
+            return _gymnasium_factory(known)
     factory: Callable[..., Any] | None = getattr(module, attribute, None)
     if factory is None:
         names = [name for name, value in vars(module).items() if callable(value)]

@@ -1,5 +1,6 @@
 """One interface over Gymnasium envs, dm_envs and TorchRL envs."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from PIL import Image
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from tdrl.envs.atari import speed_up_seeding
 from tdrl.envs.base import FlatEnv
 from tdrl.envs.foreign_spaces import dm_spaces, gymnasium_spaces
 from tdrl.envs.mujoco_setup import cannot_render
@@ -27,7 +29,9 @@ from tdrl.errors import EnvError
 from tdrl.internals.envs import wrapped_env
 from tdrl.spaces import MASK, Feature, Spaces
 
+_LAST = dm_env.StepType.LAST
 _INFO = dict, Mapping  # the first is much quicker to check
+_RESET = "In Gymnasium it is reset(self, *, seed=None, options=None), and gives observation, info."
 
 
 class Simulator(ABC):
@@ -106,12 +110,20 @@ class GymnasiumSimulator(Simulator):
         self.may_hide_costs = not all(map(_is_gymnasiums_own, _layers(env)))
         known = all(type(x).__module__.startswith(("gymnasium.", "ale_py.")) for x in _layers(env))
         self.may_hide_masks = not known or env.has_wrapper_attr("action_mask")  # as Taxi has
+        speed_up_seeding(env.unwrapped)
         if env.has_wrapper_attr("num_costs"):
             self.declare_costs(int(env.get_wrapper_attr("num_costs")))
 
     def reset(self, seed: int) -> Any:
         """Reset the env with `seed`, and return its first observation."""
-        result = self.env.reset(seed=seed)
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError as error:
+            if not re.search(r"reset\(\) got an unexpected keyword argument", str(error)):
+                raise
+            raise EnvError(f"{error}. {_RESET}") from error
+        if not isinstance(result, tuple | list):
+            raise EnvError(f"The env's reset() returned a {type(result).__name__}. {_RESET}")
         self.info = result[-1]
         return result[0]
 
@@ -172,13 +184,29 @@ class DmEnvSimulator(Simulator):
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         """Step the env. A last step terminates if its discount is 0, and truncates otherwise."""
         try:
-            step = self.env.step(action)
+            if self.observes or self._as_built[0] is None:
+                step = self.env.step(action)
+            else:
+                step = self._step_unobserved(action)
         except RuntimeError as error:
             if type(error).__name__ != "PhysicsError":  # by name: importing it would load MuJoCo
                 raise
             raise EnvError(f"The simulation became unstable: {error}") from error
-        terminated = step.last() and bool(step.discount == 0)
-        return step.observation, _scalar(step.reward), terminated, step.last() and not terminated
+        last = step.step_type == _LAST
+        terminated = last and bool(step.discount == 0)
+        return step.observation, _scalar(step.reward), terminated, last and not terminated
+
+    def _step_unobserved(self, action: Any) -> Any:
+        """A task of the suite takes about as long to observe as to simulate."""
+        task = self.env.task
+        task.get_observation = _nothing
+        try:
+            step = self.env.step(action)
+        finally:
+            del task.get_observation
+        if step.step_type == _LAST:
+            return step._replace(observation=task.get_observation(self.env.physics))
+        return step
 
     def render(self, height: int = 240, width: int = 320) -> np.ndarray | None:
         """Return a frame of the first camera, if the env has MuJoCo physics."""
@@ -271,7 +299,8 @@ class TorchRLSimulator(Simulator):
 def _innermost(env: EnvBase) -> Any:
     """Find the simulator inside an env from `make_env`, a `GymEnv` or a `DMControlEnv`."""
     if isinstance(env, FlatEnv):
-        return getattr(env.streams[0], "simulator", None)  # not if it is in another process
+        first = vars(env).get("streams", [None])[0]
+        return getattr(first, "simulator", None)  # not if it is in another process
     return wrapped_env(env)
 
 
@@ -310,5 +339,15 @@ def _is_gymnasiums_own(layer: object) -> bool:
     return type(layer).__module__.startswith("gymnasium.")
 
 
+def _nothing(physics: Any) -> None:
+    return None
+
+
 def _scalar(reward: Any) -> float:
-    return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (RuntimeError, TypeError, ValueError):
+        raise EnvError(
+            f"The env's reward is {reward!r:.80}, and must be one number. Sum its parts, and give "
+            'what is to be limited as info["cost"].'
+        ) from None

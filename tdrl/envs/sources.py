@@ -1,6 +1,5 @@
 """From a name, a factory or an instance to single simulators."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,16 +8,35 @@ from typing import Any
 import dm_env
 import gymnasium
 from gymnasium import vector
-from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from tdrl.envs.agents import ParallelSimulator
+from tdrl.envs.copying import copy_env, members_of
+from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.registry import factory_of
 from tdrl.envs.simulators import DmEnvSimulator, GymnasiumSimulator, Simulator, TorchRLSimulator
 from tdrl.errors import EnvError
 
 EnvSource = Any
 """A name, a function or class that builds an env, or an env."""
+
+_VECTOR_ARGUMENTS = ("vectorization_mode", "num_envs")
+ONLY_ONE = (
+    "Give a function that builds a new one each time; or, if there can be only one, set "
+    "--num-envs 1, and it is evaluated between episodes."
+)
+
+
+class OnlyOneError(EnvError):
+    """There cannot be two independent simulators of an env.
+
+    Attributes:
+        env: The one that there is.
+    """
+
+    def __init__(self, message: str, env: Any = None) -> None:
+        super().__init__(message)
+        self.env = env
 
 
 def is_env(source: object) -> bool:
@@ -76,18 +94,32 @@ class SimulatorFactory:
         """Return the next simulator. A function that has a `seed` parameter is given `seed`."""
         made = self.take_any(seed)
         if not isinstance(made, Simulator):
-            raise EnvError("The env is a batch with no members, so no single env of it can render.")
+            return _single_version(made)
         return made
 
-    def take_any(self, seed: int) -> Simulator | EnvBase:
-        """Return the next simulator, or a whole batched `EnvBase` if that has no member envs."""
+    def take_beside(self, first: Simulator, seeds: list[int]) -> list[Simulator]:
+        """Return `first` and a further simulator for each seed, none of which moves another."""
+        simulators, only = [first], None if self.members > 1 else first
+        try:
+            simulators += (self.take(seed) for seed in seeds)
+        except Exception as error:
+            for other in simulators[1:]:
+                other.close()
+            cause = error if isinstance(error, EnvError) else f"{error!r:.300}. {ONLY_ONE}"
+            raise OnlyOneError(f"A second env cannot be built: {cause}", only) from error
+        if share_a_simulator(*simulators):
+            raise OnlyOneError(f"Several envs share one simulator. {ONLY_ONE}", only)
+        return simulators
+
+    def take_any(self, seed: int) -> Simulator | EnvBase | vector.VectorEnv[Any, Any, Any]:
+        """Return the next simulator, or a whole batch if that is stepped as it is given."""
         if not self._ready:
             made = self._source if self.is_instance else self._build(seed)
             members = _members(made, copies=self.is_instance and self._used)
-            self.members = len(members) if _is_vector(made) else 0
+            self.members = len(members) if _has_members(made) else 0
             self._ready, self._used = members, True
         env = self._ready.pop(0)()
-        if not _is_native(env):
+        if not is_batch(env):
             return _adapt(env)
         if self._ready:
             raise EnvError("The env is a batch of batches. Give one batch, or single envs.")
@@ -112,53 +144,55 @@ class Supply(SimulatorFactory):
     """Another name for `SimulatorFactory`."""
 
 
-def _is_vector(env: object) -> bool:
-    return isinstance(env, vector.VectorEnv | SerialEnv | ParallelEnv)
+def is_batch(env: object) -> bool:
+    """Tell whether an env is a batch that is stepped as it is given."""
+    batched = isinstance(env, vector.VectorEnv) or (isinstance(env, EnvBase) and env.batch_size)
+    return bool(batched) and not _has_members(env)
 
 
-def _is_native(env: object) -> bool:
-    return isinstance(env, EnvBase) and bool(env.batch_size)
+def _has_members(env: Any) -> bool:
+    """Whether it is a plain loop over single envs, which tdrl's own loop can replay."""
+    for loop in (vector.SyncVectorEnv, vector.AsyncVectorEnv):
+        if isinstance(env, loop):
+            return type(env).step is loop.step and type(env).reset is loop.reset
+    return isinstance(env, SerialEnv | ParallelEnv)
 
 
 def _members(env: Any, copies: bool) -> list[Callable[[], Any]]:
-    """A vector env's own stepping is left out, and with it every autoreset mode."""
-    if isinstance(env, vector.SyncVectorEnv) or not _is_vector(env):
-        singles = env.envs if _is_vector(env) else [env]
-        return [lambda e=e: _copy(e) if copies else e for e in singles]  # type: ignore[misc]
+    """The loop's own stepping is left out, and with it every autoreset mode."""
+    if isinstance(env, vector.SyncVectorEnv) or not _has_members(env):
+        singles = env.envs if _has_members(env) else [env]
+        if len(singles) > 1 and share_a_simulator(env):
+            raise EnvError("The vector env's members share one simulator. Build one for each.")
+        only = singles[0] if len(singles) == 1 else None
+        return [lambda e=e: _copy(e, only) if copies else e for e in singles]  # type: ignore[misc]
     if isinstance(env, vector.AsyncVectorEnv):
+        members = members_of(env)
         env.close()
-        return list(env.env_fns)
-    if isinstance(env, vector.VectorWrapper):
-        raise EnvError(
-            f"tdrl steps a vector env's members itself, which would leave out its "
-            f"{type(env).__name__}. Wrap each member in its place."
-        )
-    if isinstance(env, vector.VectorEnv) and env.spec is not None and env.spec.entry_point:
-        own = {
-            k: v for k, v in env.spec.kwargs.items() if k not in ("vectorization_mode", "num_envs")
-        }
-        name = env.spec.id
-        return [lambda: gymnasium.make(name, **own)] * env.num_envs
-    if isinstance(env, SerialEnv | ParallelEnv):
-        pairs = zip(env.create_env_fn, env.create_env_kwargs, strict=True)
-        return [lambda f=f, k=k: f(**k) for f, k in pairs]  # type: ignore[misc]
-    raise EnvError(
-        f"A {type(env).__name__} is a batch that cannot be taken apart. Give a single env, a "
-        "SyncVectorEnv, an AsyncVectorEnv or a batched TorchRL EnvBase."
-    )
+        return members
+    pairs = zip(env.create_env_fn, env.create_env_kwargs, strict=True)
+    return [lambda f=f, k=k: f(**k) for f, k in pairs]  # type: ignore[misc]
 
 
-def _copy(env: Any) -> Any:
-    # Until its first reset, a transform such as CatFrames has buffers that deepcopy refuses.
-    lazy: Any = filter(is_lazy, env.buffers()) if isinstance(env, EnvBase) else ()
-    blanks = {id(old): type(old)(device=old.device, dtype=old.dtype) for old in lazy}
+def _copy(env: Any, only: Any) -> Any:
     try:
-        return copy.deepcopy(env, blanks)
+        return copy_env(env)
     except Exception as error:
-        raise EnvError(
-            f"The env cannot be copied for evaluation or --num-envs ({error}). Give a function "
-            "that builds it; or set num_envs=1 and give an eval_env."
+        raise OnlyOneError(
+            f"The env cannot be copied for evaluation or --num-envs ({error}). {ONLY_ONE}", only
         ) from error
+
+
+def _single_version(batch: Any) -> Simulator:
+    """The env that Gymnasium registers beside a vector env, if that has the same spaces."""
+    if isinstance(batch, vector.VectorEnv) and batch is batch.unwrapped:
+        with suppress(AttributeError, TypeError, gymnasium.error.Error):
+            spec: Any = batch.spec
+            own = {k: v for k, v in spec.kwargs.items() if k not in _VECTOR_ARGUMENTS}
+            env = gymnasium.make(spec.id, **own)
+            if env.observation_space == batch.single_observation_space:
+                return GymnasiumSimulator(env)
+    raise EnvError("The env is a batch with no members, so no single env of it can render.")
 
 
 def _adapt(env: object) -> Simulator:

@@ -50,8 +50,10 @@ class Evaluator(Observer):
         self.step = -1
 
     def on_step(self, run: "Run[Any]") -> None:
-        if run.due(run.config.eval_every) or run.done:
+        if run.done:
             self._record(run)
+        elif run.due(run.config.eval_every):
+            run.envs.when_free(lambda: self._record(run))
 
     def on_finish(self, run: "Run[Any]") -> None:
         if self.step != run.step:  # it was stopped early, or resumed at its end

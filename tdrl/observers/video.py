@@ -1,6 +1,7 @@
 """Recording a run's policy. It happens in a child process, since a broken GL stack aborts."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,8 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from tdrl.config.run_config import RunConfig
 from tdrl.envs.mujoco_setup import NO_GL, working_backend
+from tdrl.envs.registry import is_registered_by_user
 from tdrl.errors import log
 from tdrl.protocols import Observer
 
@@ -32,6 +36,12 @@ class VideoObserver(Observer):
         self.recorder, self._folder = Recorder(run_dir, seed), run_dir / "videos"
         self.final: Path | str | None = None
         self._due = False
+
+    def on_start(self, run: "Run[Any]") -> None:
+        name = run.config.env if run.config.eval_env is None else run.config.eval_env
+        self.recorder.forks = isinstance(name, str) and is_registered_by_user(name)
+        if run.envs.shared:
+            self.recorder.problem = "it would take a second env"
 
     def on_step(self, run: "Run[Any]") -> None:
         self._due = run.due(run.config.video_every) and not run.done
@@ -70,6 +80,8 @@ class Recorder:
     def __init__(self, run_dir: Path, seed: int) -> None:
         self._arguments = [str(run_dir), str(seed)]
         self._child: subprocess.Popen[str] | None = None
+        self.forks = False
+        """Whether each video is made by a fork, which knows the ids that were registered here."""
         self.problem: str | None = None
         """Why there are no videos. Once there is one, it tries no more."""
 
@@ -77,6 +89,9 @@ class Recorder:
         """Write the first `seconds` of each episode to `path`, and tell whether that worked."""
         if self.problem is not None:
             return False
+        if self.forks and "fork" in multiprocessing.get_all_start_methods():
+            self.problem = self._record_in_fork(path, episodes, seconds)
+            return self.problem is None
         child = self._child = self._child or self._start()
         assert child.stdin is not None and child.stdout is not None
         watchdog = threading.Timer(
@@ -106,6 +121,35 @@ class Recorder:
                 self._child.communicate()
             self._errors.close()
             self._child = None
+
+    def _record_in_fork(self, path: Path, episodes: int, seconds: float) -> str | None:
+        context, backend = multiprocessing.get_context("fork"), working_backend()
+        replies, theirs = context.Pipe(duplex=False)
+
+        def film() -> None:
+            from tdrl.observers.renderer import Renderer
+
+            os.environ.update({"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"})
+            os.environ["MUJOCO_GL"] = backend or "disable"
+            torch.set_num_threads(1)
+            try:
+                run_dir, seed = self._arguments
+                Renderer(Path(run_dir), int(seed)).film(path, episodes, seconds)
+                theirs.send_bytes(b"")
+            except Exception as error:
+                theirs.send_bytes((" ".join(str(error).split()) or repr(error)).encode())
+
+        child = context.Process(target=film, daemon=True)
+        child.start()
+        theirs.close()
+        try:
+            with suppress(EOFError), replies:
+                if replies.poll(_SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1)):
+                    return replies.recv_bytes().decode() or None
+            return "the renderer crashed or hung"
+        finally:
+            child.kill()
+            child.join()
 
     def _start(self) -> "subprocess.Popen[str]":
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

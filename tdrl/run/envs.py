@@ -1,5 +1,6 @@
 """A run's envs: one to evaluate on, and one to train on unless workers do that."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 from torchrl.envs import EnvBase, ObservationNorm, Transform, VecNorm, VecNormV2
 
 from tdrl.config.run_config import RunConfig
-from tdrl.envs import FlatEnv, NativeEnv, make_env
-from tdrl.envs.episodes import derive_seed
-from tdrl.envs.progress import transforms
-from tdrl.envs.sources import is_env
-from tdrl.errors import TdrlError, log
+from tdrl.envs import FlatEnv, SimulatorEnv, make_env
+from tdrl.envs.episodes import EpisodeStream, derive_seed
+from tdrl.envs.lasting import lasting_state
+from tdrl.envs.lockstep import LockstepEnv
+from tdrl.envs.nesting import nested, share_a_simulator
+from tdrl.envs.progress import layers, transforms
+from tdrl.envs.sources import ONLY_ONE, OnlyOneError, SimulatorFactory, is_batch, is_env
+from tdrl.errors import EnvError, TdrlError, log
 from tdrl.modules.policy import stored_spaces
 
 _EVALUATION_STREAM = 3  # a branch of the run's seed
@@ -24,6 +28,9 @@ class RunEnvs:
     Args:
         config: The run's settings, with its env filled in.
         cleanup: Closes the envs.
+
+    Attributes:
+        shared: Whether training and evaluation take turns on a simulator that exists only once.
     """
 
     def __init__(self, config: RunConfig, cleanup: ExitStack) -> None:
@@ -32,20 +39,20 @@ class RunEnvs:
         stored = stored_spaces(config.resume) if config.resume else None
         self._costs: int | None = stored.costs if stored else None
         self._features = stored.features if stored else ()
+        self.shared = self._only_one = False
+        self._stream: EpisodeStream | None = None  # that trains on the shared simulator
         self.evaluation_seed = derive_seed(config.seed, _EVALUATION_STREAM)
-        count = min(max(config.eval_episodes, 1), _MAX_EVALUATION_ENVS)
-        if config.eval_env is None:
-            self.evaluation = self._make(config, config.env, self.evaluation_seed, count, True)
-        else:
-            count = 1 if is_env(config.eval_env) else count
-            self.evaluation = self._make(config, config.eval_env, self.evaluation_seed, count)
+        self.evaluation = self._make_evaluation(config)
         self.spaces = self.evaluation.spaces
-        self.vector_size = self.evaluation.members if config.eval_env is None else 0
+        is_sized = config.eval_env is None and config.simulator == "default"
+        self.vector_size = self.evaluation.members if is_sized else 0
         """The size of the training env, if that is known to be a batch already; or else 0."""
+        if config.distributed:
+            self._warn_of_wrappers(config, self.evaluation)
 
     def training(self, config: RunConfig) -> FlatEnv:
         """Build the env to train on, with the batch size [config.num_envs]."""
-        env = self._make(config, config.env, config.seed, config.num_envs)
+        env = self._make_training(config)
         if env.spaces != self.spaces:
             raise TdrlError("--eval-env must have the observations, actions and costs of --env.")
         if env.batch_size != (config.num_envs,):
@@ -53,8 +60,11 @@ class RunEnvs:
                 f"--env is a batch of {env.members} envs. With --eval-env, also give "
                 f"--num-envs {env.members}."
             )
+        self.admit(env)
+        self._warn_of_wrappers(config, env)
         pairs = zip(_transforms(env), _transforms(self.evaluation), strict=False)
-        if names := [type(own).__name__ for own, other in pairs if _differ(own, other)]:
+        names = [type(own).__name__ for own, other in pairs if _differ(own, other)]
+        if names and not self.shared:
             log.warning(
                 f"The env's {names[0]} has other statistics in each copy of the env, so "
                 "evaluations see other numbers than training, and a saved policy does not include "
@@ -62,22 +72,97 @@ class RunEnvs:
             )
         return env
 
-    def _make(
-        self, config: RunConfig, source: Any, seed: int, count: int, copies_only: bool = False
-    ) -> FlatEnv:
-        options = config.env_options()
-        options.update(num_envs=count, copies_only=copies_only)
+    def admit(self, env: EnvBase) -> None:
+        """Take note of an env that will be trained on, in case evaluation steps its simulator."""
+        if self.shared or not share_a_simulator(env, self.evaluation):
+            return
+        base = layers(env)[-1]
+        first, *others = base.streams if isinstance(base, SimulatorEnv) else [None]
+        if isinstance(base, LockstepEnv):
+            when = "only at the end"
+        elif isinstance(first, EpisodeStream) and not others:
+            when, self._stream = "between episodes", first
+        else:
+            raise EnvError(f"Training and evaluation share one simulator. {ONLY_ONE}")
+        self.shared = True
+        log.warning(
+            f"Training and evaluation share one simulator, so the policy is evaluated {when}, "
+            "and there is no video."
+        )
+
+    def when_free(self, evaluate: Callable[[], None]) -> None:
+        """Call `evaluate` now, or on a shared simulator when the episode has ended.
+
+        On a shared batch, whose episodes never all end at once, it is not called.
+        """
+        stream = self._stream
+        if not self.shared:
+            evaluate()
+        elif stream is not None:
+
+            def once() -> None:
+                stream.before_reset = None
+                evaluate()
+
+            stream.before_reset = once
+
+    def _make_evaluation(self, config: RunConfig) -> FlatEnv:
+        count, seed = min(max(config.eval_episodes, 1), _MAX_EVALUATION_ENVS), self.evaluation_seed
+        try:
+            if config.eval_env is None:
+                return self._make(config, config.env, seed, count, copies_only=True)
+            return self._make(
+                config, config.eval_env, seed, 1 if is_env(config.eval_env) else count
+            )
+        except OnlyOneError as error:
+            self._only_one = config.eval_env is None
+            takes_several = self._only_one and config.num_envs > 1 and not is_batch(error.env)
+            if error.env is None or takes_several or config.subprocess_envs:
+                raise
+            self._costs = self._costs or 0  # there is no spare env to try out
+            return self._make(config, error.env, seed, 1, kwargs=None)
+
+    def _make_training(self, config: RunConfig) -> FlatEnv:
+        own = self.evaluation
+        if not self._only_one:
+            try:
+                return self._make(config, config.env, config.seed, config.num_envs)
+            except Exception as error:
+                alone = isinstance(own, LockstepEnv) or own.batch_size.numel() == 1
+                fits = alone and own.batch_size == (config.num_envs,) and not config.subprocess_envs
+                if config.eval_env is not None or not fits:
+                    raise
+                log.warning(f"A second env cannot be built ({error!r:.300}).")
+        if isinstance(own, LockstepEnv):
+            own.set_seed(config.seed)
+            return own
+        options = config.env_options() | {"kwargs": None, "features": self.spaces.features}
+        simulator = own.streams[0].simulator
+        return make_env(simulator, config.seed, num_envs=1, costs=self._costs, **options)
+
+    def _make(self, config: RunConfig, source: Any, seed: int, count: int, **more: Any) -> FlatEnv:
+        options = config.env_options() | {"num_envs": count} | more
         env = make_env(source, seed, costs=self._costs, features=self._features, **options)
         self._cleanup.callback(env.close)
         self._costs = env.spaces.costs
         return env
 
+    def _warn_of_wrappers(self, config: RunConfig, env: FlatEnv) -> None:
+        def make_spare() -> Any:
+            return SimulatorFactory(config.env, config.env_kwargs, copies_only=True).take_any(0)
+
+        is_named = isinstance(config.env, str) and ":" not in config.env
+        seen = make_spare() if config.subprocess_envs and not is_named else env  # else out of sight
+        if problem := lasting_state(seen, None if self.shared else make_spare):
+            log.warning(problem)
+        if seen is not env:
+            seen.close()
+
 
 def _transforms(env: FlatEnv) -> list[Transform]:
     """Return the transforms of the user's `EnvBase` inside `env`, or of its first member."""
-    holder = env if isinstance(env, NativeEnv) else getattr(env.streams[0], "simulator", None)
-    inner = getattr(holder, "env", None)
-    return transforms(inner) if isinstance(inner, EnvBase) else []
+    inner = next((each for each in list(nested(env))[1:] if isinstance(each, EnvBase)), None)
+    return [] if inner is None else transforms(inner)
 
 
 def _differ(first: Transform, second: Transform) -> bool:

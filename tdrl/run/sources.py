@@ -101,7 +101,9 @@ class LocalDriver(SourceDriver):
 
     def __init__(self, source: Any, run: "Run[Any]") -> None:
         super().__init__(source, run)
-        self.can_overlap = isinstance(source, Collector)
+        run.envs.admit(source.env)
+        # A shared simulator is evaluated on during collection, which the learner must not overlap.
+        self.can_overlap = isinstance(source, Collector) and not run.envs.shared
         self._state = CollectorState(source, run.buffer)
         acting = getattr(source, "policy", None)
         self._has_copy = isinstance(acting, nn.Module) and not (

@@ -44,11 +44,8 @@ def test_vector_envs_give_the_same_data_in_every_autoreset_mode(kind, mode):
     assert (steps["next", "observation"] - steps["observation"] == torch.tensor([0, 0, 1])).all()
 
 
-def test_other_batches_are_taken_apart_or_refused():
-    assert make_env(gymnasium.make_vec("CartPole-v1", 3)).rollout(2).shape == (3, 2)
+def test_a_serial_env_is_taken_apart():
     assert make_env(SerialEnv(2, lambda: GymEnv("Pendulum-v1"))).rollout(2).shape == (2, 2)
-    with pytest.raises(TdrlError, match=r"ClipAction\. Wrap each member"):
-        make_env(gymnasium.wrappers.vector.ClipAction(gymnasium.make_vec("Pendulum-v1", 2)))
 
 
 def test_a_run_takes_instances_arguments_and_another_evaluation_env(tmp_path):

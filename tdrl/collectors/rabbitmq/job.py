@@ -30,6 +30,7 @@ _SHARED_OPTIONS = (
     "action_repeat",
     "max_episode_steps",
     "reset_cost",
+    "simulator",
     "pixels",
     "frame_stack",
     "costs",

@@ -1,0 +1,52 @@
+"""What is inside an env: its wrappers, and the simulators at the bottom."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium import vector
+from torchrl.envs import EnvBase, TransformedEnv
+
+from tdrl.envs.base import FlatEnv
+from tdrl.envs.simulators import Simulator
+from tdrl.internals.envs import wrapped_env
+
+
+def nested(env: Any) -> Iterator[Any]:
+    """Yield an env and all that it wraps, from the outside in. Of several members, the first."""
+    yield env
+    for part in _parts(env)[:1]:
+        yield from nested(part)
+
+
+def cores(env: Any) -> list[int]:
+    """Return the identity of each simulator at the bottom of an env, in this process."""
+    if parts := _parts(env):
+        return [core for part in parts for core in cores(part)]
+    if isinstance(env, EnvBase):
+        return [] if isinstance(env, FlatEnv) else [id(env)]
+    data = getattr(env, "data", None)  # a shallow copy of a MuJoCo env keeps the original's
+    physics = data if type(data).__name__ == "MjData" else getattr(env, "physics", None)
+    is_mujoco = type(physics).__name__ == "MjData" or hasattr(physics, "named")
+    return [id(physics if is_mujoco else getattr(env, "unwrapped", env))]
+
+
+def share_a_simulator(*envs: Any) -> bool:
+    """Tell whether stepping one of these envs, or one of their members, would move another."""
+    found = [core for env in envs for core in cores(env)]
+    return len(set(found)) < len(found)
+
+
+def _parts(env: Any) -> list[Any]:
+    if isinstance(env, Simulator | gymnasium.Wrapper | vector.VectorWrapper):
+        return [env.env]
+    if isinstance(env, vector.SyncVectorEnv):
+        return env.envs
+    if isinstance(env, TransformedEnv):
+        return [env.base_env]
+    if isinstance(env, FlatEnv):
+        if streams := vars(env).get("streams"):
+            return [stream.simulator for stream in streams if hasattr(stream, "simulator")]
+        return [env.env]
+    inner = wrapped_env(env) if isinstance(env, EnvBase) else None
+    return [] if inner is None else [inner]

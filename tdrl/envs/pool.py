@@ -1,0 +1,47 @@
+"""EnvPool's batches, under the task names and the observation layout of the usual simulators."""
+
+import warnings
+from typing import Any
+
+from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tdrl.errors import EnvError, require_package
+from tdrl.spaces import Spaces
+
+
+def is_pool(env: object) -> bool:
+    """Tell whether an env is one of EnvPool's, without any wrapper."""
+    return hasattr(type(env), "all_env_ids")
+
+
+def make_pool(name: str, is_suite_task: bool, spaces: Spaces, count: int, seed: int) -> Any:
+    """Build EnvPool's version of a task, and check that it has all that `spaces` describe.
+
+    Args:
+        name: A task of the dm_control suite, or a Gymnasium id.
+        is_suite_task: Which of the two it is.
+        spaces: Those of the task in its usual simulator.
+        count: The number of envs.
+        seed: The first env's, from which the others count up.
+    """
+    require_package("envpool", "--simulator envpool", "'tdrl[envpool]'")
+    import envpool
+
+    words = name.replace("-", "_").split("_")
+    task = "".join(word[0].upper() + word[1:] for word in words) + "-v1" if is_suite_task else name
+    if task not in envpool.list_all_envs():
+        raise EnvError(f"EnvPool has no {name}. Leave out --simulator.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the precision of its spaces' bounds
+        pool = envpool.make_gymnasium(task, num_envs=count, seed=seed)
+        own = gymnasium_spaces(pool.single_observation_space, pool.single_action_space)
+    fits = (own.action.kind, own.action.size) == (spaces.action.kind, spaces.action.size)
+    if not fits or not set(spaces.features) <= set(own.features):
+        raise EnvError(f"EnvPool's {name} has other observations or actions: drop --simulator.")
+    return pool
+
+
+def reseeded(pool: Any, seed: int | None = None) -> Any:
+    """Build another pool like this one, which is the only way to copy it or to change its seed."""
+    config = pool.spec.config
+    config = config if seed is None else config._replace(seed=seed, env_seed=[])
+    return type(pool)(type(pool.spec)(config))
