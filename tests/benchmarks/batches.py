@@ -1,0 +1,274 @@
+"""Large batches and EnvPool, against rsl_rl and Stable-Baselines3 on the same settings.
+
+    python -m tests.benchmarks.batches race | growth | cheetah | cartpole | frames
+    python -m tests.benchmarks.batches learn ppo | sac | vmas
+
+The first five measure speed, so run them on a quiet machine. Rates leave out the start-up and the
+first rollout, in which tdrl compiles.
+"""
+
+import contextlib
+import io
+import json
+import resource
+import sys
+import tempfile
+import time
+
+import gymnasium
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+import tdrl
+
+LENGTH, ROLLOUT, EPOCHS, MINIBATCHES, HIDDEN = 200, 24, 5, 4, (64, 64)
+QUIET = {"video": False, "eval_every": 0, "checkpoint_every": 0}
+
+
+class Pendulums:
+    """Gymnasium's pendulum in torch. Episodes are out of step, so every step resets some."""
+
+    def __init__(self, count):
+        self.state = self.draw(count)
+        self.time = torch.arange(count) % LENGTH
+
+    def draw(self, count):
+        return (torch.rand(count, 2) * 2 - 1) * torch.tensor([torch.pi, 1])
+
+    def reset(self, chosen):
+        self.state = torch.where(chosen[:, None], self.draw(len(chosen)), self.state)
+        self.time = self.time * ~chosen
+        return self.observe()
+
+    def observe(self):
+        angle, speed = self.state.unbind(1)
+        return torch.stack([angle.cos(), angle.sin(), speed], 1)
+
+    def step(self, action):
+        (angle, speed), torque = self.state.unbind(1), 2 * action[:, 0].clamp(-1, 1)
+        error = (angle + torch.pi) % (2 * torch.pi) - torch.pi
+        reward = -(error**2 + 0.1 * speed**2 + 0.001 * torque**2)
+        speed = (speed + 0.05 * (15 * angle.sin() + 3 * torque)).clamp(-8, 8)
+        self.state, self.time = torch.stack([angle + 0.05 * speed, speed], 1), self.time + 1
+        return self.observe(), reward, self.time >= LENGTH
+
+
+class PendulumEnv(EnvBase):
+    def __init__(self, num_envs=4096, staggered=True):
+        super().__init__(batch_size=(num_envs,))
+        flag = Categorical(2, (num_envs, 1), dtype=torch.bool)
+        self.observation_spec = Composite(observation=Unbounded((num_envs, 3)), shape=(num_envs,))
+        self.action_spec = Bounded(-1, 1, (num_envs, 1))
+        self.reward_spec = Unbounded((num_envs, 1))
+        self.done_spec = Composite(done=flag, terminated=flag, truncated=flag, shape=(num_envs,))
+        self.staggered = staggered
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, tensordict, **_):
+        if tensordict is None or "_reset" not in tensordict:
+            self.sim = Pendulums(len(self.action_spec))
+            self.sim.time *= self.staggered
+        else:
+            self.sim.reset(tensordict["_reset"][:, 0])
+        return TensorDict({"observation": self.sim.observe()}, self.batch_size)
+
+    def _step(self, tensordict):
+        observation, reward, done = self.sim.step(tensordict["action"])
+        flags = {"done": done, "truncated": done.clone(), "terminated": torch.zeros_like(done)}
+        columns = {key: value[:, None] for key, value in (flags | {"reward": reward}).items()}
+        return TensorDict(columns | {"observation": observation}, self.batch_size)
+
+
+def train(algorithm, **settings):
+    """Return the rows of a run's metrics."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        run = tdrl.train(algorithm, run_dir=folder, **settings)
+        return [json.loads(line) for line in (run.path / "metrics.jsonl").read_text().splitlines()]
+
+
+def rate(rows, skip=1):
+    return (rows[-1]["step"] - rows[skip]["step"]) / (rows[-1]["time"] - rows[skip]["time"])
+
+
+def tdrl_ppo(envs, length, epochs, batch, rollouts, **env):
+    settings = {"num_envs": envs, "steps_per_batch": length, "epochs": epochs, "batch_size": batch}
+    settings |= {"hidden": HIDDEN, "refresh_advantages": False, "eval_episodes": 0}
+    return rate(train("ppo", steps=(rollouts + 2) * envs * length, **settings, **env, **QUIET))
+
+
+def tdrl_pendulums(envs, rollouts):
+    batch = envs * ROLLOUT // MINIBATCHES
+    return tdrl_ppo(envs, ROLLOUT, EPOCHS, batch, rollouts, env=lambda: PendulumEnv(envs))
+
+
+def rsl_pendulums(envs, rollouts):
+    from rsl_rl.runners import OnPolicyRunner
+
+    class Env:
+        num_envs, num_actions, max_episode_length, device, cfg = envs, 1, LENGTH, "cpu", None
+        sim = Pendulums(envs)
+
+        def get_observations(self):
+            return TensorDict({"policy": self.sim.observe()}, [envs])
+
+        def step(self, actions):
+            _, reward, done = self.sim.step(actions)
+            observed = TensorDict({"policy": self.sim.reset(done)}, [envs])
+            return observed, reward, done, {"time_outs": done}
+
+    model = {"class_name": "MLPModel", "hidden_dims": HIDDEN, "activation": "tanh"}
+    model["obs_normalization"] = True
+    algorithm = {"class_name": "PPO", "num_learning_epochs": EPOCHS, "schedule": "fixed"}
+    config = {
+        "num_steps_per_env": ROLLOUT,
+        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+        "algorithm": algorithm | {"num_mini_batches": MINIBATCHES},
+        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
+        "critic": dict(model),
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        runner = OnPolicyRunner(Env(), config)
+        return envs * ROLLOUT * rollouts / seconds_after_one(runner.learn, rollouts)
+
+
+def sb3_ppo(step, reset, spaces, envs, length, epochs, batch, rollouts):
+    """`step` returns final observations, rewards and both flags; `reset` takes a mask."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+    class Env(VecEnv):
+        close = set_attr = env_method = env_is_wrapped = lambda *_, **__: [False]
+
+        def get_attr(self, name, indices=None):
+            return [None] * envs
+
+        def reset(self):
+            return reset(np.ones(envs, bool))
+
+        def step_async(self, actions):
+            self.actions = actions
+
+        def step_wait(self):
+            observation, reward, terminated, truncated = step(self.actions)
+            done, infos = terminated | truncated, [{} for _ in range(envs)]
+            for index in np.flatnonzero(done):
+                infos[index]["terminal_observation"] = observation[index].copy()
+                infos[index]["TimeLimit.truncated"] = not terminated[index]
+            if done.any():
+                observation[done] = reset(done)
+            return observation, reward, done, infos
+
+    settings = {"n_steps": length, "n_epochs": epochs, "batch_size": batch, "device": "cpu"}
+    model = PPO("MlpPolicy", VecNormalize(Env(envs, *spaces)), **settings)  # 64 x 64, with tanh
+    size = envs * length
+    return size * rollouts / seconds_after_one(lambda count: model.learn(count * size), rollouts)
+
+
+def seconds_after_one(learn, rollouts):
+    learn(1)
+    started = time.perf_counter()
+    learn(rollouts)
+    return time.perf_counter() - started
+
+
+def race(envs=4096, rollouts=4):
+    sim = Pendulums(envs)
+
+    def step(actions):
+        observation, reward, done = (x.numpy() for x in sim.step(torch.from_numpy(actions)))
+        return observation, reward, np.zeros_like(done), done
+
+    def reset(mask):
+        return sim.reset(torch.from_numpy(mask)).numpy()[mask]
+
+    spaces = gymnasium.spaces.Box(-8, 8, (3,)), gymnasium.spaces.Box(-1, 1, (1,))
+    sizes = envs, ROLLOUT, EPOCHS, envs * ROLLOUT // MINIBATCHES, rollouts
+    rates = {"tdrl": tdrl_pendulums(envs, rollouts), "rsl_rl": rsl_pendulums(envs, rollouts)}
+    return rates | {"Stable-Baselines3": sb3_ppo(step, reset, spaces, *sizes)}
+
+
+def growth():
+    """Seconds per rollout, and the peak memory in MB, which grows with each larger batch."""
+    results = {}
+    for envs in (256, 1024, 4096):
+        results[f"seconds at {envs}"] = envs * ROLLOUT / tdrl_pendulums(envs, 4)
+        results[f"MB at {envs}"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return results
+
+
+def cheetah(envs=16):
+    import envpool
+
+    pool, sizes = envpool.make_gymnasium("HalfCheetah-v5", num_envs=envs), (envs, 128, 10, 128, 8)
+    spaces = gymnasium.spaces.Box(-np.inf, np.inf, (17,)), gymnasium.spaces.Box(-1, 1, (6,))
+
+    def reset(mask):
+        return pool.reset(np.flatnonzero(mask))[0]
+
+    theirs = sb3_ppo(lambda actions: pool.step(actions)[:4], reset, spaces, *sizes)
+    ours = tdrl_ppo(*sizes, env="HalfCheetah-v5", simulator="envpool")
+    return {"tdrl": ours, "Stable-Baselines3": theirs}
+
+
+def cartpole(steps=40_000, seed=11):
+    """`fast` SAC with its evaluations: frames per second after the first 4,000, and the return."""
+    results = {}
+    for simulator in ("default", "envpool"):
+        settings = {"simulator": simulator, "steps": int(steps), "seed": int(seed), "video": False}
+        rows = train("sac", env="cartpole-swingup", **settings)
+        results |= {simulator: rate(rows, 3), f"{simulator} return": rows[-1]["eval/return"]}
+    return results
+
+
+def frames(count=2000):
+    """CPU microseconds per frame of cartpole, for 4 envs: the least of five tries."""
+    from tdrl.envs.mujoco_setup import import_suite
+
+    def alone():
+        envs = [import_suite().load("cartpole", "swingup") for _ in range(4)]
+        return lambda: [env.step(np.zeros(1)) for env in envs], 4
+
+    def ours(repeat, **options):
+        env = tdrl.make_env("cartpole-swingup", 0, num_envs=4, action_repeat=repeat, **options)
+        state = env.reset().set("action", torch.zeros(4, 1))
+        return lambda: env.step_and_maybe_reset(state.copy()), 4 * repeat
+
+    contenders = {"dm_control": alone(), "tdrl": ours(1), "tdrl, repeat 2": ours(2)}
+    contenders["envpool, repeat 2"] = ours(2, simulator="envpool")
+    results = dict.fromkeys(contenders, np.inf)
+    for _ in range(5):
+        for name, (step, size) in contenders.items():
+            started = time.process_time()
+            for _ in range(count // size):
+                step()
+            results[name] = min(results[name], (time.process_time() - started) / count * 1e6)
+    return results
+
+
+def vmas_navigation():
+    from torchrl.envs import VmasEnv
+
+    return VmasEnv("navigation", num_envs=256, n_agents=2)
+
+
+def learn(what, seed=11):
+    """Train with nothing but the env and `fast`, and list the evaluations."""
+    settings = {"env": lambda: PendulumEnv(staggered=False)}
+    if what == "vmas":
+        settings = {"env": vmas_navigation, "max_episode_steps": 100, "steps": 300_000}
+    algorithm = "sac" if what == "sac" else "ppo"
+    rows = train(algorithm, seed=int(seed), video=False, eval_episodes=50, **settings)
+    returns = {row["step"]: row["eval/return"] for row in rows if "eval/return" in row}
+    first = next(row["train/return"] for row in rows if "train/return" in row)
+    return {"first episodes": first, **returns, "seconds": rows[-1]["time"]}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    command, *arguments = sys.argv[1:]
+    print(command, {key: round(x, 3) for key, x in globals()[command](*arguments).items()})
