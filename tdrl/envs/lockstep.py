@@ -74,8 +74,9 @@ class LockstepEnv(FlatEnv):
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         chosen = None if tensordict is None else tensordict.get("_reset", None)
         if not self._just_restored:
-            partly = chosen is not None and self._entries
-            self._restart(chosen.numpy().reshape(-1, 1) if partly else None)
+            self._restart(
+                None if chosen is None or not self._entries else chosen.numpy().reshape(-1, 1)
+            )
         self._just_restored = False
         return self._start_of_step()
 

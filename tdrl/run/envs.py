@@ -136,12 +136,15 @@ class RunEnvs:
         if isinstance(own, LockstepEnv):
             own.set_seed(config.seed)
             return own
-        options = config.env_options() | {"kwargs": None, "features": self.spaces.features}
+        options: dict[str, Any] = config.env_options() | {
+            "kwargs": None,
+            "features": self.spaces.features,
+        }
         simulator = own.streams[0].simulator
         return make_env(simulator, config.seed, num_envs=1, costs=self._costs, **options)
 
     def _make(self, config: RunConfig, source: Any, seed: int, count: int, **more: Any) -> FlatEnv:
-        options = config.env_options() | {"num_envs": count} | more
+        options: dict[str, Any] = config.env_options() | {"num_envs": count} | more
         env = make_env(source, seed, costs=self._costs, features=self._features, **options)
         self._cleanup.callback(env.close)
         self._costs = env.spaces.costs

@@ -1,6 +1,6 @@
 """What stands in for the envs of an offline run that has only its data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +25,8 @@ class NoEnvs:
 
     evaluation_seed = vector_size = 0
 
+    shared = False
+
     def __init__(self, config: RunConfig) -> None:
         data = getattr(config, "buffer", None)
         if not data or not getattr(config, "offline", False):
@@ -33,6 +35,13 @@ class NoEnvs:
         self.spaces = stored or _spaces([data] if isinstance(data, str) else data)
         self.evaluation: Any = self  # a run only asks it for an example of a step
         log.warning("There is no env, so evaluation and video are off. --env turns them on.")
+
+    def admit(self, env: object) -> None:
+        """Do nothing, since no env can share a simulator with evaluation."""
+
+    def when_free(self, evaluate: Callable[[], None]) -> None:
+        """Call `evaluate` now."""
+        evaluate()
 
     def training(self, config: RunConfig) -> NoReturn:
         """Refuse, since there is nothing to collect from."""
