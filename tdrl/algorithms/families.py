@@ -40,6 +40,7 @@ class ActorCriticConfig(OffPolicyConfig):
 
     paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {"layer_norm": False}
 
+    scale_rewards: bool = True
     critics: Count = 2
     """Members of the critic ensemble."""
     critic_hidden: Widths = None
@@ -82,7 +83,7 @@ class MaxEntropyConfig(ActorCriticConfig):
     """Unset, it follows from the action dimension; for paper, it is minus that."""
     final_entropy: OptionalNumber = None
     """What the target entropy moves to over --anneal-steps. Unset: it stays."""
-    center_entropy: Annotated[bool, IfAbsent(False)] = False
+    center_entropy: Annotated[bool, IfAbsent(False)] = True
     """Give the entropy bonus a mean of 0, so that it does not pay for putting off an ending."""
     correlated_noise: bool = False
     """Collect with the actor's own noise, but correlated in time."""

@@ -27,7 +27,7 @@ class SoftConfig(MaxEntropyConfig):
     actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one."""
-    task_rules: Annotated[bool, IfAbsent(False)] = False
+    task_rules: Annotated[bool, IfAbsent(False)] = True
     """Suit the settings that are not given to the task, such as --discount and --n-step."""
 
     def rules(self, task: Task) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def test_a_run_records_its_settings(reach_run):
     config = json.loads((reach_run / "config.json").read_text())
     assert (config["algorithm"], config["target_entropy"], config["action_repeat"]) == (
         "sac",
-        -1,
+        -0.5,
         1,
     )
     assert config["packages"]["torch"].startswith(torch.__version__.split("+")[0])

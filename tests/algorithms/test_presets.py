@@ -1,0 +1,210 @@
+"""The rules of the tuned presets, and that the reward's unit does not matter to them."""
+
+from dataclasses import dataclass, replace
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+from tdrl import EpisodicBuffer, TdrlError, make_env
+from tdrl.algorithms import ALGORITHMS, SACConfig
+from tdrl.builders import annealing_schedules
+from tdrl.learners.recorded import RecordedUpdate
+from tdrl.modules import CorrelatedNoise
+from tdrl.modules.residual import Residual
+from tests.helpers import metrics, small_run
+
+
+def resolved(config):
+    return config.resolved(make_env(config.env).spaces)
+
+
+def assert_has(config, **expected):
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "discount", "n_step", "combine", "novelty"),
+    [
+        ({"env": "cheetah-run"}, 0.98, 1, "mean", 0.2),
+        ({"env": "cheetah-run", "action_repeat": 4}, 0.961, 1, "mean", 0.2),
+        ({"env": "humanoid-run"}, 0.99, 3, "mean", 0),
+        ({"env": "Hopper-v5"}, 0.995, 3, "min", 0.2),
+        ({"env": "Hopper-v5", "reset_cost": 1}, 0.99, 1, "mean", 0.2),
+        ({"env": "Ant-v5"}, 0.995, 1, "min", 0),
+        ({"env": "Hopper-v5", "recurrent": "gru"}, 0.99, 1, "mean", 0),
+        ({"env": "Hopper-v5", "task_rules": False}, 0.99, 1, "mean", 0),
+        ({"env": "Hopper-v5", "preset": "paper"}, 0.99, 1, "min", 0),
+    ],
+)
+def test_sacs_settings_follow_the_task(settings, discount, n_step, combine, novelty):
+    config = resolved(SACConfig(**settings))
+    assert_has(config, discount=discount, n_step=n_step, combine=combine, novelty_bonus=novelty)
+    assert resolved(config) == config
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneStep(SACConfig):
+    n_step: int = 1
+
+
+def test_what_is_chosen_wins_over_the_rules_even_if_it_is_the_default():
+    assert_has(resolved(SACConfig(env="Hopper-v5", discount=0.99)), discount=0.99, n_step=3)
+    assert_has(resolved(replace(SACConfig(env="Hopper-v5"), combine="mean")), combine="mean")
+    assert_has(resolved(OneStep(env="Hopper-v5")), discount=0.995, n_step=1)
+
+
+def test_a_rule_does_not_undo_a_related_choice():
+    choices = {"target_entropy": -4, "lr_schedule": "constant", "priority_alpha": 0.5}
+    config = resolved(SACConfig(env="Hopper-v5", hidden=(8, 16), **choices))
+    assert_has(config, final_entropy=None, final_lr=1, recency=0, critic_widths=(8, 16, 16))
+
+
+def test_efficient_spends_more_on_each_step():
+    fast, efficient = (
+        resolved(SACConfig(env="Hopper-v5", preset=p)) for p in ("fast", "efficient")
+    )
+    assert_has(fast, updates_per_step=1, critic_widths=(96, 96, 96))
+    assert_has(efficient, updates_per_step=3, critic_widths=(128, 128, 128), n_step=3)
+
+
+def test_sac_lag_needs_no_flags_for_a_wheeled_robot():
+    config = resolved(ALGORITHMS["sac-lag"](env="SafetyPointCircle1-v0"))
+    assert_has(config, action_repeat=4, discount=0.961, n_step=3, target_entropy=-3)
+    assert config.multiplier_gains == (0.5, 0.05, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg", "dqn", "mbpo"])
+def test_paper_presets_have_none_of_the_parts(algorithm):
+    env = "CartPole-v1" if algorithm == "dqn" else "Pendulum-v1"
+    agent = ALGORITHMS[algorithm](env=env, preset="paper").build(make_env(env).spaces)
+    assert not (agent.schedules or agent.rewards.scale or agent.rewards.novelty)
+    assert not getattr(agent.learner.loss, "center_entropy", False)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "noise"), [("sac", {}), ("td3", {"noise": "correlated"}), ("tqc", None)]
+)
+def test_the_settings_reach_the_parts(algorithm, noise):
+    settings = {"residual_critics": True, "novelty_bonus": 0.3, "recency": 2}
+    settings |= {"correlated_noise": True} if noise is None else noise
+    config = resolved(ALGORITHMS[algorithm](env="Pendulum-v1", **settings))
+    agent = config.build(make_env(config.env).spaces)
+    assert isinstance(agent.explorer.strategy, CorrelatedNoise)
+    assert sum(isinstance(m, Residual) for m in agent.learner.loss.critic.modules()) == 2
+    assert agent.rewards.novelty.weight == 0.3 and config.sampling()["sampler"].recency == 2
+
+
+@pytest.mark.parametrize(
+    ("progress", "expected"),
+    [(0, (0.2, 1e-3, -0.25)), (0.6, (0.1, 1e-3, -1)), (1.5, (0, 6e-4, -2.125))],
+)
+def test_annealing_by_hand(progress, expected):
+    agent = SACConfig(env="Pendulum-v1").build(make_env("Pendulum-v1").spaces)
+    learner, novelty = agent.learner, agent.rewards.novelty
+    for schedule in annealing_schedules(
+        learner, novelty, final_lr=0.2, final_entropy=-2.75, span=2
+    ):
+        schedule(progress)
+    found = novelty.weight, learner.optimizer.param_groups[0]["lr"], learner.loss.target_entropy
+    assert tuple(map(float, found)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [
+        ("sac", {"recency": 1, "priority_alpha": 0.5}, "--recency"),
+        ("sac", {"final_lr": 0.5, "lr_schedule": "linear"}, "--final-lr"),
+        ("d4pg", {"distribution": "categorical", "scale_rewards": True}, "--no-scale-rewards"),
+    ],
+)
+def test_settings_that_exclude_each_other_are_refused(algorithm, settings, message):
+    with pytest.raises(TdrlError, match=message):
+        resolved(ALGORITHMS[algorithm](env="Pendulum-v1", **settings))
+
+
+class Corridor(gymnasium.Env):
+    """Five steps to the right lead to an exit, which ends the episode; the limit is 30 steps.
+
+    Each step costs `unit`; or, if it is `sparse`, only the exit pays that.
+    """
+
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, unit, sparse=False, discrete=False):
+        self.unit, self.sparse = unit, sparse
+        self.action_space = Discrete(3, start=-1) if discrete else Box(-1, 1, (3,))
+
+    def reset(self, *, seed=None, options=None):
+        self.x, self.t = 0.0, 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.x, self.t = np.clip(self.x + 0.22 * np.ravel(action)[0], -0.5, 1), self.t + 1
+        out = bool(self.x == 1)
+        reward = self.unit * (out if self.sparse else -1)
+        return np.array([self.x], np.float32), reward, out, self.t == 30, {"cost": 0.0}
+
+
+def leave_the_corridor(algorithm, run_dir, settings=(), **task):
+    task["discrete"] = algorithm == "dqn"
+    options = {"steps": 1200, "warmup": 500, "lr": 3e-3, "polyak": 0.05, "log_every": 100}
+    options |= {"env": Corridor, "env_kwargs": task, "updates_per_step": 0.5} | dict(settings)
+    small_run(algorithm, run_dir, **options)
+    return metrics(run_dir)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("preset", ["fast", "efficient"])
+def test_sac_takes_the_exit_whatever_the_rewards_unit(preset, sparse, tmp_path):
+    for unit in (0.001, 1000):
+        folder = tmp_path / str(unit)
+        rows = leave_the_corridor("sac", folder, {"preset": preset}, unit=unit, sparse=sparse)
+        assert rows[-1]["eval/length"] <= 7
+        stored = EpisodicBuffer.open(folder)[:]["next", "reward"]
+        assert stored.abs().max().item() == pytest.approx(unit)
+        assert rows[-1]["eval/return"] == pytest.approx(
+            unit if sparse else -unit * rows[-1]["eval/length"]
+        )
+        assert 0.1 < abs(rows[-1]["eval/value_estimate"]) / unit < 10
+        assert 0.1 < abs(rows[-1]["train/q_value"]) / unit < 10
+
+
+def test_without_the_scale_the_entropy_keeps_sac_from_the_exit(tmp_path):
+    plain = {"task_rules": False, "scale_rewards": False, "center_entropy": False}
+    assert leave_the_corridor("sac", tmp_path, plain, unit=0.001)[-1]["eval/length"] == 30
+
+
+@pytest.mark.parametrize("algorithm", ["sac-lag", "td3", "ddpg", "tqc", "redq", "d4pg", "dqn"])
+def test_a_run_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, tmp_path):
+    settings = {"steps": 200, "warmup": 100, "updates_per_step": 0.2, "learner": "eager"}
+    settings |= {"scale_rewards": True} if algorithm == "dqn" else {}
+    settings |= {"cost_limit": -1, "multiplier_period": 20} if algorithm == "sac-lag" else {}
+    small, large = (
+        leave_the_corridor(algorithm, tmp_path / str(unit), settings, unit=unit)[-1]
+        for unit in (2**-10, 2**10)
+    )
+    assert large["train/reward_unit"] == small["train/reward_unit"] * 2**20
+    losses = [key for key in small if "loss" in key]
+    assert losses and [small[key] for key in losses] == [large[key] for key in losses]
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "sac-lag"])
+def test_schedules_and_scales_do_not_make_the_update_be_traced_again(
+    algorithm, tmp_path, monkeypatch, caplog
+):
+    record, recordings = RecordedUpdate.__init__, []
+    monkeypatch.setattr(
+        RecordedUpdate, "__init__", lambda *a, **k: recordings.append(record(*a, **k))
+    )
+    settings = {"steps": 300, "warmup": 100, "anneal_steps": 300}
+    leave_the_corridor(algorithm, tmp_path, settings, unit=3)
+    assert len(recordings) == 1 and "eagerly" not in caplog.text
+
+
+def test_reused_data_sets_the_unit(tmp_path):
+    leave_the_corridor("sac", tmp_path / "data", {"steps": 600, "warmup": 600}, unit=1000)
+    settings = {"buffer": tmp_path / "data", "steps": 20, "warmup": 0, "learner": "eager"}
+    rows = leave_the_corridor("sac", tmp_path / "run", settings, unit=1000)
+    assert 900 < rows[-1]["train/reward_unit"] <= 1000  # its own 5 steps an env would give 96
