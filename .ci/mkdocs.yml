@@ -26,6 +26,7 @@ nav:
   - Using it: [training.md, composing.md, results.md, envs.md, networks.md, distributed.md, buffer.md, logs.md, learner.md]
   - Algorithms:
       - algorithms/README.md
+      - algorithms/parts.md
       - algorithms/sac.md
       - algorithms/td3.md
       - algorithms/ddpg.md
