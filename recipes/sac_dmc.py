@@ -57,6 +57,12 @@ def main(config: SACConfig) -> None:
             max_grad_norm=c.max_grad_norm,
         )
 
+        size = env.spaces.observation_size
+        rewards = builders.make_rewards(c.scale_rewards, c.novelty_bonus, size)
+        ends = {"final_lr": c.final_lr, "final_entropy": c.final_entropy, "span": c.anneal_span}
+        schedules = builders.annealing_schedules(learner, rewards.novelty, **ends)
+        schedules += builders.lr_schedules(optimizer, c.lr, c.lr_schedule)
+
         sequences = c.sequence_length if c.recurrent else None
         sampler = builders.make_sampler(
             c.priority_alpha, c.priority_beta, sequences, c.burn_in, c.recency
@@ -65,13 +71,6 @@ def main(config: SACConfig) -> None:
         buffer = run.open_buffer(c.capacity, c.buffer, sampler=sampler, **reading)
         # TorchRL's Collector, or with --workers or --broker a RabbitMQCollector
         collector = run.make_collector(explorer, c.steps_per_batch, env=env)
-
-        rewards = builders.make_rewards(
-            c.scale_rewards, c.novelty_bonus, env.spaces.observation_size
-        )
-        ends = {"final_lr": c.final_lr, "final_entropy": c.final_entropy, "span": c.anneal_span}
-        schedules = builders.annealing_schedules(learner, rewards.novelty, **ends)
-        schedules += builders.lr_schedules(optimizer, c.lr, c.lr_schedule)
         train_off_policy(
             run,
             collector,
