@@ -19,7 +19,7 @@ from tdrl.results.evaluating import evaluate_run
 from tdrl.results.exporting import export_policy
 from tdrl.results.runs import Result
 from tdrl.spaces import Spaces
-from tests.distributed import url_of, worker_thread
+from tests.distributed import url_of
 from tests.helpers import differences, metrics, resume, small_config, small_run
 from tests.masked_envs import LENGTH, BatchOfDoors, Doors, DoorTeam
 
@@ -87,10 +87,9 @@ def test_workers_obey_masks(own, tmp_path, broker):
     algorithm = "sac" if own else "dqn"
     settings = settings_of(algorithm, source="info") | {
         "broker": url_of(broker),
-        "worker_timeout": 30,
+        "workers": 1,
     }
     run = tmp_path / f"masked-{own}"
-    worker_thread(url_of(broker), run.name, env=settings["env"], env_kwargs={"source": "info"})
     config = small_config(algorithm, run_dir=run, **settings)
     tdrl.train(config, **{"actor": nn.Linear(2, 4), "critic": nn.Linear(2, 4)} if own else {})
     assert metrics(run)[-1]["step"] >= SHORT["steps"]

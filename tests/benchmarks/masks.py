@@ -66,7 +66,7 @@ def cartpole(seed):
 
 def privileged(seed):
     """PPO on the robot of the MJCF recipe, with the masses shown to the critic and to nobody."""
-    recipe = runpy.run_path(str(ROOT / "recipes" / "custom_mujoco_robot.py"))
+    recipe = runpy.run_path(str(ROOT / "recipes" / "ppo_mujoco_robot.py"))
     settings = recipe["SETTINGS"] | {"env": recipe["Robot"], "seed": seed}
     settings |= {"eval_every": settings["steps"] // 10, "eval_episodes": 64}
     runs = {"privileged": train("ppo", **settings)}
