@@ -6,6 +6,7 @@ from tdrl import TdrlError, load_policy
 from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
 from tests.distributed import url_of, worker_thread
 from tests.helpers import ROOT, metrics, small_run
+from tests.masked_envs import Doors, Secret
 from tests.own_envs import Guess, Team
 
 
@@ -41,9 +42,13 @@ def test_a_cell(algorithm, column, works, tmp_path, request):
     kwargs = {"action": "discrete" if algorithm == "dqn" else "continuous"} | COLUMNS.get(
         column, {}
     )
-    name, run_dir = f"tests.own_envs:{env.__name__}", tmp_path / f"cell-{algorithm}-run"
+    if column in ("Masks", "Privileged"):
+        env, kwargs = Doors if column == "Masks" else Secret, {}
+    name, run_dir = f"{env.__module__}:{env.__name__}", tmp_path / f"cell-{algorithm}-run"
     settings = {"env": name, "env_kwargs": kwargs, "steps": 32, "num_envs": 2, "steps_per_batch": 8}
     settings |= {"batch_size": 8, "learner": "eager", "eval_episodes": 1, "warmup": 0}
+    if column == "Privileged":
+        settings["privileged"] = "secret"
     if kind.offline:
         settings["buffer"] = small_run("ppo", tmp_path / "data", record=True, epochs=1, **settings)
         settings["steps"] = 8
