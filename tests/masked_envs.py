@@ -50,7 +50,7 @@ class Doors(gymnasium.Env):
         self.mask = np.concatenate(self.open).astype(np.int8)
         entries = {"x": draw.normal(size=2), "secret": 50 + draw.normal(size=3)}
         entries["action_mask"] = self.mask
-        info = {"action_mask": self.mask} if self.source == "info" else {}
+        info = {"cost": 0.0} | ({"action_mask": self.mask} if self.source == "info" else {})
         return {key: entries[key] for key in self.observation_space}, info
 
 
@@ -134,4 +134,10 @@ class Secret(gymnasium.Env):
         return self.seen, {}
 
     def step(self, action):
-        return self.seen, float(self.seen["secret"][0] - 0.1 * action[0] ** 2), True, False, {}
+        return (
+            self.seen,
+            float(self.seen["secret"][0] - 0.1 * action[0] ** 2),
+            True,
+            False,
+            {"cost": 0.0},
+        )

@@ -15,6 +15,7 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.episodic import buffer_folder
 from tdrl.buffers.origin import Aspect
 from tdrl.builders import Agent
+from tdrl.config.data_roles import inherit_roles
 from tdrl.config.inheriting import inherit
 from tdrl.config.settings import (
     Count,
@@ -147,6 +148,7 @@ class OffPolicyConfig(AlgorithmConfig):
             origins = {folder: EpisodicBuffer.open(folder).origin for folder in folders}
             named = next((folder for folder in folders if origins[folder].env), folders[0])
             config = inherit(config, origins[named], named)
+            config = inherit_roles(config, EpisodicBuffer.open(named))
         resolved = super(OffPolicyConfig, config).with_env()
         if config.action_repeat is None and is_suite_task(resolved.env_name):
             return replace(resolved, action_repeat=2)

@@ -28,17 +28,16 @@ def with_roles(
     known = {feature.path for feature in spaces.features}
     offered = [*spaces.features, *(feature for feature in others if feature.path not in known)]
 
-    def name(feature: Feature) -> str:
-        return ".".join(map(str, feature.path[bool(spaces.agents) :]))
+    names = {feature: key_of(feature, spaces) for feature in offered}
 
     def under(*keys: str) -> list[Feature]:
-        return [f for f in offered if any(f"{name(f)}.".startswith(f"{key}.") for key in keys)]
+        return [f for f in offered if any(f"{names[f]}.".startswith(f"{key}.") for key in keys)]
 
-    names = sorted({name(feature) for feature in offered} - {""})
+    choices = sorted({*names.values()} - {""})
     for key in (key for key in privileged if not under(key)):
-        has = f"has {', '.join(names):.200}" if names else "is one array: make it a Dict"
+        has = f"has {', '.join(choices):.200}" if choices else "is one array: make it a Dict"
         raise EnvError(
-            f"--privileged names {key!r}, but the env's observation {has}.{suggest(key, names)}"
+            f"--privileged names {key!r}, but the env's observation {has}.{suggest(key, choices)}"
         )
     masks = under(MASK) if action_masks and spaces.action.kind != "continuous" else []
     hidden = [feature for feature in under(*privileged) if feature not in masks]
@@ -60,6 +59,11 @@ def with_roles(
                 f"of action. {NO_MASKS}"
             )
     return spaces
+
+
+def key_of(feature: Feature, spaces: Spaces) -> str:
+    """Return the key by which `--privileged` names a feature."""
+    return ".".join(map(str, feature.path[bool(spaces.agents) :]))
 
 
 def usable_mask(mask: np.ndarray, action: ActionSpace, acts: np.ndarray | bool) -> np.ndarray:

@@ -201,6 +201,14 @@ def test_a_run_from_before_masks_keeps_the_entry_as_a_feature(tmp_path):
     evaluate_run(Result(run), episodes=2)
 
 
+def test_a_run_takes_the_roles_of_its_data(tmp_path, caplog):
+    settings = settings_of("sac", secret=True) | {"env": f"{__name__}:Lenient", "steps": 32}
+    data = small_run("sac", tmp_path / "data", action_masks=False, privileged="secret", **settings)
+    spaces = load_policy(small_run("sac", tmp_path / "run", buffer=data, **settings)).spaces
+    assert spaces.privileged_size == 3 and not spaces.masks
+    assert "has no action masks, so this run ignores" in caplog.text
+
+
 def test_spaces_with_roles_are_stored_whole():
     spaces = make_env(lambda: Doors("info", secret=True), privileged=["secret"]).spaces
     assert Spaces.from_json(json.loads(json.dumps(spaces.to_json()))) == spaces

@@ -32,7 +32,7 @@ class Strict(gymnasium.Wrapper):
 
 def train(algorithm, **settings):
     folder = tempfile.mkdtemp(prefix="tdrl-masks-")
-    return tdrl.train(algorithm, run_dir=folder, video=False, checkpoint_every=0, **settings)
+    return tdrl.train(algorithm, run_dir=folder, checkpoint_every=0, **settings | {"video": False})
 
 
 def first_step(run, level):
@@ -40,10 +40,15 @@ def first_step(run, level):
 
 
 def taxi(seed):
-    """PPO's frames to a mean return of 7 in 100 episodes, and 100 episodes of the export."""
-    settings = {"seed": seed, "steps": 400_000, "eval_every": 20_000, "eval_episodes": 100}
+    """PPO's frames to a mean return of 7 in 100 episodes, and 100 episodes of the export.
+
+    The run without masks is stopped where the one with masks has arrived.
+    """
+    settings = {"seed": seed, "steps": 500_000, "eval_every": 25_000, "eval_episodes": 100}
+    settings["hidden"] = (64, 64)  # 500 one-hot inputs would call for 256, at 4 times the cost
     settings["callbacks"] = [lambda row: row.get("eval/return", 0) >= 7]
     masked = train("ppo", env=Strict, **settings)
+    settings["callbacks"] += [lambda row: row["step"] >= masked.step]
     plain = train("ppo", env="Taxi-v4", action_masks=False, **settings)
     export_policy(masked.policy(), masked.path / "policy.onnx")
     session, env, total = onnxruntime.InferenceSession(masked.path / "policy.onnx"), Strict(), 0
@@ -68,7 +73,7 @@ def privileged(seed):
     """PPO on the robot of the MJCF recipe, with the masses shown to the critic and to nobody."""
     recipe = runpy.run_path(str(ROOT / "recipes" / "ppo_mujoco_robot.py"))
     settings = recipe["SETTINGS"] | {"env": recipe["Robot"], "seed": seed}
-    settings |= {"eval_every": settings["steps"] // 10, "eval_episodes": 64}
+    settings |= {"steps": 100_000, "eval_every": 20_000, "eval_episodes": 64}
     runs = {"privileged": train("ppo", **settings)}
     runs["plain"] = train("ppo", **settings | {"privileged": ()})
     return {
