@@ -52,7 +52,7 @@ def eval_command(arguments: list[str]) -> None:
         estimates = evaluate_run(run, episodes, seed, options.best, options.env, **changes)
         which = ("best" if options.best else "last") + ", sampled" * options.stochastic
         print(f"{run.path}: the {which} policy's means over {episodes} episodes (95% interval)")
-        print(*(f"  {name:8}{estimate}" for name, estimate in estimates.items()), sep="\n")
+        print(*(f"  {name:7} {estimate}" for name, estimate in estimates.items()), sep="\n")
 
 
 def plot_command(arguments: list[str]) -> None:

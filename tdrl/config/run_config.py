@@ -41,6 +41,7 @@ else:
 
 NO_EFFECT_ON_LEARNING = {
     *("eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "experiment"),
+    "info",
     *("video", "video_every", "video_episodes", "video_seconds", "video_format"),
     *("device", "device_buffer", "threads", "learner", "run_dir", "resume"),
     *("broker", "worker_timeout", "subprocess_envs"),
@@ -103,6 +104,8 @@ class RunConfig(metaclass=Presets):
     """Steps between checkpoints; 0 saves only when it must."""
     log_every: Count = 1_000
     """Steps between rows of metrics.jsonl."""
+    info: tuple[str, ...] = ()
+    """Keys of the env's info to log for each episode. is_success is logged unasked, as success."""
     logger: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where rows and videos also go. W&B logs offline with WANDB_MODE=offline, or without a key."""
     experiment: str | None = None
@@ -150,7 +153,7 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, tuple(value))
             elif isinstance(value, float) and value.is_integer() and counts(type(self), name):
                 object.__setattr__(self, name, int(value))  # steps=1e6
-        for name in ("logger", "accept", "privileged"):
+        for name in ("logger", "accept", "privileged", "info"):
             if isinstance(value := getattr(self, name, None), str):
                 object.__setattr__(self, name, (value,))
         if self.distributed and not isinstance(self.env, str | None):
@@ -283,6 +286,7 @@ def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         "subprocess": settings.get("subprocess_envs", False),
         "action_masks": settings.get("action_masks", False),
         "privileged": tuple(settings.get("privileged", ())),
+        "info": tuple(settings.get("info", ())),
         **({"simulator": "envpool"} if settings.get("simulator") == "envpool" else {}),
     }
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tdrl.envs.info import lookup
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError
 from tdrl.spaces import Feature, Spaces
@@ -57,6 +58,12 @@ class ParallelSimulator(Simulator):
         reward = np.array([float(rewards.get(agent, 0)) for agent in self.spaces.agents])
         over, by_task = not self.env.agents, self._terminated >= acting.keys()
         return self._latest, reward, over and by_task, over and not by_task
+
+    def read_info(self, key: str) -> np.ndarray | None:
+        """Return one number for each agent that has the key in its `info`, or None."""
+        found = (lookup(own, key) for own in (self.info or {}).values())
+        means = [values.mean() for values in found if values is not None]
+        return np.array(means) if means else None
 
     def agent_flags(self) -> dict[str, np.ndarray]:
         """Return `alive` and `agent_terminated`, each of shape [agents, 1]."""

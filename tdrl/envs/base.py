@@ -9,6 +9,7 @@ import torch
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from tdrl.envs.info import InfoTotals
 from tdrl.errors import EnvError
 from tdrl.spaces import Spaces
 
@@ -29,6 +30,7 @@ class FlatEnv(EnvBase):
         super().__init__(batch_size=batch)
         self.spaces = spaces
         self.members = members
+        self.finished_info = InfoTotals()
         self._action_shape = (self.batch_size.numel(), *spaces.action_spec().shape)
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
@@ -56,6 +58,10 @@ class FlatEnv(EnvBase):
             The envs that start a new episode instead: those that could not be brought back, or
             all of them if `replay` is false.
         """
+
+    def episode_info(self, env: int) -> dict[str, float]:
+        """Return `success` and the values of `--info` for the episode that an env ended last."""
+        return {}
 
     def _checked_actions(self, action: torch.Tensor) -> np.ndarray:
         """Return a copy of the actions, with shape [envs, ...]."""

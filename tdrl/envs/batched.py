@@ -81,6 +81,8 @@ class SimulatorEnv(FlatEnv):
             terminated.append(outcome[1])
             truncated.append(outcome[2])
             done.append(outcome[1] or outcome[2])
+        for stream in compress(streams, done) if True in done else ():
+            self.finished_info.add(1, stream.final_info)
         after = self._observe()
         after["reward"] = self._tensor(np.array(rewards, np.float32)[..., None])
         after["done"] = self._flag(done)
@@ -92,6 +94,10 @@ class SimulatorEnv(FlatEnv):
         if seed is not None:
             for stream, own in zip(self.streams, env_seeds(seed, len(self.streams)), strict=True):
                 stream.reseed(own)
+
+    def episode_info(self, env: int) -> dict[str, float]:
+        """Return `success` and the values of `--info` for the episode that an env ended last."""
+        return self.streams[env].final_info
 
     def snapshot(self) -> list[dict[str, Any]]:
         """Return each env's episode in progress, for `restore`."""

@@ -3,13 +3,14 @@
 import math
 import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tdrl.envs.base import all_finite, raised
+from tdrl.envs.info import SUCCESS, EpisodeInfo, row_of
 from tdrl.envs.masks import present_mask
 from tdrl.envs.simulators import Simulator
 from tdrl.errors import EnvError, TdrlError, log
@@ -44,6 +45,7 @@ class EpisodeStream:
         reset_cost: Turns a termination into this penalty and a reset within the episode.
         spaces: Replaces the simulator's own, to add costs, a frame stack or rendered frames.
         pixels: Whether to observe rendered frames, of the size that `spaces` give.
+        info: Keys of the simulator's `info`. At an episode's end, `final_info` sums them up.
     """
 
     def __init__(
@@ -55,10 +57,12 @@ class EpisodeStream:
         reset_cost: float | None = None,
         spaces: Spaces | None = None,
         pixels: bool = False,
+        info: Sequence[str] = (),
     ) -> None:
         self.simulator, self.spaces = simulator, spaces or simulator.spaces
         self.entries: dict[str, np.ndarray] = {}
         self._pixels, self._masked = pixels, bool(self.spaces.masks)
+        self._info, self.final_info = EpisodeInfo(info), dict[str, float]()
         self.seeds_globals = False
         """Whether each episode also seeds the generators of the process."""
         self.before_reset: Callable[[], None] | None = None
@@ -89,6 +93,8 @@ class EpisodeStream:
         if self.before_reset is not None:
             self.before_reset()
         self.episode += 1
+        if self._info.keys:
+            self._info.begin()
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
         if self.seeds_globals:
@@ -125,6 +131,8 @@ class EpisodeStream:
             total += reward
             if simulator.cost is not None:
                 self._charge(simulator.cost)
+            if self._info.keys:
+                self._info.step(simulator.read_info)
             truncated = truncated or self.frames >= self._max_frames
             if terminated and self._reset_cost is not None:
                 raw = self._begin(derive_seed(self._seed, 0, self.episode, self.frames))
@@ -141,6 +149,9 @@ class EpisodeStream:
             raise self._fault(f"its reward is {total}")
         self._observe(raw, terminated or truncated)
         self._return += summed
+        if terminated or truncated:
+            tells = self._info.keys or simulator.read_info(SUCCESS) is not None
+            self.final_info = row_of(self._info.summary(simulator.read_info)) if tells else {}
         return total, terminated, truncated
 
     def snapshot(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tdrl.envs.base import FlatEnv
 from tdrl.envs.batched import SimulatorEnv
 from tdrl.envs.costs import per_cost
 from tdrl.envs.foreign_spaces import torchrl_entries
+from tdrl.envs.info import SUCCESS, by_name
 from tdrl.envs.progress import layers
 from tdrl.envs.roles import with_roles
 from tdrl.envs.translation import Translation
@@ -33,6 +34,7 @@ class _Episode:
         self.rewards: list[float] = []
         self.cost: np.ndarray = np.zeros(())
         self.terminated = False
+        self.info: dict[str, float] = {}
 
     def check_length(self) -> None:
         if len(self.rewards) >= MAX_DECISIONS:
@@ -62,8 +64,9 @@ def evaluate(
         discount: The discount of that estimate.
 
     Returns:
-        `return`, `return_std`, `length` in decisions, and any costs. With `value`, also the mean
-        `value_estimate`, and beside it the discounted return, `value_monte_carlo`.
+        `return`, `return_std`, `length` in decisions, and any costs, `success` and `info/...`.
+        With `value`, also the mean `value_estimate`, and beside it the discounted return,
+        `value_monte_carlo`.
     """
     played = play(env, policy, episodes)
     returns = [sum(episode.rewards) for episode in played]
@@ -73,6 +76,8 @@ def evaluate(
         "length": float(np.mean([len(episode.rewards) for episode in played])),
     }
     results |= per_cost("cost", np.mean([episode.cost for episode in played], axis=0))
+    told = by_name([episode.info for episode in played])
+    results |= {name: float(np.mean(values)) for name, values in told.items()}
     if value is not None:
         pairs = [_estimates_and_returns(episode, policy, value, discount) for episode in played]
         estimates, discounted = np.concatenate(pairs, axis=1).mean(1).tolist()
@@ -119,7 +124,8 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
         return own[: len(left)].numpy(force=True).copy()
 
     spaces, translated = _spaces_of(policy), None
-    if spaces is not None and not isinstance(layers(env)[-1], FlatEnv):
+    base = layers(env)[-1]
+    if spaces is not None and not isinstance(base, FlatEnv):
         translated = _Translated(policy, spaces, env)
     state, done = env.reset(), np.ones(envs, bool)
     while any(left):
@@ -141,6 +147,10 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
             if done[index]:
                 episode.observations.append(rows(after, "observation")[index])
                 episode.terminated = bool(np.any(rows(after, "terminated")[index]))
+                if isinstance(base, FlatEnv):
+                    episode.info = base.episode_info(index)
+                elif SUCCESS in after:
+                    episode.info = {"success": float(np.mean(rows(after, SUCCESS)[index]))}
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
             current[index].check_length()
@@ -198,6 +208,7 @@ def _play_streams(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[
             episode.cost = episode.cost + stream.cost
             if episode.terminated or truncated:
                 episode.observations.append(stream.entries.get("observation"))
+                episode.info = stream.final_info
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
                 if left[index]:

@@ -1,6 +1,7 @@
 """What all simulators that are a batch by themselves have in common."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.envs.base import FLAGS, POLICY_OUTPUTS, FlatEnv, all_finite, raised
+from tdrl.envs.info import EpisodeInfo, row_of
 from tdrl.envs.roles import NoActionError, usable_mask
 from tdrl.errors import EnvError, TdrlError
 from tdrl.internals.envs import set_unchecked, unchecked_tensordict
@@ -58,6 +60,20 @@ class LockstepEnv(FlatEnv):
         self._frames = np.zeros((count, 1), np.int64)
         self._entries: Arrays = {}
         self._just_restored = False
+        self._unplayed = self._none  # the envs that spent the last frame on a reset
+        self.follow_info(())
+
+    def follow_info(self, keys: Sequence[str]) -> None:
+        """Sum these entries of the simulator's `info` up over each episode, beside `is_success`."""
+        self._episodes, self._final_info = EpisodeInfo(keys, self.members), Arrays()
+
+    def episode_info(self, env: int) -> dict[str, float]:
+        """Return `success` and the values of `--info` for the episode that an env ended last."""
+        return row_of(self._final_info, env)
+
+    def _read_info(self, key: str) -> np.ndarray | None:
+        """Return an entry of the last frame's `info`, [envs, ...], with NaN where it is absent."""
+        return None
 
     @abstractmethod
     def _begin(self, chosen: np.ndarray | None) -> Arrays:
@@ -111,6 +127,8 @@ class LockstepEnv(FlatEnv):
         except Exception as error:
             raise raised("while it was reset") from error
         self._frames = self._frames * ~fresh
+        if self._episodes.keys:
+            self._episodes.begin(fresh[:, 0])
         self._keep(merge(fresh, first | self.spaces.stack(first, {}), self._entries))
 
     def _advance(self, action: torch.Tensor) -> tuple[dict[str, torch.Tensor], np.ndarray]:
@@ -146,6 +164,10 @@ class LockstepEnv(FlatEnv):
                 ended, cut = ended & playing, cut & playing
             reward, cost = reward + paid, cost + charged if self.spaces.costs else cost
             over = any_of(ended) or any_of(cut)
+            if self._episodes.keys:
+                self._episodes.step(self._read_info)
+            if over:
+                self._finish_info((cut | ended if self._reset_cost is None else cut)[:, 0])
             if over or not left:
                 last = merge(playing, self._observe(), last)
             if over:
@@ -157,6 +179,14 @@ class LockstepEnv(FlatEnv):
             last = merge(terminated, self._begin(terminated), last)
             reward, terminated = reward - self._reset_cost * terminated, self._none
         return last, reward, terminated, truncated, cost
+
+    def _finish_info(self, ended: np.ndarray) -> None:
+        ended, values = ended & ~self._unplayed[:, 0], self._episodes.summary(self._read_info)
+        self.finished_info.add(int(ended.sum()), {name: x[ended] for name, x in values.items()})
+        self._final_info = {
+            name: np.where(ended, values.get(name, np.nan), self._final_info.get(name, np.nan))
+            for name in self._final_info | values
+        }
 
     def _keep(self, entries: Arrays, done: np.ndarray | None = None) -> None:
         for key in ("observation", PRIVILEGED):

@@ -16,6 +16,7 @@ from tdrl.envs.batched import SimulatorEnv, Stream
 from tdrl.envs.costs import count_costs
 from tdrl.envs.episodes import EpisodeStream, derive_seed, env_seeds
 from tdrl.envs.foreign_spaces import torchrl_entries
+from tdrl.envs.lockstep import LockstepEnv
 from tdrl.envs.masks import with_side_masks
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.native import NativeEnv
@@ -51,6 +52,7 @@ def make_env(
     features: Sequence[Feature] = (),
     action_masks: bool = True,
     privileged: Sequence[str] = (),
+    info: Sequence[str] = (),
     simulator: str = "default",
 ) -> FlatEnv:
     """Build an `EnvBase` with flat float32 observations, and uint8 images.
@@ -76,6 +78,7 @@ def make_env(
             in place of the entries that tdrl would choose. Images are laid out as they were.
         action_masks: Whether the env's masks, if it has any, become the entry `action_mask`.
         privileged: Keys of the observation that go into the entry `privileged`, for critics.
+        info: Keys of the env's `info` that are summed up for each episode, as `evaluate` reports.
         simulator: "envpool" plays a named task on EnvPool, as a batch with the same spaces.
 
     Returns:
@@ -96,7 +99,9 @@ def make_env(
     if simulator != "default":
         unfit = {"--env-kwargs": kwargs, "--pixels": pixels, "--subprocess-envs": subprocess}
         _check_pool(simulator, name_or_factory, [flag for flag, value in unfit.items() if value])
-        return _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, roles)
+        pool = _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, roles)
+        pool.follow_info(info)
+        return pool
     if pixels:
         enable_rendering()
     supply = SimulatorFactory(name_or_factory, kwargs, bool(pixels), copies_only)
@@ -105,7 +110,9 @@ def make_env(
         if pixels or subprocess:
             flag = "--pixels" if pixels else "--subprocess-envs"
             raise EnvError(f"{flag} needs single envs, and this is a batch with no members.")
-        return _batch_env(first, seed, *limits, **roles)
+        batch = _batch_env(first, seed, *limits, **roles)
+        batch.follow_info(info)
+        return batch
     members = supply.members
     seeds = env_seeds(seed, num_envs or members or 1)
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
@@ -117,7 +124,7 @@ def make_env(
     spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
 
     def stream(made: Simulator | None, own: int) -> EpisodeStream:
-        options = action_repeat, max_episode_steps, reset_cost, spaces, bool(pixels)
+        options = action_repeat, max_episode_steps, reset_cost, spaces, bool(pixels), info
         return EpisodeStream(made or supply.take(own), own, *options)
 
     if apart:
@@ -159,7 +166,7 @@ def _batch_env(
     stack: int,
     reset_cost: float | None,
     **roles: Any,
-) -> FlatEnv:
+) -> LockstepEnv:
     if reset_cost is not None and limit is None:
         raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
     if isinstance(env, VectorEnv):
@@ -180,7 +187,7 @@ def _check_pool(simulator: str, source: EnvSource, unfit: list[str]) -> None:
 
 def _pool_env(
     name: str, seed: int, count: int, limits: tuple[Any, ...], roles: dict[str, Any]
-) -> FlatEnv:
+) -> LockstepEnv:
     usual = SimulatorFactory(name).take(seed)  # it gives the layout
     usual.close()
     if usual.may_hide_masks and roles["action_masks"] and usual.spaces.action.discrete:

@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.foreign_spaces import torchrl_entries
+from tdrl.envs.info import lookup
 from tdrl.envs.lockstep import Arrays, LockstepEnv, merge
 from tdrl.envs.progress import restore_progress, save_progress
 from tdrl.envs.roles import with_roles
@@ -96,6 +97,9 @@ class NativeEnv(LockstepEnv):
 
     def _observe(self) -> Arrays:
         return self._encode(self._after)
+
+    def _read_info(self, key: str) -> np.ndarray | None:
+        return lookup(self._after, key)
 
     def snapshot(self) -> list[dict[str, Any]]:
         """Return what can be saved of the batch, for `restore`."""

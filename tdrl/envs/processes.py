@@ -98,7 +98,7 @@ class RemoteStream:
             raise EnvError(reply["error"])
         self.entries = {key: value.numpy() for key, value in reply["entries"].items()}
         self.cost, self.frames = np.array(reply["cost"], np.float32), reply["frames"]
-        self._episode = reply["episode"]
+        self._episode, self.final_info = reply["episode"], dict(reply["info"])
         return reply["result"]
 
 
@@ -123,6 +123,7 @@ def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> N
                 entries = {key: torch.from_numpy(value) for key, value in stream.entries.items()}
                 reply = {"entries": entries, "cost": stream.cost.tolist(), "frames": stream.frames}
                 reply |= {"result": result, "episode": stream.episode}
+                reply["info"] = list(stream.final_info.items())
             except Exception as error:
                 reply = {
                     "error": str(error) if isinstance(error, TdrlError) else traceback.format_exc()

@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase
 from tdrl.envs.atari import speed_up_seeding
 from tdrl.envs.base import FlatEnv
 from tdrl.envs.foreign_spaces import dm_spaces, gymnasium_spaces
+from tdrl.envs.info import lookup
 from tdrl.envs.mujoco_setup import cannot_render
 from tdrl.envs.progress import (
     layers,
@@ -65,6 +66,10 @@ class Simulator(ABC):
     def declare_costs(self, count: int) -> None:
         """State that each step has `count` costs, so that the env is not tried out for them."""
         self.spaces, self.may_hide_costs = replace(self.spaces, costs=count), False
+
+    def read_info(self, key: str) -> np.ndarray | None:
+        """Return the numbers under a key of the last step's `info`, or None."""
+        return lookup(self.info, key)
 
     def mask_method(self) -> Any:
         """Return the env's method `action_masks`, or None."""
@@ -247,7 +252,7 @@ class TorchRLSimulator(Simulator):
         agents = self.spaces.agents
         action = np.stack([action[agent] for agent in agents]) if agents else action
         step = self.env.step(self._translation.set_action(self._carried, action))
-        self._carried = self.env.step_mdp(step)
+        self._carried, self.info = self.env.step_mdp(step), step["next"]
         reward, terminated, truncated, cost = self._translation.outcome(step["next"])
         self.cost = cost if cost.size else None
         total = reward.astype(float) if agents else float(reward.item())

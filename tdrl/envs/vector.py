@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tdrl.envs.autoreset import autoreset_mode, can_reset_some, reset_some
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tdrl.envs.info import vector_lookup
 from tdrl.envs.lockstep import Arrays, LockstepEnv, any_of, merge
 from tdrl.envs.masks import vector_mask, with_vector_masks
 from tdrl.envs.nesting import nested
@@ -129,7 +130,7 @@ class GymVectorEnv(LockstepEnv):
         ended_before, self._ended = self._ended, terminated | truncated
         if self._mode is not AutoresetMode.DISABLED:
             self._fresh = ended_before if self._mode is AutoresetMode.NEXT_STEP else self._ended
-        cost = self._costs()
+        cost, self._unplayed = self._costs(), self._waiting
         if self._waiting is not self._none:
             waiting, self._waiting = self._waiting, self._none
             reward, cost = np.where(waiting, 0, reward), np.where(waiting, 0, cost)
@@ -157,6 +158,16 @@ class GymVectorEnv(LockstepEnv):
                 entries[key][ended] = rows
             return entries
         return entries | merge(self._ended, self._encode(final), entries)
+
+    def _read_info(self, key: str) -> np.ndarray | None:
+        values = vector_lookup(self._info, key, self.members)
+        if self._mode is not AutoresetMode.SAME_STEP or "final_info" not in self._info:
+            return values
+        final = vector_lookup(self._info["final_info"], key, self.members)
+        if values is None and final is None:
+            return None
+        columns = [np.nan if column is None else column for column in (final, values)]
+        return np.where(self._ended[:, 0], columns[0], columns[1])
 
     def _costs(self) -> np.ndarray:
         if not self.spaces.costs:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tdrl.errors import TdrlError
 from tdrl.observers.costs import ConstraintObserver
 from tdrl.observers.evaluation import Evaluator
+from tdrl.observers.info import InfoObserver
 from tdrl.observers.loggers import NamedLogger, TorchRLLogger
 from tdrl.observers.metrics import Callback, RowWriter
 from tdrl.observers.outputs import Summary
@@ -34,6 +35,7 @@ def standard_observers(run: "Run[Any]", loss: Any, callbacks: Sequence[Callback]
     return [
         SourceKeeper(),
         episodes,
+        InfoObserver(),
         *([] if constraint is None else [ConstraintObserver(constraint, episodes)]),
         evaluator,
         RowWriter(callbacks),

@@ -12,6 +12,7 @@ from tdrl.envs import make_env
 from tdrl.envs.costs import per_cost
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.evaluation import play
+from tdrl.envs.info import by_name
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import NO_ENV
 from tdrl.errors import TdrlError
@@ -48,7 +49,8 @@ def evaluate_run(
         stochastic: Whether to sample each action from the policy, and not take its best one.
 
     Returns:
-        The mean `return`, `length` and any costs, each with a confidence interval.
+        The mean `return`, `length` and any costs, `success` and `info/...`, each with a
+        confidence interval.
     """
     policy, config = run.policy(best=best), run.config
     if config.get("pixels"):
@@ -83,7 +85,9 @@ def evaluate_run(
         }
         for one in played
     ]
-    return {key: mean_with_interval([row[key] for row in rows]) for key in rows[0]}
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    columns |= by_name([one.info for one in played])
+    return {key: mean_with_interval(values) for key, values in columns.items()}
 
 
 class _Sampled:

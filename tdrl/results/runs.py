@@ -64,6 +64,12 @@ class Result(os.PathLike[str]):
         """The mean return of the last evaluation, or None if there was none."""
         return self.last("eval/return")
 
+    @property
+    def info_names(self) -> list[str]:
+        """The names, after `eval/`, of what evaluations have logged from the env's `info`."""
+        keys = (key for row in self.metrics for key in row)
+        return sorted({key[5:] for key in keys if key.startswith(("eval/success", "eval/info/"))})
+
     def last(self, key: str) -> float | None:
         """Return the last logged value of a metric, or None if it was never logged."""
         points = self.curve(key)

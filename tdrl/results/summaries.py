@@ -13,7 +13,7 @@ from tdrl.files import check_format, read_text, write_atomically
 from tdrl.results.runs import Result, find_runs
 
 _FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 1, 2**26
-_CURVES = {f"{kind}/{what}" for kind in ("eval", "train") for what in ("return", "cost")}
+_CURVES = {f"{kind}/{what}" for kind in ("eval", "train") for what in ("return", "cost", "success")}
 _OF_THE_MACHINE = ("command", "run_dir", "resume", "broker")
 
 
@@ -38,8 +38,9 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
         config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
         if run.origin or "made_by" in config:
             config["made_by"] = asdict(run.origin.without_paths())
+        kept = sorted({*_CURVES, *(f"eval/{name}" for name in run.info_names)})
         rows = [
-            {key: _short(row[key]) for key in ("step", "time", *sorted(_CURVES)) if _has(row, key)}
+            {key: _short(row[key]) for key in ("step", "time", *kept) if _has(row, key)}
             for row in run.metrics
             if row is run.metrics[-1] or _CURVES & row.keys()
         ]

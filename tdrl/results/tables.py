@@ -14,6 +14,7 @@ Table = list[list[str]]
 
 def scores(group: list[Experiment]) -> Table:
     """Return a row for each experiment, with the final return and cost of its finished runs."""
+    told = _info_names(group)
     rows = [
         [
             "Env",
@@ -23,16 +24,19 @@ def scores(group: list[Experiment]) -> Table:
             "Return: IQM (95% interval)",
             "Mean",
             "Cost",
+            *map(_info_title, told),
             "Minutes",
         ]
     ]
     for each in group:
-        runs, figures = each.finished, [""] * 4
+        runs, figures = each.finished, [""] * (4 + len(told))
         if runs:
-            returns, costs = _finals(each), _finals(each, "eval/cost")
+            returns = _finals(each)
             minutes = statistics.median(run.metrics[-1]["time"] for run in runs) / 60
             figures = [str(interquartile_mean([returns])), number(statistics.mean(returns))]
-            figures += [number(statistics.mean(costs)) if costs else "", f"{minutes:.1f}"]
+            others = (_finals(each, f"eval/{name}") for name in ("cost", *told))
+            figures += [number(statistics.mean(values)) if values else "" for values in others]
+            figures.append(f"{minutes:.1f}")
         left_out = f", and {len(each.runs) - len(runs)} left out" * (len(each.runs) > len(runs))
         rows.append(
             [
@@ -74,10 +78,12 @@ def settings(group: list[Experiment]) -> Table:
 
 def runs(group: list[Experiment]) -> Table:
     """Return a row for each run, with a note on any that does not count in the scores."""
-    rows = [["Run", "Env", "Experiment", "Seed", "Step", "Return", "Cost", "Note"]]
+    told = _info_names(group)
+    figures = ["Return", "Cost", *map(_info_title, told)]
+    rows = [["Run", "Env", "Experiment", "Seed", "Step", *figures, "Note"]]
     for each in group:
         for run in each.runs:
-            finals = (run.last(f"eval/{key}") for key in ("return", "cost"))
+            finals = (run.last(f"eval/{key}") for key in ("return", "cost", *told))
             note = "" if run in each.finished else "no evaluation" if run.finished else "unfinished"
             rows.append([run.name, each.env, each.label, str(run.config["seed"]), f"{run.step:,}"])
             rows[-1] += [*("" if value is None else number(value) for value in finals), note]
@@ -93,6 +99,15 @@ def markdown(table: Table) -> str:
     """Return a table in Markdown."""
     lines = [f"| {' | '.join(map(escaped, row))} |" for row in table]
     return "\n".join([lines[0], "|---" * len(table[0]) + "|", *lines[1:]])
+
+
+def _info_names(group: list[Experiment]) -> list[str]:
+    names = {name for each in group for run in each.runs for name in run.info_names}
+    return sorted(names, key=lambda name: (name != "success", name))
+
+
+def _info_title(name: str) -> str:
+    return "Success" if name == "success" else name.removeprefix("info/")
 
 
 def _finals(experiment: Experiment, key: str = "eval/return") -> list[float]:

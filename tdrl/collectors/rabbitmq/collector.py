@@ -113,6 +113,7 @@ class RabbitMQCollector(BaseCollector):
         self._workers = LocalWorkers(workers)
         self._forks = bool(workers) and self._needs_forks()
         self._intake = Intake(plan.example, plan.choices)
+        self.finished_info = self._intake.finished_info
         self._replies = Replies(plan.job, plan.policy)
         self._hub: Hub | None = None
         self._frames = self._lag = 0

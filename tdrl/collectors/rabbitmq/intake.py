@@ -11,6 +11,7 @@ from tdrl import codec
 from tdrl.collectors.rabbitmq.chunks import Assembler, Parcel
 from tdrl.collectors.rabbitmq.hub import Hub, Receipt
 from tdrl.collectors.rabbitmq.ledger import Ledger
+from tdrl.envs.info import InfoTotals, are_totals
 from tdrl.errors import MessageError, log
 
 # What the broker holds for us between commits. It gives up on a delivery after 30 minutes.
@@ -29,6 +30,7 @@ class Intake:
         self.resets = 0
         """How often the envs were told to reset. Batches from before the last time are dropped."""
         self.ledger = Ledger()
+        self.finished_info = InfoTotals()
         self.counts = Counter({"duplicates": 0, "malformed": 0})
         self._shape, self._layout, self._choices = example.shape, codec.layout_of(example), choices
         self._assembler = Assembler()
@@ -95,6 +97,9 @@ class Intake:
         action = batch.get("action", None)
         if self._choices and ((action < 0) | (action >= torch.tensor(self._choices))).any():
             raise MessageError("its actions are outside the env's choices")
+        if not are_totals(episodes := message.info.get("episodes", {}), batch.numel()):
+            raise MessageError("its sums of the episodes' info are not valid")
+        self.finished_info.merge(episodes)
         source = self.ledger.enter(parcel.sender, parcel.number, batch.numel())
         labels = {"source": source, "policy_lag": max(version - collected_by, 0)}
         return batch.set("collector", {k: torch.full(self._shape, v) for k, v in labels.items()})

@@ -36,6 +36,7 @@ _SHARED_OPTIONS = (
     "costs",
     "action_masks",
     "privileged",
+    "info",
 )
 
 

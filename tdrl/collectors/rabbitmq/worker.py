@@ -18,6 +18,7 @@ from tdrl.collectors.rabbitmq.factories import Factory
 from tdrl.collectors.rabbitmq.job import Job
 from tdrl.collectors.rabbitmq.uplink import RunEnded, Uplink
 from tdrl.collectors.rabbitmq.weights import shared_weights, strategy_settings
+from tdrl.envs import FlatEnv
 from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, MessageError, log
 from tdrl.modules import Explorer
@@ -76,6 +77,8 @@ def work(
                 next(numbers)  # a gap tells the learner that no episode goes on
             batch = next(batches).exclude("collector")
             labels = {"version": info["version"], "resets": info.get("resets", 0)}
+            if isinstance(own_env, FlatEnv):
+                labels["episodes"] = own_env.finished_info.take()
             uplink.deliver(codec.encode(batch, labels), next(numbers))
             if confirmed is not None:
                 confirmed(batch)

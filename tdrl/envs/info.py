@@ -1,0 +1,133 @@
+"""What an env tells in `info`: whether an episode succeeded, and the entries of `--info`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdrl.errors import EnvError, log
+
+SUCCESS = "is_success"
+Columns = dict[str, np.ndarray]
+Totals = dict[str, list[float]]
+"""For each name, the sum of its values and their number. `episodes` counts all that ended."""
+
+
+def lookup(info: Any, key: str) -> np.ndarray | None:
+    """Return an entry of a dict or a TensorDict as floats, or None. Dots lead into nested ones."""
+    if not hasattr(info, "get"):
+        return None
+    value, (first, _, rest) = info.get(key, None), key.partition(".")
+    if value is None:
+        return lookup(info.get(first, None), rest) if rest else None
+    try:
+        return np.asarray(value.numpy(force=True) if torch.is_tensor(value) else value, float)
+    except (TypeError, ValueError):
+        raise EnvError(f"info[{key!r}] is {value!r:.80}, and only numbers can be logged.") from None
+
+
+def vector_lookup(info: Any, key: str, envs: int) -> np.ndarray | None:
+    """Return an entry of a vector env's `info` as [envs], with NaN for the envs that lack it."""
+    if (values := lookup(info, key)) is None:
+        return None
+    column = values.reshape(envs, -1).mean(1) if values.ndim else np.full(envs, values)
+    outer, dot, last = key.rpartition(".")
+    given = lookup(info, f"{outer}{dot}_{last}")
+    return column if given is None else np.where(given, column, np.nan)
+
+
+class EpisodeInfo:
+    """Sums up the `info` of each env's episode.
+
+    An episode has `success`, from its last step; and for each key `info/KEY`, the last value, and
+    `info/KEY_mean`, the mean of the steps that had one.
+
+    Args:
+        keys: The entries to follow, beside `is_success`.
+        envs: The number of envs.
+    """
+
+    def __init__(self, keys: Sequence[str] = (), envs: int = 1) -> None:
+        self.keys, self._envs = tuple(keys), envs
+        self._last, self._sums, self._counts = np.zeros((3, len(self.keys), envs))
+
+    def begin(self, envs: Any = slice(None)) -> None:
+        """Start new episodes in these envs."""
+        self._sums[:, envs] = self._counts[:, envs] = 0
+
+    def step(self, read: Callable[[str], np.ndarray | None]) -> None:
+        """Take in a frame. `read` gives a key's values, [envs, ...], with NaN where it has none."""
+        for index, key in enumerate(self.keys):
+            values = self._column(read(key))
+            given = np.isfinite(values)
+            self._last[index, given] = values[given]
+            self._sums[index, given] += values[given]
+            self._counts[index] += given
+
+    def summary(self, read: Callable[[str], np.ndarray | None]) -> Columns:
+        """Return the values of the episodes as if they ended now: [envs], with NaN for none."""
+        success = read(SUCCESS)
+        columns = {} if success is None else {"success": self._column(success)}
+        counts = np.where(self._counts > 0, self._counts, np.nan)
+        for key, last, total, count in zip(self.keys, self._last, self._sums, counts, strict=True):
+            columns[f"info/{key}"] = np.where(count > 0, last, np.nan)
+            columns[f"info/{key}_mean"] = total / count
+        return columns
+
+    def _column(self, values: np.ndarray | None) -> np.ndarray:
+        if values is None or not values.size:
+            return np.full(self._envs, np.nan)
+        column: np.ndarray = values.reshape(self._envs, -1).mean(1)
+        return column
+
+
+def row_of(columns: Columns, env: int = 0) -> dict[str, float]:
+    """Return the values that one env has in the result of `EpisodeInfo.summary`."""
+    return {name: float(x[env]) for name, x in columns.items() if np.isfinite(x[env])}
+
+
+class InfoTotals:
+    """Adds up the values of finished episodes, until a logger takes them."""
+
+    def __init__(self) -> None:
+        self._totals: Totals = {}
+
+    def add(self, episodes: int, values: Mapping[str, Any]) -> None:
+        """Take in so many episodes, with a number or an array under each name. NaN is left out."""
+        self.merge({"episodes": [0.0, episodes]} if episodes else {})
+        for name, column in values.items():
+            if (given := np.ravel(column)[np.isfinite(np.ravel(column))]).size:
+                self.merge({name: [float(given.sum()), given.size]})
+
+    def merge(self, totals: Totals) -> None:
+        """Take in what another one's `take` returned."""
+        for name, (total, count) in totals.items():
+            before = self._totals.get(name, [0.0, 0])
+            self._totals[name] = [before[0] + total, before[1] + count]
+
+    def take(self) -> Totals:
+        """Return the totals since the last call."""
+        totals, self._totals = self._totals, {}
+        return totals
+
+
+def are_totals(data: Any, most: int) -> bool:
+    """Tell whether JSON values are `Totals`, of from 1 to `most` episodes under each name."""
+    return isinstance(data, dict) and all(
+        isinstance(pair, list) and [*map(type, pair)] == [float, int] and 0 < pair[1] <= most
+        for pair in data.values()
+    )
+
+
+def by_name(episodes: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    """Return the episodes' values under each name. One that told of no success had none."""
+    names = dict.fromkeys(name for episode in episodes for name in episode)
+    filled = [{"success": 0.0, **episode} for episode in episodes]
+    return {name: [episode[name] for episode in filled if name in episode] for name in names}
+
+
+def warn_of_missing(keys: Sequence[str], totals: Totals) -> None:
+    """Tell the user which keys of `--info` no episode in `totals` has had."""
+    if missing := [key for key in keys if f"info/{key}" not in totals]:
+        log.warning(f"--info names {', '.join(missing)}, which the first episodes' info lacked.")

@@ -1,0 +1,48 @@
+"""Success rates, and the entries of `--info`, in a run's log."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from tdrl.envs.info import InfoTotals, warn_of_missing
+from tdrl.envs.progress import layers
+from tdrl.errors import log
+from tdrl.protocols import Observer
+
+if TYPE_CHECKING:
+    from tdrl.run.run import Run
+
+
+class InfoObserver(Observer):
+    """Records `train/success` and `train/info/...` for the episodes that end in each batch.
+
+    The values do not travel in batches, since no spec tells beforehand what `info` will hold. An
+    env from `make_env` adds them up, and so does the collector of the workers.
+    """
+
+    def __init__(self) -> None:
+        self._finished: InfoTotals | None = None
+        self._checked = self._has_success = False
+
+    def on_start(self, run: "Run[Any]") -> None:
+        source = run.source.source
+        env = getattr(source, "env", None)
+        holder = layers(env)[-1] if isinstance(env, EnvBase) else source
+        self._finished = getattr(holder, "finished_info", None)
+        self._has_success = "train/success" in run.metrics.latest
+        if run.config.info and self._finished is None and run.source.unit == "frames":
+            log.warning("This source's env is not from make_env, so --info logs only evaluations.")
+
+    def on_batch(self, run: "Run[Any]", batch: TensorDictBase) -> None:
+        if self._finished is None or not (totals := self._finished.take()):
+            return
+        episodes = totals.pop("episodes", [0.0, 0])[1]
+        if not self._checked:
+            warn_of_missing(run.config.info, totals)
+        self._checked, self._has_success = True, self._has_success or "success" in totals
+        if self._has_success and episodes:  # an env may tell only of its successes
+            totals["success"] = [totals.get("success", [0.0])[0], episodes]
+        for name, (total, count) in totals.items():
+            run.metrics.record_each(f"train/{name}", np.full(int(count), total / count))
