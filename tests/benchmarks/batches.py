@@ -1,7 +1,7 @@
 """Large batches and EnvPool, against rsl_rl and Stable-Baselines3 on the same settings.
 
-    python -m tests.benchmarks.batches race | growth | cheetah | cartpole | frames
-    python -m tests.benchmarks.batches learn ppo | sac | vmas
+    python -m tests.benchmarks.batches race [rsl_rl] | growth | cheetah | cartpole | frames
+    python -m tests.benchmarks.batches learn ppo | sac | vmas [STEPS]
 
 The first five measure speed, so run them on a quiet machine. Rates leave out the start-up and the
 first rollout, in which tdrl compiles.
@@ -24,7 +24,8 @@ from torchrl.envs import EnvBase
 
 import tdrl
 
-LENGTH, ROLLOUT, EPOCHS, MINIBATCHES, HIDDEN = 200, 24, 5, 4, (64, 64)
+LENGTH, HIDDEN = 200, (64, 64)
+SHAPES = {"fast": (16, 4, 32), "rsl_rl": (24, 5, 4)}  # steps per rollout, epochs and minibatches
 QUIET = {"video": False, "eval_every": 0, "checkpoint_every": 0}
 
 
@@ -71,7 +72,7 @@ class PendulumEnv(EnvBase):
 
     def _reset(self, tensordict, **_):
         if tensordict is None or "_reset" not in tensordict:
-            self.sim = Pendulums(len(self.action_spec))
+            self.sim = Pendulums(self.batch_size[0])
             self.sim.time *= self.staggered
         else:
             self.sim.reset(tensordict["_reset"][:, 0])
@@ -101,12 +102,11 @@ def tdrl_ppo(envs, length, epochs, batch, rollouts, **env):
     return rate(train("ppo", steps=(rollouts + 2) * envs * length, **settings, **env, **QUIET))
 
 
-def tdrl_pendulums(envs, rollouts):
-    batch = envs * ROLLOUT // MINIBATCHES
-    return tdrl_ppo(envs, ROLLOUT, EPOCHS, batch, rollouts, env=lambda: PendulumEnv(envs))
+def tdrl_pendulums(envs, length, epochs, batch, rollouts):
+    return tdrl_ppo(envs, length, epochs, batch, rollouts, env=lambda: PendulumEnv(envs))
 
 
-def rsl_pendulums(envs, rollouts):
+def rsl_pendulums(envs, length, epochs, batch, rollouts):
     from rsl_rl.runners import OnPolicyRunner
 
     class Env:
@@ -123,17 +123,17 @@ def rsl_pendulums(envs, rollouts):
 
     model = {"class_name": "MLPModel", "hidden_dims": HIDDEN, "activation": "tanh"}
     model["obs_normalization"] = True
-    algorithm = {"class_name": "PPO", "num_learning_epochs": EPOCHS, "schedule": "fixed"}
+    algorithm = {"class_name": "PPO", "num_learning_epochs": epochs, "schedule": "fixed"}
     config = {
-        "num_steps_per_env": ROLLOUT,
+        "num_steps_per_env": length,
         "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
-        "algorithm": algorithm | {"num_mini_batches": MINIBATCHES},
+        "algorithm": algorithm | {"num_mini_batches": envs * length // batch},
         "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
         "critic": dict(model),
     }
     with contextlib.redirect_stdout(io.StringIO()):
         runner = OnPolicyRunner(Env(), config)
-        return envs * ROLLOUT * rollouts / seconds_after_one(runner.learn, rollouts)
+        return envs * length * rollouts / seconds_after_one(runner.learn, rollouts)
 
 
 def sb3_ppo(step, reset, spaces, envs, length, epochs, batch, rollouts):
@@ -176,8 +176,8 @@ def seconds_after_one(learn, rollouts):
     return time.perf_counter() - started
 
 
-def race(envs=4096, rollouts=4):
-    sim = Pendulums(envs)
+def race(shape="fast", envs=4096, rollouts=4):
+    sim, (length, epochs, minibatches) = Pendulums(envs), SHAPES[shape]
 
     def step(actions):
         observation, reward, done = (x.numpy() for x in sim.step(torch.from_numpy(actions)))
@@ -187,8 +187,8 @@ def race(envs=4096, rollouts=4):
         return sim.reset(torch.from_numpy(mask)).numpy()[mask]
 
     spaces = gymnasium.spaces.Box(-8, 8, (3,)), gymnasium.spaces.Box(-1, 1, (1,))
-    sizes = envs, ROLLOUT, EPOCHS, envs * ROLLOUT // MINIBATCHES, rollouts
-    rates = {"tdrl": tdrl_pendulums(envs, rollouts), "rsl_rl": rsl_pendulums(envs, rollouts)}
+    sizes = envs, length, epochs, envs * length // minibatches, rollouts
+    rates = {"tdrl": tdrl_pendulums(*sizes), "rsl_rl": rsl_pendulums(*sizes)}
     return rates | {"Stable-Baselines3": sb3_ppo(step, reset, spaces, *sizes)}
 
 
@@ -196,7 +196,7 @@ def growth():
     """Seconds per rollout, and the peak memory in MB, which grows with each larger batch."""
     results = {}
     for envs in (256, 1024, 4096):
-        results[f"seconds at {envs}"] = envs * ROLLOUT / tdrl_pendulums(envs, 4)
+        results[f"seconds at {envs}"] = envs * 16 / tdrl_pendulums(envs, 16, 4, envs // 2, 4)
         results[f"MB at {envs}"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return results
 
@@ -256,16 +256,22 @@ def vmas_navigation():
     return VmasEnv("navigation", num_envs=256, n_agents=2)
 
 
-def learn(what, seed=11):
+def learn(what, steps=None, seed=11):
     """Train with nothing but the env and `fast`, and list the evaluations."""
     settings = {"env": lambda: PendulumEnv(staggered=False)}
     if what == "vmas":
         settings = {"env": vmas_navigation, "max_episode_steps": 100, "steps": 300_000}
+    settings |= {"steps": int(steps)} if steps else {}
     algorithm = "sac" if what == "sac" else "ppo"
     rows = train(algorithm, seed=int(seed), video=False, eval_episodes=50, **settings)
     returns = {row["step"]: row["eval/return"] for row in rows if "eval/return" in row}
-    first = next(row["train/return"] for row in rows if "train/return" in row)
-    return {"first episodes": first, **returns, "seconds": rows[-1]["time"]}
+    seen = [row["train/return"] for row in rows if "train/return" in row]
+    return {
+        "first episodes": seen[0],
+        "last episodes": seen[-1],
+        **returns,
+        "seconds": rows[-1]["time"],
+    }
 
 
 if __name__ == "__main__":
