@@ -77,13 +77,18 @@ def size(options):
             assert len(import_log(f"out.{suffix}", suffix)) == rows
 
 
+def private():
+    """Return the process's memory, without the cached pages of mapped files."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+AT_START = private()
+
+
 @contextlib.contextmanager
 def measured(name):
-    """Print the CPU time, and the rise of the memory that is not a mapped file's cache."""
-
-    def private():
-        memory = psutil.Process().memory_info()
-        return memory.rss - memory.shared
+    """Print the CPU time, and how far `private` memory has risen over that after the imports."""
 
     def watch():
         while not done.wait(0.02):
@@ -93,7 +98,7 @@ def measured(name):
     threading.Thread(target=watch, daemon=True).start()
     yield
     done.set()
-    rise = (max(seen) - seen[0]) / 1e6
+    rise = (max(seen) - AT_START) / 1e6
     print(f"{name}: {time.process_time() - start:.2f} s, {rise:.0f} MB more", flush=True)
 
 
