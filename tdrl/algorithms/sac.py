@@ -23,6 +23,11 @@ class SoftConfig(MaxEntropyConfig):
         "combine": "min",
         "task_rules": False,
     }
+    plain: ClassVar[dict[str, Any]] = {
+        "task_rules": False,
+        "scale_rewards": False,
+        "center_entropy": False,
+    }
 
     actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"

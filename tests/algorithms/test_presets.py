@@ -172,8 +172,8 @@ def test_sac_takes_the_exit_whatever_the_rewards_unit(preset, sparse, tmp_path):
 
 
 def test_without_the_scale_the_entropy_keeps_sac_from_the_exit(tmp_path):
-    plain = {"task_rules": False, "scale_rewards": False, "center_entropy": False}
-    assert leave_the_corridor("sac", tmp_path, plain, unit=0.001)[-1]["eval/length"] == 30
+    rows = leave_the_corridor("sac", tmp_path, {"preset": "plain"}, unit=0.001)
+    assert rows[-1]["eval/length"] == 30
 
 
 @pytest.mark.parametrize("algorithm", ["sac-lag", "td3", "ddpg", "tqc", "redq", "d4pg", "dqn"])

@@ -18,7 +18,11 @@ SETTINGS = {"env": "tests.masked_envs:Secret", "privileged": "secret", "num_envs
     ("algorithm", "settings", "loss"),
     [
         ("ppo", {"steps_per_batch": 32, "lr": 0.01, "scale_rewards": False}, "loss_critic"),
-        ("sac", {"warmup": 64, "lr": 0.01, "updates_per_step": 0.5}, "loss_qvalue"),
+        (
+            "sac",
+            {"warmup": 64, "lr": 0.01, "updates_per_step": 0.5, "preset": "plain"},
+            "loss_qvalue",
+        ),
     ],
 )
 def test_the_critic_sees_the_secret_and_the_policy_does_not(algorithm, settings, loss, tmp_path):

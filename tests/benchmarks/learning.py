@@ -33,8 +33,8 @@ IMAGE = f"{OWN}Guess --steps 3k --env-kwargs view=image action="
 ONE_SEED = ("sac-paper-cheetah", "redq-cheetah", "mbpo-cheetah", "-free", "-workers")
 # In order: {data} is the run of sac-walker with the same seed.
 CASES = {
-    "sac-walker": "sac --env walker-walk --steps 150k --eval-every 10k",
-    "sac-reuse": "sac --buffer {data} --steps 40k --eval-every 10k",
+    "sac-walker": "sac --preset plain --env walker-walk --steps 150k --eval-every 10k",
+    "sac-reuse": "sac --preset plain --buffer {data} --steps 40k --eval-every 10k",
     **{f"{name}-pendulum": f"{name} {PENDULUM} 20k" for name in FAMILY},
     **{
         f"{name}-walker": f"{name} --env walker-walk --steps 200k --eval-every 50k"
@@ -55,7 +55,7 @@ CASES = {
     "trpo-hopper": "trpo",
     "ppo-circle": "ppo-lag --cost-margin 0.4 --eval-every 200k",
     "trpo-circle": "trpo-lag --eval-every 0 --eval-episodes 50",
-    "sac-circle": f"sac-lag {COARSE} --updates-per-step 0.5",
+    "sac-circle": f"sac-lag --preset plain {COARSE} --updates-per-step 0.5",
     "trpo-goal": f"trpo-lag {GOAL} --steps 1.2M --multiplier-period 20k --eval-every 0"
     " --no-anneal-kl",
     **{f"{name}-circle-free": f"{name} {CIRCLE} --steps 200k" for name in ("ppo", "trpo")},

@@ -78,6 +78,7 @@ def all_cases():
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for part, settings in WITHOUT.items():
         cases += grid(f"ablations/no-{part}_", "sac", SHARED[:5], 3, **settings)
+    cases += grid("ablations/plain_", "sac", SHARED[:5], 3, preset="plain")
     for algorithm in ("td3", "tqc", "redq", "d4pg"):
         cases += grid(f"family/{algorithm}_", algorithm, VARIED)
     cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
