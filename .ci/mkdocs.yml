@@ -23,7 +23,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Using it: [training.md, composing.md, results.md, envs.md, networks.md, masks.md, distributed.md, buffer.md, logs.md, learner.md]
+  - Using it: [training.md, composing.md, results.md, envs.md, networks.md, masks.md, distributed.md, buffer.md, logs.md, reuse.md, learner.md]
   - Algorithms:
       - algorithms/README.md
       - algorithms/parts.md

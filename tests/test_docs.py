@@ -92,3 +92,11 @@ def test_the_performance_page_is_what_its_data_gives(tmp_path):
     main(commands(block)[-1][1:])
     assert page.read_text().count("\n|") > 24
     assert page.read_text() in (ROOT / "docs" / "performance.md").read_text()
+
+
+def test_reusing_policies_and_data(tmp_path, capsys):
+    short = ["--no-video", "--eval-episodes", "0", "--learner", "eager", "--steps", "20"]
+    for _, *arguments in commands(blocks("docs/reuse.md")[0][1]):
+        main(arguments + short + ["--steps-per-batch", "8", "--epochs", "1"] * ("ppo" in arguments))
+    assert capsys.readouterr().out.count("Trained for") == 7
+    assert Result("heavier").config["env"] == "Pendulum-v1"

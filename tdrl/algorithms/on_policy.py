@@ -80,6 +80,8 @@ class OnPolicyConfig(AlgorithmConfig):
     """Of the hidden layers."""
     initial_std: Positive = 0.5
     """Of continuous actions at the start, in units of half the action range."""
+    squash_mean: bool = False
+    """Pass the mean of continuous actions through tanh, as off-policy actors do."""
     central_critic: bool = True
     """With several agents, the critic sees what all of them observe."""
     record: bool = False
@@ -137,7 +139,7 @@ class OnPolicyConfig(AlgorithmConfig):
         """Build the networks by `plan`, the advantages and the rollouts, and `make_learner`."""
         constraint, shape = self.constraint(), (self.widths, self.activation)
         costs = 0 if constraint is None else plan.spaces.costs
-        actor = builders.make_distribution_actor(plan, *shape, self.initial_std)
+        actor = builders.make_distribution_actor(plan, *shape, self.initial_std, self.squash_mean)
         critic = plan.state_values(*shape, costs=costs, central=self.central_critic).to(self.device)
         policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
         explorer = Explorer(policy, DistributionSampling()).to(self.device)

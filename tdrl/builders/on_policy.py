@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
+from tdrl.errors import TdrlError
 from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
 from tdrl.loops.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.modules import (
+    Actor,
     Blueprint,
     CategoricalActor,
     DistributionActor,
@@ -17,6 +20,7 @@ from tdrl.modules import (
     MultiCategoricalActor,
     NormalActor,
     Policy,
+    SquashedMeanActor,
 )
 from tdrl.objectives import Advantages, Constraint, ReturnScale
 
@@ -39,7 +43,11 @@ class OnPolicyAgent:
 
 
 def make_distribution_actor(
-    plan: Blueprint, hidden: Sequence[int], activation: str = "tanh", initial_std: float = 1.0
+    plan: Blueprint,
+    hidden: Sequence[int],
+    activation: str = "tanh",
+    initial_std: float = 1.0,
+    squash_mean: bool = False,
 ) -> DistributionActor:
     """Build the actor that suits the env's actions: a Gaussian, or one or more softmaxes.
 
@@ -48,8 +56,13 @@ def make_distribution_actor(
         hidden: The widths of the hidden layers.
         activation: "tanh" or "relu".
         initial_std: Of continuous actions at the start, in units of half the action range.
+        squash_mean: Whether the mean of continuous actions passes through tanh.
     """
     action = plan.spaces.action
+    if squash_mean:
+        if action.kind != "continuous" or isinstance(plan.own.actor, Actor | TensorDictModuleBase):
+            raise TdrlError("--squash-mean is for continuous actions, from a plain network.")
+        return plan.actor(SquashedMeanActor, hidden, activation, initial_std)
     if action.kind == "continuous":
         return plan.actor(NormalActor, hidden, activation, initial_std)
     return plan.actor(

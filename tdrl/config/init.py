@@ -13,6 +13,7 @@ from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import values_if_absent
 from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import TdrlError
+from tdrl.modules.policy import stored_spaces
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -25,6 +26,7 @@ _OF_THE_CRITICS = (
     *("central_critic", "quantiles", "atoms", "distribution", "support", "scale_rewards"),
 )
 _OF_THE_TASK = ("max_episode_steps", "reset_cost", "simulator", "privileged", "action_masks")
+_SMALL_STD = 0.2
 _UPDATES_FOR_STALE_CRITICS, _UPDATES_FOR_NEW_CRITICS = 1_000, 5_000
 
 
@@ -41,15 +43,16 @@ def with_init(config: Config) -> Config:
     source = Path(config.init).expanduser().absolute()
     kind, given = type(config), set(vars(config).get("_given", ()))
     own = {field.name for field in fields(kind)}
-    if config.resume is not None:  # it has taken them already, and the source may be gone
-        stored = read_config(Path(config.resume).expanduser())
-    else:
-        stored = read_config(source)
+    # A resumed run has taken them already, and its source may be gone.
+    folder = source if config.resume is None else Path(config.resume).expanduser()
+    stored = read_config(folder)
     same_algorithm = stored["algorithm"] == kind.algorithm
     earlier = defaults_of(kind) | values_if_absent(kind) | {"activation": "relu"} | stored
 
     names = [*_OF_THE_POLICY, *_OF_THE_CRITICS * same_algorithm]
     taken = {name: earlier[name] for name in names if name in own}
+    if "squash_mean" in own:
+        taken |= _on_policy_actor(folder, stored)
     taken |= {"novelty_bonus": 0.0, "epsilon_start": getattr(config, "epsilon_end", None)}
     if config.pixels != stored.get("pixels", False) and "pixels" in given:
         del taken["frame_stack"]
@@ -63,6 +66,18 @@ def with_init(config: Config) -> Config:
     updates = _UPDATES_FOR_STALE_CRITICS if same_algorithm else _UPDATES_FOR_NEW_CRITICS
     frames = updates * config.frames_per_decision / getattr(config, "updates_per_step", 1)
     return replace(config, catch_up=min(round(frames), config.steps // 4))
+
+
+def _on_policy_actor(folder: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with which an on-policy actor acts as the stored one, with little noise."""
+    if "initial_std" in stored:
+        return {
+            "squash_mean": stored.get("squash_mean", False),
+            "initial_std": stored["initial_std"],
+        }
+    spaces = stored_spaces(str(folder))
+    is_continuous = spaces is not None and spaces.action.kind == "continuous"
+    return {"squash_mean": True, "initial_std": _SMALL_STD} if is_continuous else {}
 
 
 def _task(config: RunConfig, stored: Mapping[str, Any], source: Path) -> dict[str, Any]:

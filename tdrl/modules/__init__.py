@@ -22,6 +22,7 @@ from tdrl.modules.stochastic import (
     DistributionSampling,
     MultiCategoricalActor,
     NormalActor,
+    SquashedMeanActor,
     StateValues,
 )
 from tdrl.modules.stock import as_policy
@@ -48,6 +49,7 @@ __all__ = [
     "Policy",
     "PolicySampling",
     "QNetwork",
+    "SquashedMeanActor",
     "StateValues",
     "as_policy",
     "as_torchrl",

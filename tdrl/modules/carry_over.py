@@ -14,22 +14,24 @@ from tdrl.modules.policy import Policy, read_policy_file
 from tdrl.spaces import Spaces
 
 _FIRST_STD = 0.1  # of an actor that had none, before its tanh
+_DEVIATION = "actor.log_std"  # of an on-policy actor
 _WHO_HAS = {
     "gaussian": "a squashed Gaussian (sac, tqc, redq, mbpo)",
     "deterministic": "deterministic (td3, ddpg, d4pg, td3bc, iql, bc)",
     "normal": "a clipped Gaussian (ppo, a2c, trpo)",
-    "categorical": "a softmax (ppo, a2c, trpo, bc)",
+    "squashed-mean": "a Gaussian with --squash-mean (ppo, a2c, trpo)",
+    "categorical": "a softmax (ppo, a2c, trpo, bc, sac)",
     "multi-categorical": "several softmaxes (ppo, a2c, trpo, bc)",
     "q-network": "a network of action values (dqn)",
 }
-_SQUASHED = {"gaussian", "deterministic"}
+_SQUASHED = {"gaussian", "deterministic", "squashed-mean"}
 
 
 @torch.no_grad()
 def carry_over(source: Path, policy: Policy) -> None:
     """Make `policy` act as the one that is stored in `source`, by filling its tensors in place.
 
-    Deterministic and squashed Gaussian actors fit each other: the one is the other's mean.
+    Actors whose best action is the tanh of a network's output fit each other, whatever their noise.
 
     Args:
         source: A run's folder, or a policy file.
@@ -44,6 +46,8 @@ def carry_over(source: Path, policy: Policy) -> None:
     difference = difference or _other_actor(stored, own)
     if not difference and stored["actor"] != own["actor"] and own["actor"] in _SQUASHED:
         _convert_last_layer(weights, tensors, policy.spaces.action.size)
+        weights.pop(_DEVIATION, None)
+        weights |= {name: tensors[name] for name in tensors.keys() & {_DEVIATION}}
     if difference := difference or _other_tensors(weights, tensors):
         raise TdrlError(f"--init {source} does not fit this run: {difference}.")
     policy.module.load_state_dict(weights)
@@ -55,6 +59,7 @@ def _other_spaces(theirs: Spaces, ours: Spaces) -> str | None:
             "observation size": spaces.observation_size,
             "image shapes": [image.image_shape for image in spaces.images.values()],
             "--frame-stack": spaces.frame_stack,
+            "size of --privileged": spaces.privileged_size,
             "number of agents": len(spaces.agents) or 1,
             "kind of action": spaces.action.kind,
             "action size": spaces.action.parts or spaces.action.size,

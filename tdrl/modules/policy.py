@@ -25,7 +25,12 @@ from tdrl.modules.memory import Carry
 from tdrl.modules.normalizer import ObservationNormalizer, normalize_batch
 from tdrl.modules.programs import PolicyProgram, ProgramNetwork
 from tdrl.modules.steps import ActorNetwork, PolicyNetwork
-from tdrl.modules.stochastic import CategoricalActor, MultiCategoricalActor, NormalActor
+from tdrl.modules.stochastic import (
+    CategoricalActor,
+    MultiCategoricalActor,
+    NormalActor,
+    SquashedMeanActor,
+)
 from tdrl.modules.stock_network import StockNetwork
 from tdrl.modules.structure import structure
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
@@ -40,6 +45,7 @@ _ACTORS: dict[str, type[Actor]] = {
     "deterministic": DeterministicActor,
     "q-network": QNetwork,
     "normal": NormalActor,
+    "squashed-mean": SquashedMeanActor,
     "categorical": CategoricalActor,
     "multi-categorical": MultiCategoricalActor,
 }
@@ -218,7 +224,10 @@ class Policy(TensorDictModule):
         content |= self.describe()
         if content["custom"] and (program := self._program.of(self.module, content["weights"])):
             content["program"] = program
-        is_new = content["actor"] == "torchrl" or content.keys() & {"program", "net_gives_actions"}
+        is_new = content["actor"] in ("torchrl", "squashed-mean") or content.keys() & {
+            "program",
+            "net_gives_actions",
+        }
         is_new = is_new or self.spaces.extra_keys or any(f.axes for f in self.spaces.features)
         save_tree(_policy_file(path), content, _FORMAT, _VERSION if is_new else 1)
 

@@ -108,6 +108,13 @@ class NormalActor(DistributionActor):
         return observation[..., : len(self.log_std)] @ self.log_std  # a row per agent
 
 
+class SquashedMeanActor(NormalActor):
+    """A `NormalActor` whose mean passes through tanh, as an off-policy actor's does."""
+
+    def _outputs(self, observation: Tensor) -> Tensor:
+        return super()._outputs(observation).tanh()
+
+
 class CategoricalActor(DistributionActor):
     """A softmax over the discrete actions that are allowed.
 

@@ -36,7 +36,7 @@ def start_from_init(run: "Run[Any]", loss: Any, parts: Mapping[str, Any]) -> Non
             part.start_from(states[name])
 
     taken, new = ["the policy"], []
-    loss = getattr(parts.get("learner"), "loss", loss)
+    loss = _critics_loss(parts.get("learner"), loss)
     if isinstance(loss, nn.Module):
         learner = states.get("learner", {})
         stored = learner.get("critic", learner).get("loss", {})  # TRPO nests its critic's learner
@@ -55,7 +55,7 @@ def catch_up_schedules(run: "Run[Any]", learner: Any, start: int = 0) -> list[Sc
     Their parameters get no gradients meanwhile, so this works with any loss. Nothing is held if
     the learner has no critics.
     """
-    loss = getattr(learner, "loss", None)
+    loss = _critics_loss(learner)
     if not run.config.catch_up or not isinstance(loss, nn.Module):
         return []
     others = _other_networks(loss, run.policy)
@@ -73,6 +73,10 @@ def catch_up_schedules(run: "Run[Any]", learner: Any, start: int = 0) -> list[Sc
 
     run.cleanup.callback(release)
     return [lambda _: release(run.step >= start + run.config.catch_up)]
+
+
+def _critics_loss(learner: Any, default: Any = None) -> Any:
+    return getattr(getattr(learner, "critic_learner", learner), "loss", default)
 
 
 def _other_networks(loss: nn.Module, policy: nn.Module) -> dict[str, dict[str, Tensor]]:

@@ -31,7 +31,7 @@ def train(algorithm, run_dir, **settings):
     elif not kind.offline:
         settings = {"warmup": 20, "updates_per_step": 0.2} | settings
     if algorithm.endswith("-lag"):
-        settings = {"cost_limit": 0, "env": ENVS[algorithm]} | settings
+        settings = {"cost_limit": 0, "scale_rewards": True, "env": ENVS[algorithm]} | settings
     return tdrl.train(algorithm, run_dir=run_dir, **BRIEF | settings).path
 
 
@@ -76,7 +76,15 @@ def stopped_at_once(algorithm, run_dir, monkeypatch, **settings):
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [("sac", "td3"), ("iql", "sac"), ("td3bc", "td3"), ("bc", "tqc"), ("ppo", "trpo")],
+    [
+        ("sac", "td3"),
+        ("iql", "sac"),
+        ("td3bc", "td3"),
+        ("bc", "tqc"),
+        ("ppo", "trpo"),
+        ("sac", "ppo"),
+        ("bc", "a2c"),
+    ],
 )
 def test_it_acts_as_its_source_on_that_env(source, target, earlier, tmp_path, monkeypatch):
     run = stopped_at_once(target, tmp_path, monkeypatch, init=earlier(source))
@@ -95,16 +103,7 @@ def test_the_same_algorithm_keeps_critics_and_statistics(algorithm, earlier, tmp
     source = earlier(algorithm)
     data = {"buffer": earlier("sac")} if algorithm == "iql" else {}
     run = stopped_at_once(algorithm, tmp_path, monkeypatch, init=source, **data)
-    networks = (
-        "critic_",
-        "cost_",
-        "log_alpha",
-        "qvalue_",
-        "value_network",
-        "actor_",
-        "critic.",
-        "net",
-    )
+    networks = ("critic", "cost_", "log_alpha", "qvalue_", "value_network", "actor_")
     assert torch.equal(weights(run, *networks), weights(source, *networks))
     before, after = state(source), state(run)
     if algorithm.endswith("-lag"):
@@ -134,7 +133,7 @@ def test_the_warmup_follows_the_policy_on_the_changed_env(earlier, tmp_path):
 def test_critics_catch_up_before_the_actor_moves(algorithm, learner, earlier, tmp_path):
     source = earlier(algorithm)
     run = train(algorithm, tmp_path, init=source, catch_up=60, steps=60, learner=learner)
-    critics = ("critic_", "critic.")
+    critics = ("critic",)
     assert torch.equal(actor(run), actor(source))
     assert not torch.equal(weights(run, *critics), weights(source, *critics))
     if algorithm == "sac":  # its catching up starts after the warm-up
@@ -144,7 +143,7 @@ def test_critics_catch_up_before_the_actor_moves(algorithm, learner, earlier, tm
 
 
 @pytest.mark.parametrize(
-    ("source", "target", "catch_up"), [("iql", "sac", 120), ("sac", "sac", 40), ("ppo", "ppo", 140)]
+    ("source", "target", "catch_up"), [("iql", "sac", 120), ("sac", "sac", 40), ("bc", "ppo", 140)]
 )
 def test_resuming_is_exact_without_the_source(
     source, target, catch_up, earlier, tmp_path, monkeypatch
