@@ -160,6 +160,8 @@ class OffPolicyConfig(AlgorithmConfig):
             raise TdrlError(
                 "Prioritised replay takes neither memory nor agents: --priority-alpha 0."
             )
+        if not self.her and self.her_share != type(self).her_share:
+            raise TdrlError("--her-share has no effect without --her.")
         if self.her and self.recurrent:
             raise TdrlError("--her relabels single transitions, so it does not take --recurrent.")
         if self.buffer_share and (self.offline or not self.buffers):

@@ -111,7 +111,7 @@ class BatchReader:
             rows, extras = self.sampler.sample(self._storage, shape)
             if hindsight and (rows.shape != shape or ("next", "done") in extras):
                 raise StorageError("Hindsight relabels single transitions, and not sequences.")
-            return (rows, extras), hindsight and hindsight.choose(ring, rows)
+            return (rows, extras), hindsight.choose(ring, rows) if hindsight else None
         except IndexError as error:
             raise ring.damage("its links") from error
 

@@ -50,7 +50,7 @@ def with_init(config: Config) -> Config:
     earlier = defaults_of(kind) | values_if_absent(kind) | {"activation": "relu"} | stored
 
     names = [*_OF_THE_POLICY, *_OF_THE_CRITICS * same_algorithm]
-    taken = {name: earlier[name] for name in names if name in own}
+    taken: dict[str, Any] = {name: earlier[name] for name in names if name in own}
     if "squash_mean" in own:
         taken |= _on_policy_actor(folder, stored)
     taken |= {"novelty_bonus": 0.0, "epsilon_start": getattr(config, "epsilon_end", None)}

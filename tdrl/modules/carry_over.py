@@ -72,7 +72,7 @@ def _other_spaces(theirs: Spaces, ours: Spaces) -> str | None:
     if all(names) and names[0] != names[1]:
         return f"it observes {', '.join(names[0])}, and this env gives {', '.join(names[1])}"
     bounds = [[list(each.action.low), list(each.action.high)] for each in (theirs, ours)]
-    if not np.allclose(*bounds):
+    if not np.allclose(bounds[0], bounds[1]):
         return f"its actions have the bounds {bounds[0]}, and this env's have {bounds[1]}"
     return None
 

@@ -224,11 +224,12 @@ class Policy(TensorDictModule):
         content |= self.describe()
         if content["custom"] and (program := self._program.of(self.module, content["weights"])):
             content["program"] = program
-        is_new = content["actor"] in ("torchrl", "squashed-mean") or content.keys() & {
-            "program",
-            "net_gives_actions",
-        }
-        is_new = is_new or self.spaces.extra_keys or any(f.axes for f in self.spaces.features)
+        is_new = (
+            content["actor"] in ("torchrl", "squashed-mean")
+            or content.keys() & {"program", "net_gives_actions"}
+            or self.spaces.extra_keys
+            or any(feature.axes for feature in self.spaces.features)
+        )
         save_tree(_policy_file(path), content, _FORMAT, _VERSION if is_new else 1)
 
     def _custom_parts(self, description: dict[str, Any]) -> list[str]:

@@ -35,7 +35,7 @@ def start_from_init(run: "Run[Any]", loss: Any, parts: Mapping[str, Any]) -> Non
         if hasattr(part, "start_from") and states.get(name) is not None:
             part.start_from(states[name])
 
-    taken, new = ["the policy"], []
+    taken, new = ["the policy"], list[str]()
     loss = _critics_loss(parts.get("learner"), loss)
     if isinstance(loss, nn.Module):
         learner = states.get("learner", {})
