@@ -59,8 +59,13 @@ def main(config: SACConfig) -> None:
 
         size = env.spaces.observation_size
         rewards = builders.make_rewards(c.scale_rewards, c.novelty_bonus, size)
-        ends = {"final_lr": c.final_lr, "final_entropy": c.final_entropy, "span": c.anneal_span}
-        schedules = builders.annealing_schedules(learner, rewards.novelty, **ends)
+        schedules = builders.annealing_schedules(
+            learner,
+            rewards.novelty,
+            final_lr=c.final_lr,
+            final_entropy=c.final_entropy,
+            span=c.anneal_span,
+        )
         schedules += builders.lr_schedules(optimizer, c.lr, c.lr_schedule)
 
         sequences = c.sequence_length if c.recurrent else None
