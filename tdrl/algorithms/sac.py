@@ -60,7 +60,8 @@ class SACConfig(SoftConfig):
     def with_spaces(self, spaces: Spaces) -> Self:
         if not spaces.action.discrete:
             return super().with_spaces(spaces)
-        config = replace(self, **discrete_settings(self, spaces.action.choices))
+        settings = discrete_settings(self, spaces.action.choices) | sac_scaling(self, spaces)
+        config = replace(self, **settings)
         return super(SoftConfig, config).with_spaces(spaces)  # its rules are for continuous actions
 
     def make_agent(self, plan: Blueprint) -> Agent:

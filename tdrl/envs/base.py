@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdrl.envs.info import InfoTotals
 from tdrl.errors import EnvError
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, Spaces
 
 FLAGS = ("done", "terminated", "truncated")
 POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
@@ -58,6 +59,16 @@ class FlatEnv(EnvBase):
             The envs that start a new episode instead: those that could not be brought back, or
             all of them if `replay` is false.
         """
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Set a uniformly random action, among those that a mask in `tensordict` allows."""
+        result: TensorDictBase = super().rand_action(tensordict)
+        if MASK in result and self.spaces.masks:
+            mask, space = result[MASK], self.spaces.action
+            draws = torch.rand(mask.shape).masked_fill(~mask, -1)
+            choices = [part.argmax(-1) for part in draws.split(space.parts or space.choices, -1)]
+            result["action"] = torch.stack(choices, -1) if space.parts else choices[0]
+        return result
 
     def episode_info(self, env: int) -> dict[str, float]:
         """Return `success` and the values of `--info` for the episode that an env ended last."""

@@ -26,7 +26,7 @@ def with_side_masks(spaces: Spaces, first: Simulator, supply: SimulatorFactory) 
         source = "info"
     else:
         return spaces
-    paths = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
+    paths: list[Any] = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
     masks = tuple(Feature(path, (spaces.action.size,)) for path in paths)
     return replace(spaces, masks=masks, mask_source=source)
 

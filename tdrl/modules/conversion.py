@@ -19,13 +19,14 @@ from tdrl.modules.stochastic import (
     NormalActor,
     StateValues,
 )
+from tdrl.spaces import MASK
 
 
 def as_torchrl(network: nn.Module, action_spec: TensorSpec) -> Any:
     """Return one of our networks as TorchRL's losses and collectors take it.
 
-    The result reads "observation", and its actions are in the env's own range. It shares the
-    network's weights, except that the members of a larger ensemble are copies.
+    The result reads "observation" and any "action_mask", and its actions are in the env's own
+    range. It shares the network's weights, except that the members of a larger ensemble are copies.
 
     | Network | Result |
     |---|---|
@@ -47,13 +48,14 @@ def as_torchrl(network: nn.Module, action_spec: TensorSpec) -> Any:
         return members if len(members) > 1 else members[0]
     if isinstance(network, StateValues):
         return stock.ValueOperator(network)
+    mask = MASK if getattr(network, "mask_size", 0) else None
     if isinstance(network, QNetwork):
-        return stock.QValueActor(network, spec=action_spec)
+        return stock.QValueActor(network, spec=action_spec, action_mask_key=mask)
     if isinstance(network, DeterministicActor):
         return stock.Actor(_Outputs(network), spec=action_spec)
     names, kind, options = _distribution(network, action_spec)
     return stock.ProbabilisticActor(
-        TensorDictModule(_Outputs(network), ["observation"], names),
+        TensorDictModule(_Outputs(network), ["observation", *filter(None, [mask])], names),
         names,
         spec=Composite(action=action_spec),
         distribution_class=kind,
@@ -92,8 +94,10 @@ class _Outputs(nn.Module):
         super().__init__()
         self.actor = actor
 
-    def forward(self, observation: Tensor) -> Any:
+    def forward(self, observation: Tensor, mask: Tensor | None = None) -> Any:
         actor = self.actor
+        if mask is not None:
+            observation = torch.cat([observation, mask.to(observation)], dim=-1)
         if isinstance(actor, DeterministicActor):
             return actor.best_action(observation)
         if isinstance(actor, GaussianActor):

@@ -6,6 +6,8 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from tdrl.collectors import RabbitMQCollector
+from tdrl.envs import FlatEnv
 from tdrl.envs.info import InfoTotals, warn_of_missing
 from tdrl.envs.progress import layers
 from tdrl.errors import log
@@ -30,7 +32,8 @@ class InfoObserver(Observer):
         source = run.source.source
         env = getattr(source, "env", None)
         holder = layers(env)[-1] if isinstance(env, EnvBase) else source
-        self._finished = getattr(holder, "finished_info", None)
+        if isinstance(holder, FlatEnv | RabbitMQCollector):
+            self._finished = holder.finished_info
         self._has_success = "train/success" in run.metrics.latest
         if run.config.info and self._finished is None and run.source.unit == "frames":
             log.warning("This source's env is not from make_env, so --info logs only evaluations.")

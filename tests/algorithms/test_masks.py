@@ -8,12 +8,13 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torchrl.envs import check_env_specs
 
 import tdrl
 from tdrl import TdrlError, load_policy, make_env
 from tdrl.envs.checking import try_out
 from tdrl.errors import EnvError
-from tdrl.modules import Blueprint, CategoricalActor, Networks, QNetwork
+from tdrl.modules import Blueprint, CategoricalActor, Networks, QNetwork, as_torchrl
 from tdrl.objectives import DQNLoss
 from tdrl.results.evaluating import evaluate_run
 from tdrl.results.exporting import export_policy
@@ -136,6 +137,14 @@ def test_a_distribution_is_over_the_allowed_actions():
     assert distribution.entropy().item() == pytest.approx(0.562335)
     with pytest.raises(TdrlError, match="lacks the action mask"):
         actor.distribution(torch.zeros(2))
+
+
+def test_stock_pipelines_obey_masks():
+    check_env_specs(make_env(lambda: Doors(parts=[3, 4]), num_envs=2))  # it acts at random
+    env = make_env(Doors, num_envs=2)
+    for kind in (QNetwork, CategoricalActor):
+        actor = as_torchrl(kind(*env.spaces.specs(), ()), env.spaces.action_spec())
+        assert env.rollout(12, actor, break_when_any_done=False).shape == (2, 12)
 
 
 def test_an_actor_that_ignores_the_mask_is_refused():

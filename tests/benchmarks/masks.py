@@ -30,6 +30,36 @@ class Strict(gymnasium.Wrapper):
         return super().step(action)
 
 
+class Boat(gymnasium.Env):
+    """Is paid for its speed in a current, which each episode draws and no sensor shows.
+
+    Its sails add up to 0.5, when they are set to a wind that changes at every step.
+    """
+
+    observation_space = gymnasium.spaces.Dict(
+        sensors=gymnasium.spaces.Box(-1, 1, (3,)), current=gymnasium.spaces.Box(-3, 3, (1,))
+    )
+    action_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.current = 0, self.np_random.uniform(-3, 3, 1)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t, sailed = self.t + 1, float(action @ self.wind - action @ action / 2)
+        return self.observe(), sailed + self.current[0], self.t == 20, False, {"sailed": sailed}
+
+    def observe(self):
+        angle = self.np_random.uniform(0, 2 * np.pi)
+        self.wind = np.array([np.cos(angle), np.sin(angle)])
+        return {"sensors": np.append(self.wind, self.t / 20), "current": self.current}
+
+
+def blind_boat():
+    return gymnasium.wrappers.FilterObservation(Boat(), ["sensors"])
+
+
 def train(algorithm, **settings):
     folder = tempfile.mkdtemp(prefix="tdrl-masks-")
     return tdrl.train(algorithm, run_dir=folder, checkpoint_every=0, **settings | {"video": False})
@@ -69,7 +99,16 @@ def cartpole(seed):
     return {"final": str(final), "curve": [round(value) for _, value in run.curve("eval/return")]}
 
 
-def privileged(seed):
+def boat(seed):
+    """PPO's speed by sail, with the current shown to the critic and to nobody."""
+    settings = {"seed": seed, "steps": 16_384, "eval_every": 4_096, "info": "sailed"}
+    runs = {"privileged": train("ppo", env=Boat, privileged="current", **settings)}
+    runs["plain"] = train("ppo", env=blind_boat, **settings)
+    curves = {name: run.curve("eval/info/sailed_mean") for name, run in runs.items()}
+    return {name: [round(value, 2) for _, value in curve] for name, curve in curves.items()}
+
+
+def arm(seed):
     """PPO on the robot of the MJCF recipe, with the masses shown to the critic and to nobody."""
     recipe = runpy.run_path(str(ROOT / "recipes" / "ppo_mujoco_robot.py"))
     settings = recipe["SETTINGS"] | {"env": recipe["Robot"], "seed": seed}
@@ -83,5 +122,5 @@ def privileged(seed):
 
 if __name__ == "__main__":
     for seed in sys.argv[2:]:
-        result = {"taxi": taxi, "cartpole": cartpole, "privileged": privileged}[sys.argv[1]]
+        result = {"taxi": taxi, "cartpole": cartpole, "boat": boat, "arm": arm}[sys.argv[1]]
         print("RESULT", sys.argv[1], seed, result(int(seed)), flush=True)
