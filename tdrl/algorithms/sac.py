@@ -10,6 +10,7 @@ from tdrl.algorithms.off_policy import Agent
 from tdrl.algorithms.rules import Task, open_to_rules, sac_lag_rules, sac_rules
 from tdrl.algorithms.scaling import sac_scaling
 from tdrl.config.settings import Count, CountOrZero, IfAbsent, Positive
+from tdrl.envs.safety import SAFETY_TASKS
 from tdrl.modules import Blueprint
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
 from tdrl.spaces import Spaces
@@ -93,9 +94,9 @@ class SACLagConfig(CostLimits, SoftConfig):
 
     def with_env(self) -> Self:
         config = super().with_env()
-        # Safety-Gymnasium's wheeled robots need seconds to get anywhere, in steps of 20 ms or so.
-        wheeled = config.env_name.startswith(("SafetyPoint", "SafetyCar"))
-        if wheeled and self.task_rules and self.action_repeat is None and self.buffer is None:
+        # Safety-Gymnasium's robots need seconds to get anywhere, in steps of 20 ms or so.
+        is_slow = config.env_name in SAFETY_TASKS
+        if is_slow and self.task_rules and self.action_repeat is None and self.buffer is None:
             return replace(config, action_repeat=4)
         return config
 
