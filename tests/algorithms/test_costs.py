@@ -147,7 +147,10 @@ def settled(run_dir, key="train/cost"):
         ("ppo-lag", ON_POLICY),
         ("ppo-lag", ON_POLICY | {"steps_per_batch": 80}),
         ("trpo-lag", ON_POLICY),
-        ("sac-lag", {"steps": 8000, "warmup": 200, "lr": 3e-3, "polyak": 0.1, "learner": "compiled"}),
+        (
+            "sac-lag",
+            {"steps": 8000, "warmup": 200, "lr": 3e-3, "polyak": 0.1, "learner": "compiled"},
+        ),
     ],
 )
 def test_the_cost_settles_near_its_limit(algorithm, settings, tmp_path):
