@@ -7,6 +7,7 @@ Finished runs are read, not repeated.
 """
 
 import argparse
+import tempfile
 import time
 from pathlib import Path
 
@@ -111,21 +112,24 @@ def maze(root, seed):
 
 
 def speed(root, seed, warmup=700):
-    """Steps per second on PointMaze_UMaze while learning, at Stable-Baselines3's defaults."""
+    """Steps per CPU second on PointMaze_UMaze while learning, at Stable-Baselines3's defaults."""
     from stable_baselines3 import SAC, HerReplayBuffer
 
     torch.set_num_threads(1)
     options = {"replay_buffer_class": HerReplayBuffer, "learning_starts": warmup, "seed": seed}
     theirs = SAC("MultiInputPolicy", gymnasium.make(MAZE), device="cpu", **options)
-    theirs.learn(warmup + 50)
-    start = time.perf_counter()
-    theirs.learn(600, reset_num_timesteps=False)
-    rates = {"Stable-Baselines3": 600 / (time.perf_counter() - start)}
+    theirs.learn(warmup + 20)
+    start = time.process_time()
+    theirs.learn(300, reset_num_timesteps=False)
+    rates = {"Stable-Baselines3": 300 / (time.process_time() - start)}
 
     settings = {"env": MAZE, "her": True, "preset": "paper", "warmup": warmup, "seed": seed}
-    settings |= {"steps": 3_000, "log_every": 1_000, "eval_episodes": 0}
-    rows = read_metrics(train("sac", root / f"speed-{seed}", **settings) / "metrics.jsonl")
-    rates["tdrl"] = (rows[-1]["step"] - rows[0]["step"]) / (rows[-1]["time"] - rows[0]["time"])
+    settings |= {"steps": 1_600, "log_every": 800, "eval_episodes": 0, "video": False}
+    times = []
+    with tempfile.TemporaryDirectory() as folder:
+        clock = [lambda row: times.append(time.process_time())]
+        tdrl.train("sac", run_dir=folder, callbacks=clock, **settings)
+    rates["tdrl"] = 800 / (times[1] - times[0])
     return {name: round(rate) for name, rate in rates.items()}
 
 
