@@ -220,12 +220,14 @@ def test_ataris_batch_trains_as_given(tmp_path):
 
 @pytest.mark.parametrize("name", ["finger-turn_easy", "humanoid-run_pure_state", "Hopper-v5"])
 def test_envpool_has_the_usual_layout(name):
+    pytest.importorskip("envpool")
     env = make_env(name, 0, num_envs=2, simulator="envpool", max_episode_steps=3)
     assert isinstance(env, GymVectorEnv) and env.spaces == make_env(name).spaces
     check_env_specs(env)
 
 
 def test_envpool_keeps_final_observations_as_the_usual_simulator_does():
+    pytest.importorskip("envpool")
     steps = collect(make_env("Hopper-v5", 0, num_envs=3, simulator="envpool"), 300)
     ended, begun = steps["next", "terminated"][..., 0], steps["is_init"][..., 0]
     height, angle = steps["next", "observation"][..., :2].unbind(-1)
@@ -234,6 +236,7 @@ def test_envpool_keeps_final_observations_as_the_usual_simulator_does():
 
 
 def test_a_policy_moves_between_the_simulators(tmp_path):
+    pytest.importorskip("envpool")
     options = {"simulator": "envpool", "max_episode_steps": 20, "num_envs": 3}
     small_run("sac", tmp_path, env="cartpole-balance", **options, **SHORT)
     policy = load_policy(resume("sac", tmp_path, steps=96))
