@@ -141,6 +141,7 @@ def _from_file(path: Path, kind: Any, hints: dict[str, Any], preset: str | None)
                 f"The run of {path} was made by {origin}. This one is plain {kind.algorithm}."
             )
         table = {k: v for k, v in table.items() if k not in (*RECORD_KEYS, "run_dir", "resume")}
+        table = values_if_absent(kind) | table  # an older run lacks the newer settings
     settings = {}
     for key, value in table.items():
         name = key if key in hints else _ALIASES.get(key, key)

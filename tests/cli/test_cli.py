@@ -88,7 +88,7 @@ def test_mistakes_get_a_short_message_and_leave_nothing(capsys, tmp_path, comman
 def test_a_folder_in_use_is_not_touched(capsys, tmp_path):
     small_run("sac", "done", env="Pendulum-v1", steps=20)
     before = fingerprint(tmp_path)
-    assert "--resume done" in refusal(capsys, "train sac --run-dir done")
+    assert f"--resume {tmp_path / 'done'}" in refusal(capsys, "train sac --run-dir done")
     assert "a run of sac, not of td3" in refusal(capsys, "train td3 --resume done")
     assert "stays in its folder" in refusal(capsys, "train --resume done --run-dir other")
     with Run(SACConfig.from_run("done")):
@@ -133,6 +133,10 @@ def test_every_recipe_trains(monkeypatch, name):
     expected = {"train/loss_qvalue", "eval/return", "eval/value_estimate"}
     if name in ("custom_algorithm", "custom_torchrl_parts"):
         expected.remove("eval/value_estimate")
+    if name == "bc_offline":
+        expected = {"train/loss_actor", "eval/return"}
+    if name == "sac_lag_safety":  # its preset's batch of 80 frames would outlast the run
+        settings["action_repeat"] = 1
     if name.startswith(("ppo", "a2c", "trpo")):
         settings |= {"num_envs": 2, "steps_per_batch": 16}
         expected = {"train/loss_objective", "train/loss_critic", "eval/return"}

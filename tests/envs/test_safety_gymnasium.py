@@ -51,7 +51,7 @@ def test_a_scripted_policy_scores_as_on_the_pinned_stack():
 
 def test_repeated_actions_observe_the_same_frames():
     def steps(repeat):
-        env = make_env("SafetyPointGoal1-v0", action_repeat=repeat, max_episode_steps=10)
+        env = make_env("SafetyPointGoal1-v0", 0, action_repeat=repeat, max_episode_steps=10)
         return env.rollout(99, lambda td: td.set("action", env.action_spec.one()))
 
     assert steps(4)["next", "observation"].equal(steps(1)["next", "observation"][[3, 7, 9]])
