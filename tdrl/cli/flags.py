@@ -14,7 +14,7 @@ from tdrl.cli.values import read_value
 from tdrl.config.origin import Origin, present_origin, printable, tdrl_program
 from tdrl.config.presets import defaults_of, presets_of
 from tdrl.config.run_config import RECORD_KEYS, RunConfig
-from tdrl.config.settings import flag
+from tdrl.config.settings import flag, values_if_absent
 from tdrl.errors import TdrlError, log, suggest
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger"}
