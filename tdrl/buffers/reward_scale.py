@@ -23,7 +23,8 @@ class RewardScale(Transform):
     since that would change whether an ending pays. Stored rewards stay as they are.
 
     Args:
-        horizon: The average moves by 1 / horizon a step. It restarts from 0 after a termination.
+        horizon: The average moves by 1 / horizon a step. It goes on across episodes, so that short
+            ones which each end in a reward count as the dense task that they are.
     """
 
     def __init__(self, horizon: float = 50.0) -> None:
@@ -45,21 +46,18 @@ class RewardScale(Transform):
         Args:
             stream: Tells apart batches that do not continue one another, other than by worker.
         """
-        after, length = batch.get("next"), batch.shape[-1] if batch.ndim else 1
+        length = batch.shape[-1] if batch.ndim else 1
         shape = (batch.numel() // length, length, -1)  # the last is of agents
-        steps = after.get("reward").numpy(force=True).astype(np.float64).reshape(shape)
+        steps = batch.get(_REWARD).numpy(force=True).astype(np.float64).reshape(shape)
         steps /= self.horizon
         self._grow(np.abs(steps).max())
-        ended = after.get("terminated", None)
-        ended = np.zeros_like(steps, bool) if ended is None else ended.numpy(force=True)
-        decay = (1 - 1 / self.horizon) * ~ended.reshape(shape)
         stream += source_of(batch)
         carried = self._averages.get(stream)
         if carried is None or carried.shape != steps[:, 0].shape:
             carried = np.zeros_like(steps[:, 0])
         for t in range(length):
             steps[:, t] += carried
-            carried = steps[:, t] * decay[:, t]
+            carried = steps[:, t] * (1 - 1 / self.horizon)
         self._averages[stream] = carried
         self._grow(np.abs(steps).max())
 

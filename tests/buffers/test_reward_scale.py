@@ -15,12 +15,19 @@ def steps(*rewards, ending="open"):
     return episode(0, len(rewards), ending, rewards=rewards)
 
 
-@pytest.mark.parametrize(("ending", "unit"), [("open", 7), ("truncated", 7), ("terminated", 6)])
-def test_the_average_restarts_only_after_a_termination(ending, unit):
+@pytest.mark.parametrize("ending", ["open", "truncated", "terminated"])
+def test_the_average_goes_on_across_episodes(ending):
     scale = RewardScale(horizon=2)
     scale.observe(steps(-8, -8, ending=ending))  # the averages are -4 and -6
-    scale.observe(steps(-8, 1))  # -7 and -3, or -4 and -1.5
-    assert scale.unit == unit
+    scale.observe(steps(-8, 1))  # -7 and -3
+    assert scale.unit == 7
+
+
+def test_one_step_episodes_keep_a_reward_of_one():
+    scale = RewardScale()
+    for _ in range(400):
+        scale.observe(steps(1, ending="terminated"))
+    assert scale.unit == pytest.approx(1, abs=1e-3)
 
 
 def test_envs_and_streams_have_averages_of_their_own():
