@@ -7,6 +7,7 @@ import torch
 import trustme
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
+from torchrl.envs import set_exploration_type
 
 from tdrl.collectors import PrivateBroker
 from tdrl.collectors.rabbitmq.broker import free_ports
@@ -30,6 +31,8 @@ settings.load_profile("seeded")
 def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
+    with set_exploration_type(None):  # TorchRL's collectors in threads can leave theirs behind
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdrl.buffers import EpisodicBuffer
 from tdrl.envs import FlatEnv
@@ -16,6 +16,8 @@ from tdrl.internals.envs import carrier_of, counters_of, set_counters, skip_tidy
 from tdrl.modules import Explorer
 
 
+# A collector tries its policy once, and that must draw the same numbers in any caller's mode.
+@set_exploration_type(ExplorationType.RANDOM, thread_local=True)
 def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Collector:
     """Build a stock `Collector`, without the bookkeeping that a buffer does not need.
 

@@ -90,7 +90,7 @@ def play(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episode]:
     """Play the episodes of `evaluate`, and return the `rewards` and the summed `cost` of each."""
     if episodes < 1:
         raise EnvError(f"An evaluation needs at least 1 episode, not {episodes}.")
-    with set_exploration_type(ExplorationType.DETERMINISTIC):
+    with set_exploration_type(ExplorationType.DETERMINISTIC, thread_local=True):
         # A stock module may need more than the observation, such as its own earlier outputs.
         stock = hasattr(policy, "in_keys") and _spaces_of(policy) is None
         if type(env) is SimulatorEnv and not stock:
@@ -217,7 +217,7 @@ def _play_streams(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[
     return played
 
 
-@set_exploration_type(ExplorationType.DETERMINISTIC)
+@set_exploration_type(ExplorationType.DETERMINISTIC, thread_local=True)
 def _act(policy: PolicyCall, observations: Tensor) -> Tensor:
     action: Tensor = policy(TensorDict({"observation": observations}, [len(observations)]))[
         "action"

@@ -18,7 +18,7 @@ PolicyCall = Callable[[TensorDictBase], TensorDictBase]
 
 
 @torch.no_grad()
-@set_exploration_type(ExplorationType.RANDOM)
+@set_exploration_type(ExplorationType.RANDOM, thread_local=True)
 def imagine(
     model: ProbabilisticEnsemble,
     policy: PolicyCall,

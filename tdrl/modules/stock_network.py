@@ -126,7 +126,10 @@ class StockNetwork(PolicyNetwork):
 
     def _run(self, inputs: dict[Key, Tensor]) -> TensorDictBase:
         rows = next(iter(inputs.values())).shape[0]
-        with set_exploration_type(ExplorationType.DETERMINISTIC), set_recurrent_mode(False):
+        with (
+            set_exploration_type(ExplorationType.DETERMINISTIC, thread_local=True),
+            set_recurrent_mode(False),
+        ):
             after: TensorDictBase = self.actor(TensorDict(inputs, [rows]))
         return after
 

@@ -104,7 +104,7 @@ class _Sampled:
         self._explorer = Explorer(policy, strategy)
 
     def __call__(self, entries: TensorDictBase) -> TensorDictBase:
-        with set_exploration_type(ExplorationType.RANDOM):
+        with set_exploration_type(ExplorationType.RANDOM, thread_local=True):
             return self._explorer(entries)
 
 

@@ -69,7 +69,10 @@ def push_right(batch):
 def drift(tmp_path_factory):
     """A buffer of the linear system, and a fitter with a model fitted to it."""
     torch.manual_seed(0)
-    env, buffer = make_env(toys.Drift, 0, num_envs=4), EpisodicBuffer(tmp_path_factory.mktemp("drift"))
+    env, buffer = (
+        make_env(toys.Drift, 0, num_envs=4),
+        EpisodicBuffer(tmp_path_factory.mktemp("drift")),
+    )
     buffer.extend(next(iter(Collector(env, frames_per_batch=1000))))
     model = ProbabilisticEnsemble(
         *env.spaces.specs(), (32, 32), members=4, elites=3, learn_termination=True
