@@ -58,7 +58,7 @@ def main(config: SACConfig) -> None:
         )
 
         size = env.spaces.observation_size
-        rewards = builders.make_rewards(c.scale_rewards, c.novelty_bonus, size)
+        rewards = builders.make_rewards(c.scale_rewards, c.novelty_bonus, size, c.discount)
         schedules = builders.annealing_schedules(
             learner,
             rewards.novelty,

@@ -223,7 +223,7 @@ class OffPolicyConfig(AlgorithmConfig):
             max_grad_norm=self.max_grad_norm,
         )
         size = plan.spaces.observation_size
-        rewards = builders.make_rewards(self.scale_rewards, self.novelty_bonus, size)
+        rewards = builders.make_rewards(self.scale_rewards, self.novelty_bonus, size, self.discount)
         schedules = builders.annealing_schedules(
             agent.learner,
             rewards.novelty,

@@ -12,6 +12,7 @@ from tdrl.errors import TdrlError
 _REWARD = ("next", "reward")
 _SMALLEST_UNIT = 1e-30  # float32 can still divide by it
 _LARGEST_UNIT = 1e9  # a reward far beyond it is a fault, and should show as a divergence
+_KEPT_AT_TERMINATION = 0.8
 
 
 class RewardScale(Transform):
@@ -23,8 +24,8 @@ class RewardScale(Transform):
     since that would change whether an ending pays. Stored rewards stay as they are.
 
     Args:
-        horizon: The average moves by 1 / horizon a step. It goes on across episodes, so that short
-            ones which each end in a reward count as the dense task that they are.
+        horizon: The average moves by 1 / horizon a step. A termination takes a fifth off it: short
+            episodes that each end in a reward are in part a dense task, and in part a sparse one.
     """
 
     def __init__(self, horizon: float = 50.0) -> None:
@@ -51,13 +52,16 @@ class RewardScale(Transform):
         steps = batch.get(_REWARD).numpy(force=True).astype(np.float64).reshape(shape)
         steps /= self.horizon
         self._grow(np.abs(steps).max())
+        ended = batch.get(("next", "terminated"), None)
+        ended = np.zeros_like(steps, bool) if ended is None else ended.numpy(force=True)
+        decay = (1 - 1 / self.horizon) * np.where(ended.reshape(shape), _KEPT_AT_TERMINATION, 1)
         stream += source_of(batch)
         carried = self._averages.get(stream)
         if carried is None or carried.shape != steps[:, 0].shape:
             carried = np.zeros_like(steps[:, 0])
         for t in range(length):
             steps[:, t] += carried
-            carried = steps[:, t] * (1 - 1 / self.horizon)
+            carried = steps[:, t] * decay[:, t]
         self._averages[stream] = carried
         self._grow(np.abs(steps).max())
 

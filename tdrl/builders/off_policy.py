@@ -129,13 +129,17 @@ def make_sampler(
     return RecentSampler(recency) if recency else UniformSampler()
 
 
-def make_rewards(scale: bool, novelty: float, observation_size: int) -> Rewards:
+def make_rewards(
+    scale: bool, novelty: float, observation_size: int, discount: float = 0.99
+) -> Rewards:
     """Return what an off-policy loop is to do to sampled rewards.
 
     Args:
         scale: Whether to divide them by the task's own unit.
         novelty: The weight of a novelty bonus, or 0 for none.
         observation_size: The length of the vector whose novelty counts.
+        discount: The unit averages over as many steps as this looks ahead, but at most 50.
     """
+    horizon = 1 / max(1 - discount, 0.02)
     bonus = NoveltyBonus(observation_size, novelty) if novelty else None
-    return Rewards(RewardScale() if scale else None, bonus)
+    return Rewards(RewardScale(horizon) if scale else None, bonus)

@@ -8,6 +8,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from tdrl import EpisodicBuffer
 from tdrl.buffers import RewardScale
+from tdrl.builders import make_rewards
 from tests.helpers import episode
 
 
@@ -15,19 +16,19 @@ def steps(*rewards, ending="open"):
     return episode(0, len(rewards), ending, rewards=rewards)
 
 
-@pytest.mark.parametrize("ending", ["open", "truncated", "terminated"])
-def test_the_average_goes_on_across_episodes(ending):
+@pytest.mark.parametrize(("ending", "unit"), [("open", 7), ("truncated", 7), ("terminated", 6.4)])
+def test_only_a_termination_lowers_the_average(ending, unit):
     scale = RewardScale(horizon=2)
     scale.observe(steps(-8, -8, ending=ending))  # the averages are -4 and -6
-    scale.observe(steps(-8, 1))  # -7 and -3
-    assert scale.unit == 7
+    scale.observe(steps(-8, 1))  # -4 - 6 / 2, or -4 - 4.8 / 2
+    assert scale.unit == pytest.approx(unit)
 
 
-def test_one_step_episodes_keep_a_reward_of_one():
-    scale = RewardScale()
-    for _ in range(400):
-        scale.observe(steps(1, ending="terminated"))
-    assert scale.unit == pytest.approx(1, abs=1e-3)
+@pytest.mark.parametrize(("discount", "worth"), [(0.8, 5), (0.98, 50), (0.995, 50), (1, 50)])
+def test_a_lone_reward_is_worth_no_more_than_the_discount_looks_ahead(discount, worth):
+    scale = make_rewards(True, 0, 1, discount).scale
+    scale.observe(steps(0, 0, 3))
+    assert 3 / scale.unit == pytest.approx(worth)
 
 
 def test_envs_and_streams_have_averages_of_their_own():
