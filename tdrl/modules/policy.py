@@ -83,6 +83,7 @@ class Policy(TensorDictModule):
         super().__init__(actor, list(spaces.keys), ["action"])
         self.spaces, self.normalizes = spaces, normalize
         self._program = PolicyProgram(spaces, actor.state_size)
+        self.keeps_statistics = False
         self._warned_of_mask = False
         self.reset()
 
@@ -143,7 +144,9 @@ class Policy(TensorDictModule):
         return action
 
     def observe(self, batch: TensorDictBase) -> None:
-        """Add a batch's observations to the statistics."""
+        """Add a batch's observations to the statistics, unless `keeps_statistics` is set."""
+        if self.keeps_statistics:
+            return
         if self.normalizes and self.spaces.observation_size:
             self.module.normalizer.update(batch.get("observation"))
         if self.normalizes and self.spaces.privileged:

@@ -50,12 +50,27 @@ def start_from_init(run: "Run[Any]", loss: Any, parts: Mapping[str, Any]) -> Non
 
 
 def catch_up_schedules(run: "Run[Any]", learner: Any, start: int = 0) -> list[Schedule]:
-    """Hold the policy and the temperature still for the run's `catch_up` frames after `start`.
+    """Hold the policy and the temperature still until `catch_up` frames after the step `start`.
 
-    Their parameters get no gradients meanwhile, so this works with any loss. Nothing is held if
-    the learner has no critics.
+    Their parameters get no gradients meanwhile, so this works with any loss, and the observation
+    statistics stay as they are. A learner without critics is held only until `start`.
     """
-    loss = _critics_loss(learner)
+    if run.config.init is None:
+        return []
+    held = _held_tensors(run, _critics_loss(learner))
+    until = start + (run.config.catch_up if held else 0)
+
+    def release(free: bool = True) -> None:
+        # Statistics that move under fixed weights change the actions as much as updates would.
+        run.policy.keeps_statistics = not free
+        for tensor in held:
+            tensor.requires_grad_(free)
+
+    run.cleanup.callback(release)
+    return [lambda _: release(run.step >= until)]
+
+
+def _held_tensors(run: "Run[Any]", loss: Any) -> list[Tensor]:
     if not run.config.catch_up or not isinstance(loss, nn.Module):
         return []
     others = _other_networks(loss, run.policy)
@@ -65,14 +80,7 @@ def catch_up_schedules(run: "Run[Any]", learner: Any, start: int = 0) -> list[Sc
     # The actor of a TorchRL loss may be other Parameters over the same memory.
     shared = [tensor for tensor in named_tensors(loss).values() if tensor.data_ptr() in own]
     tensors = [*run.policy.parameters(), *shared, *others.get(_TEMPERATURE, {}).values()]
-    held = [tensor for tensor in tensors if tensor.requires_grad]
-
-    def release(free: bool = True) -> None:
-        for tensor in held:
-            tensor.requires_grad_(free)
-
-    run.cleanup.callback(release)
-    return [lambda _: release(run.step >= start + run.config.catch_up)]
+    return [tensor for tensor in tensors if tensor.requires_grad]
 
 
 def _critics_loss(learner: Any, default: Any = None) -> Any:

@@ -20,16 +20,8 @@ from tdrl.observers.metrics import read_metrics
 from tests.goal_envs import BitFlip
 
 MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
-CAR = "MountainCarContinuous-v0"
-
-
-def pendulum(mass=1.0):
-    env = gymnasium.make("Pendulum-v1")
-    env.unwrapped.m = mass
-    return env
-
-
-PENDULUM = {"env": "tests.benchmarks.reuse:pendulum", "eval_episodes": 10}
+PENDULUM = {"env": "Pendulum-v1", "eval_episodes": 10}
+COURSE = "tests.benchmarks.reuse:course"
 
 
 def train(algorithm, folder, **settings):
@@ -62,42 +54,62 @@ def source(root, seed):
     return train("sac", root / f"source-{seed}", **settings)
 
 
+def cheetah(mass=1.0):
+    env = gymnasium.make("HalfCheetah-v5")
+    env.unwrapped.model.body_mass[:] *= mass
+    env.unwrapped.model.body_inertia[:] *= mass
+    return env
+
+
 def mass(root, seed):
-    heavy = PENDULUM | {"env_kwargs": {"mass": 1.3}, "seed": seed + 100, "log_every": 500}
-    new = train("sac", root / f"heavy-{seed}", steps=9_000, eval_every=1_000, **heavy)
-    heavy |= {"init": source(root, seed), "steps": 4_000, "eval_every": 500}
+    light = {"env": "tests.benchmarks.reuse:cheetah", "steps": 30_000, "eval_episodes": 5}
+    first = train("sac", root / f"light-{seed}", seed=seed, eval_every=0, **light)
+    heavy = light | {"env_kwargs": {"mass": 1.3}, "seed": seed + 100}
+    new = train("sac", root / f"heavy-{seed}", eval_every=0, **heavy)
+    heavy |= {"init": first, "steps": 10_000, "eval_every": 2_000}
     return {"new": curve(new), "init": curve(train("sac", root / f"tuned-{seed}", **heavy))}
 
 
 def offline(root, seed):
     data = PENDULUM | {"buffer": source(root, seed), "seed": seed}
     iql = train("iql", root / f"iql-{seed}", steps=6_000, eval_every=0, **data)
-    online = {"init": iql, "steps": 10_000, "eval_every": 500, "log_every": 500}
+    online = {"init": iql, "steps": 6_000, "eval_every": 500, "log_every": 500}
     return {"iql": curve(iql), "sac": curve(train("sac", root / f"online-{seed}", **data | online))}
 
 
+def course():
+    """The U-shaped maze from one end to the other, which pays only on arrival."""
+    rows = ["11111", "1r001", "11101", "1g001", "11111"]
+    walls = [[cell if cell in "rg" else int(cell) for cell in row] for row in rows]
+    env = gymnasium.make(MAZE, maze_map=walls, continuing_task=False)
+    return gymnasium.wrappers.FlattenObservation(env)
+
+
 def demonstrate(folder, seed, episodes=20):
-    """Record a noisy controller that pushes the way in which the car moves."""
-    env, generator = tdrl.make_env(CAR, seed), torch.Generator().manual_seed(seed)
+    """Record a noisy controller that steers from corner to corner."""
+    env, generator = tdrl.make_env(COURSE, seed), torch.Generator().manual_seed(seed)
 
-    def push(step: TensorDict):
-        noise = 0.2 * torch.randn(1, generator=generator)
-        return step.set("action", (0.8 * step["observation"][1:].sign() + noise).clamp(-1, 1))
+    def steer(step: TensorDict):
+        _, goal, place, speed = step["observation"].split(2)
+        target = goal if place[1] < -0.7 else torch.tensor([1.0, -1.0 if place[0] > 0.7 else 1.0])
+        push = 5 * (target - place) - 1.5 * speed
+        return step.set("action", (push + 0.3 * torch.randn(2, generator=generator)).clamp(-1, 1))
 
-    with tdrl.EpisodicBuffer(folder, 30_000, env=CAR, drop=["is_init"]) as buffer:
+    with tdrl.EpisodicBuffer(folder, 30_000, env=COURSE, drop=["is_init"]) as buffer:
         for _ in range(episodes):
-            buffer.add_episode(env.rollout(1000, push))
+            buffer.add_episode(env.rollout(300, steer))
+        assert buffer.episodes().returns.min() == 1
 
 
 def demonstrations(root, seed):
     if not (data := root / f"demonstrations-{seed}").exists():
         demonstrate(data, seed)
-    settings = {"env": CAR, "steps": 5_000, "eval_episodes": 0, "seed": seed}
+    settings = {"env": COURSE, "steps": 6_000, "eval_episodes": 0, "seed": seed}
     runs = {
         "with": train("sac", root / f"with-{seed}", buffer=data, buffer_share=0.5, **settings),
         "without": train("sac", root / f"without-{seed}", **settings),
     }
-    return {name: success(run, gymnasium.make(CAR), 10) for name, run in runs.items()}
+    return {name: success(run, course(), 20) for name, run in runs.items()}
 
 
 def bits(root, seed):

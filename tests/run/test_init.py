@@ -134,12 +134,20 @@ def test_critics_catch_up_before_the_actor_moves(algorithm, learner, earlier, tm
     source = earlier(algorithm)
     run = train(algorithm, tmp_path, init=source, catch_up=60, steps=60, learner=learner)
     critics = ("critic",)
-    assert torch.equal(actor(run), actor(source))
+    assert (load_policy(run).act(SEEN) == load_policy(source).act(SEEN)).all()
     assert not torch.equal(weights(run, *critics), weights(source, *critics))
     if algorithm == "sac":  # its catching up starts after the warm-up
         resume(algorithm, run, steps=80)
         assert weights(run, "log_alpha") == weights(source, "log_alpha")
     assert not torch.equal(actor(resume(algorithm, run, steps=100)), actor(source))
+    means = [load_policy(path).module.normalizer.mean for path in (run, source)]
+    assert not torch.equal(*means)
+
+
+def test_a_warmup_does_not_change_the_policy(earlier, tmp_path):
+    run = train("dqn", tmp_path, init=earlier("dqn"), warmup=80)
+    before, after = (load_policy(path).state_dict() for path in (earlier("dqn"), run))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
