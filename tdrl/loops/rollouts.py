@@ -122,18 +122,18 @@ class Rollouts:
             batch: What this rank has collected.
             of_all_ranks: Every rank's batch, which the statistics then follow.
         """
-        for each in of_all_ranks or [batch]:
+        for rank, each in enumerate(of_all_ranks or [batch]):
             # This shifts the policy a little, which the recorded log-probabilities account for.
             if self._policy is not None:
                 self._policy.observe(each)
             if self._scale is not None:
-                self._scale.observe(each)
+                self._scale.observe(each, rank)
         source = source_of(batch)
         if source and batch["collector", "policy_lag"].max() > self._max_lag:
             self.stale += 1
             if self.stale == 10:
                 log.warning(
-                    "Workers' batches are being left out for their age. Raise "
+                    "Workers' batches are being left out for their age. In a new run, raise "
                     "--batches-per-rollout to the number of workers, or raise --max-policy-lag."
                 )
             self._gather.forget(source)

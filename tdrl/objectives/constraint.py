@@ -60,10 +60,12 @@ class Constraint:
         """
         return (values * self.weights).sum(-1)
 
-    def update(self, batch: TensorDictBase, episode_costs: Sequence[Any], frames: int) -> None:
-        """Take in a batch of `frames` frames, and the costs of the episodes that ended in it."""
+    def update(
+        self, batch: TensorDictBase, episode_costs: Sequence[Any], frames: int, rank: int = 0
+    ) -> None:
+        """Take in a rank's batch of `frames` frames, and the costs of episodes that ended in it."""
         if self._scale is not None:
-            self._scale.observe(batch)
+            self._scale.observe(batch, rank)
         if len(episode_costs):
             if not len(self._recent):
                 self._trend = np.mean(episode_costs, 0)

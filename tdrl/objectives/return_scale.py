@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from tdrl.buffers.schema import source_of
 from tdrl.protocols import AUTORESET
 
 
@@ -24,7 +25,7 @@ class ReturnScale:
 
     def __init__(self, discount: float, costs: int = 0) -> None:
         self._discount, self._costs = discount, costs
-        self._sums = np.zeros((0, 1 + costs))
+        self._sums: dict[str, np.ndarray] = {}  # of each env, by stream
         self._moments = np.zeros((3, 1 + costs))  # count, sum and sum of squares
 
     @property
@@ -36,17 +37,19 @@ class ReturnScale:
         deviation: np.ndarray = np.sqrt(np.where(variance > 1e-9 * mean_square, variance, 1))
         return deviation
 
-    def observe(self, batch: TensorDictBase) -> None:
-        """Take in consecutive steps, [envs, time]."""
+    def observe(self, batch: TensorDictBase, rank: int = 0) -> None:
+        """Take in steps, [envs, time], which continue those of the same rank and worker."""
         steps = signals(batch, self._costs).numpy(force=True).astype(np.float64)
         envs, length = batch.shape[:-1].numel(), batch.shape[-1]
         steps = steps.reshape(envs, length, -1, 1 + self._costs)  # the third is of agents
         decay = self._discount * ~batch["next", "done"].numpy(force=True).reshape(envs, -1, 1, 1)
-        sums = self._sums if len(self._sums) == len(steps) else np.zeros_like(steps[:, 0])
+        stream = f"{rank}/{source_of(batch)}"
+        sums = self._sums.get(stream, np.zeros(0))
+        sums = sums if len(sums) == len(steps) else np.zeros_like(steps[:, 0])
         for t in range(steps.shape[1]):
             steps[:, t] += sums
             sums = steps[:, t] * decay[:, t]
-        self._sums = sums
+        self._sums[stream] = sums
         if AUTORESET in batch:
             steps = steps[~batch[AUTORESET].numpy(force=True).reshape(envs, length)][None]
         self._moments += [(steps**power).sum((0, 1, 2)) for power in range(3)]
@@ -58,8 +61,11 @@ class ReturnScale:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the running sums and their moments, for a checkpoint."""
-        return {"sums": self._sums.tolist(), "moments": self._moments.tolist()}
+        sums = {stream: each.tolist() for stream, each in self._sums.items()}
+        return {"sums": sums, "moments": self._moments.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
-        self._sums, self._moments = np.array(state["sums"]), np.array(state["moments"])
+        sums = state["sums"] if isinstance(state["sums"], dict) else {"0/": state["sums"]}
+        self._sums = {stream: np.array(each) for stream, each in sums.items()}
+        self._moments = np.array(state["moments"])

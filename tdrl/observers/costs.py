@@ -22,9 +22,10 @@ class ConstraintObserver(Observer):
         self._constraint, self._episodes = constraint, episodes
 
     def on_batch(self, run: "Run[Any]", batch: TensorDictBase) -> None:
-        for each, costs in zip(run.latest_batches, self._episodes.latest_costs, strict=True):
+        pairs = zip(run.latest_batches, self._episodes.latest_costs, strict=True)
+        for rank, (each, costs) in enumerate(pairs):
             frames = each.numel() * run.config.frames_per_decision
-            update_constraint(self._constraint, each, costs, frames, run.metrics)
+            update_constraint(self._constraint, each, costs, frames, run.metrics, rank)
 
 
 def update_constraint(
@@ -33,9 +34,11 @@ def update_constraint(
     episode_costs: Sequence[Any],
     frames: int,
     metrics: MetricsLog,
+    rank: int = 0,
 ) -> None:
     """Call `Constraint.update` with these arguments, and record the new multipliers."""
-    constraint.update(batch, episode_costs, frames)
+    options = {"rank": rank} if rank else {}  # a subclass for one learner need not take it
+    constraint.update(batch, episode_costs, frames, **options)
     metrics.record(per_cost("train/multiplier", constraint.multipliers))
 
 

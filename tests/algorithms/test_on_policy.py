@@ -2,6 +2,8 @@
 
 import copy
 import math
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,8 +26,9 @@ from tdrl.modules import (
     Policy,
     StateValues,
 )
-from tdrl.objectives import A2CLoss, Advantages, PPOLoss, ReturnScale, TRPOLoss
-from tdrl.training import WholeEpisodes
+from tdrl.objectives import A2CLoss, Advantages, Constraint, PPOLoss, ReturnScale, TRPOLoss
+from tdrl.observers.costs import ConstraintObserver
+from tdrl.training import Rollouts, RunConfig, WholeEpisodes
 from tests import toys
 from tests.helpers import episode, metrics, small_run
 
@@ -71,6 +74,28 @@ def test_the_return_scale_is_the_deviation_of_discounted_sums():
     scale.observe(steps[:2])
     scale.observe(steps[2:])
     assert scale.deviation == pytest.approx([np.std([4, 2, 2, 8])])
+
+
+@pytest.mark.parametrize("kind", ["ranks", "workers"])
+@pytest.mark.parametrize("user", ["rollouts", "constraint"])
+def test_each_stream_has_discounted_sums_of_its_own(kind, user):
+    streams = [episode(0, 2, rewards=[4, 0])[None], episode(1, 2, rewards=[8, 2])[None]]
+    for worker, steps in enumerate(streams if kind == "workers" else []):
+        labels = {"source": torch.full((1, 2), worker), "policy_lag": torch.zeros(1, 2)}
+        steps["collector"] = labels
+    state = ReturnScale(0.5).state_dict()
+    for t in range(2):
+        (scale := ReturnScale(0.5)).load_state_dict(state)
+        batches = [steps[:, t : t + 1] for steps in streams]
+        for together in [batches] if kind == "ranks" else [[batch] for batch in batches]:
+            if user == "rollouts":
+                Rollouts(scale=scale)(together[0], together)
+                continue
+            episodes = SimpleNamespace(latest_costs=[[]] * len(together))
+            run = SimpleNamespace(latest_batches=together, config=RunConfig(), metrics=Mock())
+            ConstraintObserver(Constraint([1], scale=scale), episodes).on_batch(run, together[0])
+        state = scale.state_dict()
+    assert scale.deviation == pytest.approx([np.std([4, 2, 8, 6])])
 
 
 @pytest.mark.parametrize("discrete", [False, True])
