@@ -9,7 +9,7 @@ from tdrl import builders
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
 from tdrl.buffers import EpisodicBuffer
-from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range
+from tdrl.config.settings import Count, Fraction, NotNegative, OptionalCount, Positive, Range
 from tdrl.errors import TdrlError
 from tdrl.model_based import (
     ImaginedReplay,
@@ -54,8 +54,12 @@ class MBPOConfig(SampleEfficientConfig):
     """Rows per member and update."""
     model_max_updates: OptionalCount = 400
     """The most updates in one refit. Unset: until the holdout error stops falling."""
+    model_patience: Count = 5
+    """The epochs without a lower holdout error that end a refit."""
     refit_every: Count = 250
     """Real decisions between refits; each is followed by new rollouts."""
+    refit_growth: NotNegative = 0.0
+    """Also wait until the real decisions have grown by this share, so that refits get rarer."""
     rollouts: Count = 20_000
     """Rollouts imagined after each refit."""
     generations: Count = 4
@@ -119,10 +123,12 @@ class MBPOConfig(SampleEfficientConfig):
             lr=self.model_lr,
             batch_size=self.model_batch_size,
             max_updates=self.model_max_updates,
+            patience=self.model_patience,
             mode=self.learner,
             device=self.device,
             horizon=self.horizon_at,
             refit_every=self.refit_every,
+            refit_growth=self.refit_growth,
             rollouts=self.rollouts,
             generations=self.generations,
             real_ratio=self.real_ratio,

@@ -28,6 +28,7 @@ def make_imagined_replay(
     lr: float = 1e-3,
     batch_size: int = 128,
     max_updates: int | None = 400,
+    patience: int = 5,
     mode: Literal["compiled", "traced", "eager"] = "compiled",
     device: str = "cpu",
     **imagining: Any,
@@ -44,6 +45,7 @@ def make_imagined_replay(
         lr: The models' learning rate.
         batch_size: The rows for each member in an update.
         max_updates: The most updates in a refit; if None, until the holdout error stops falling.
+        patience: The epochs without a lower holdout error that end a refit.
         mode: How the models' updates run, as in `TracedLearner`.
         device: Where the models live.
         imagining: Further arguments of `ImaginedReplay`, such as `horizon` and `real_ratio`.
@@ -56,7 +58,12 @@ def make_imagined_replay(
         learn_termination=termination is None,
     )
     fitter = EnsembleFitter(
-        model.to(device), lr=lr, batch_size=batch_size, max_updates=max_updates, mode=mode
+        model.to(device),
+        lr=lr,
+        batch_size=batch_size,
+        patience=patience,
+        max_updates=max_updates,
+        mode=mode,
     )
     return ImaginedReplay(buffer, fitter, explorer, termination, **imagining)
 

@@ -95,7 +95,8 @@ class ImaginedReplay(MixedReplay):
     """Stores real steps in `real`, and samples `real_ratio` of each batch from there.
 
     After every `refit_every` new steps, the next sample refits the model and imagines `rollouts`
-    rollouts. `horizon` gives their length from the number of real steps added so far.
+    rollouts. `horizon` gives their length from the number of real steps added so far. With
+    `refit_growth`, a refit is left out until the steps have grown by that share since the last.
     """
 
     def __init__(
@@ -107,6 +108,7 @@ class ImaginedReplay(MixedReplay):
         *,
         horizon: Callable[[int], int] = lambda steps: 1,
         refit_every: int = 250,
+        refit_growth: float = 0.0,
         rollouts: int = 100_000,
         generations: int = 4,
         real_ratio: float = 0.05,
@@ -115,6 +117,7 @@ class ImaginedReplay(MixedReplay):
         super().__init__(real, _Pool(generations), share=1 - real_ratio)
         self.fitter, self.policy, self.termination = fitter, policy, termination
         self.horizon, self.refit_every, self.rollouts = horizon, refit_every, rollouts
+        self.refit_growth = refit_growth
         self.report = report
         self._steps = self._fitted_at = 0
 
@@ -126,6 +129,7 @@ class ImaginedReplay(MixedReplay):
     def sample(self, batch_size: int | tuple[int, ...] | None = None) -> TensorDictBase:
         """Return a mix of real and imagined rows, after a refit if one is due."""
         due = self._steps // self.refit_every > self._fitted_at // self.refit_every
+        due = due and self._steps >= self._fitted_at * (1 + self.refit_growth)
         if due or not len(self.other):
             self._refit_and_imagine()
         return super().sample(batch_size)

@@ -129,3 +129,17 @@ def test_a_run_never_ignores_termination_unasked(tmp_path, caplog, termination):
     small_run("mbpo", tmp_path, env="tests.toys:Drift", termination=termination, **settings)
     assert (metrics(tmp_path)[-1]["model/rollout_length"] == 30) == (termination == "never")
     assert ("will learn one" in caplog.text) == (termination == "auto")
+
+
+@pytest.mark.parametrize(("growth", "refits"), [(0, [*range(40, 201, 20)]), (0.9, [40, 80, 160])])
+def test_refits_follow_their_schedule(tmp_path, monkeypatch, growth, refits):
+    def fit(fitter, data, held_out):
+        fitted.append((len(data), fitter.patience))
+        return {}
+
+    fitted = []
+    monkeypatch.setattr(EnsembleFitter, "fit", fit)
+    settings = {"steps": 200, "warmup": 20, "refit_every": 20, "updates_per_step": 0.05}
+    settings |= {"refit_growth": growth, "model_patience": 2, "overlap": False, "learner": "eager"}
+    small_run("mbpo", tmp_path, env="tests.toys:Drift", steps_per_batch=5, num_envs=4, **settings)
+    assert fitted == [(steps, 2) for steps in refits]
