@@ -1,9 +1,9 @@
 """Crash-safe, pickle-free files."""
 
-import codecs
 import json
 import os
 import re
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ def cache_folder() -> Path:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Read a file that someone typed, in UTF-8 or in UTF-16 with a byte-order mark.
+    """Read a file that someone typed, in UTF-8, UTF-16 or UTF-32.
 
     Line ends and no-break spaces come back plain. A file of more than `max_bytes` is refused.
     """
@@ -32,12 +32,29 @@ def read_text(path: Path, max_bytes: int) -> str:
             content = file.read(max_bytes + 1)
         if len(content) > max_bytes:
             raise ValueError(f"it may have {max_bytes:,} bytes at most")
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError as error:
+        raise StorageError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise StorageError(f"Cannot read {path}: {cause}.") from error
     return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def require_own(path: Path, mark: str, what: str) -> None:
+    """Refuse a file that is about to be replaced, unless it is missing, empty or holds `mark`.
+
+    Args:
+        what: The kind of file that tdrl writes with that mark, for the error.
+    """
+    try:
+        content = path.read_bytes() if path.exists() else b""
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
+    if content and mark.encode() not in content:
+        raise StorageError(
+            f"{path} is not a tdrl {what}, so it is left as it is. Name another file, or remove it."
+        )
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -48,6 +65,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if path.is_file():
+            shutil.copymode(path, partial)
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """What a buffer holds: the ranges of its numbers, its spaces, and a picture."""
 
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from torch import Tensor
 from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.errors import StorageError
-from tdrl.files import write_atomically
+from tdrl.pictures import check_picture, save_picture
 from tdrl.spaces import ActionSpace, Feature, Spaces
 
 _VECTORS = {
@@ -79,14 +78,12 @@ def plot_episodes(episodes: Episodes, path: str | Path, title: str = "") -> None
 
     Args:
         episodes: A buffer's episodes, or some of them.
-        path: A PNG, SVG or PDF file.
+        path: A PNG, SVG or PDF file, which must be new or an earlier plot.
         title: Is written above.
     """
     from matplotlib.figure import Figure  # slow to import
 
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise StorageError(f"The picture must end in .png, .svg or .pdf, and {path} does not.")
+    check_picture(path := Path(path).expanduser())
     if not len(episodes):
         raise StorageError("There are no episodes to draw.")
     columns = _sample_columns(episodes)
@@ -102,8 +99,7 @@ def plot_episodes(episodes: Episodes, path: str | Path, title: str = "") -> None
     for place, (name, values) in enumerate(columns.items(), 3):
         axes = figure.add_subplot(rows, 4, place, title=name, yticks=[])
         axes.hist(values, bins=40, color="C1" if name.startswith("action") else "C0")
-    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
-    write_atomically(path, picture.getvalue())
+    save_picture(figure, path)
 
 
 def _sample_columns(episodes: Episodes) -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """`tdrl eval`, `plot`, `report` and `export`."""
 
-import io
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +65,14 @@ def plot_command(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     _check_suffix(options.out, ".png", ".svg", ".pdf")
 
-    from tdrl.files import write_atomically
+    from tdrl.pictures import check_picture, save_picture
     from tdrl.results.curves import plot_experiments
     from tdrl.results.runs import experiments
     from tdrl.results.summaries import read_runs
 
+    check_picture(options.out)
     figure = plot_experiments(experiments(read_runs(options.runs)), options.x)
-    figure.savefig(picture := io.BytesIO(), format=options.out.suffix[1:].lower())
-    write_atomically(_with_folder(options.out), picture.getvalue())
+    save_picture(figure, _with_folder(options.out))
     print(f"Wrote {options.out}")
 
 

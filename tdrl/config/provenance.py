@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tdrl.config.origin import present_origin
 from tdrl.errors import without_passwords
+from tdrl.files import write_atomically
 
 _MAX_DIFF_BYTES = 5 * 2**20
 
@@ -39,4 +40,4 @@ def keep_source(folder: Path, step: int) -> None:
             path = folder / f"from_step_{step}_{name}"
         if content:
             folder.mkdir(exist_ok=True)
-            path.write_bytes(content)
+            write_atomically(path, content)

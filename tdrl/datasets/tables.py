@@ -1,7 +1,7 @@
 """CSV files with a row for each step, as a spreadsheet or a logger saves them."""
 
-import codecs
 import csv
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,7 +23,7 @@ _SUMMARY = re.compile(r"\s*(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORE
 
 @contextmanager
 def read_csv(path: Path, columns: Columns, decimal_comma: bool = False) -> Iterator[Log]:
-    """Open a CSV file in UTF-8, or in UTF-16 with a byte-order mark.
+    """Open a CSV file in UTF-8, UTF-16 or UTF-32.
 
     The titles are the first line that has the wanted columns, and that line shows the delimiter.
     Empty lines, and lines that start with `#`, are skipped.
@@ -35,16 +35,14 @@ def read_csv(path: Path, columns: Columns, decimal_comma: bool = False) -> Itera
     """
     try:
         with path.open("rb") as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            encoding = json.detect_encoding(raw.read(4))
         origin = (
             origin_file(path).read_text("utf-8", "replace") if origin_file(path).exists() else None
         )
     except OSError as error:
         raise StorageError(f"Cannot read {error.filename}: {error.strerror}.") from error
     # A byte of another encoding can only spoil a title, or a number that is then refused.
-    with path.open(
-        encoding="utf-16" if wide else "utf-8-sig", errors="replace", newline=""
-    ) as file:
+    with path.open(encoding=encoding, errors="replace", newline="") as file:
         size = sum(1 for _ in file)
         file.seek(0)
         table = _Table(path, file, columns, decimal_comma)

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from tdrl.pictures import save_picture
+
 _PANELS = {
     "Return": {"train/return": "training", "eval/return": "evaluation"},
     "Cost": {"train/cost": "training", "eval/cost": "evaluation"},
@@ -32,4 +34,4 @@ def plot_curves(rows: list[dict[str, Any]], title: str, unit: str, path: Path) -
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
             axes.legend(frameon=False)
-    figure.savefig(path)
+    save_picture(figure, Path(path))

@@ -20,6 +20,7 @@ from tdrl.datasets.rows import KEYS, Columns, Log, Rows
 from tdrl.envs import make_env
 from tdrl.envs.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError, log, suggest
+from tdrl.files import require_own
 from tdrl.pipelines.filling import Bound, LogFiller
 from tdrl.spaces import Spaces
 
@@ -89,6 +90,8 @@ def export_log(path: str | os.PathLike[str], file: str | os.PathLike[str]) -> Pa
         raise TdrlError(f"The file must end in {', '.join(_WRITERS)}, and {target} does not.")
     if target.exists():
         raise StorageError(f"{target} already exists. Name a new file.")
+    if target.suffix.lower() == ".csv":
+        require_own(tables.origin_file(target), '"action_repeat"', "origin")
     keys, origin = {field.key for field in buffer.fields}, buffer.origin
     seen = "observation" if ("observation",) in keys else "pixels"
     if not len(buffer) or not {(seen,), ("action",)} <= keys:

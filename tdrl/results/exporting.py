@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tdrl.errors import TdrlError, quiet, require_package
-from tdrl.files import write_atomically
+from tdrl.files import require_own, write_atomically
 from tdrl.modules import Policy
 from tdrl.modules.graphs import GraphError
 from tdrl.modules.programs import PolicyProgram
@@ -95,6 +95,8 @@ class PurePolicy(nn.Module):
 def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     """Write a policy as ONNX if `path` ends in `.onnx`, or for `torch.export` if in `.pt2`.
 
+    Only an earlier export is overwritten.
+
     Returns:
         The file's interface: the names, types and shapes of its inputs, and its outputs' names.
     """
@@ -102,6 +104,7 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
         raise TdrlError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
     for package in ("onnx", "onnxscript") if path.suffix == ".onnx" else ():
         require_package(package, "Exporting to ONNX", install="onnx onnxscript")
+    require_own(path, json.dumps(_FORMAT["format"]), "export")
     pure = PurePolicy(policy)
     examples, batch = tuple(pure.examples.values()), torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in examples),)
@@ -127,7 +130,7 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
                 node.metadata_props.clear()
             converted.model.metadata_props["tdrl"] = json.dumps(interface)
             content = converted.model_proto.SerializeToString()
-    write_atomically(path, content)
+    write_atomically(path.resolve(), content)
     return interface
 
 

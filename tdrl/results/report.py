@@ -1,21 +1,20 @@
 """One self-contained HTML page about some runs, and its tables in Markdown."""
 
 import base64
-import codecs
 import io
+import json
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
 from tdrl.errors import TdrlError, log
-from tdrl.files import write_atomically
+from tdrl.files import require_own, write_atomically
 from tdrl.results import tables
 from tdrl.results.curves import band, plot_experiments
 from tdrl.results.runs import Experiment, unused
 
 _MAX_VIDEO_BYTES = 10 * 2**20
 _TITLE = "<title>tdrl report</title>"
-_WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 70rem; margin: 2rem auto;
   padding: 0 1rem }
@@ -37,17 +36,23 @@ Sections = Mapping[str, tables.Table]
 
 def fill_page(group: list[Experiment], page: Path, more: Sections) -> None:
     """Put `more`, or else the scores, between the two marks of a Markdown page, new or not."""
-    # As bytes, so that nothing outside the marks changes, whatever its line ends and encoding.
-    content = page.read_bytes() if page.exists() else f"{_BEGIN}{_END}\n".encode()
-    encoding = _WIDE.get(content[:2], "utf-8")
-    begin, end, crlf = (text.encode(encoding) for text in (_BEGIN, _END, "\r\n"))
-    before, _, rest = content.partition(begin)
-    _, found, after = rest.partition(end)
+    try:
+        content = page.read_bytes() if page.exists() else f"{_BEGIN}{_END}\n".encode()
+        # Stray bytes and line ends come back as they were, so nothing outside the marks changes.
+        codec = json.detect_encoding(content), "surrogateescape"
+        text = content.decode(*codec)
+        if text.encode(*codec) != content:
+            raise ValueError("its encoding cannot be kept, so save it as UTF-8")
+    except (OSError, ValueError) as error:
+        raise TdrlError(f"{page} is left as it is: {error}.") from error
+    before, _, rest = text.partition(_BEGIN)
+    _, found, after = rest.partition(_END)
     if not found:
         raise TdrlError(f"{page} is left as it is. Mark the report's place: {_BEGIN} {_END}")
-    text = f"\n\n{_markdown(more or {'Scores': tables.scores(group)})}\n\n"
-    filling = text.replace("\n", "\r\n" if crlf in content else "\n").encode(encoding, "replace")
-    write_atomically(page.resolve(), before + begin + filling + end + after)
+    filling = f"\n\n{_markdown(more or {'Scores': tables.scores(group)})}\n\n"
+    filling = filling.encode(errors="replace").decode()
+    filling = filling.replace("\n", "\r\n" if "\r\n" in text else "\n")
+    write_atomically(page.resolve(), (before + _BEGIN + filling + _END + after).encode(*codec))
 
 
 def write_report(group: list[Experiment], page: Path, more: Sections | None = None) -> str:
@@ -55,8 +60,7 @@ def write_report(group: list[Experiment], page: Path, more: Sections | None = No
 
     Only an earlier report is overwritten. Another page is refused, and other Markdown left alone.
     """
-    if page.exists() and _TITLE.encode() not in page.read_bytes()[:1000]:
-        raise TdrlError(f"{page} is not a tdrl report, so it is left as it is. Choose another -o.")
+    require_own(page, _TITLE, "report")
     sections = {
         "Scores": tables.scores(group),
         "Across envs": tables.across_envs(group),
@@ -80,9 +84,9 @@ def write_report(group: list[Experiment], page: Path, more: Sections | None = No
     head += f"{_TITLE}<style>{_STYLE}</style>"
     html = f'<!doctype html><html lang="en">{head}<h1>tdrl report</h1>\n' + "\n".join(parts)
     text = _markdown(sections)
-    write_atomically(page, f"{html}\n</html>\n".encode(errors="replace"))
+    write_atomically(page.resolve(), f"{html}\n</html>\n".encode(errors="replace"))
     if is_ours(beside := page.with_suffix(".md")):
-        write_atomically(beside, f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
+        write_atomically(beside.resolve(), f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
     else:
         log.warning(f"{beside} is not a tdrl report, so it is left as it is.")
     return tables.markdown(sections["Scores"])
@@ -90,9 +94,10 @@ def write_report(group: list[Experiment], page: Path, more: Sections | None = No
 
 def is_ours(markdown: Path) -> bool:
     """Tell whether a Markdown file is missing, or is a report's with nothing added around it."""
-    content = markdown.read_bytes() if markdown.exists() else None
-    ending = f"{_METHOD}\n".encode()
-    return content is None or (content.startswith(b"## Scores\n") and content.endswith(ending))
+    if not markdown.is_file():
+        return not markdown.exists()
+    content = markdown.read_bytes()
+    return content.startswith(b"## Scores\n") and content.endswith(f"{_METHOD}\n".encode())
 
 
 def _markdown(sections: Sections) -> str:
@@ -109,19 +114,18 @@ def _table(table: tables.Table) -> str:
 
 
 def _video(experiment: Experiment) -> str:
-    """Of its first run that has one, so that no seed is picked."""
+    """Of its first run that has one, so that no seed is picked; the newer, if that has two."""
     for run in experiment.runs:
-        for path in (run.path / "videos" / name for name in ("final.mp4", "final.gif")):
-            if path.is_file() and path.stat().st_size <= _MAX_VIDEO_BYTES:
-                if path.suffix == ".gif":
-                    media = (
-                        f'<img alt="An episode" src="{_inline(path.read_bytes(), "image/gif")}">'
-                    )
-                else:
-                    source = _inline(path.read_bytes(), "video/mp4")
-                    media = f'<video controls loop muted src="{source}"></video>'
-                caption = escape(f"{experiment.label} on {experiment.env}: {run.name}")
-                return f"<figure>{media}<figcaption>{caption}</figcaption></figure>"
+        paths = (run.path / "videos" / name for name in ("final.mp4", "final.gif"))
+        found = [p for p in paths if p.is_file() and p.stat().st_size <= _MAX_VIDEO_BYTES]
+        if path := max(found, key=lambda each: each.stat().st_mtime, default=None):
+            if path.suffix == ".gif":
+                media = f'<img alt="An episode" src="{_inline(path.read_bytes(), "image/gif")}">'
+            else:
+                source = _inline(path.read_bytes(), "video/mp4")
+                media = f'<video controls loop muted src="{source}"></video>'
+            caption = escape(f"{experiment.label} on {experiment.env}: {run.name}")
+            return f"<figure>{media}<figcaption>{caption}</figcaption></figure>"
     return ""
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tdrl.config.record import check_config
 from tdrl.errors import StorageError
-from tdrl.files import check_format, read_text, write_atomically
+from tdrl.files import check_format, read_text, require_own, write_atomically
 from tdrl.results.runs import Result, find_runs
 
 _FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 1, 2**26
@@ -31,8 +31,7 @@ class SummarizedRun(Result):
 
 def write_summary(runs: Iterable[Result], path: Path) -> None:
     """Write the runs' settings and curves to `path`, which must be new or another summary."""
-    if path.exists():
-        _read_summary(path)  # so that a run's metrics.jsonl, say, is not overwritten
+    require_own(path, json.dumps(_FORMAT), "summary")
     lines: list[Any] = [{"format": _FORMAT, "version": _VERSION}]
     for run in runs:
         config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
@@ -46,7 +45,7 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
         ]
         lines.append({"name": run.name, "config": config, "metrics": rows})
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-    write_atomically(path, text.encode())
+    write_atomically(path.resolve(), text.encode())
 
 
 def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:

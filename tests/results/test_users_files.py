@@ -1,10 +1,13 @@
 """Reports beside a user's own files, and tables as spreadsheets save them."""
 
+from unittest import mock
+
 import pytest
 
 from tdrl import TdrlError
 from tdrl.cli import main
 from tdrl.results.references import read_references
+from tests.helpers import ROOT
 from tests.results.test_results import fake_run
 
 
@@ -29,6 +32,43 @@ def test_a_report_overwrites_only_reports(tmp_path, capsys, caplog):
     assert page.read_text() == "<html>Mine</html>"
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plot run -o mine.png",
+        "plot run -o mine.svg",
+        "plot run -o mine.pdf",
+        "buffer plot trained -o mine.png",
+        "report run -o mine.jsonl",
+        "export trained -o mine.pt2",
+        "export trained -o mine.onnx",
+    ],
+)
+def test_a_command_replaces_its_own_file_and_no_other(tmp_path, capsys, monkeypatch, command):
+    (tmp_path / "trained").symlink_to(ROOT / "tests" / "stored" / "v1" / "trained" / "sac")
+    (out := tmp_path / command.split()[-1]).write_text("Mine")
+    with pytest.raises(SystemExit):
+        main(command.split())
+    assert "is left as it is" in capsys.readouterr().err and out.read_text() == "Mine"
+    out.unlink()
+    main(command.split())
+    # The second time stops where the slow work would begin.
+    for name in ("curves.plot_experiments", "exporting.PurePolicy", "summaries.write_atomically"):
+        monkeypatch.setattr(f"tdrl.results.{name}", mock.Mock(side_effect=InterruptedError))
+    monkeypatch.setattr(
+        "tdrl.buffers.overview._sample_columns", mock.Mock(side_effect=InterruptedError)
+    )
+    with pytest.raises(InterruptedError):
+        main(command.split())
+
+
+def test_a_csv_export_leaves_a_users_file_beside_it_alone(tmp_path):
+    (beside := tmp_path / "steps.csv.origin.json").write_text("Mine")
+    with pytest.raises(SystemExit):
+        main(["buffer", "export", str(ROOT / "tests/stored/v1/trained/sac"), "steps.csv"])
+    assert beside.read_text() == "Mine" and not (tmp_path / "steps.csv").exists()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_filling_a_page_changes_no_byte_outside_its_marks(tmp_path, encoding):
     before, after = (
@@ -37,7 +77,9 @@ def test_filling_a_page_changes_no_byte_outside_its_marks(tmp_path, encoding):
     )
     (tmp_path / "real.md").write_bytes(f"{before}old{after}".encode(encoding))
     (tmp_path / "page.md").symlink_to("real.md")
+    (tmp_path / "real.md").chmod(0o600)
     main(["report", "run", "-o", "page.md"])
+    assert (tmp_path / "real.md").stat().st_mode & 0o777 == 0o600
     text = (tmp_path / "real.md").read_bytes().decode(encoding)
     assert text.startswith(f"{before}\r\n\r\n## Scores\r\n") and text.endswith(after)
 
