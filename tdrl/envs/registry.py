@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 import sys
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 import gymnasium
 
 from tdrl.envs.mujoco_setup import import_suite, tolerate_missing_renderer
-from tdrl.envs.safety import SAFETY_TASKS, SafetySimulator
+from tdrl.envs.safety import SAFETY_TASKS, VELOCITY_TASKS, SafetySimulator, VelocitySimulator
 from tdrl.envs.simulators import DmEnvSimulator, Simulator
 from tdrl.errors import EnvError, suggest
 
@@ -39,7 +40,7 @@ def canonical_name(name: str) -> str:
         )
     if ":" in name or name in gymnasium.registry or name == NO_ENV:
         return name
-    known = [*suite_tasks(), *gymnasium.registry, *SAFETY_TASKS]
+    known = [*suite_tasks(), *gymnasium.registry, *SAFETY_TASKS, *VELOCITY_TASKS]
     for candidate in known:
         if _loosely(candidate) == _loosely(name):
             return candidate
@@ -61,7 +62,9 @@ def canonical_name(name: str) -> str:
 
 
 def _newest_version(name: str) -> str | None:
-    ids = (other.rpartition("-v") for other in (*gymnasium.registry, *SAFETY_TASKS))
+    ids = (
+        other.rpartition("-v") for other in (*gymnasium.registry, *SAFETY_TASKS, *VELOCITY_TASKS)
+    )
     versions = [
         (int(v), base) for base, _, v in ids if v.isdigit() and _loosely(base) == _loosely(name)
     ]
@@ -89,6 +92,8 @@ def factory_of(name: str) -> Any:
         return partial(_load_suite_task, name)
     if name in SAFETY_TASKS:
         return lambda: SafetySimulator(name)
+    if name in VELOCITY_TASKS:
+        return partial(VelocitySimulator, name)
     return import_function(name) if ":" in name else _gymnasium_factory(name)
 
 
@@ -111,7 +116,9 @@ def _load_suite_task(name: str, seed: int, **task_kwargs: Any) -> Simulator:
     env = import_suite().load(domain, task, task_kwargs={"random": seed, **limit, **task_kwargs})
     if name == "quadruped-escape":  # its reset sends new terrain to the renderer
         tolerate_missing_renderer(env.physics)
-    return DmEnvSimulator(env, built_with_seed=seed)
+    simulator = DmEnvSimulator(env, built_with_seed=seed)
+    simulator.time_limit = math.ceil(env._step_limit) if math.isfinite(env._step_limit) else None
+    return simulator
 
 
 def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:

@@ -24,9 +24,23 @@ _INSTALL = f"pip install --no-deps safety-gymnasium=={_VERSION}"
 SAFETY_TASKS = {
     f"Safety{robot}{task}{level}-v0": robot
     for robot, task, level in itertools.product(
-        ("Point", "Car", "Ant", "Doggo"), ("Goal", "Button", "Push", "Circle"), (1, 2)
+        ("Point", "Car", "Racecar", "Ant", "Doggo"), ("Goal", "Button", "Push", "Circle"), (0, 1, 2)
     )
 }
+"""The navigation tasks, each with its robot."""
+VELOCITY_TASKS = {
+    f"Safety{robot}Velocity-{version}": f"safety_{module}_velocity_{version}"
+    for robot, module in {
+        "Ant": "ant",
+        "HalfCheetah": "half_cheetah",
+        "Hopper": "hopper",
+        "Humanoid": "humanoid",
+        "Swimmer": "swimmer",
+        "Walker2d": "walker2d",
+    }.items()
+    for version in ("v0", "v1")
+}
+"""Gymnasium's robots under a speed limit, each with its module in the package."""
 
 
 class SafetySimulator(GymnasiumSimulator):
@@ -83,6 +97,31 @@ class SafetySimulator(GymnasiumSimulator):
         if self._renderer is not None:
             self._renderer.close()
             self._renderer = None
+
+
+class VelocitySimulator(GymnasiumSimulator):
+    """The Safety-Gymnasium task `name` of `VELOCITY_TASKS`, with its constructor's `options`."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        _import_builder()
+        # Its speed marker draws through a viewer interface that MuJoCo no longer has.
+        markers: Any = importlib.import_module(f"{_PACKAGE}.utils.task_utils")
+        markers.add_velocity_marker = markers.clear_viewer = lambda *_, **__: None
+        module = importlib.import_module(f"{_PACKAGE}.tasks.safe_velocity.{VELOCITY_TASKS[name]}")
+        super().__init__(getattr(module, f"{name.partition('-')[0]}Env")(**options))
+        self.declare_costs(1)
+        self.time_limit, self._frames = 1000, 0
+
+    def reset(self, seed: int) -> Any:
+        """Start the episode that `seed` determines, and return its first observation."""
+        self._frames = 0
+        return super().reset(seed)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """Return observation, reward, terminated and truncated, and keep the cost."""
+        observation, reward, terminated, _ = super().step(action)
+        self._frames += 1
+        return observation, reward, terminated, self._frames == self.time_limit
 
 
 class _Color(np.ndarray):
@@ -156,7 +195,7 @@ def _lighten_resets(world: Any) -> None:
 def _build_layout(self: Any) -> dict[str, np.ndarray]:
     """The package's rejection sampling, draw for draw, without its NumPy calls per pair.
 
-    A crowded task takes tens of thousands of draws. No object of the 32 tasks has two regions.
+    A crowded task takes tens of thousands of draws. No object of these tasks has two regions.
     """
     generator, drawn = self.random_generator, 0
     state = generator.get_state()

@@ -12,7 +12,7 @@ from tdrl.envs import safety
 FIGURES = json.loads(Path(__file__).with_name("safety_figures.json").read_text())["tasks"]
 
 
-@pytest.mark.parametrize("name", safety.SAFETY_TASKS)
+@pytest.mark.parametrize("name", FIGURES)
 def test_a_task_follows_the_pinned_stack(name):
     env, figures = make_env(name), FIGURES[name]
     simulator, (observed, actions, length) = env.streams[0].simulator, figures["sizes"]
@@ -47,6 +47,15 @@ def test_a_scripted_policy_scores_as_on_the_pinned_stack():
         observation, reward, _, done = simulator.step(action)
         total, cost = total + reward, cost + simulator.cost
     assert (total, cost) == (pytest.approx(37.92, abs=0.05), pytest.approx(248, abs=1))
+
+
+def test_a_velocity_task_charges_for_speed_and_has_a_time_limit():
+    simulator = make_env("SafetySwimmerVelocity").streams[0].simulator
+    simulator.reset(0)
+    for step in range(1, 1001):
+        *_, truncated = simulator.step(np.sin(0.3 * step + np.array([0, 1.5])))
+        assert simulator.cost == (simulator.info["x_velocity"] > 0.2282)
+        assert truncated == (step == 1000)
 
 
 def test_repeated_actions_observe_the_same_frames():
