@@ -14,11 +14,13 @@ from tensordict import TensorDict
 
 from tdrl.config.run_config import read_config
 from tdrl.envs.episodes import EpisodeStream
+from tdrl.envs.mujoco_setup import working_backend
+from tdrl.envs.simulators import DmEnvSimulator
 from tdrl.envs.sources import make_simulator
 from tdrl.errors import TdrlError
 from tdrl.modules import Policy, load_policy
 
-_FRAMES_PER_SECOND = 20  # software rendering is slow, so frames are skipped
+_FRAMES_PER_SECOND = 20  # about; software rendering is slow, so frames are skipped
 
 
 class Renderer:
@@ -38,23 +40,33 @@ class Renderer:
         limits = config["action_repeat"], config["max_episode_steps"], config.get("reset_cost")
         self._stream = EpisodeStream(simulator, seed, *limits, spaces, config.get("pixels", False))
         self._decisions_per_second = simulator.frames_per_second / config["action_repeat"]
-        self._stride = max(round(self._decisions_per_second / _FRAMES_PER_SECOND), 1)
+        self._stride = max(int(self._decisions_per_second / _FRAMES_PER_SECOND + 0.501), 1)
 
     def film(self, path: Path, episodes: int, seconds: float) -> None:
         """Write `episodes` episodes of at most `seconds` each to `path`, as MP4 or as GIF."""
         policy, rate = load_policy(self._run_dir), self._decisions_per_second / self._stride
         self._stream.reseed(self._seed)
-        frames = [frame for _ in range(episodes) for frame in self._episode(policy, seconds)]
+        frames = (frame for _ in range(episodes) for frame in self._episode(policy, seconds))
         options: dict[str, Any] = {"fps": rate, "macro_block_size": 2}
         path.parent.mkdir(exist_ok=True)
         if path.suffix == ".gif":
             options = {"duration": 1000 / rate, "loop": 0}
-        imageio.mimwrite(path, list[Any](frames), **options)
+        partial = path.with_name(f".partial{path.suffix}")
+        try:
+            with imageio.get_writer(partial, mode="I", **options) as writer:  # it encodes meanwhile
+                for frame in frames:
+                    writer.append_data(frame)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _episode(self, policy: Policy, seconds: float) -> Iterator[np.ndarray]:
         stream = self._stream
         stream.reset()
         policy.reset()
+        physics = getattr(stream.simulator.env, "physics", None)
+        if isinstance(stream.simulator, DmEnvSimulator) and physics and not policy.spaces.images:
+            physics.model.light_castshadow[:] = False  # in software, half of a frame's time
         for decision in range(max(round(seconds * self._decisions_per_second), 1)):
             if decision % self._stride == 0:
                 frame = stream.simulator.render()
@@ -70,6 +82,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the env prints is no reply
     torch.set_num_threads(1)
+    os.environ["MUJOCO_GL"] = working_backend() or "disable"
     try:
         renderer = Renderer(Path(sys.argv[1]), int(sys.argv[2]))
         for line in sys.stdin:

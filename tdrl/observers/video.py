@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from tdrl.run.run import Run
 
 _SECONDS_PER_EPISODE = 300
+_SECONDS_TO_PREPARE = 20
+_MAIN = "from tdrl.loading import load; load('tdrl.observers.renderer').main()"
 
 
 class VideoObserver(Observer):
@@ -47,6 +49,9 @@ class VideoObserver(Observer):
         self._due = run.due(run.config.video_every) and not run.done
         if self._due:  # the recorder films the policy that is saved
             run.request_checkpoint()
+        left = run.metrics.seconds * (run.config.steps / max(run.step, 1) - 1)
+        if run.config.video and left < _SECONDS_TO_PREPARE:
+            self.recorder.prepare()
 
     def on_checkpoint(self, run: "Run[Any]") -> None:
         due, self._due = self._due, False
@@ -85,6 +90,11 @@ class Recorder:
         self.problem: str | None = None
         """Why there are no videos. Once there is one, it tries no more."""
 
+    def prepare(self) -> None:
+        """Start the child ahead of the first video, so that it loads while the run goes on."""
+        if self._child is None and self.problem is None and not self.forks:
+            self._child = self._start()
+
     def record(self, path: Path, episodes: int, seconds: float) -> bool:
         """Write the first `seconds` of each episode to `path`, and tell whether that worked."""
         if self.problem is not None:
@@ -106,10 +116,8 @@ class Recorder:
             watchdog.cancel()
         if reply != "done":
             self._errors.seek(0)
-            crash = (self._errors.read().strip().splitlines() or ["the renderer crashed or hung"])[
-                -1
-            ]
-            self.problem = reply or (crash if self._has_gl else NO_GL)
+            *_, crash = self._errors.read().strip().splitlines() or ["the renderer crashed or hung"]
+            self.problem = reply or (crash if working_backend() else NO_GL)
             self.close()
         return self.problem is None
 
@@ -155,12 +163,10 @@ class Recorder:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.setdefault("SDL_VIDEODRIVER", "dummy")
         environment.setdefault("SDL_AUDIODRIVER", "dummy")
-        backend = working_backend()
-        self._has_gl, environment["MUJOCO_GL"] = backend is not None, backend or "disable"
         environment.pop("PYOPENGL_PLATFORM", None)
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         return subprocess.Popen(
-            [sys.executable, "-m", "tdrl.observers.renderer", *self._arguments],
+            [sys.executable, "-c", _MAIN, *self._arguments],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
