@@ -29,7 +29,7 @@ class AlgorithmConfig(RunConfig):
     offline: ClassVar[bool] = False
 
     capacity: OptionalCount = None
-    """Decisions that the buffer holds. Unset: 1,000,000, or 100,000 with images."""
+    """Decisions that the buffer holds. Unset: 1M, 100k with images, or what the episodes need."""
     discount: Fraction = 0.99
     """Per decision."""
     hidden: Widths = None

@@ -30,8 +30,8 @@ class DeviceCopy:
             }
         except torch.OutOfMemoryError as error:
             raise StorageError(
-                f"A buffer of {manifest.capacity:,} steps does not fit on {device}. Lower "
-                "--capacity, or sample on the host with --no-device-buffer."
+                f"A buffer of {manifest.capacity:,} steps does not fit on {device}. Sample on the "
+                "host with --no-device-buffer, or give a new run a lower --capacity."
             ) from error
         for first in range(manifest.tail, manifest.head, _ROWS_PER_COPY):
             self.copy(np.arange(first, min(first + _ROWS_PER_COPY, manifest.head)) % manifest.ring)

@@ -21,7 +21,7 @@ from tdrl.buffers.sampling import SampledBuffer
 from tdrl.buffers.schema import Steps, source_of
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.writer import EpisodeWriter
-from tdrl.errors import StorageError
+from tdrl.errors import StorageError, log
 
 _WHOLE_EPISODE = "(whole episode)"
 
@@ -56,6 +56,10 @@ class EpisodicBuffer(SampledBuffer):
             `action_log_prob`, `recurrent_state` and `is_init`.
         drop (list): Entries to leave out without a warning.
     """
+
+    split_after: int | None = None
+    """If it is set, an episode in progress is closed as truncated before so many rows have been
+    added since its start, and goes on as a new one. Otherwise one that does not fit is refused."""
 
     def __init__(
         self,
@@ -120,7 +124,7 @@ class EpisodicBuffer(SampledBuffer):
         drop: Iterable[NestedKey] = (),
         **options: Any,
     ) -> None:
-        self._ring = ring
+        self._ring, self._has_split = ring, False
         try:
             reading = Reading(n_step, discount, frame_stack, device, prefetch or 0, hindsight)
             self._episodes = EpisodeWriter(journal, KeyFilter(keep, drop))
@@ -162,6 +166,11 @@ class EpisodicBuffer(SampledBuffer):
     def fields(self) -> list[Field]:
         """The key, dtype and shape of each stored entry."""
         return list(self._ring.manifest.fields)
+
+    @property
+    def episode_count(self) -> int:
+        """The number of episodes that the buffer holds, those in progress included."""
+        return self._ring.manifest.next_episode - self._ring.manifest.first_episode
 
     def episodes(self, finished_only: bool = False) -> Episodes:
         """Return the episodes, oldest first; with `finished_only`, not those in progress."""
@@ -332,11 +341,21 @@ class EpisodicBuffer(SampledBuffer):
                 return torch.zeros(0, dtype=torch.long)
             if worker:  # it may vanish, and its unfinished episodes would then block eviction
                 self._episodes.journal.end_older_than(self.capacity * 3 // 4 - steps.numel())
+            elif self.split_after is not None:
+                self._split_episodes(self.split_after - steps.numel())
             index = self._written(write(steps, source + worker))
             if prioritize and self._needs_priorities and self.priority_key in steps and len(index):
                 errors = steps.select(self.priority_key).set("index", index.view(steps.shape))
                 self.update_tensordict_priority(errors)
             return index
+
+    def _split_episodes(self, rows: int) -> None:
+        if self._episodes.journal.end_older_than(rows) and not self._has_split:
+            self._has_split = True
+            log.warning(
+                f"The episodes in progress outgrow the capacity of {self.capacity:,} steps, so the "
+                "buffer stores them in parts, each of which ends as truncated."
+            )
 
     def _prepare(self, data: TensorDictBase) -> TensorDictBase | None:
         """Get ready to write, and return the data as it is stored."""

@@ -79,7 +79,8 @@ class Journal:
         if needed > free:
             raise StorageError(
                 f"A buffer of {capacity:,} steps needs {needed:,} more bytes in "
-                f"{self.ring.folder}, and {free:,} are free. Lower the capacity."
+                f"{self.ring.folder}, and {free:,} are free. Free some space, or give a new "
+                "buffer a lower capacity."
             )
         if self.ring.manifest.ring > _MAX_NUMBER:
             raise StorageError(
@@ -168,12 +169,15 @@ class Journal:
             with self._all_or_nothing([stream]):
                 self._finish(stream, Ending.TRUNCATED)
 
-    def end_older_than(self, rows: int) -> None:
-        """Truncate the open episodes that began more than this many rows ago."""
+    def end_older_than(self, rows: int) -> bool:
+        """Truncate the open episodes that began more than `rows` ago, and tell whether any did."""
         manifest = self.ring.manifest
-        for stream, episode in list(manifest.open_episodes.items()):
-            if manifest.head - episode.first > rows:
-                self.end(stream)
+        if manifest.head - manifest.tail <= rows:
+            return False
+        old = [s for s, each in manifest.open_episodes.items() if manifest.head - each.first > rows]
+        for stream in old:
+            self.end(stream)
+        return bool(old)
 
     def end_abandoned(self) -> None:
         """Truncate what an earlier writer left open. By itself this is no reason to commit."""
@@ -340,5 +344,5 @@ def too_long(capacity: int) -> StorageError:
     return StorageError(
         f"The episodes in progress do not fit in a capacity of {capacity:,} steps, and only whole, "
         "finished episodes are evicted. The capacity must be at least the number of envs times "
-        "the longest episode. A new run can start from this buffer with --buffer."
+        "the longest episode."
     )

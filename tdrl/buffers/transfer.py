@@ -14,7 +14,6 @@ from tensordict import TensorDictBase
 
 from tdrl.buffers.episodes import Episodes, RewardFunction
 from tdrl.buffers.episodic import EpisodicBuffer
-from tdrl.buffers.journal import too_long
 from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import DataOrigin, require_same_origin
 from tdrl.buffers.overview import ranges, widest
@@ -35,7 +34,10 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
     skipped = len(episodes) - int(np.searchsorted(newest_first, target.capacity, side="right"))
     if skipped == len(episodes):
         if skipped:
-            raise too_long(target.capacity)
+            raise StorageError(
+                f"The newest episode of {source.path} has {episodes.lengths[-1]:,} steps, and only "
+                f"whole ones are copied. Raise --capacity from {target.capacity} to at least that."
+            )
         return 0
     manifest = target.storage.ring.manifest
     if not manifest.next_episode:
@@ -117,7 +119,7 @@ def merge_buffers(
 
 def room_for(buffer: EpisodicBuffer) -> int:
     """Return a capacity that is sure to hold all of `buffer`, however short its episodes."""
-    return len(buffer) + len(buffer.episodes())
+    return len(buffer) + buffer.episode_count
 
 
 @contextmanager

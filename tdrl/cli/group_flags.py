@@ -12,7 +12,7 @@ from tdrl.cli.flags import make_config
 from tdrl.config import record
 from tdrl.config.init import with_init
 from tdrl.config.origin import Code, noting, present_origin
-from tdrl.config.run_config import FREE_ON_RESUME
+from tdrl.config.run_config import FREE_ON_RESUME, is_first_limit
 from tdrl.config.settings import flag, values_if_absent
 from tdrl.envs.registry import canonical_name
 from tdrl.errors import TdrlError, log
@@ -93,12 +93,14 @@ def _require_same_runs(group: dict[str, Any], seeds: int | None, envs: tuple[str
 
 
 def _changes(group: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    for name in sorted(given.keys() - FREE_ON_RESUME):
+    limits = (each.get("max_episode_steps") for each in (group["settings"], given))
+    free = FREE_ON_RESUME | ({"max_episode_steps"} if is_first_limit(*limits) else set())
+    for name in sorted(given.keys() - free):
         if groups.plain(given[name]) != group["settings"].get(name):
             raise TdrlError(f"Resuming a group cannot change {flag(name)}.")
     if given.get("steps", steps := group["settings"]["steps"]) < steps:
         raise TdrlError(f"The group has {steps:,} steps: --steps cannot be fewer.")
-    return {name: value for name, value in given.items() if name in FREE_ON_RESUME}
+    return {name: value for name, value in given.items() if name in free}
 
 
 def _is_plain(value: Any) -> bool:

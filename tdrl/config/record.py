@@ -98,6 +98,16 @@ def started_runs(group: Path) -> list[Path]:
     return sorted(config.parent for config in group.glob(f"*/{CONFIG_FILE}"))
 
 
+def ways_on(run_dir: Path) -> str:
+    """Return the sentence that says what a new run can take from this one, or "" if nothing."""
+    ways = {
+        "policy.safetensors": "its networks with --init",
+        "buffer": "its data with --buffer, if it is off-policy",
+    }
+    found = [way for name, way in ways.items() if (run_dir / name).exists()]
+    return f"A new run can start from {', and from '.join(found)}." if found else ""
+
+
 def require_class(folder: Path, document: dict[str, Any], kind: Any) -> None:
     """Refuse a config class that is not that of a stored run or group, or lacks a setting of it."""
     algorithm, stored, own = (
@@ -113,7 +123,7 @@ def require_class(folder: Path, document: dict[str, Any], kind: Any) -> None:
             raise OtherCodeError.about(folder, stored, algorithm)
         raise TdrlError(
             f"{folder} is a {'group' if is_group else 'run'} of {algorithm}, not of "
-            f"{kind.algorithm}. To train another algorithm on its data, use --buffer."
+            f"{kind.algorithm}. {ways_on(folder)}".strip()
         )
     if document["version"] > 1:
         same_rest = Origin(own.config, stored.wiring, stored.networks)

@@ -28,10 +28,11 @@ from tdrl.config.settings import (
     flag,
     values_if_absent,
 )
+from tdrl.envs.evaluation import MAX_DECISIONS
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
 from tdrl.envs.sources import name_of
-from tdrl.errors import TdrlError, without_passwords
+from tdrl.errors import TdrlError, log, without_passwords
 from tdrl.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ else:
 
 NO_EFFECT_ON_LEARNING = {
     *("eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "experiment"),
-    "info",
+    *("info", "wandb_name", "wandb_tags"),
     *("video", "video_every", "video_episodes", "video_seconds", "video_format"),
     *("device", "device_buffer", "threads", "learner", "run_dir", "resume"),
     *("broker", "worker_timeout", "subprocess_envs"),
@@ -107,9 +108,13 @@ class RunConfig(metaclass=Presets):
     info: tuple[str, ...] = ()
     """Keys of the env's info to log for each episode. is_success is logged unasked, as success."""
     logger: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Where rows and videos also go. W&B logs offline with WANDB_MODE=offline, or without a key."""
+    """Where rows and videos also go. W&B logs offline unless it is logged in."""
     experiment: str | None = None
-    """The run's group in W&B. Unset: its group's folder, or else its algorithm and env."""
+    """The run's group in W&B. Unset: WANDB_RUN_GROUP, its group's folder, or algorithm and env."""
+    wandb_name: str | None = None
+    """The run's name in W&B. Unset: WANDB_NAME, or else the name of its folder."""
+    wandb_tags: tuple[str, ...] = ()
+    """The run's tags in W&B, beside any in WANDB_TAGS."""
     video: bool = True
     """Record the final policy, where rendering is possible."""
     video_every: CountOrZero = 0
@@ -153,11 +158,13 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, tuple(value))
             elif isinstance(value, float) and value.is_integer() and counts(type(self), name):
                 object.__setattr__(self, name, int(value))  # steps=1e6
-        for name in ("logger", "accept", "privileged", "info"):
+        for name in ("logger", "accept", "privileged", "info", "wandb_tags"):
             if isinstance(value := getattr(self, name, None), str):
                 object.__setattr__(self, name, (value,))
         if self.distributed and not isinstance(self.env, str | None):
             raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")
+        for tag in (tag for tag in self.wandb_tags if not 0 < len(tag) <= 64):
+            raise TdrlError(f"Each of --wandb-tags must have 1 to 64 characters; not {tag!r:.80}.")
         check_ranges(self)
 
     @property
@@ -242,18 +249,25 @@ class RunConfig(metaclass=Presets):
         if saved.distributed != self.distributed:
             raise TdrlError(
                 f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "
-                "resuming cannot change that. To go on from its data, use --buffer."
+                f"resuming cannot change that. {record.ways_on(run_dir)}"
             )
         our_json, their_json = self.as_json(), saved.as_json()
-        for name in sorted(our_json.keys() - FREE_ON_RESUME):
+        limited = is_first_limit(saved.max_episode_steps, self.max_episode_steps)
+        free = FREE_ON_RESUME | ({"max_episode_steps"} if limited else set())
+        for name in sorted(our_json.keys() - free):
             ours, theirs = (
                 json.dumps(each[name], sort_keys=True) for each in (our_json, their_json)
             )
             if ours != theirs and getattr(self, name) != getattr(saved, name):
                 raise TdrlError(
                     f"{run_dir} was started with {flag(name)} {getattr(saved, name)}, and resuming "
-                    "cannot change that. To go on from its data with other settings, use --buffer."
+                    f"cannot change that. {record.ways_on(run_dir)}"
                 )
+        if limited:
+            log.warning(
+                f"From here on, episodes end after {self.max_episode_steps:,} frames. The earlier "
+                f"returns of {run_dir} are of episodes without that limit."
+            )
         record.tell_other_code(run_dir, document, origin)
 
     def as_json(self) -> dict[str, Any]:
@@ -272,6 +286,11 @@ class RunConfig(metaclass=Presets):
 
     def _settings(self) -> dict[str, Any]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}
+
+
+def is_first_limit(before: int | None, now: int | None) -> bool:
+    """Tell whether `now` is a time limit for a run that had none which could end an evaluation."""
+    return now is not None and (before is None or (before >= MAX_DECISIONS and now < before))
 
 
 def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,9 @@ class FlatEnv(EnvBase):
         members: The size of the vector env or native batch that it was made from, or else 0.
     """
 
+    time_limit: int | None = None
+    """The frames after which its simulators end an episode by themselves, if that is known."""
+
     def __init__(self, spaces: Spaces, batch: tuple[int, ...], members: int = 0) -> None:
         super().__init__(batch_size=batch)
         self.spaces = spaces

@@ -134,7 +134,9 @@ def make_env(
         RemoteStream(partial(stream, *pair), spaces) if subprocess else stream(*pair)
         for pair in pairs
     ]
-    return SimulatorEnv(streams, batched=num_envs is not None or members > 0, members=members)
+    env = SimulatorEnv(streams, batched=num_envs is not None or members > 0, members=members)
+    env.time_limit = first.time_limit
+    return env
 
 
 def _spaces_of(
@@ -198,7 +200,9 @@ def _pool_env(
         if limit is None:
             raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
     pool = make_pool(name, is_suite_task(name), usual.spaces, count, member_seed(seed))
-    return GymVectorEnv(pool, seed, repeat, limit, stack, reset_cost, usual.spaces, **roles)
+    env = GymVectorEnv(pool, seed, repeat, limit, stack, reset_cost, usual.spaces, **roles)
+    env.time_limit = usual.time_limit
+    return env
 
 
 def _next_seed() -> int:

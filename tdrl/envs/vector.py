@@ -70,6 +70,7 @@ class GymVectorEnv(LockstepEnv):
         options = action_repeat, max_episode_steps, frame_stack, reset_cost
         super().__init__(env, spaces, env.num_envs, *options)
         self._mode, self._selective = mode, selective
+        self.time_limit = getattr(env.unwrapped.spec, "max_episode_steps", None)
         self._spends_steps = mode is AutoresetMode.NEXT_STEP and not selective
         if self._spends_steps:
             self.observation_spec[AUTORESET] = self.observation_spec["is_init"].clone()

@@ -8,10 +8,11 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from tdrl.errors import log
-from tdrl.loops.optional import BlockLearner, BlockReplay, check_room, stateful
+from tdrl.loops.optional import BlockLearner, BlockReplay, stateful
 from tdrl.loops.rewards import Rewards
 from tdrl.modules import Explorer
 from tdrl.protocols import Learner, Replay, Schedule, Source
+from tdrl.run.capacity import check_room
 from tdrl.run.init import catch_up_schedules
 from tdrl.run.run import Run
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from tdrl.loops.optional import check_room, stateful
+from tdrl.loops.optional import stateful
 from tdrl.loops.rollouts import Rollouts
 from tdrl.protocols import RolloutLearner, Schedule, Source
+from tdrl.run.capacity import check_room
 from tdrl.run.init import catch_up_schedules
 from tdrl.run.run import Run
 

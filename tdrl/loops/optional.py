@@ -15,7 +15,6 @@ from tdrl.learners.eager import mean_metrics
 from tdrl.loops.stock_replay import StockReplay
 from tdrl.protocols import Replay, Stateful
 from tdrl.randomness import GlobalRandomState
-from tdrl.run.run import Run
 
 
 class BlockReplay:
@@ -103,16 +102,6 @@ def stateful(parts: Mapping[str, Any]) -> dict[str, Stateful]:
                 "resuming is not exact: it starts afresh."
             )
     return {name: part for name, part in parts.items() if isinstance(part, Stateful)}
-
-
-def check_room(run: Run[Any], source: object) -> None:
-    """Refuse a batch that does not fit between two checkpoints, as resuming needs it to."""
-    size = getattr(source, "requested_frames_per_batch", 0)
-    if run.buffer is not None and size > run.buffer.steps_between_commits:
-        raise TdrlError(
-            f"A batch of {size:,} steps is too large for a capacity of {run.buffer.capacity:,}. "
-            f"Raise --capacity to {40 * size:,}, or lower --num-envs or --steps-per-batch."
-        )
 
 
 def _one_by_one(learner: Any, batches: TensorDictBase) -> dict[str, float]:

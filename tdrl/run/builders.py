@@ -1,6 +1,7 @@
 """The collector and the buffer that a run's settings describe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,3 +75,10 @@ def open_buffer(
     if run.resuming:
         buffer.verify()
     return run.reuse.join(buffer, earlier)
+
+
+def note_time_limit(buffer: EpisodicBuffer, limit: int | None) -> None:
+    """Record in a resumed run's buffer that its episodes have a new time limit from now on."""
+    if limit not in (None, buffer.origin.max_episode_steps):
+        origin = replace(buffer.origin, max_episode_steps=limit).accepting("max-episode-steps")
+        buffer.storage.ring.manifest.set_origin(origin)

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tdrl.config.record import ways_on
 from tdrl.config.run_config import CONFIG_FILE, RunConfig, read_config
 from tdrl.errors import StorageError, TdrlError
 from tdrl.run.checkpoint import read_checkpoint
@@ -77,8 +78,7 @@ class RunFolder:
             return True
         if not (self.path / _STARTING_FILE).exists():
             raise StorageError(
-                f"{self.checkpoint} is missing, so the run cannot resume. "
-                "A new run can start from its data with --buffer."
+                f"{self.checkpoint} is missing, so the run cannot resume. {ways_on(self.path)}"
             )
         shutil.rmtree(self.buffer, ignore_errors=True)
         return False

@@ -13,10 +13,11 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
+from tdrl.config.effects import warn_of_idle_settings
 from tdrl.config.init import with_init
 from tdrl.config.origin import opening_run
 from tdrl.config.run_config import RunConfig
-from tdrl.envs import SimulatorEnv
+from tdrl.envs import FlatEnv, SimulatorEnv
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.registry import NO_ENV
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
@@ -29,6 +30,7 @@ from tdrl.parallel import ranks
 from tdrl.protocols import Observer, Source, Stateful
 from tdrl.randomness import GlobalRandomState
 from tdrl.run import builders, checkpoint
+from tdrl.run.capacity import default_capacity
 from tdrl.run.envs import RunEnvs
 from tdrl.run.folder import RunFolder
 from tdrl.run.init import start_from_init
@@ -75,7 +77,7 @@ class Run(Generic[Config]):
         self.reuse = Reuse(self)
         self.constraint: Constraint | None = None
         self.latest_batches: list[TensorDictBase] = []
-        self.training_envs: list[EnvBase] = []
+        self.training_envs: list[FlatEnv] = []
         self._parts: dict[str, Stateful] = {}
         self._random = GlobalRandomState()
         self._step_before, self._saved_at = 0, -1
@@ -87,7 +89,8 @@ class Run(Generic[Config]):
             stack.enter_context(opening_run(type(self.config)))
             self.start_folder = Path.cwd()  # an env may leave it
             require_loggers(self.config.logger)
-            self.config = with_init(self.config).with_env()
+            given = self.config
+            self.config = with_init(given).with_env()
             self.team = take_process(self.config, self.cleanup)
             if self.config.env_name == NO_ENV and self.config.eval_env is None:
                 self.envs: RunEnvs | NoEnvs = NoEnvs(self.config)
@@ -97,7 +100,8 @@ class Run(Generic[Config]):
             self.spaces = self.envs.spaces
             if self.envs.vector_size:
                 self.config = replace(self.config, num_envs=self.envs.vector_size)
-            self.config = self.config.with_spaces(self.spaces)
+            self._resolve_settings()
+            warn_of_idle_settings(given, self.config)
             if self.team.rank == 0:
                 self._open_folder()
             self.config = ranks.follow(
@@ -118,10 +122,13 @@ class Run(Generic[Config]):
                     self.save()
                 except DivergedError as cause:  # weights that are not finite upset the env
                     error = cause
-            what = "diverged" if isinstance(error, DivergedError) else "stopped"
+            what, advice = "stopped", f", for --resume {self.path}"
+            if isinstance(error, DivergedError):  # resuming would repeat it
+                what = "diverged"
+                advice = f". To go on with other settings, such as a lower --lr: --init {self.path}"
             raise type(error)(
                 f"The run {what} at step {self.step:,}. {error}\nIts checkpoint of step "
-                f"{self._saved_at:,} is kept, for --resume {self.path}"
+                f"{self._saved_at:,} is kept{advice}"
             ) from error
 
     @property
@@ -206,13 +213,14 @@ class Run(Generic[Config]):
         and samples that share of each batch from `start_from`, which is not copied.
 
         Args:
-            capacity: The decisions that it holds; 1,000,000 if None.
+            capacity: The decisions that it holds. If None, 1,000,000, or more if the run needs it.
             start_from: Earlier runs or buffers, whose newest episodes a new buffer starts with.
             sampling: How it is read, as `EpisodicBuffer` takes it: `sampler`, `n_step` and so on.
                 With `accept`, the data may differ from the run in these, as with `--accept`.
         """
         sources = [start_from] if isinstance(start_from, str | PathLike) else start_from or []
-        buffer: EpisodicBuffer = builders.open_buffer(self, capacity or 10**6, sources, sampling)
+        capacity = capacity or self._default_capacity(self.config, 10**6)
+        buffer: EpisodicBuffer = builders.open_buffer(self, capacity, sources, sampling)
         return buffer
 
     def begin(
@@ -329,6 +337,16 @@ class Run(Generic[Config]):
         self.step = self._step_before = state["step"]
         self.reused_frames = state["reused_frames"]
 
+    def _resolve_settings(self) -> None:
+        is_unset = getattr(self.config, "capacity", 0) is None
+        config: Any = self.config.with_spaces(self.spaces)
+        if is_unset and config.capacity:
+            config = replace(config, capacity=self._default_capacity(config, config.capacity))
+        self.config = config
+
+    def _default_capacity(self, config: RunConfig, usual: int) -> int:
+        return default_capacity(config, usual, getattr(self.envs.evaluation, "time_limit", None))
+
     def _open_folder(self) -> None:
         if self.config.resume is not None:
             self.config.check_resumes(self.start_folder / Path(self.config.resume).expanduser())
@@ -353,6 +371,8 @@ class Run(Generic[Config]):
         if len(set(ranks.exchange(self.team, self.step))) > 1:
             log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
             ranks.align(self.team, self._parts)
+        if self.buffer is not None:
+            builders.note_time_limit(self.buffer, self.config.max_episode_steps)
         self.config.write(self.path)
         self._saved_at = self.step
         log.info(f"Resuming {self.path} from step {self.step:,}.")

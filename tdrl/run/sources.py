@@ -56,7 +56,7 @@ class SourceDriver(Observer):
             self.run.save()
             raise TdrlError(
                 f"The source ran out at step {self.run.step:,} of {self.run.config.steps:,}, where "
-                "the run is saved. Give a collector total_frames=-1, or lower --steps."
+                "the run is saved. Give the collector total_frames=-1, and resume."
             ) from None
 
     def share_policy(self) -> None:

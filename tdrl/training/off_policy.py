@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from tensordict import TensorDictBase
 
 from tdrl.loops.off_policy import train_off_policy
-from tdrl.loops.optional import check_room
 from tdrl.protocols import Schedule, Stateful
+from tdrl.run.capacity import check_room
 
 __all__ = ["Learner", "Replay", "Schedule", "check_room", "train_off_policy"]
 

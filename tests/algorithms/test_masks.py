@@ -55,7 +55,7 @@ def play(act, env, episodes=4):
     ],
 )
 def test_no_forbidden_action_is_taken(algorithm, kwargs, more, tmp_path, caplog):
-    run = small_run(algorithm, tmp_path, **settings_of(algorithm, **kwargs) | more)
+    run = small_run(algorithm, tmp_path, **settings_of(algorithm, **kwargs) | more, capacity=None)
     losses = [value for key, value in metrics(run)[-1].items() if "loss" in key]
     assert losses and np.abs(losses).max() < 1e3
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
