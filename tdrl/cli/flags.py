@@ -17,7 +17,7 @@ from tdrl.config.run_config import RECORD_KEYS, RunConfig
 from tdrl.config.settings import flag, values_if_absent
 from tdrl.errors import TdrlError, log, suggest
 
-_ALIASES = {"start_seed": "seed", "loggers": "logger"}
+_ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
 _OF_THE_COMMAND = {
     "config": (tuple[str, ...], "TOML, YAML or JSON files of settings. Flags win over them."),
     "seeds": (int, "Make a group of runs with this many seeds, as several names after --env do."),

@@ -78,7 +78,8 @@ def create_group(
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StorageError(f"Cannot use {path} for a group: {error.strerror}.") from error
-    settings = {"experiment": path.absolute().name, **_without_password(given), "steps": steps}
+    experiment = os.environ.get("WANDB_RUN_GROUP") or path.absolute().name
+    settings = {"experiment": experiment, **_without_password(given), "steps": steps}
     header = {"format": _FORMAT, "version": _VERSION, "algorithm": algorithm}
     _write(
         path, {**header, "made_by": asdict(present_origin()), "settings": settings, "runs": runs}

@@ -3,11 +3,10 @@
 import importlib
 import io
 import json
-import netrc
 import os
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ import torch
 
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log, require_package
+from tdrl.files import write_atomically
 from tdrl.observers.metrics import read_metrics
 from tdrl.protocols import Observer
 from tdrl.randomness import GlobalRandomState
@@ -67,35 +67,40 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """Logs to the W&B run `name` in `group`, whose id is kept in `folder`."""
+    """Logs to the W&B run `name` in `group`, whose id is kept in `folder`.
+
+    A `wandb_name` or an `experiment` in `config` wins over W&B's own settings, such as WANDB_NAME,
+    and those win over `name` and `group`.
+    """
 
     def __init__(self, folder: Path, name: str, group: str, config: Mapping[str, Any]) -> None:
-        offline = _is_offline()
-        if offline:
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._wandb = wandb = importlib.import_module("wandb")
         from torchrl.record.loggers import WandbLogger
 
         identity = folder / "id"  # a resumed run goes on in the same W&B run
-        if not identity.exists():
-            identity.write_text(secrets.token_hex(4))
+        if not (identity.exists() and identity.stat().st_size):
+            write_atomically(identity, secrets.token_hex(4).encode())
         # Its own record of the command line and the console could hold a broker's password.
         private = {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
         try:
+            theirs = wandb.setup().settings
+            offline = _is_offline(wandb)
             self._run = WandbLogger(
-                name,
+                config.get("wandb_name") or theirs.run_name or name,
                 save_dir=folder.parent,
                 id=identity.read_text(),
-                project=os.environ.get("WANDB_PROJECT", "tdrl"),
+                project=theirs.project or "tdrl",
                 log_env_packages=False,
-                group=group[:120],
+                group=(config.get("experiment") or theirs.run_group or group)[:120],
+                tags=[*(theirs.run_tags or ()), *config.get("wandb_tags", ())] or None,
                 config=dict(config),
                 mode="offline" if offline else None,
                 resume=None if offline else "allow",
                 reinit="create_new",
                 settings=wandb.Settings(console="off", silent=True, **private),
             ).experiment
-        except wandb.Error as error:
+        except (wandb.Error, ValueError) as error:
             raise TdrlError(
                 f"W&B did not start: {error} To log locally, set WANDB_MODE=offline."
             ) from error
@@ -143,17 +148,19 @@ class RowFeed:
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Pass a row of `metrics.jsonl` on, unless the logger had it before the run resumed."""
-        if row["step"] > self._repeats_until:
-            values = {
-                key: value for key, value in row.items() if key != "step" and value is not None
-            }
-            self.logger.log(row["step"], values)
-            self._bookmark.write_text(str(row["step"]))
+        self._pass_on([row])
 
     def catch_up(self, run_dir: Path) -> None:
         """Pass on the rows so far, for a logger that was added on resuming."""
-        for row in read_metrics(run_dir / "metrics.jsonl"):
-            self.add(row)
+        self._pass_on(read_metrics(run_dir / "metrics.jsonl"))
+
+    def _pass_on(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        new = [row for row in rows if row["step"] > self._repeats_until]
+        for row in new:
+            values = {k: value for k, value in row.items() if k != "step" and value is not None}
+            self.logger.log(row["step"], values)
+        if new:
+            write_atomically(self._bookmark, str(new[-1]["step"]).encode())
 
 
 def open_logger(name: str, config: RunConfig, run_dir: Path) -> RowFeed:
@@ -233,12 +240,12 @@ def _settings(config: RunConfig) -> dict[str, Any]:
     return {"algorithm": config.algorithm, **config.as_json()}
 
 
-def _is_offline() -> bool:
-    mode = os.environ.get("WANDB_MODE", "").lower()
-    if mode or os.environ.get("WANDB_API_KEY"):
+def _is_offline(wandb: Any) -> bool:
+    if wandb.run is not None:  # beside a run of the user's own, `login` gives no answer
+        return bool(wandb.run.offline)
+    if (mode := wandb.setup().settings.mode) != "online":
         return mode in ("offline", "dryrun")
-    with suppress(OSError, netrc.NetrcParseError):
-        if any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts):
-            return False
-    log.info("There is no W&B key, so W&B logs offline. `wandb sync` uploads such a run later.")
+    if wandb.login(prompt=False, verify=False):
+        return False
+    log.info("W&B is not logged in, so it logs offline. `wandb sync` uploads such a run later.")
     return True

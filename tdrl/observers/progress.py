@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from tdrl.protocols import Observer
 if TYPE_CHECKING:
     from tdrl.run.run import Run
 
-_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_LOOKS, _SECONDS_OF_SPEED, _SECONDS_BETWEEN_LINES = 0.5, 10, 15
 
 
 class Notices(logging.Handler):
@@ -40,42 +41,46 @@ class Notices(logging.Handler):
 
 
 class Progress:
-    """Shows the way from `step` to `total`, unless it is `silent`."""
+    """Shows the way from `step` to `total`, unless it is `silent`.
+
+    The speed, and the time left, are those of the last ten seconds: a warm-up is much quicker.
+    """
 
     def __init__(self, step: int, total: int, silent: bool = False) -> None:
         self._total, self._silent = total, silent
-        self._last = step, time.monotonic()
-        self._speed = 0.0
+        self._last_line = step, time.monotonic()
+        self._recent = deque([self._last_line])
         self._bar = None
         if sys.stdout.isatty() and not silent:
             self._bar = tqdm(
                 total=total,
                 initial=step,
-                unit="step",
                 unit_scale=True,
                 dynamic_ncols=True,
-                mininterval=0.5,
+                bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
                 file=sys.stdout,
             )
 
     def show(self, step: int, latest: Mapping[str, float], important: bool = False) -> None:
         """Show `step` and the `latest` returns; without a bar, now and then or if important."""
+        now, recent = time.monotonic(), self._recent
         if self._bar is not None:
-            self._bar.set_postfix_str(_returns(latest), refresh=False)
-            self._bar.update(min(step, self._total) - self._bar.n)
+            self._bar.n = min(step, self._total)
+        if self._silent or not (important or now - recent[-1][1] >= _SECONDS_BETWEEN_LOOKS):
             return
-        now = time.monotonic()
-        steps, seconds = step - self._last[0], now - self._last[1]
-        if steps and not self._silent and (important or seconds > _SECONDS_BETWEEN_LINES):
-            if (
-                seconds > _SECONDS_BETWEEN_LINES / 2 or not self._speed
-            ):  # too brief to tell otherwise
-                self._speed = steps / max(seconds, 1e-9)
-            speed = self._speed
-            left = tqdm.format_interval(max(self._total - step, 0) / speed)
-            parts = f"step {step:,} of {self._total:,}", f"{speed:,.0f} steps/s", f"{left} left"
-            print(", ".join(filter(None, (*parts, _returns(latest)))), flush=True)
-            self._last = step, now
+        while len(recent) > 1 and now - recent[1][1] >= _SECONDS_OF_SPEED:
+            recent.popleft()
+        speed = max(step - recent[0][0], 0) / max(now - recent[0][1], 1e-9)
+        recent.append((step, now))
+        left = f"{tqdm.format_interval(max(self._total - step, 0) / speed)} left" if speed else ""
+        details = ", ".join(filter(None, (f"{speed:,.0f} steps/s", left, _returns(latest))))
+        if self._bar is not None:
+            self._bar.set_postfix_str(details)
+        elif step != self._last_line[0] and (
+            important or now - self._last_line[1] > _SECONDS_BETWEEN_LINES
+        ):
+            print(f"step {step:,} of {self._total:,}, {details}", flush=True)
+            self._last_line = step, now
 
     def close(self) -> None:
         """Complete the bar's line."""

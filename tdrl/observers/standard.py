@@ -12,7 +12,7 @@ from tdrl.observers.metrics import Callback, RowWriter
 from tdrl.observers.outputs import Summary
 from tdrl.observers.progress import ProgressObserver
 from tdrl.observers.provenance import SourceKeeper
-from tdrl.observers.tracking import EpisodeTracker
+from tdrl.observers.tracking import BufferObserver, EpisodeTracker
 from tdrl.observers.video import VideoObserver
 from tdrl.protocols import Observer
 
@@ -42,6 +42,7 @@ def standard_observers(run: "Run[Any]", loss: Any, callbacks: Sequence[Callback]
         *(NamedLogger(name) for name in dict.fromkeys(config.logger)),
         ProgressObserver(),
         run.source,
+        BufferObserver(),
         video,
         Summary(evaluator, video),
     ]

@@ -1,4 +1,4 @@
-"""What a run learns from its batches about episodes and costs."""
+"""What a run learns from its batches about episodes and costs, and the size of its buffer."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -99,3 +99,12 @@ class EpisodeTracker(Observer):
             running = {"0/": running} if running else {}
         self._running = {source: np.array(sums, float) for source, sums in running.items()}
         self._total_cost = np.array(state.get("cost", self._total_cost))
+
+
+class BufferObserver(Observer):
+    """Adds the size of a run's buffer to each row."""
+
+    def before_row(self, run: "Run[Any]") -> None:
+        if (buffer := run.buffer) is not None and run.metrics.has_values:
+            sizes = {"buffer/steps": len(buffer), "buffer/episodes": buffer.episode_count}
+            run.metrics.record(sizes)

@@ -5,11 +5,14 @@ import runpy
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import imageio.v2 as imageio
 import numpy as np
 import psutil
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto import wandb_internal_pb2
 
@@ -89,6 +92,7 @@ def test_late_and_resumed_rows_keep_their_own_steps(tmp_path):
 def test_both_loggers_follow_a_run_through_a_crash(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "--broker", "amqp://me:hunter2@127.0.0.1"])
     settings = {"steps": 200, "log_every": 40, "checkpoint_every": 100, "experiment": "trial"}
+    settings |= {"wandb_name": "first try", "wandb_tags": ("new", "sac")}
     crash_at(monkeypatch, 170)
     with pytest.raises(Crash):
         small_run("sac", tmp_path / "run", **TINY, **settings, logger=("tensorboard", "wandb"))
@@ -97,6 +101,7 @@ def test_both_loggers_follow_a_run_through_a_crash(tmp_path, monkeypatch):
     assert len(expected) == 5 and both_logs(run_dir, "train/return") == (expected, expected)
     starts = [record.run for record in wandb_records(run_dir) if record.HasField("run")]
     assert len({start.run_id for start in starts}) == 1 and starts[0].run_group == "trial"
+    assert (starts[-1].display_name, starts[-1].tags) == ("first try", ["new", "sac"])
     assert {item.key: item.value_json for item in starts[0].config.update}["algorithm"] == '"sac"'
     events = EventAccumulator(str(run_dir / "tensorboard")).Reload()
     assert events.Images("eval/video")[0].encoded_image_string[:3] == b"GIF"
@@ -104,13 +109,28 @@ def test_both_loggers_follow_a_run_through_a_crash(tmp_path, monkeypatch):
     assert not any(b"hunter2" in file.read_bytes() for file in run_dir.rglob("*") if file.is_file())
 
 
-def test_wandb_without_a_key_logs_offline(tmp_path, monkeypatch):
-    for name in ("WANDB_MODE", "WANDB_API_KEY"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert _is_offline()
-    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password x\n")
-    assert not _is_offline()
+@pytest.mark.parametrize(
+    ("mode", "logged_in", "offline"),
+    [("online", True, False), ("online", False, True), ("offline", True, True)],
+)
+def test_wandb_itself_says_whether_it_is_logged_in(mode, logged_in, offline):
+    login = mock.create_autospec(wandb.login, return_value=logged_in)
+    setup = SimpleNamespace(settings=wandb.Settings(mode=mode))
+    assert _is_offline(SimpleNamespace(run=None, setup=lambda: setup, login=login)) == offline
+    assert login.call_args_list == [mock.call(prompt=False, verify=False)] * (mode == "online")
+
+
+def test_wandbs_own_variables_count_and_an_id_that_was_cut_heals(tmp_path, monkeypatch):
+    for name, value in {"NAME": "mine", "RUN_GROUP": "ours", "TAGS": "a,b"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb" / "id").touch()
+    KINDS["wandb"](tmp_path / "wandb", "name", "group", {"wandb_tags": ["c"]}).close()
+    start = next(record.run for record in wandb_records(tmp_path) if record.HasField("run"))
+    assert (start.display_name, start.run_group, start.tags) == ("mine", "ours", ["a", "b", "c"])
+    assert start.run_id == (tmp_path / "wandb" / "id").read_text() != ""
+    with pytest.raises(tdrl.TdrlError, match="1 to 64 characters"):
+        tdrl.train("sac", logger="wandb", wandb_tags="x" * 65)
 
 
 def test_fifty_recorded_evaluations_level_off(tmp_path):
