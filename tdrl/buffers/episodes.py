@@ -44,9 +44,7 @@ class Episodes(Sequence[TensorDictBase]):
         self._storage = storage
         ring, manifest = storage.ring, storage.ring.manifest
         numbers = np.arange(manifest.first_episode, manifest.next_episode)
-        finished = ~np.isin(
-            numbers, [episode.number for episode in manifest.open_episodes.values()]
-        )
+        finished = ~np.isin(numbers, manifest.open_episodes.entries["number"])
         chosen = finished if finished_only else slice(None)
         records = ring.all_records()[chosen]
         ring.check_not_overwritten()

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from tdrl.buffers.manifest import Field, Key, Manifest, OpenEpisode
+from tdrl.buffers.manifest import Field, Key, Manifest
+from tdrl.buffers.open_episodes import OpenEpisodes
 from tdrl.buffers.ring import Ending, Ring
 from tdrl.errors import StorageError
 
@@ -89,7 +91,7 @@ class Journal:
 
     def append(
         self,
-        streams: list[str],
+        streams: list[str] | np.ndarray,
         values: dict[Key, np.ndarray],
         ending: Ending,
         start: dict[Key, np.ndarray] | None = None,
@@ -97,7 +99,7 @@ class Journal:
         """Add steps to open episodes. At most `margin` rows fit in one call.
 
         Args:
-            streams: The names of the envs whose episodes go on.
+            streams: The names or the slots of the envs whose episodes go on.
             values: Each field's values, shape [envs, time, ...]. An observation's are those after
                 each step.
             ending: How the episodes stand after the last step.
@@ -109,14 +111,58 @@ class Journal:
         steps = len(streams) * values[REWARD].shape[1]
         self._require_consistent()
         self._make_room(steps, steps + (start is not None))
-        with self._all_or_nothing(streams):
+        slots = streams if isinstance(streams, np.ndarray) else self._open.slots(streams)
+        with self._all_or_nothing(slots):
             if start is not None:
-                self._begin(streams[0], start)
-            rows = self._continue(streams, values)
+                self._begin(slots, self.ring.manifest.head, start)
+                self.ring.manifest.head += 1
+            rows = self._continue(slots, values)
             if ending != Ending.OPEN:
-                for stream in streams:
-                    self._finish(stream, ending)
+                self._finish(slots, ending)
         return rows
+
+    def append_pieces(
+        self,
+        slots: np.ndarray,
+        values: dict[Key, np.ndarray],
+        lengths: np.ndarray,
+        begins: np.ndarray,
+        starts: dict[Key, np.ndarray],
+        endings: np.ndarray,
+    ) -> np.ndarray:
+        """Add one piece of an episode for each of many envs. The limit of `append` holds.
+
+        Args:
+            slots: The envs, shape [pieces].
+            values: Each field's values, shape [steps, ...], as for `append`.
+            lengths: Shape [pieces].
+            begins: Whether a piece begins an episode, shape [pieces].
+            starts: The first observations of those that do.
+            endings: Shape [pieces].
+
+        Returns:
+            The rows of the steps, shape [steps].
+        """
+        manifest, steps, new = self.ring.manifest, int(lengths.sum()), int(begins.sum())
+        self.truncate(slots[begins])
+        self._require_consistent()
+        self._make_room(steps, steps + new, new)
+        last = manifest.head + (lengths + begins).cumsum() - 1
+        first_steps = lengths.cumsum() - lengths
+        after = (manifest.head + np.arange(steps) + begins.cumsum().repeat(lengths)) % manifest.ring
+        with self._all_or_nothing(slots):
+            self._begin(slots[begins], (last - lengths)[begins], starts)
+            before = np.roll(after, 1)
+            before[first_steps] = self._open.table["last"][slots] % manifest.ring
+            self._write(before, after, self._open.table["number"][slots].repeat(lengths), values)
+            self.ring.link.array[last % manifest.ring] = Ending.OPEN.value
+            self.ring.link.array[before] = after
+            rewards = values[REWARD].reshape(steps, -1).sum(1, np.float64)
+            self._advance(slots, last, lengths, np.add.reduceat(rewards, first_steps))
+            manifest.head += steps + new
+            manifest.steps += steps
+            self._finish(slots[endings != Ending.OPEN], endings[endings != Ending.OPEN])
+        return before
 
     def append_episodes(
         self,
@@ -145,7 +191,7 @@ class Journal:
         last = (lengths + 1).cumsum() - 1
         first = last - lengths
         before, after = np.delete(rows, last), np.delete(rows, first)
-        with self._all_or_nothing([]):
+        with self._all_or_nothing(self._open.slots([])):
             ring.owner.array[rows] = numbers.repeat(lengths + 1)  # first, for readers
             for field in manifest.fields:
                 own = before if field.kind == "step" else after
@@ -164,31 +210,31 @@ class Journal:
 
     def end(self, stream: str) -> None:
         """Close the stream's episode as truncated, if it has one."""
-        if stream in self.ring.manifest.open_episodes:
+        self.truncate(self._open.slots([stream]))
+
+    def truncate(self, slots: np.ndarray) -> bool:
+        """Close as truncated the episodes in these slots, and tell whether there were any."""
+        slots = slots[self._open.table["number"][slots] >= 0]
+        if len(slots):
             self._require_consistent()
-            with self._all_or_nothing([stream]):
-                self._finish(stream, Ending.TRUNCATED)
+            with self._all_or_nothing(slots):
+                self._finish(slots, Ending.TRUNCATED)
+        return bool(len(slots))
 
     def end_older_than(self, rows: int) -> bool:
         """Truncate the open episodes that began more than `rows` ago, and tell whether any did."""
-        manifest = self.ring.manifest
-        if manifest.head - manifest.tail <= rows:
-            return False
-        old = [s for s, each in manifest.open_episodes.items() if manifest.head - each.first > rows]
-        for stream in old:
-            self.end(stream)
-        return bool(old)
+        ages = self.ring.manifest.head - self._open.table["first"]
+        return self.truncate(np.flatnonzero(ages > rows))
 
     def end_abandoned(self) -> None:
         """Truncate what an earlier writer left open. By itself this is no reason to commit."""
-        for stream in list(self.ring.manifest.open_episodes):
-            self.end(stream)
+        self.truncate(np.arange(len(self._open.table)))
         self._changed = False
 
     def clear(self) -> None:
         """Evict every episode, those in progress too."""
         manifest = self.ring.manifest
-        manifest.open_episodes, manifest.steps = {}, 0
+        manifest.open_episodes, manifest.steps = OpenEpisodes(), 0
         manifest.first_episode, manifest.tail = manifest.next_episode, manifest.head
         self._changed = True
 
@@ -196,9 +242,9 @@ class Journal:
         """Make all steps durable and visible. With `for_checkpoint`, `roll_back` can undo it."""
         self._require_consistent()
         ring, manifest = self.ring, self.ring.manifest
-        for number in self._unsealed:
-            if number >= manifest.first_episode:
-                ring.records(number)["crc32"] = ring.checksum(ring.rows_of(number))
+        unsealed = np.sort(np.array(self._unsealed, np.int64))
+        if len(held := unsealed[unsealed >= manifest.first_episode]):
+            ring.seal(held)
         ring.record_open_episodes()
         for column in (*ring.row_columns, ring.index):
             column.flush()
@@ -232,6 +278,10 @@ class Journal:
             self._changed = False
             self._lock.release()
 
+    @property
+    def _open(self) -> OpenEpisodes:
+        return self.ring.manifest.open_episodes
+
     def _start_from(self, committed: Manifest) -> None:
         self._committed_tail = committed.tail
         self._unsealed: list[int] = []
@@ -243,91 +293,96 @@ class Journal:
             raise StorageError("A write was cut short. Reopen the buffer at its last commit.")
 
     @contextmanager
-    def _all_or_nothing(self, streams: list[str]) -> Iterator[None]:
+    def _all_or_nothing(self, slots: np.ndarray) -> Iterator[None]:
         """Undo a write that Ctrl-C cuts short, so that what came before can still be committed."""
         manifest, unsealed = self.ring.manifest, len(self._unsealed)
         counters = manifest.head, manifest.steps, manifest.next_episode
-        episodes = manifest.open_episodes
-        before = {stream: vars(episodes[stream]).copy() for stream in streams if stream in episodes}
+        before = self._open.table[slots]
         try:
             self._changed, self._consistent = True, False
             yield
         except BaseException:
             manifest.head, manifest.steps, manifest.next_episode = counters
             del self._unsealed[unsealed:]
-            for stream in streams:
-                episodes.pop(stream, None)
-            for stream, fields in before.items():
-                episodes[stream] = OpenEpisode(**fields)
+            self._open.table[slots] = before
             self.ring.reopen_episodes()
             self._consistent = True
             raise
         self._consistent = True
 
-    def _continue(self, streams: list[str], values: dict[Key, np.ndarray]) -> np.ndarray:
-        ring, manifest = self.ring, self.ring.manifest
-        episodes = [manifest.open_episodes[stream] for stream in streams]
-        length = values[REWARD].shape[1]
-        steps = len(streams) * length
+    def _continue(self, slots: np.ndarray, values: dict[Key, np.ndarray]) -> np.ndarray:
+        ring, manifest, table = self.ring, self.ring.manifest, self._open.table
+        length, newest = values[REWARD].shape[1], table["last"][slots]
+        steps = len(slots) * length
         first = manifest.head % manifest.ring
         before: slice | np.ndarray
         after: slice | np.ndarray
-        follows = len(streams) == 1 and episodes[0].last == manifest.head - 1
+        follows = len(slots) == 1 and newest[0] == manifest.head - 1
         if follows and 0 < first <= manifest.ring - length:  # slices are cheaper than indices
             rows = np.arange(first - 1, first + length)[None]
             before, after = slice(first - 1, first + length - 1), slice(first, first + length)
         else:
-            rows = np.empty((len(streams), length + 1), np.int64)
-            rows[:, 0] = [episode.last for episode in episodes]
+            rows = np.empty((len(slots), length + 1), np.int64)
+            rows[:, 0] = newest
             rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
             rows %= manifest.ring
             before, after = rows[:, :-1], rows[:, 1:]
-        owners = np.array([[episode.number] for episode in episodes])
-        ring.owner.array[after] = owners  # first, for readers
-        for field in manifest.fields:
-            own = before if field.kind == "step" else after
-            ring.fields[field.key].array[own] = values[field.key]
+        self._write(before, after, table["number"][slots, None], values)
         ring.link.array[rows[:, -1]] = Ending.OPEN.value
         ring.link.array[before] = rows[:, 1:]
-        rewards = values[REWARD].reshape(len(streams), -1).sum(1, np.float64).tolist()
-        for episode, reward in zip(episodes, rewards, strict=True):
-            manifest.head += length
-            episode.last = manifest.head - 1
-            episode.length += length
-            episode.total_reward += reward
+        last = np.arange(manifest.head + length - 1, manifest.head + steps, length)
+        self._advance(
+            slots, last, length, values[REWARD].reshape(len(slots), -1).sum(1, np.float64)
+        )
+        manifest.head += steps
         manifest.steps += steps
         return rows[:, :-1]
 
-    def _finish(self, stream: str, ending: Ending) -> None:
-        episode = self.ring.manifest.open_episodes.pop(stream)
-        self.ring.link.array[episode.last % self.ring.manifest.ring] = ending
-        self.ring.record(episode)
-        self._unsealed.append(episode.number)
+    def _write(self, before: Any, after: Any, owners: Any, values: dict[Key, np.ndarray]) -> None:
+        self.ring.owner.array[after] = owners  # first, for readers
+        for field in self.ring.manifest.fields:
+            own = before if field.kind == "step" else after
+            self.ring.fields[field.key].array[own] = values[field.key]
 
-    def _begin(self, stream: str, observation: dict[Key, np.ndarray]) -> None:
-        manifest = self.ring.manifest
-        episode = OpenEpisode(manifest.next_episode, first=manifest.head, last=manifest.head)
-        row = manifest.head % manifest.ring
-        self.ring.owner.array[row] = episode.number
-        for key, value in observation.items():
-            self.ring.fields[key].array[row] = value
-        self.ring.record(episode)
-        manifest.open_episodes[stream] = episode
-        manifest.next_episode += 1
-        manifest.head += 1
+    def _advance(self, slots: np.ndarray, last: np.ndarray, steps: Any, rewards: Any) -> None:
+        table = self._open.table
+        table["last"][slots] = last
+        table["length"][slots] += steps
+        table["total_reward"][slots] += rewards
+
+    def _finish(self, slots: np.ndarray, endings: Any) -> None:
+        entries = self._open.table[slots]
+        self._open.table["number"][slots] = -1
+        self.ring.link.array[entries["last"] % self.ring.manifest.ring] = endings
+        self.ring.record_entries(entries)
+        self._unsealed += entries["number"].tolist()
+
+    def _begin(self, slots: np.ndarray, positions: Any, starts: dict[Key, np.ndarray]) -> None:
+        ring, manifest = self.ring, self.ring.manifest
+        entries = np.zeros(len(slots), self._open.table.dtype)
+        entries["number"] = manifest.next_episode + np.arange(len(slots))
+        entries["first"] = entries["last"] = positions
+        ring.owner.array[entries["first"] % manifest.ring] = entries["number"]
+        for key, value in starts.items():
+            ring.fields[key].array[positions % manifest.ring] = value
+        ring.record_entries(entries)
+        self._open.table[slots] = entries
+        manifest.next_episode += len(slots)
 
     def _make_room(self, steps: int, rows: int, episodes: int = 1) -> None:
         """Evict the oldest episodes, whole. If that or the disk fails, nothing has changed."""
         ring, manifest = self.ring, self.ring.manifest
         oldest, tail, held = manifest.first_episode, manifest.tail, manifest.steps
         head = manifest.head + rows
-        while held + steps > manifest.capacity or head - tail > manifest.ring - self.margin:
-            if any(episode.number == oldest for episode in manifest.open_episodes.values()):
+        most_held, least_tail = manifest.capacity - steps, head - manifest.ring + self.margin
+        while held > most_held or tail < least_tail:
+            numbers = np.arange(oldest, min(oldest + rows, manifest.oldest_open))
+            if not len(numbers):
                 raise too_long(manifest.capacity)
-            held -= int(ring.records(oldest)["length"])
-            oldest += 1
-            last = oldest == manifest.next_episode
-            tail = manifest.head if last else int(ring.records(oldest)["first"])
+            helds = held - ring.records(numbers)["length"].cumsum()
+            tails = np.append(ring.records(numbers[1:])["first"], self._first_of(numbers[-1] + 1))
+            last = min(int(((helds > most_held) | (tails < least_tail)).sum()), len(numbers) - 1)
+            oldest, tail, held = oldest + last + 1, int(tails[last]), int(helds[last])
         if manifest.next_episode + episodes > _MAX_NUMBER:
             raise StorageError("The buffer has seen 2 billion episodes. Merge it into a new one.")
         for column in ring.row_columns:
@@ -337,6 +392,10 @@ class Journal:
         manifest.first_episode, manifest.tail, manifest.steps = oldest, tail, held
         if rows > self.headroom:
             self.commit()
+
+    def _first_of(self, number: int) -> int:
+        is_next = number == self.ring.manifest.next_episode
+        return self.ring.manifest.head if is_next else int(self.ring.records(number)["first"])
 
 
 def too_long(capacity: int) -> StorageError:

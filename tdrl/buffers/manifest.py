@@ -2,12 +2,13 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from tdrl.buffers.open_episodes import OpenEpisode, OpenEpisodes
 from tdrl.buffers.origin import DataOrigin
 from tdrl.errors import StorageError
 from tdrl.files import check_format, write_atomically
@@ -44,17 +45,6 @@ class Field:
 
 
 @dataclass
-class OpenEpisode:
-    """An episode in progress. `first` and `last` are the positions of its observations so far."""
-
-    number: int
-    first: int
-    last: int
-    length: int = 0
-    total_reward: float = 0.0
-
-
-@dataclass
 class Manifest:
     """What a buffer holds as of one commit; docs/buffer-format.md describes each entry.
 
@@ -74,8 +64,17 @@ class Manifest:
     id_offset: int = 0
     first_episode: int = 0
     next_episode: int = 0
-    open_episodes: dict[str, OpenEpisode] = field(default_factory=dict)
+    open_episodes: OpenEpisodes = field(default_factory=OpenEpisodes)
     origin: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.open_episodes, OpenEpisodes):
+            self.open_episodes = OpenEpisodes(self.open_episodes)
+
+    @property
+    def oldest_open(self) -> int:
+        """The lowest number of an episode in progress, or else that of the next episode."""
+        return int(self.open_episodes.entries["number"].min(initial=self.next_episode))
 
     def read_origin(self) -> DataOrigin:
         """Return where the data is from, and raise `ValueError` if that is not valid."""
@@ -89,7 +88,8 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         """Return the entries as a JSON object."""
-        return asdict(self)
+        episodes = {stream: vars(episode) for stream, episode in self.open_episodes.items()}
+        return asdict(replace(self, open_episodes=OpenEpisodes())) | {"open_episodes": episodes}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

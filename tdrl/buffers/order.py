@@ -44,8 +44,7 @@ class StepOrder:
             raise ring.damage("its links")
         newer = positions[owners.argsort(kind="stable")] + manifest.ring
         self._indices = np.concatenate([self._indices[evicted : self._ended_steps], newer])
-        in_progress = [episode.number for episode in manifest.open_episodes.values()]
-        self._ended_episodes = min(in_progress, default=manifest.next_episode)
+        self._ended_episodes = manifest.oldest_open
         self._ended_steps = manifest.steps - int((owners >= self._ended_episodes).sum())
         self._valid_for = manifest.first_episode, manifest.head
         return self._indices

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tdrl.buffers.columns import Column
-from tdrl.buffers.manifest import Key, Manifest, OpenEpisode
+from tdrl.buffers.manifest import Key, Manifest
+from tdrl.buffers.open_episodes import OpenEpisode
 from tdrl.errors import StorageError
 
 EPISODE_RECORD = np.dtype(
@@ -68,8 +69,9 @@ class Ring:
 
     def reopen_episodes(self) -> None:
         """Mark the manifest's open episodes as ending where it says, whatever was written since."""
-        for episode in self.manifest.open_episodes.values():
-            self.link.array[episode.last % self.manifest.ring] = Ending.OPEN
+        newest = self.manifest.open_episodes.entries["last"]
+        if len(newest):
+            self.link.array[newest % self.manifest.ring] = Ending.OPEN
         self.record_open_episodes()
 
     @property
@@ -101,8 +103,13 @@ class Ring:
 
     def record_open_episodes(self) -> None:
         """Update the index entries of the open episodes, which appending does not do."""
-        for episode in self.manifest.open_episodes.values():
-            self.record(episode)
+        self.record_entries(self.manifest.open_episodes.entries)
+
+    def record_entries(self, entries: np.ndarray) -> None:
+        """Write entries of `OpenEpisodes.table` in the index, without checksums."""
+        if len(entries):
+            columns = (entries[name] for name in ("first", "last", "total_reward", "length"))
+            self.record_many(entries["number"], *columns, 0)
 
     def is_step(self, rows: np.ndarray) -> np.ndarray:
         """Tell for each row between tail and head whether it holds a step that is not evicted."""
@@ -176,9 +183,7 @@ class Ring:
         entries, manifest = self.records(numbers), self.manifest
         first, last, lengths = entries["first"].min(), entries["last"].max(), entries["length"]
         if len(numbers) > 1 and manifest.tail <= first < last < manifest.head:
-            rows = np.arange(first, last + 1) % manifest.ring
-            rows = rows[np.isin(self.owner.array.take(rows), numbers)]
-            rows = rows[self.owner.array.take(rows).argsort(kind="stable")]
+            rows = self._rows_of_all(numbers, first, last)
             links, sealed = self.link.array.take(rows), entries["crc32"] != 0
             steps = np.flatnonzero(links[:-1] == rows[1:])
             if (
@@ -188,6 +193,19 @@ class Ring:
                 return rows[steps]
         # One by one, which also finds the episode that is damaged.
         return np.concatenate([self.verified_rows_of(number)[:-1] for number in numbers.tolist()])
+
+    def seal(self, numbers: np.ndarray) -> None:
+        """Write the checksums of finished episodes, whose numbers rise."""
+        entries = self.records(numbers)
+        rows = self._rows_of_all(numbers, entries["first"].min(), entries["last"].max())
+        sums = self.checksums(rows, entries["length"])
+        self.index.array["crc32"][numbers % self._index_size] = sums
+
+    def _rows_of_all(self, numbers: np.ndarray, first: int, last: int) -> np.ndarray:
+        rows = np.arange(first, last + 1) % self.manifest.ring
+        rows = rows[np.isin(self.owner.array.take(rows), numbers)]
+        ordered: np.ndarray = rows[self.owner.array.take(rows).argsort(kind="stable")]
+        return ordered
 
     def _checked_columns(self) -> list[tuple[Column, bool]]:
         """What a checksum covers, and whether that includes an episode's last row."""

@@ -1,7 +1,7 @@
 """Cutting batches of steps into pieces of episodes."""
 
 import warnings
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,7 @@ from tdrl.buffers.schema import Steps
 from tdrl.errors import StorageError
 
 _MANY_ENVS = 64
-_ENDINGS = {
-    (False, False): Ending.OPEN,
-    (False, True): Ending.TRUNCATED,
-    (True, False): Ending.TERMINATED,
-    (True, True): Ending.BOTH,
-}
+_ENDINGS = np.array([Ending.OPEN, Ending.TRUNCATED, Ending.TERMINATED, Ending.BOTH])
 _FEW = 8  # so many episodes are written as quickly one by one
 
 
@@ -73,7 +68,7 @@ class EpisodeWriter(Writer):
         if fields is not journal.ring.manifest.fields:
             journal.declare(fields)
         manifest = journal.ring.manifest
-        streams = [f"{source}/{env}" for env in range(len(steps.terminated))]
+        slots = manifest.open_episodes.slots_of(source, len(steps.terminated))
         observed = [field.key for field in fields if field.kind == "observation"]
         values = {
             field.key: steps.arrays[("next", *field.key) if field.key in observed else field.key]
@@ -82,11 +77,11 @@ class EpisodeWriter(Writer):
         done = steps.terminated | steps.truncated
 
         # A step continues an episode only if it starts where that episode stands.
-        open_episodes = [manifest.open_episodes.get(stream) for stream in streams]
+        open_episodes = manifest.open_episodes.table[slots]
         continues = np.empty(done.shape, bool)
-        continues[:, 0] = [episode is not None for episode in open_episodes]
+        continues[:, 0] = open_episodes["number"] >= 0
         continues[:, 1:] = ~done[:, :-1]
-        newest = [episode.last % manifest.ring if episode else 0 for episode in open_episodes]
+        newest = open_episodes["last"] % manifest.ring
         jumped = False
         for key in observed:
             stored = journal.ring.fields[key].array
@@ -105,18 +100,56 @@ class EpisodeWriter(Writer):
             )
 
         if np.count_nonzero(continues > done) == done.size <= journal.margin:  # none ends or begins
-            index = journal.ring.index_of(journal.append(streams, values, Ending.OPEN))
+            index = journal.ring.index_of(journal.append(slots, values, Ending.OPEN))
         else:
             starts = {key: steps.arrays[key] for key in observed}
-            index = self._write_pieces(streams, steps, values, starts, continues)
+            fits = done.shape[1] < min(journal.margin, manifest.capacity) // 2
+            write = self._write_rounds if len(slots) > _MANY_ENVS and fits else self._write_pieces
+            index = write(slots, steps, values, starts, continues)
         if steps.skipped is not None:
             index = index[~steps.skipped]
         self._write_count += index.size
         return torch.from_numpy(index.reshape(-1))
 
+    def _write_rounds(
+        self,
+        slots: np.ndarray,
+        steps: Steps,
+        values: dict[Any, np.ndarray],
+        starts: dict[Any, np.ndarray],
+        continues: np.ndarray,
+    ) -> np.ndarray:
+        """Write the first piece of every env at once, then the second, and so on."""
+        journal, index = self.journal, np.empty(continues.shape, np.int64)
+        most_rows = min(journal.margin, journal.ring.manifest.capacity) // 2
+        rounds = (~continues).cumsum(1) - ~continues[:, :1]
+        count = rounds.max() + 1
+        if steps.skipped is not None:
+            rounds[steps.skipped] = -1
+        endings = _ending(steps.terminated, steps.truncated)
+        for number in range(count):
+            chosen = rounds == number
+            lengths = chosen.sum(1)
+            groups = np.where(lengths > 0, (lengths + 1).cumsum() // most_rows, -1)
+            for group in np.unique(groups[groups >= 0]):
+                envs = np.flatnonzero(groups == group)
+                piece, time = chosen[envs].nonzero()
+                first = chosen[envs].argmax(1)
+                begins = ~continues[envs, first]
+                rows = journal.append_pieces(
+                    slots[envs],
+                    {key: array[envs[piece], time] for key, array in values.items()},
+                    lengths[envs],
+                    begins,
+                    {key: array[envs[begins], first[begins]] for key, array in starts.items()},
+                    endings[envs, first + lengths[envs] - 1],
+                )
+                index[envs[piece], time] = journal.ring.index_of(rows)
+        return index
+
     def _write_pieces(
         self,
-        streams: list[str],
+        slots: np.ndarray,
         steps: Steps,
         values: dict[Any, np.ndarray],
         starts: dict[Any, np.ndarray],
@@ -125,29 +158,22 @@ class EpisodeWriter(Writer):
         journal, length = self.journal, continues.shape[1]
         manifest = journal.ring.manifest
         index, pieces = np.empty(continues.shape, np.int64), []
-        # In a large batch, the envs in which no episode ends or begins are written in one piece.
-        together = (continues > (steps.terminated | steps.truncated)).all(1)
-        together &= len(streams) > _MANY_ENVS and continues.size <= journal.margin
-        if together.any():
-            piece = {key: array[together] for key, array in values.items()}
-            rows = journal.append(list(compress(streams, together)), piece, Ending.OPEN)
-            index[together] = journal.ring.index_of(rows)
-        for env in np.flatnonzero(~together).tolist():
-            stream = streams[env]
+        for env, length_so_far in enumerate(manifest.open_episodes.table["length"][slots].tolist()):
             begins = (~continues[env]).nonzero()[0].tolist()
             for first, stop in pairwise(sorted({0, *begins, length})):
-                so_far = manifest.open_episodes[stream].length if continues[env, first] else 0
+                so_far = length_so_far if continues[env, first] else 0
                 if so_far + stop - first > manifest.capacity:
                     raise too_long(manifest.capacity)
                 cuts = [*range(first, stop, journal.margin - 1), stop]
                 pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
 
-        joins = len(streams) == 1 and len(pieces) > _FEW and steps.skipped is None
+        endings = _ending(steps.terminated, steps.truncated)
+        joins = len(slots) == 1 and len(pieces) > _FEW and steps.skipped is None
         if joins:
             pieces = _join_whole(pieces, continues[0], min(journal.margin, manifest.capacity))
         for begin, env, end in sorted(pieces):  # by time, so that eviction goes by age
             if joins and not continues[env, begin + 1 : end].all():
-                journal.end(streams[env])
+                journal.truncate(slots[env : env + 1])
                 span = slice(begin, end)
                 index[env, span] = self._write_whole(steps, values, starts, continues[0], span)
                 continue
@@ -155,11 +181,11 @@ class EpisodeWriter(Writer):
                 continue
             start = None
             if not continues[env, begin]:
-                journal.end(streams[env])
+                journal.truncate(slots[env : env + 1])
                 start = {key: array[env, begin] for key, array in starts.items()}
             piece = {key: array[env : env + 1, begin:end] for key, array in values.items()}
-            flags = bool(steps.terminated[env, end - 1]), bool(steps.truncated[env, end - 1])
-            rows = journal.append([streams[env]], piece, _ENDINGS[flags], start)
+            ending = Ending(endings[env, end - 1])
+            rows = journal.append(slots[env : env + 1], piece, ending, start)
             index[env, begin:end] = journal.ring.index_of(rows)
         return index
 
@@ -201,6 +227,11 @@ class EpisodeWriter(Writer):
 
     def loads(self, path: Any) -> None:
         """Do nothing, since the writer has no state of its own."""
+
+
+def _ending(terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
+    endings: np.ndarray = _ENDINGS[2 * terminated + truncated]
+    return endings
 
 
 def _join_whole(

@@ -41,14 +41,15 @@ def test_ctrl_c_at_any_line_of_a_write_loses_nothing_earlier(tmp_path):
         lines = itertools.count()
 
         def trace(frame, event, _):
-            inside = frame.f_code.co_name in ("append", "_begin", "_continue", "_finish")
+            writing = ("append", "_begin", "_continue", "_write", "_advance", "_finish")
+            inside = frame.f_code.co_name in writing
             if inside and event == "line" and next(lines) == line:
                 raise KeyboardInterrupt
             return trace if inside else None
 
         return trace
 
-    for line in range(0, 150):
+    for line in range(0, 160):
         with EpisodicBuffer(tmp_path / str(line), 100) as buffer:
             buffer.extend(episode(0, 3, "open"))
             sys.settrace(interrupt_at(line))
