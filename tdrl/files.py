@@ -12,6 +12,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from tdrl import system
 from tdrl.errors import StorageError
 
 
@@ -67,16 +68,11 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         if path.is_file():
             shutil.copymode(path, partial)
-        partial.replace(path)
+        system.replace(partial, path)
     except OSError as error:
         partial.unlink(missing_ok=True)
         raise StorageError(f"Cannot write {path}: {error.strerror}. It is unchanged.") from error
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    system.flush_folder(path.parent)
 
 
 def check_format(path: Path, header: object, kind: str, version: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from tdrl import system
 from tdrl.buffers.episodes import Episodes, RewardFunction
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.manifest import Field
@@ -145,9 +146,9 @@ def new_buffer(
             yield new
         if folder.exists():
             folder.rmdir()
-        (scratch / "new").rename(folder)
+        system.move_folder(scratch / "new", folder)
     finally:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:

@@ -4,17 +4,17 @@ import itertools
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tdrl.children import Family
 from tdrl.cli.values import spelling
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.config.origin import Origin, present_origin
@@ -23,6 +23,7 @@ from tdrl.errors import StorageError, TdrlError
 from tdrl.files import check_format, write_atomically
 from tdrl.observers.progress import Progress
 from tdrl.run.signals import StopSignals
+from tdrl.system import cores as cores
 from tdrl.training import Interrupted
 
 GROUP_FILE = "group.json"
@@ -139,15 +140,10 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=spelling))
 
 
-def cores() -> int:
-    """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _supervise(
     path: Path, members: list[_Member], command: list[str], settings: dict[str, Any], jobs: int
 ) -> None:
-    steps, waiting, running = settings["steps"], list(members), list[Any]()
+    steps, waiting, running = settings["steps"], list(members), dict[Any, Family]()
     for member in members:
         member.follow()
 
@@ -155,44 +151,41 @@ def _supervise(
         return sum(min(member.latest.get("step", 0), steps) for member in members)
 
     signals, progress = StopSignals(path), Progress(done(), steps * len(members))
-    try:
-        while (waiting or running) and not signals.received:
-            while waiting and len(running) < jobs:
-                running.append(_start(waiting.pop(0), command, settings))
-            time.sleep(0.2)
-            running = [process for process in running if process.poll() is None]
-            for member in members:
-                member.follow()
-            progress.show(done(), _means(members))
-    finally:
-        progress.close()
+    with ExitStack() as stack:  # a second Ctrl-C does not wait for their checkpoints
+        stack.callback(signals.restore)
         try:
-            for process in running:
-                process.send_signal(signal.SIGTERM)
+            while (waiting or running) and not signals.received:
+                while waiting and len(running) < jobs:
+                    family = stack.enter_context(Family())
+                    running[_start(waiting.pop(0), command, settings, family)] = family
+                time.sleep(0.2)
+                for process in [process for process in running if process.poll() is not None]:
+                    running.pop(process).end()
+                for member in members:
+                    member.follow()
+                progress.show(done(), _means(members))
+        finally:
+            progress.close()
+            for family in running.values():
+                family.ask_to_stop()
             for process in running:
                 process.wait()
-        finally:  # a second Ctrl-C does not wait for their checkpoints
-            signals.restore()
-            for process in running:
-                process.kill()
     if signals.received:
         raise Interrupted(path, signals.received)
 
 
 def _start(
-    member: _Member, command: list[str], settings: dict[str, Any]
+    member: _Member, command: list[str], settings: dict[str, Any], family: Family
 ) -> "subprocess.Popen[bytes]":
     place = "--resume" if (member.folder / CONFIG_FILE).exists() else "--run-dir"
     own = member.folder.with_name(f".{member.folder.name}.json")
     write_atomically(own, json.dumps(plain(settings | member.settings)).encode())
     with member.log.open("ab") as log:
-        member.process = subprocess.Popen(
+        member.process = family.start(
             [*command, f"--config={own}", f"{place}={member.folder}"],
-            stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # they get one signal, from here
         )
     return member.process
 

@@ -4,12 +4,10 @@ import argparse
 import logging
 import multiprocessing
 import os
-import sys
-import threading
-import time
-from collections.abc import Callable
 from typing import Any
 
+from tdrl import system
+from tdrl.children import Family
 from tdrl.cli.reporting import Parser, short_errors
 from tdrl.cli.values import read_kwargs
 from tdrl.errors import TdrlError, log
@@ -39,22 +37,14 @@ def worker_command(arguments: list[str]) -> None:
         raise TdrlError("--processes and --patience must be above 0.")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if options.processes == 1:
-        if options.attached:
-            _exit_after(lambda: os.read(0, 1))
         _work(options)
     else:
         _supervise(options)
 
 
-def _work(options: argparse.Namespace, parent: int | None = None) -> None:
+def _work(options: argparse.Namespace) -> None:
     from tdrl.collectors import work
 
-    def orphaned() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-
-    if parent is not None:
-        _exit_after(orphaned)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.ERROR if options.attached else logging.INFO)  # the learner reports
     log.propagate = False
@@ -66,28 +56,28 @@ def _work(options: argparse.Namespace, parent: int | None = None) -> None:
 def _supervise(options: argparse.Namespace) -> None:
     import tdrl.collectors  # noqa: F401  once, for all the forks to share
 
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    workers = [
-        context.Process(target=_work, args=(options, os.getpid())) for _ in range(options.processes)
-    ]
+    with Family() as family:
+        start = _fork_all if system.current().forks_workers else _start_all
+        raise SystemExit(any(start(options, family)))
+
+
+def _fork_all(options: argparse.Namespace, family: Family) -> list[int | None]:
+    context = multiprocessing.get_context("fork")
+    workers = [context.Process(target=_work, args=[options]) for _ in range(options.processes)]
+    with family.forking():
+        for worker in workers:
+            worker.start()
     for worker in workers:
-        worker.start()
-
-    def stop_all(after_input_ends: bool = False) -> None:
-        if after_input_ends:
-            os.read(0, 1)
-        for worker in workers:
-            worker.kill()
-
-    if options.attached:
-        threading.Thread(target=stop_all, args=[True], daemon=True).start()
-    try:
-        for worker in workers:
-            worker.join()
-    finally:
-        stop_all()
-    raise SystemExit(any(worker.exitcode for worker in workers))
+        worker.join()
+    return [worker.exitcode for worker in workers]
 
 
-def _exit_after(wait: Callable[[], object]) -> None:
-    threading.Thread(target=lambda: (wait(), os._exit(0)), daemon=True).start()
+def _start_all(options: argparse.Namespace, family: Family) -> list[int | None]:
+    from tdrl.collectors.rabbitmq.address import Address
+    from tdrl.collectors.rabbitmq.local_workers import start_worker
+
+    flags: dict[str, Any] = {n: getattr(options, n) for n in ("run", "env", "policy", "patience")}
+    more = ["--attached"] * options.attached + ["--env-kwargs", *options.env_kwargs]
+    address = Address.parse(options.broker)
+    workers = [start_worker(family, address, flags, more) for _ in range(options.processes)]
+    return [worker.wait() for worker in workers]

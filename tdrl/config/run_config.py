@@ -126,7 +126,7 @@ class RunConfig(metaclass=Presets):
     video_format: Literal["mp4", "gif"] = "mp4"
     """The files' format."""
     device: str = "cpu"
-    """Where the networks live: cpu, cuda, cuda:1, mps."""
+    """Where the networks live: cpu, cuda, cuda:1, mps; auto takes a CUDA GPU for large work."""
     threads: OptionalCount = None
     """Threads for torch. Unset: OMP_NUM_THREADS, or else 1."""
     learner: Literal["compiled", "traced", "eager"] = "compiled"

@@ -6,12 +6,12 @@ import importlib
 import importlib.util
 import logging
 import os
-import subprocess
 import sys
 import warnings
 from types import ModuleType
 from typing import Any
 
+from tdrl import children, system
 from tdrl.errors import EnvError
 
 NO_GL = (
@@ -49,12 +49,10 @@ def import_suite() -> ModuleType:
 def working_backend() -> str | None:
     """Return a GL backend that renders here, or None. A child tries each, since one may abort."""
     chosen = os.environ.get("MUJOCO_GL")
-    usual = ["egl", "osmesa", "glfw"] if sys.platform == "linux" else ["glfw"]  # dm_control's only
-    for backend in [chosen] if chosen else usual:
+    for backend in [chosen] if chosen else system.current().gl_backends:
         environment = {**os.environ, "MUJOCO_GL": backend}
         environment.pop("PYOPENGL_PLATFORM", None)
-        probe = subprocess.run([sys.executable, "-c", _PROBE], env=environment, capture_output=True)
-        if probe.returncode == 0:
+        if children.run([sys.executable, "-c", _PROBE], env=environment)[0] == 0:
             return backend
     return None
 
@@ -75,6 +73,15 @@ def cannot_render(error: Exception) -> EnvError:
     )
 
 
+def refuse_without_labmaze(error: Exception) -> None:
+    """Raise an `EnvError` with the remedy, if `error` is about dm_control's missing labmaze."""
+    if isinstance(error, ModuleNotFoundError) and error.name == "labmaze":
+        raise EnvError(
+            "dm_control.locomotion needs labmaze, which has no wheels past Python 3.12 and is left "
+            "out there. Use Python 3.11 or 3.12 for this env; the suite's tasks do without it."
+        ) from error
+
+
 def tolerate_missing_renderer(physics: Any) -> None:
     """Make `physics.contexts` None, instead of an error, where nothing can be rendered."""
     original = type(physics)
@@ -90,6 +97,6 @@ def tolerate_missing_renderer(physics: Any) -> None:
 
 def _can_load(backend: str | None) -> bool:
     if backend is None:
-        return sys.platform != "linux" or bool(os.environ.get("DISPLAY"))
+        return not system.current().needs_display or bool(os.environ.get("DISPLAY"))
     library = _GL_LIBRARIES.get(backend.lower())
     return library is None or ctypes.util.find_library(library) is not None

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,29 +12,39 @@ from typing import Any
 import numpy as np
 import torch
 
+from tdrl import system
+from tdrl.children import Family
 from tdrl.envs.episodes import EpisodeStream
 from tdrl.errors import EnvError, TdrlError
 from tdrl.files import tree_from_bytes, tree_to_bytes
 from tdrl.spaces import Spaces
+
+_SECONDS_TO_CLOSE = 5
 
 
 class RemoteStream:
     """Stands in for the `EpisodeStream` that `build` makes in a forked process."""
 
     def __init__(self, build: Callable[[], EpisodeStream], spaces: Spaces) -> None:
-        if "fork" not in multiprocessing.get_all_start_methods():
-            raise EnvError("--subprocess-envs needs fork, which this system lacks. Use --workers.")
+        if not (here := system.current()).posix:
+            raise EnvError(
+                f"--subprocess-envs needs fork, which {here.name} lacks. Leave it out, or use "
+                "--workers with --broker."
+            )
         context = multiprocessing.get_context("fork")
         self.spaces, self._pending = spaces, False
         self._episode = -1
+        self._asked_at: float | None = None
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
             target=_serve, args=(build, theirs, self._pipe), daemon=True
         )
-        self._process.start()
+        family = Family()
+        with family.forking():
+            self._process.start()
         theirs.close()
         # At exit multiprocessing runs this, and only then waits for a child that ignores SIGTERM.
-        self._kill = Finalize(self, self._process.kill, exitpriority=0)
+        self._kill = Finalize(self, _kill, (self._process, family), exitpriority=0)
 
     def prepare(self, action: np.ndarray) -> None:
         """Send the action, so that the process steps while others get theirs."""
@@ -68,11 +79,15 @@ class RemoteStream:
         self._call("skip", snapshot)
 
     def close(self) -> None:
-        """Close the env, and kill its process if that takes over five seconds."""
-        with suppress(EnvError):
-            self._send("close")
-        self._process.join(5)
-        self._kill()
+        """Close the env. Its process is killed if that, or an unanswered call, takes 5 seconds."""
+        asked = self._asked_at
+        try:
+            if not asked or self._pipe.poll(max(asked + _SECONDS_TO_CLOSE - time.monotonic(), 0)):
+                self._send("close")
+                self._process.join(_SECONDS_TO_CLOSE)
+        finally:
+            self._asked_at = None
+            self._kill()
         self._process.join()
         self._pipe.close()
 
@@ -86,7 +101,7 @@ class RemoteStream:
                 self._receive()
         with suppress(OSError):  # the next read says so
             self._pipe.send_bytes(tree_to_bytes({"method": method, "arguments": arguments}, {}))
-        self._pending = True
+        self._pending, self._asked_at = True, time.monotonic()
 
     def _receive(self) -> Any:
         self._pending = False
@@ -94,6 +109,7 @@ class RemoteStream:
             reply = tree_from_bytes(self._pipe.recv_bytes())
         except (EOFError, OSError):
             raise EnvError("An env's process has died.") from None
+        self._asked_at = None
         if "error" in reply:
             raise EnvError(reply["error"])
         self.entries = {key: value.numpy() for key, value in reply["entries"].items()}
@@ -102,8 +118,13 @@ class RemoteStream:
         return reply["result"]
 
 
+def _kill(process: Any, family: Family) -> None:
+    process.kill()
+    family.end()
+
+
 def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> None:
-    parents_end.close()  # so that the parent's death ends the pipe
+    parents_end.close()
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs a snapshot
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)

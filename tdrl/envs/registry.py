@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium
 
-from tdrl.envs.mujoco_setup import import_suite, tolerate_missing_renderer
+from tdrl.envs.mujoco_setup import import_suite, refuse_without_labmaze, tolerate_missing_renderer
 from tdrl.envs.safety import SAFETY_TASKS, VELOCITY_TASKS, SafetySimulator, VelocitySimulator
 from tdrl.envs.simulators import DmEnvSimulator, Simulator
 from tdrl.errors import EnvError, suggest
@@ -129,6 +129,7 @@ def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
             warnings.simplefilter("ignore", DeprecationWarning)  # "a newer version exists"
             return gymnasium.make(name, disable_env_checker=True, **options)
     except (gymnasium.error.Error, ImportError) as error:
+        refuse_without_labmaze(error)
         raise EnvError(f"Gymnasium cannot build {name}: {error}") from error
 
 
@@ -143,6 +144,7 @@ def import_function(name: str) -> Callable[..., Any]:
     try:
         module = importlib.import_module(module_name)
     except (ImportError, ValueError) as error:
+        refuse_without_labmaze(error)
         raise EnvError(f"Cannot import the module of {name!r}: {error}.") from error
     if not hasattr(module, attribute):
         known = attribute if attribute in gymnasium.registry else _newest_version(attribute)

@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from tdrl.envs.agents import ParallelSimulator
 from tdrl.envs.copying import copy_env, members_of
+from tdrl.envs.mujoco_setup import refuse_without_labmaze
 from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.registry import factory_of
 from tdrl.envs.simulators import DmEnvSimulator, GymnasiumSimulator, Simulator, TorchRLSimulator
@@ -134,6 +135,9 @@ class SimulatorFactory:
                 return self._source(**arguments | {"render_mode": "rgb_array"} | self._kwargs)
         try:
             return self._source(**arguments | self._kwargs)
+        except ModuleNotFoundError as error:
+            refuse_without_labmaze(error)
+            raise
         except TypeError as error:
             if not self._kwargs and "required" not in str(error):
                 raise

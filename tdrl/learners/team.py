@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from tdrl import system
 from tdrl.errors import TdrlError
 
 
@@ -40,10 +40,8 @@ class Team:
             raise TdrlError("Several learners need an address: give torchrun --master-addr.")
         with suppress(ValueError):  # gloo would look the host's name up to choose an interface
             address = os.environ["MASTER_ADDR"].replace("localhost", "127.0.0.1")
-            if ipaddress.ip_address(address).is_loopback:
-                os.environ.setdefault(
-                    "GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"
-                )
+            if ipaddress.ip_address(address).is_loopback and (name := system.current().loopback):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         if device == "cuda":
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"

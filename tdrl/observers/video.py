@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tdrl import system
+from tdrl.children import Family
 from tdrl.config.run_config import RunConfig
 from tdrl.envs.mujoco_setup import NO_GL, working_backend
 from tdrl.envs.registry import is_registered_by_user
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 _SECONDS_PER_EPISODE = 300
 _SECONDS_TO_PREPARE = 20
 _MAIN = "from tdrl.loading import load; load('tdrl.observers.renderer').main()"
+_FFMPEG_STAYS = {"IMAGEIO_FFMPEG_NO_PREVENT_SIGINT": "1"}  # or it would leave the family
 
 
 class VideoObserver(Observer):
@@ -99,13 +102,13 @@ class Recorder:
         """Write the first `seconds` of each episode to `path`, and tell whether that worked."""
         if self.problem is not None:
             return False
-        if self.forks and "fork" in multiprocessing.get_all_start_methods():
+        if self.forks and system.current().posix:
             self.problem = self._record_in_fork(path, episodes, seconds)
             return self.problem is None
         child = self._child = self._child or self._start()
         assert child.stdin is not None and child.stdout is not None
         watchdog = threading.Timer(
-            _SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1), child.kill
+            _SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1), self._family.end
         )
         watchdog.start()
         try:
@@ -124,7 +127,7 @@ class Recorder:
     def close(self) -> None:
         """End the child process."""
         if self._child is not None:
-            self._child.kill()
+            self._family.end()
             with suppress(OSError):
                 self._child.communicate()
             self._errors.close()
@@ -137,7 +140,9 @@ class Recorder:
         def film() -> None:
             from tdrl.observers.renderer import Renderer
 
-            os.environ.update({"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"})
+            os.environ.update(
+                _FFMPEG_STAYS | {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+            )
             os.environ["MUJOCO_GL"] = backend or "disable"
             torch.set_num_threads(1)
             try:
@@ -148,7 +153,8 @@ class Recorder:
                 theirs.send_bytes((" ".join(str(error).split()) or repr(error)).encode())
 
         child = context.Process(target=film, daemon=True)
-        child.start()
+        with (family := Family()).forking():
+            child.start()
         theirs.close()
         try:
             with suppress(EOFError), replies:
@@ -157,20 +163,21 @@ class Recorder:
             return "the renderer crashed or hung"
         finally:
             child.kill()
+            family.end()
             child.join()
 
     def _start(self) -> "subprocess.Popen[str]":
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = {**os.environ, **_FFMPEG_STAYS, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.setdefault("SDL_VIDEODRIVER", "dummy")
         environment.setdefault("SDL_AUDIODRIVER", "dummy")
         environment.pop("PYOPENGL_PLATFORM", None)
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        return subprocess.Popen(
+        self._family = Family()
+        return self._family.start(
             [sys.executable, "-c", _MAIN, *self._arguments],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
             text=True,
-            start_new_session=True,  # Ctrl-C is for the run
         )

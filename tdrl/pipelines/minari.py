@@ -19,7 +19,7 @@ from tdrl.buffers.origin import task_id
 from tdrl.buffers.transfer import new_buffer
 from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.envs.sources import make_simulator
-from tdrl.errors import StorageError, TdrlError, log
+from tdrl.errors import StorageError, TdrlError, log, require_package
 from tdrl.files import write_atomically
 from tdrl.pipelines.logs import declared_origin
 from tdrl.spaces import Spaces
@@ -108,6 +108,8 @@ def import_minari(
         if not {"observation_space", "action_space"} <= metadata.keys():
             # Minari would find them by running the code that the dataset names.
             raise StorageError(f"The dataset at {folder} does not record its spaces.")
+        if metadata.get("data_format") in ("arrow", "parquet"):
+            require_package("pyarrow", f"The dataset at {folder} is in Arrow's format, and")
         data = minari.MinariDataset(folder)
         spaces = gymnasium_spaces(data.observation_space, data.action_space)
         origin = declared_origin(_origin_of(metadata, data.env_spec), env, **settings)

@@ -31,6 +31,7 @@ from tdrl.protocols import Observer, Source, Stateful
 from tdrl.randomness import GlobalRandomState
 from tdrl.run import builders, checkpoint
 from tdrl.run.capacity import default_capacity
+from tdrl.run.devices import with_device
 from tdrl.run.envs import RunEnvs
 from tdrl.run.folder import RunFolder
 from tdrl.run.init import start_from_init
@@ -339,7 +340,7 @@ class Run(Generic[Config]):
 
     def _resolve_settings(self) -> None:
         is_unset = getattr(self.config, "capacity", 0) is None
-        config: Any = self.config.with_spaces(self.spaces)
+        config: Any = with_device(self.config.with_spaces(self.spaces), self.spaces)
         if is_unset and config.capacity:
             config = replace(config, capacity=self._default_capacity(config, config.capacity))
         self.config = config

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tdrl import system
+
 
 class Interrupted(KeyboardInterrupt):
     """The run in `run_dir` was stopped by a signal, and can resume."""
@@ -28,7 +30,7 @@ class StopSignals:
         self._received_at = 0.0
         self._previous: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in system.stop_signals():
                 self._previous[number] = signal.signal(number, self._handle)
 
     @contextmanager

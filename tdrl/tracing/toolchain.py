@@ -4,21 +4,20 @@ import ctypes
 import functools
 import hashlib
 import os
-import platform
+import shlex
 import shutil
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
+from tdrl import children, system
 from tdrl.files import cache_folder
 
 _FLAGS = (
     *("-std=c++17", "-shared", "-fPIC", "-O2", "-ftree-vectorize", "-w"),
     *("-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
-    "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
 )
 
 
@@ -28,6 +27,8 @@ class CompileError(Exception):
 
 def build(code: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
     """Return the library of `code`, and that of runtime.cpp, whose product it calls."""
+    if (here := system.current()).compiler is None:
+        raise CompileError(f"it cannot be compiled on {here.name} (under WSL it trains faster)")
     # Each operation of a formula is rounded as it is written; only the product fuses its steps.
     library, runtime = _library(code, ("-ffp-contract=off",)), _runtime()
     slot = ctypes.c_void_p.in_dll(library, "product")
@@ -37,15 +38,16 @@ def build(code: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
 
 def _runtime() -> ctypes.CDLL:
     code, threads = _text("runtime.cpp"), torch.get_num_threads()
-    if threads > 1 and platform.system() == "Linux":
+    if threads > 1 and system.current().openmp:
         with suppress(CompileError):  # clang may lack its OpenMP library
             return _library(code, ("-ffp-contract=fast", f"-DTHREADS={threads}", "-fopenmp"))
     return _library(code, ("-ffp-contract=fast", "-DTHREADS=1"))
 
 
 def _library(code: str, options: tuple[str, ...]) -> ctypes.CDLL:
-    code, flags = _text("maths.h") + code, (*_FLAGS, *options)
-    name = hashlib.sha256(repr((code, flags, _machine())).encode()).hexdigest()[:32]
+    target = shlex.split(os.environ.get("TDRL_CXXFLAGS", "")) or system.processor_flags()
+    code, flags = _text("maths.h") + code, (*_FLAGS, *target, *options)
+    name = hashlib.sha256(repr((code, flags, system.processor())).encode()).hexdigest()[:32]
     path = cache_folder() / f"{name}.so"
     try:
         if not _is_whole(path):
@@ -59,14 +61,14 @@ def _library(code: str, options: tuple[str, ...]) -> ctypes.CDLL:
 
 
 def _compile(code: str, flags: tuple[str, ...], path: Path) -> None:
-    compiler = os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
+    compiler = os.environ.get("CXX") or str(system.current().compiler)
     if shutil.which(compiler) is None:
         raise CompileError(f"there is no C++ compiler (install {compiler} to train faster)")
     partial = path.with_suffix(".partial")
     command = [compiler, *flags, "-o", str(partial), "-x", "c++", "-"]
-    done = subprocess.run(command, input=code, capture_output=True, text=True)
-    if done.returncode:
-        lines = done.stderr.splitlines() or ["no message"]
+    status, errors = children.run(command, code)
+    if status:
+        lines = errors.splitlines() or ["no message"]
         cause = next((line for line in lines if "error" in line), lines[0])
         raise CompileError(f"the compiler failed ({cause[:200]})")
     path.with_suffix(".sha256").write_text(_digest(partial))
@@ -87,12 +89,3 @@ def _digest(path: Path) -> str:
 @functools.cache
 def _text(name: str) -> str:
     return Path(__file__).with_name(name).read_text()
-
-
-@functools.cache
-def _machine() -> tuple[str, str]:
-    """The code is built for this processor's instructions, and a home folder may be shared."""
-    with suppress(OSError), Path("/proc/cpuinfo").open() as info:
-        features = next((line for line in info if line.startswith(("flags", "Features"))), "")
-        return platform.platform(), features
-    return platform.platform(), platform.processor()

@@ -227,7 +227,8 @@ def test_ctrl_c_saves_every_seed(tmp_path, capsys):
         assert f"--resume {tmp_path / 'g'}" in child.communicate(timeout=120)[1]
     finally:
         child.kill()
-    assert len(family) == 2 and not any(process.is_running() for process in family)
+    assert len(family) == 4  # each run, and the shell that guards it
+    assert not any(process.is_running() for process in family)
     assert all(len(tdrl.EpisodicBuffer.open(run)) >= 100 for run in tmp_path.glob("g/*_seed[01]"))
     with pytest.raises(SystemExit):
         main(["train", "--resume", str(tmp_path / "g"), "--lr", "0.5"])

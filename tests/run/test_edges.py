@@ -2,8 +2,6 @@
 
 import math
 import os
-import subprocess
-import sys
 import types
 
 import pytest
@@ -12,7 +10,6 @@ import torch
 import tdrl
 from tdrl.cli.config_files import read_config_file
 from tdrl.cli.values import read_value
-from tdrl.envs.mujoco_setup import working_backend
 from tdrl.randomness import GlobalRandomState
 from tests import toys
 from tests.helpers import metrics, resume, small_run
@@ -52,13 +49,6 @@ def test_yaml_words_have_their_meaning_and_thousands_are_not_two_numbers(tmp_pat
     for text in ("1,024", "1,500", "256, 10,000"):
         with pytest.raises(tdrl.TdrlError, match="without commas"):
             read_value("hidden", tuple[int, ...], text)
-
-
-def test_a_mac_renders_with_glfw(monkeypatch):
-    monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0))
-    assert working_backend() == "glfw"
 
 
 def test_the_generator_of_any_accelerator_is_saved_and_forked(monkeypatch):

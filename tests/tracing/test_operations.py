@@ -114,10 +114,10 @@ def test_an_index_out_of_range_fails_the_series_and_changes_nothing(wrong):
     assert series.start([program], [torch.tensor([[-3]])])() == [[before + 1]]
 
 
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
-def test_formulas_keep_their_meaning(compiler, monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", compiler if shutil.which(compiler) else "g++")
-    monkeypatch.setenv("TDRL_CACHE", str(tmp_path))  # an entry does not depend on the compiler
+@pytest.mark.parametrize("oldest_processor", [False, True])
+def test_formulas_keep_their_meaning(oldest_processor, monkeypatch):
+    if oldest_processor:
+        monkeypatch.setenv("TDRL_CXXFLAGS", "-O2")  # in place of this processor's own instructions
     x, tenth, big = torch.full((40,), 20.0), torch.full((3, 49), 0.1), torch.full((40,), 1e30)
     sparse, weights = torch.zeros(8, 70), torch.ones(70, 67)
     weights[3, 5], weights[69, 66] = INF, NAN

@@ -11,10 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock, Timeout
+
+from tdrl import system
+from tdrl.children import Family
 from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.link import connect
 from tdrl.errors import BrokerError, log
@@ -41,6 +45,11 @@ class PrivateBroker:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, settings: str = "") -> None:
+        if not (here := system.current()).posix:
+            raise BrokerError(
+                f"A private RabbitMQ node cannot run on {here.name}. Start one yourself, and give "
+                "its URL as --broker; --workers then use that."
+            )
         server = find_server()
         if server is None:
             raise BrokerError(
@@ -52,7 +61,8 @@ class PrivateBroker:
         self.folder = Path(folder or tempfile.mkdtemp(prefix="tdrl-broker-")).absolute()
         self._ports = free_ports(3)
         self.address = Address(f"amqp://tdrl@127.0.0.1:{self._ports[0]}/", secrets.token_hex(16))
-        self._guardian: subprocess.Popen[bytes] | None = None
+        self._node: subprocess.Popen[bytes] | None = None
+        self._running = ExitStack()
 
     def __enter__(self) -> Self:
         log.info("Starting a private RabbitMQ node.")
@@ -72,19 +82,23 @@ class PrivateBroker:
         """Start the node, and wait up to two minutes until it takes connections."""
         environment, output = self._configure(), self.folder / "output.log"
         epmd = shutil.which("epmd", path=environment["PATH"]) or "epmd"
-        script = Path(__file__).with_name("guardian.py")
+        lock = FileLock(self.folder / "node.lock", thread_local=False)
+        try:
+            self._running.enter_context(lock.acquire(timeout=10))
+        except Timeout:
+            raise BrokerError(f"Another RabbitMQ node is running in {self.folder}.") from None
+        family = self._running.enter_context(Family())
         with output.open("wb") as file:
-            self._guardian = subprocess.Popen(
-                [sys.executable, "-P", script, self.folder, epmd, self._server],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                cwd=self.folder,
-                env=environment,
-                start_new_session=True,
-            )
+            place = {"stdout": file, "stderr": file, "cwd": self.folder, "env": environment}
+            try:
+                family.start([epmd], **place)
+                self._node = node = family.start([self._server], **place)
+            except OSError as error:
+                raise BrokerError(f"The private RabbitMQ node did not start: {error}.") from error
+        with suppress(ProcessLookupError):  # its process group, for whoever wants to signal it
+            (self.folder / "node.pid").write_text(str(os.getpgid(node.pid)))
         deadline = time.monotonic() + _SECONDS_TO_START
-        while self._guardian.poll() is None and time.monotonic() < deadline:
+        while node.poll() is None and time.monotonic() < deadline:
             try:
                 connect(self.address).close()
             except BrokerError:
@@ -96,16 +110,15 @@ class PrivateBroker:
 
     def revive(self) -> None:
         """Start the node again if it has died."""
-        if self._guardian is not None and self._guardian.poll() is not None:
+        if self._node is not None and self._node.poll() is not None:
             log.warning("The private RabbitMQ node has died; starting it again.")
             self.stop()
             self.start()
 
     def stop(self) -> None:
-        """End the node, and wait until it has exited."""
-        if self._guardian is not None:
-            self._guardian.communicate()
-            self._guardian = None
+        """Kill the node: all that it has confirmed is on disk, and an orderly stop is slow."""
+        self._node = None
+        self._running.close()
 
     def _configure(self) -> dict[str, str]:
         """Write the node's files, and return its environment."""
