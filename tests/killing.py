@@ -4,6 +4,7 @@ Each run is a fork of this process, which has imported torch already.
 """
 
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
@@ -46,6 +47,13 @@ class Trial:
 
     def __init__(self, root, flags):
         self._root, self._flags, self.kills = root, flags.split(), 0
+        for name in (
+            "torch._dynamo",
+            "matplotlib.figure",
+            "tdrl.observers.renderer",
+            "scipy.stats",
+        ):
+            importlib.import_module(name)  # or each fork would
         self._whole = root / "whole"
         self._whole.mkdir(parents=True)
         with self._running(self._whole) as (child, events):

@@ -47,6 +47,12 @@ class VideoObserver(Observer):
         self.recorder.forks = isinstance(name, str) and is_registered_by_user(name)
         if run.envs.shared:
             self.recorder.problem = "it would take a second env"
+        if (every := run.config.video_every) and run.step >= every and not run.done:
+            filmed = {video.stem for video in self._folder.glob("step_*")}
+            since = range(run.step - run.step % every, run.step + 1)
+            if filmed.isdisjoint(f"step_{step}" for step in since):  # it was killed while filming
+                run.policy.save(run.path)
+                self._film_progress(run)
 
     def on_step(self, run: "Run[Any]") -> None:
         self._due = run.due(run.config.video_every) and not run.done
@@ -58,11 +64,8 @@ class VideoObserver(Observer):
 
     def on_checkpoint(self, run: "Run[Any]") -> None:
         due, self._due = self._due, False
-        if due and run.config.video and self.recorder.problem is None:
-            if path := self.record(run.config, f"step_{run.step}"):
-                run.notify("on_video", path)
-            else:
-                log.warning(f"There will be no videos: {self.recorder.problem}")
+        if due:
+            self._film_progress(run)
 
     def on_finish(self, run: "Run[Any]") -> None:
         run.policy.save(run.path)
@@ -80,6 +83,13 @@ class VideoObserver(Observer):
         path = self._folder / f"{name}.{config.video_format}"
         filmed = self.recorder.record(path, config.video_episodes, config.video_seconds)
         return path if filmed else None
+
+    def _film_progress(self, run: "Run[Any]") -> None:
+        if run.config.video and self.recorder.problem is None:
+            if path := self.record(run.config, f"step_{run.step}"):
+                run.notify("on_video", path)
+            else:
+                log.warning(f"There will be no videos: {self.recorder.problem}")
 
 
 class Recorder:
