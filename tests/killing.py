@@ -18,6 +18,7 @@ import numpy as np
 
 from tdrl import EpisodicBuffer, load_policy
 from tdrl.cli import main
+from tdrl.envs.mujoco_setup import working_backend
 from tdrl.observers.evaluation import Evaluator
 from tdrl.observers.video import Recorder
 from tdrl.tracing import toolchain
@@ -47,13 +48,9 @@ class Trial:
 
     def __init__(self, root, flags):
         self._root, self._flags, self.kills = root, flags.split(), 0
-        for name in (
-            "torch._dynamo",
-            "matplotlib.figure",
-            "tdrl.observers.renderer",
-            "scipy.stats",
-        ):
+        for name in ("torch._dynamo", "matplotlib.figure", "tdrl.observers.renderer"):
             importlib.import_module(name)  # or each fork would
+        working_backend()
         self._whole = root / "whole"
         self._whole.mkdir(parents=True)
         with self._running(self._whole) as (child, events):

@@ -58,7 +58,7 @@ def test_each_system_renders_with_a_backend_that_dm_control_takes(
 ):
     on(answers)
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr(children, "run", lambda *_, **__: (0, ""))
+    monkeypatch.setattr("tdrl.envs.mujoco_setup._renders", lambda _: True)
     assert working_backend() == backend
 
 

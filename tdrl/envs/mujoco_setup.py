@@ -49,12 +49,14 @@ def import_suite() -> ModuleType:
 def working_backend() -> str | None:
     """Return a GL backend that renders here, or None. A child tries each, since one may abort."""
     chosen = os.environ.get("MUJOCO_GL")
-    for backend in [chosen] if chosen else system.current().gl_backends:
-        environment = {**os.environ, "MUJOCO_GL": backend}
-        environment.pop("PYOPENGL_PLATFORM", None)
-        if children.run([sys.executable, "-c", _PROBE], env=environment)[0] == 0:
-            return backend
-    return None
+    return next(filter(_renders, [chosen] if chosen else system.current().gl_backends), None)
+
+
+@functools.cache
+def _renders(backend: str) -> bool:
+    environment = {**os.environ, "MUJOCO_GL": backend}
+    environment.pop("PYOPENGL_PLATFORM", None)
+    return children.run([sys.executable, "-c", _PROBE], env=environment)[0] == 0
 
 
 @functools.cache
