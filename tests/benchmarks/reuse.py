@@ -78,10 +78,10 @@ def offline(root, seed):
 
 
 def course():
-    """The U-shaped maze from one end to the other, which pays only on arrival."""
-    rows = ["11111", "1r001", "11101", "1g001", "11111"]
+    """A winding maze from one end to the other, which pays only on arrival."""
+    rows = ["11111", "1r001", "11101", "10001", "10111", "100g1", "11111"]
     walls = [[cell if cell in "rg" else int(cell) for cell in row] for row in rows]
-    env = gymnasium.make(MAZE, maze_map=walls, continuing_task=False)
+    env = gymnasium.make(MAZE, maze_map=walls, continuing_task=False, max_episode_steps=400)
     return gymnasium.wrappers.FlattenObservation(env)
 
 
@@ -91,20 +91,24 @@ def demonstrate(folder, seed, episodes=20):
 
     def steer(step: TensorDict):
         _, goal, place, speed = step["observation"].split(2)
-        target = goal if place[1] < -0.7 else torch.tensor([1.0, -1.0 if place[0] > 0.7 else 1.0])
+        x, y = place.tolist()
+        if y > 0.3:
+            target = torch.tensor([1.0, 0.0 if x > 0.7 else 2.0])
+        else:
+            target = goal if y < -1.7 else torch.tensor([-1.0, -2.0 if x < -0.7 else 0.0])
         push = 5 * (target - place) - 1.5 * speed
         return step.set("action", (push + 0.3 * torch.randn(2, generator=generator)).clamp(-1, 1))
 
     with tdrl.EpisodicBuffer(folder, 30_000, env=COURSE, drop=["is_init"]) as buffer:
         for _ in range(episodes):
-            buffer.add_episode(env.rollout(300, steer))
+            buffer.add_episode(env.rollout(400, steer))
         assert buffer.episodes().returns.min() == 1
 
 
 def demonstrations(root, seed):
     if not (data := root / f"demonstrations-{seed}").exists():
         demonstrate(data, seed)
-    settings = {"env": COURSE, "steps": 6_000, "eval_episodes": 0, "seed": seed}
+    settings = {"env": COURSE, "steps": 12_000, "eval_episodes": 0, "seed": seed}
     runs = {
         "with": train("sac", root / f"with-{seed}", buffer=data, buffer_share=0.5, **settings),
         "without": train("sac", root / f"without-{seed}", **settings),
