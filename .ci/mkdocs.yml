@@ -22,6 +22,7 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - install.md
   - tutorial.md
   - Using it: [training.md, composing.md, results.md, envs.md, networks.md, masks.md, distributed.md, buffer.md, logs.md, reuse.md, learner.md]
   - Algorithms:

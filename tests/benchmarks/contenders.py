@@ -44,7 +44,8 @@ def fast(algorithm, warmup, run_dir, rows=0):
             for _ in range(rows // episodes.numel()):
                 data.extend(episodes)
         settings |= {"buffer": run_dir / "data", "capacity": rows}
-    return ALGORITHMS[algorithm.partition("-")[2] or "sac"](eval_every=0, **settings)
+    name = algorithm.partition("-")[2]
+    return ALGORITHMS[name or "sac"](eval_every=0, preset="fast" if name else "plain", **settings)
 
 
 def run_tdrl(algorithm, warmup, turns, **settings):

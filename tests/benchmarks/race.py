@@ -33,7 +33,8 @@ def run_tdrl(seed):
             report(row["step"], row["eval/return"])
 
     settings = {"eval_every": EVERY, "eval_episodes": EPISODES, "action_repeat": REPEAT}
-    tdrl.train("sac", env=TASK, seed=seed, steps=MOST_FRAMES, callbacks=[on_row], **settings)
+    settings |= {"preset": "plain", "steps": MOST_FRAMES}
+    tdrl.train("sac", env=TASK, seed=seed, callbacks=[on_row], **settings)
 
 
 def run_peer(name, seed):

@@ -4,7 +4,7 @@
 
 Each contender trains in a process of its own, with one thread on the same core. They take turns,
 so that a drift in the machine's speed hits all alike. Start-up and compilation are not timed.
-`cores` and `rows` compare tdrl's `fast` SAC with itself: on more cores, and with more data.
+`cores` and `rows` compare tdrl's `plain` SAC with itself: on more cores, and with more data.
 `cores-tqc` and `cores-redq` do the first for those algorithms. With `--checkout FOLDER`, a case's
 contenders of tdrl race against their like from another checkout.
 """
