@@ -277,10 +277,17 @@ class RunConfig(metaclass=Presets):
         settings = self._settings() | envs | {"broker": broker}
         return {name: _as_json(value) for name, value in settings.items()}
 
-    def write(self, run_dir: Path) -> None:
-        """Write the run's config.json: these settings, and the running code and its versions."""
+    def write(self, run_dir: Path, has_masks: bool = True) -> None:
+        """Write the run's config.json: these settings, and the running code and its versions.
+
+        Args:
+            run_dir: The run's folder.
+            has_masks: Whether the env gives action masks. If not, reports pool the run with
+                those that are older than `action_masks`.
+        """
         kind, settings = type(self), self.as_json()
         older = _as_json(defaults_of(kind, self.preset) | values_if_absent(kind))
+        older["action_masks"] |= self.action_masks and not has_masks
         changed = [name for name, value in settings.items() if older.get(name) != value]
         record.write_config(run_dir, kind, settings, changed)
 

@@ -43,7 +43,7 @@ def read_table(path: Path) -> Table:
         reader = csv.reader(
             io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
         )
-        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
+        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip("` \t")]
     except csv.Error as error:
         raise TdrlError(f"Cannot read {path}: {error}.") from error
     if any(sum(map(bool, row)) > 1 for row in rows):
@@ -73,6 +73,8 @@ def read_references(path: Path) -> list[Reference]:
             continue
         if env.lower() in found:
             raise TdrlError(f"{path} lists {env} twice.")
+        if not env.isprintable():
+            raise TdrlError(f"In {path}, the name {env!r} has a character that cannot be printed.")
         scores = {name: _score(cell, f"In {path}, {name} on {env}") for name, cell in cells.items()}
         named = [group.strip() for group in groups if group.strip()]
         found[env.lower()] = Reference(env, named or ["Scores"], scores)

@@ -358,7 +358,7 @@ class Run(Generic[Config]):
         self.metrics = MetricsLog(folder.metrics)
         self._saved = folder.read_checkpoint(self.config, self.team.size)
         if self._saved is None:
-            self.config.write(folder.path)
+            self.config.write(folder.path, bool(self.spaces.masks))
 
     def _write_checkpoint(self) -> None:
         checkpoint.save_checkpoint(self.folder.checkpoint, self._parts)
@@ -374,6 +374,6 @@ class Run(Generic[Config]):
             ranks.align(self.team, self._parts)
         if self.buffer is not None:
             builders.note_time_limit(self.buffer, self.config.max_episode_steps)
-        self.config.write(self.path)
+        self.config.write(self.path, bool(self.spaces.masks))
         self._saved_at = self.step
         log.info(f"Resuming {self.path} from step {self.step:,}.")

@@ -257,6 +257,12 @@ def test_a_version_1_run_is_a_seed_beside_a_newer_one():
     assert labels("runs") == [("sac share_parameters=True", 2), ("sac share_parameters=False", 1)]
 
 
+def test_masks_part_no_runs_on_an_env_that_has_none():
+    shutil.copytree(V1 / "trained" / "sac", "runs/old")
+    shell("tdrl train --config runs/old/config.json --action-masks --seed 1 --run-dir runs/new")
+    assert labels("runs") == [("sac", 2)]
+
+
 class Shape(Enum):
     ROUND, FLAT = 1, 2
 

@@ -92,6 +92,7 @@ def test_filling_a_page_changes_no_byte_outside_its_marks(tmp_path, encoding):
         "env;A;B\nx;1,5;-\ny;-20,25;3,0\n;-18,75;3",
         "sep=;\r\nenv;A;B\r\nx;1,5;#N/A\r\ny;\N{MINUS SIGN}20,25;3",
         'Scores of 2026,,\n\nenv,A,B\nx,"1,5",NA\ny,-20.25,3',
+        "```csv\nenv,A,B\nx,1.5,\ny,-20.25,3\n```",
         "Scores, by task\nenv\tA\tB\nx\t1.5\t\ny\t-20.25\t3",
     ],
 )
@@ -104,4 +105,10 @@ def test_a_table_from_a_spreadsheet_reads_like_a_clean_one(tmp_path, content):
 def test_a_comma_that_could_mean_two_things_is_refused(tmp_path):
     (tmp_path / "a.csv").write_text("env;A\nx;1,024")
     with pytest.raises(TdrlError, match=r"A on x is '1,024'.*thousands or decimals"):
+        read_references(tmp_path / "a.csv")
+
+
+def test_a_name_with_a_hidden_character_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("env,A\nwalker-walk\N{ZERO WIDTH SPACE},1")
+    with pytest.raises(TdrlError, match=r"walk.u200b.* cannot be printed"):
         read_references(tmp_path / "a.csv")
