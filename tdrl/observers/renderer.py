@@ -14,7 +14,6 @@ from tensordict import TensorDict
 
 from tdrl.config.run_config import read_config
 from tdrl.envs.episodes import EpisodeStream
-from tdrl.envs.mujoco_setup import working_backend
 from tdrl.envs.simulators import DmEnvSimulator
 from tdrl.envs.sources import make_simulator
 from tdrl.errors import TdrlError
@@ -82,7 +81,6 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the env prints is no reply
     torch.set_num_threads(1)
-    os.environ["MUJOCO_GL"] = working_backend() or "disable"
     try:
         renderer = Renderer(Path(sys.argv[1]), int(sys.argv[2]))
         for line in sys.stdin:

@@ -180,6 +180,7 @@ class Recorder:
         environment = {**os.environ, **_FFMPEG_STAYS, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.setdefault("SDL_VIDEODRIVER", "dummy")
         environment.setdefault("SDL_AUDIODRIVER", "dummy")
+        environment["MUJOCO_GL"] = working_backend() or "disable"  # importing TorchRL reads it
         environment.pop("PYOPENGL_PLATFORM", None)
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._family = Family()
