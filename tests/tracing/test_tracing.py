@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from tdrl.tracing import formulas, toolchain
@@ -20,6 +21,15 @@ CPU = torch.device("cpu")
 aten = torch.ops.aten
 
 
+class PreciseErf(TorchFunctionMode):
+    """On ARM, torch's own erf of float32 is off by 2e-7, which is all of a small result."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.erf or function is aten.erf:
+            return args[0].double().erf().float()
+        return function(*args, **kwargs or {})
+
+
 def assert_like_torch(step, tensors, compiled=True, **tolerance):
     """On other data than it was recorded with, and twice, since memory is reused."""
     with undone(tensors):
@@ -27,7 +37,7 @@ def assert_like_torch(step, tensors, compiled=True, **tolerance):
     for _ in range(2):
         for tensor in tensors:
             tensor.copy_(tensor.flatten().roll(1).view_as(tensor))
-        with undone(tensors):
+        with undone(tensors), PreciseErf():
             expected = [t.detach().clone() for t in (*step(), *tensors)]
         actual = [*program.run(), *tensors]
         assert_close(actual, expected, equal_nan=True, **{"rtol": 1e-4, "atol": 1e-4} | tolerance)
