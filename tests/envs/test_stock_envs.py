@@ -164,7 +164,8 @@ def test_running_statistics_resume_exactly_and_are_told(tmp_path, caplog):
     assert "VecNormV2 has other statistics" in caplog.text
     small_run("sac", tmp_path / "parts", env=factory, **SHORT | {"steps": 32})
     resume("sac", tmp_path / "parts", env=factory, steps=48)
-    assert [key for key in differences(whole, tmp_path / "parts") if key[0] != "run"] == []
+    # The first part ended with an evaluation, which may stay the best.
+    assert {key[0] for key in differences(whole, tmp_path / "parts")} <= {"run", "evaluation"}
 
 
 def test_features_are_the_envs_own_keys_without_bookkeeping():
