@@ -25,7 +25,7 @@ TOY |= {"polyak": 0.05, "updates_per_step": 1, "eval_episodes": 20}
 SOLVED = -1.8  # the best policy returns about -1.1, and a random one -6
 ONLINE = {
     "sac": {},
-    "td3": {},
+    "td3": {"steps": 1700},  # its actor moves in every second update
     "ddpg": {"noise": "ou"},
     "tqc": {"quantiles": 8},
     "redq": {"critics": 4},
