@@ -16,7 +16,12 @@ def main(folder: str, epmd: str, server: str) -> None:
         family.start([epmd])
         node = family.start([server])
         Path(folder, "node.pid").write_text(str(os.getpgid(node.pid)))
-        threading.Thread(target=lambda: (os.read(0, 1), node.kill()), daemon=True).start()
+
+        def stop_at_end_of_input() -> None:
+            os.read(0, 1)
+            node.kill()
+
+        threading.Thread(target=stop_at_end_of_input, daemon=True).start()
         node.wait()
 
 
