@@ -19,6 +19,7 @@ from tdrl import EpisodicBuffer, TdrlError, load_policy, make_env
 from tdrl.algorithms import PPOConfig, SACConfig
 from tdrl.collectors import make_collector
 from tdrl.envs import GymVectorEnv, evaluate
+from tdrl.envs.mujoco_setup import import_suite
 from tdrl.objectives import Advantages
 from tdrl.observers.metrics import MetricsLog
 from tdrl.observers.tracking import EpisodeTracker
@@ -233,6 +234,24 @@ def test_envpool_keeps_final_observations_as_the_usual_simulator_does():
     height, angle = steps["next", "observation"][..., :2].unbind(-1)
     assert ended.any(1).all() and ended.equal((height <= 0.7) | (angle.abs() >= 0.2))
     assert (steps["observation"][begun][:, 0] - 1.25).abs().max() <= 0.005
+
+
+def test_envpools_steps_are_dm_controls():
+    pytest.importorskip("envpool")
+    env = make_env("cartpole-swingup", 0, num_envs=2, action_repeat=2, simulator="envpool")
+    steps = env.rollout(502, break_when_any_done=False)[1]
+    assert steps["next", "truncated"].nonzero()[:, 0].tolist() == [499]
+    assert not steps["next", "terminated"].any()
+    usual = import_suite().load("cartpole", "swingup")
+    for step in steps[[0, 250, 499, 500]]:
+        place, cos, sin, *speeds = step["observation"].tolist()
+        usual.reset()
+        with usual.physics.reset_context():
+            usual.physics.set_state(np.array([place, np.arctan2(sin, cos), *speeds]))
+        frames = [usual.step(step["action"].numpy()) for _ in range(2)]
+        seen = np.concatenate([*frames[-1].observation.values()])
+        assert step["next", "observation"].numpy() == pytest.approx(seen, abs=1e-5)
+        assert step["next", "reward"].item() == pytest.approx(sum(f.reward for f in frames), 1e-3)
 
 
 def test_a_policy_moves_between_the_simulators(tmp_path):
