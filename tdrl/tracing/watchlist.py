@@ -23,7 +23,7 @@ class Watchlist:
     """Objects, with what they held when they were added.
 
     A check is a few passes without a loop in Python. The widest asks the garbage collector what
-    the objects refer to. Only if that has changed are they looked at one by one.
+    the objects refer to. An object for which that has once changed is looked at by itself.
 
     Attributes:
         storages: The memory of the tensors, numbered in the order in which it came up.
@@ -33,7 +33,8 @@ class Watchlist:
         self.storages: dict[UntypedStorage, int] = {}
         self._holders: list[Any] = []
         self._referents: list[Any] = []
-        self._tests: list[Callable[[], bool]] = []  # whether a holder is unchanged in what counts
+        # Holders, their referents, and whether they are unchanged in what counts.
+        self._held: list[tuple[list[Any], list[Any], Callable[[], bool]]] = []
         self._undo: list[Callable[[], None]] = []
         self._empty: list[Any] = []
         self._filled: list[Any] = []
@@ -61,12 +62,16 @@ class Watchlist:
             and all(test() for test in self._polled)
         ):
             return False
-        referents = gc.get_referents(*self._holders)
-        if not _same(referents, self._referents):
-            if not all(test() for test in self._tests):
-                return False
-            self._referents = referents  # what has changed is nothing that is read
-        return True
+        if _same(gc.get_referents(*self._holders), self._referents):
+            return True
+        # What has changed may be nothing that is read, such as a counter, and will change again.
+        held, self._held, self._holders, self._referents = self._held, [], [], []
+        for holders, referents, test in held:
+            if _same(gc.get_referents(*holders), referents):
+                self._hold(holders, test)
+            else:
+                self._polled.append(test)
+        return all(test() for test in self._polled)
 
     def has_moved(self) -> bool:
         """Return whether any tensor has other memory."""
@@ -189,7 +194,7 @@ class Watchlist:
         return saved
 
     def _hold(self, holders: list[Any], test: Callable[[], bool]) -> None:
-        self._tests.append(test)
+        self._held.append((holders, gc.get_referents(*holders), test))
         for holder in holders:
             if not (self._holders and self._holders[-1] is holder):
                 self._holders.append(holder)
