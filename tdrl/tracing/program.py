@@ -141,6 +141,8 @@ class Program:
     def _action(self, part: Call | str) -> Action:
         if isinstance(part, str):
             return functools.partial(getattr(self._library, part), self._table)
+        if part in self._draws and _is_standard_normal(part):  # this saves a tensor and a copy
+            return self._tensor(_drawn(part)).normal_
         call, results = self._bound(part), replacing(part.results, View, self._tensor)
         if all(result is None for result in results):  # it works in place
             return call
@@ -198,15 +200,21 @@ def _independent_draws(calls: list[Call]) -> list[Call]:
     return [call for call in calls if call.is_random]
 
 
+def _drawn(call: Call) -> View:
+    return call.results[0] or call.arguments["self"]
+
+
 def _is_bulk_normal(call: Call) -> bool:
-    view = call.results[0] or call.arguments["self"]
+    count = torch.Size(_drawn(call).shape).numel()
+    return _is_standard_normal(call) and count % NORMALS_AT_A_TIME == 0
+
+
+def _is_standard_normal(call: Call) -> bool:
+    view = _drawn(call)
     is_standard = (call.arguments.get("mean", 0), call.arguments.get("std", 1)) == (0, 1)
     layout = torch.empty_strided(view.shape, view.strides, device="meta")
-    return (
-        call.op.overloadpacket.__name__ in ("randn", "randn_like", "normal_")
-        and (is_standard and view.dtype == torch.float32 and layout.is_contiguous())
-        and layout.numel() % NORMALS_AT_A_TIME == 0
-    )
+    is_normal = call.op.overloadpacket.__name__ in ("randn", "randn_like", "normal_")
+    return is_normal and is_standard and view.dtype == torch.float32 and layout.is_contiguous()
 
 
 def _fills_its_buffer(call: Call) -> bool:

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -17,6 +17,8 @@ from tdrl.tracing.tape import as_bytes
 Outputs = list[list[Tensor]]
 _HEAD_START = 4  # rows
 _Copies = dict[UntypedStorage, UntypedStorage]
+_Storages = Collection[UntypedStorage]
+_Tables = dict[Program, "array[int]"]
 
 
 class StaleError(Exception):
@@ -67,19 +69,22 @@ class Series:
         if not (background and self.in_one_call):
             return partial(self._run, order, columns)
         copies, before = self._spare("working", self._lasting), self._spare("before", self._lasting)
-        self._play(_copying([(copy, storage) for storage, copy in copies.items()]))
-        keeping = _copying([(before[storage], copy) for storage, copy in copies.items()])
+        self._play(_copying(copies.values(), copies))
+        if not self._tables:  # the copies never move, unlike the tensors
+            self._tables = {program: _table(program, copies) for program in self._programs}
+            self._keeping = _copying(before.values(), copies.values())
+        keeping = self._keeping
         # The thread works on the first rows while the others' random numbers are drawn.
         columns, outputs, parts = [column.contiguous() for column in columns], list[Any](), []
         for rows in range(len(order))[:_HEAD_START], range(len(order))[_HEAD_START:]:
-            moves, results, held = self._moves(order, rows, columns, copies)
+            moves, results, held = self._moves(order, rows, columns, self._tables)
             parts.append(self._thread.submit(self._play, keeping + moves, held))
             outputs, keeping = outputs + results, []
         self._unfinished = True
 
         def finish(valid: bool = True) -> Outputs:
             parts[0].result()
-            valid = valid and not self._native("differ", _copying(list(before.items())))
+            valid = valid and not self._native("differ", _copying(before, before.values()))
             parts[1].result()
             self._unfinished = False
             if not valid:
@@ -87,23 +92,24 @@ class Series:
                 raise StaleError
             if self._has_failed():
                 raise FailedCheckError
-            self._play(_copying([(storage, copies[storage]) for storage in self._changed]))
+            self._play(_copying(self._changed, map(copies.__getitem__, self._changed)))
             return outputs
 
         return finish
 
     def _run(self, order: Sequence[Program], columns: Sequence[Tensor]) -> Outputs:
         before = self._spare("undo", self._changed) if self._flags else {}
-        self._copy([(copy, storage) for storage, copy in before.items()])
+        self._copy(before.values(), before)
         try:
             if not self.in_one_call:
                 return self._one_by_one(order, columns)
-            moves, outputs, held = self._moves(order, range(len(order)), columns, {})
+            tables = {program: _table(program, {}) for program in set(order)}
+            moves, outputs, held = self._moves(order, range(len(order)), columns, tables)
             self._play(moves, held)
             return outputs
         finally:  # after a failed check, an error may be due to a branch that Python would not take
             if self._has_failed():
-                self._copy(list(before.items()))
+                self._copy(before, before.values())
                 raise FailedCheckError
 
     def _find_lasting(self) -> None:
@@ -111,6 +117,8 @@ class Series:
         self._lasting = [s for s in {s: 0 for p in programs for s in p.lasting} if s not in fed]
         self._changed = [s for s in self._lasting if any(p.lasting.get(s) for p in programs)]
         self._spares: dict[str, _Copies] = {}
+        self._tables: _Tables = {}
+        self._keeping: list[int] = []
 
     def _spare(self, purpose: str, storages: list[UntypedStorage]) -> _Copies:
         if purpose not in self._spares:
@@ -125,21 +133,17 @@ class Series:
         return bool(raised)
 
     def _moves(
-        self, order: Sequence[Program], rows: range, columns: Sequence[Tensor], copies: _Copies
+        self, order: Sequence[Program], rows: range, columns: Sequence[Tensor], tables: _Tables
     ) -> tuple[list[int], Outputs, list[object]]:
         """runtime.cpp's moves, the tensors that they fill, and all else that they point at."""
         columns = [column.contiguous() for column in columns]
         pairs = zip(self._inputs, columns, strict=True)
         feeds = [(place.data_ptr(), column.data_ptr(), place.nbytes) for place, column in pairs]
-        tables = {
-            program: array("Q", [copies.get(s, s).data_ptr() for s in program.storages])
-            for program in set(order)
-        }
         moves: list[int] = []
         outputs: Outputs = []
         held = [self, columns, tables, outputs, dict(self._spares)]
         normals = 0
-        if all(program.draws_in_bulk for program in tables):
+        if all(program.draws_in_bulk for program in set(order)):
             size = sum(place.numel() for row in rows for _, place in order[row].draws)
             held.append(drawn := torch.randn(size, dtype=torch.float32, device="cpu"))
             normals = drawn.data_ptr()
@@ -161,11 +165,11 @@ class Series:
                 moves += 0, result.data_ptr(), output.data_ptr(), output.nbytes
         return moves, outputs, held
 
-    def _copy(self, pairs: list[tuple[UntypedStorage, UntypedStorage]]) -> None:
+    def _copy(self, targets: _Storages, sources: _Storages) -> None:
         if self._programs[0].runtime is not None:
-            self._play(_copying(pairs))
+            self._play(_copying(targets, sources))
         else:
-            for to, source in pairs:
+            for to, source in zip(targets, sources, strict=True):
                 as_bytes(to).copy_(as_bytes(source))
 
     def _play(self, moves: list[int], held: object = None) -> None:
@@ -185,5 +189,13 @@ class Series:
         return outputs
 
 
-def _copying(pairs: list[tuple[UntypedStorage, UntypedStorage]]) -> list[int]:
-    return [n for to, source in pairs for n in (0, to.data_ptr(), source.data_ptr(), to.nbytes())]
+def _table(program: Program, copies: _Copies) -> "array[int]":
+    return array("Q", [copies.get(storage, storage).data_ptr() for storage in program.storages])
+
+
+def _copying(targets: _Storages, sources: Iterable[UntypedStorage]) -> list[int]:
+    moves = [0] * 4 * len(targets)
+    moves[1::4] = map(UntypedStorage.data_ptr, targets)
+    moves[2::4] = map(UntypedStorage.data_ptr, sources)
+    moves[3::4] = map(UntypedStorage.nbytes, targets)
+    return moves

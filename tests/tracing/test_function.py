@@ -38,3 +38,33 @@ def test_a_function_that_reads_too_many_values_is_called_as_it_is(monkeypatch):
     function = CompiledFunction(lambda x: [x * table[3]], torch.ones(1))
     assert function(torch.ones(1)) == [3]
     assert "more than 100" in function.reason
+
+
+def test_an_object_with_a_restless_counter_is_still_watched():
+    class Gain:
+        def __init__(self):
+            self.factor, self.tally = 2.0, 0
+
+    gain, other, x = Gain(), Gain(), torch.ones(1)
+    function = CompiledFunction(lambda x: [x * gain.factor + other.factor], x)
+    for gain.tally in range(3):
+        assert function(x) == [4]
+    gain.factor = 3.0
+    assert function(x) == [5]
+    gain.tally, other.factor = 9, 4.0
+    assert function(x) == [7]
+    assert function.reason is None
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 37])
+def test_noise_is_that_of_the_plain_call(size):
+    def noisy(x):
+        return [x + torch.randn_like(x) * torch.randn(size).exp()]
+
+    x = torch.ones(size)
+    function, results = CompiledFunction(noisy, x), []
+    for each in function, noisy:
+        torch.manual_seed(0)
+        results.append([each(x), each(x), torch.rand(1)])
+    assert_close(*results)
+    assert function.reason is None
