@@ -108,7 +108,8 @@ def flush_folder(path: Path) -> None:
 def processor_flags() -> tuple[str, ...]:
     """Return the compiler's flags for this processor's own instructions."""
     if platform.machine() == "x86_64":
-        return ("-march=native",)
+        # On Intel's processors, loops would otherwise use half of each AVX-512 register.
+        return ("-march=native", "-mprefer-vector-width=512")
     return () if current() is MACOS else ("-mcpu=native",)  # Apple's default is the M1 already
 
 
