@@ -61,7 +61,8 @@ class SafetySimulator(GymnasiumSimulator):
         task = env.task
         self.frames_per_second = 1 / (task.model.opt.timestep * task.sim_conf.frameskip_binom_n)
         self._renderer: Any = None
-        self._observe, task.obs = task.obs, lambda: None  # it is slow, and not always needed
+        self._sense, task.obs = task.obs, lambda: None  # it is slow, and not always needed
+        self._sensors, task.observation_flatten = list(task.obs_info.obs_space_dict), False
 
     def reset(self, seed: int) -> Any:
         """Lay out the scene that `seed` determines, and return its first observation."""
@@ -92,6 +93,11 @@ class SafetySimulator(GymnasiumSimulator):
     def close(self) -> None:
         """Close the renderer, if there is one."""
         self._close_renderer()
+
+    def _observe(self) -> np.ndarray:
+        """What Gymnasium's `flatten` would give, in a fraction of its time."""
+        readings = self._sense()
+        return np.concatenate([readings[name] for name in self._sensors], axis=None)
 
     def _close_renderer(self) -> None:
         if self._renderer is not None:

@@ -57,7 +57,11 @@ class EpisodeTracker(Observer):
         steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
         sums = steps.cumsum(1)
         counted = -self._running.get(source, np.zeros_like(sums[:, 0]))
+        self._total_cost += sums[:, -1, 2:].sum(0)
         envs, ends = dones.nonzero()
+        if not len(envs):
+            self._running[source] = sums[:, -1] - counted
+            return []
         at_ends, changes = sums[envs, ends], np.diff(envs, prepend=-1, append=-1) != 0
         is_first, is_last = changes[:-1], changes[1:]  # of the episodes that an env has ended
         episodes = at_ends - np.where(is_first[:, None], counted[envs], np.roll(at_ends, 1, 0))
@@ -65,7 +69,6 @@ class EpisodeTracker(Observer):
         if AUTORESET in batch:
             episodes = episodes[~batch[AUTORESET].numpy(force=True).reshape(shape)[envs, ends]]
         self._running[source] = sums[:, -1] - counted
-        self._total_cost += sums[:, -1, 2:].sum(0)
         self._record(episodes)
         costs: list[list[float]] = episodes[:, 2:].tolist()
         return costs
