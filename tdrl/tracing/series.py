@@ -47,6 +47,8 @@ class Series:
         self._flags = [program.failed for program in programs if program.can_fail]
         self._thread = ThreadPoolExecutor(1, "tdrl-learner")
         self._unfinished = False
+        self._tables: _Tables = {}
+        self._keeping: list[int] = []
         self._find_lasting()
 
     def rebind(self, moved: Mapping[UntypedStorage, UntypedStorage]) -> None:
@@ -117,8 +119,7 @@ class Series:
         self._lasting = [s for s in {s: 0 for p in programs for s in p.lasting} if s not in fed]
         self._changed = [s for s in self._lasting if any(p.lasting.get(s) for p in programs)]
         self._spares: dict[str, _Copies] = {}
-        self._tables: _Tables = {}
-        self._keeping: list[int] = []
+        self._tables = {}
 
     def _spare(self, purpose: str, storages: list[UntypedStorage]) -> _Copies:
         if purpose not in self._spares:
