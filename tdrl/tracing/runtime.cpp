@@ -2,8 +2,11 @@
 
 typedef unsigned long long Mask;
 
-// A row of the result is summed in eight registers, from a panel of weights that fits in L1.
+// The weights are read from a panel that fits in L1. Where zeros are skipped, a row of the result
+// is summed in eight registers.
 constexpr long SUMS = 8, WIDTH = SUMS * LANES, DEPTH = LANES == 16 ? 32 : 64, HEIGHT = 256;
+// Elsewhere, ROWS rows of three vectors are, which fill most of 32 or of 16 registers.
+constexpr long ROWS = LANES == 16 ? 8 : 4, STRIP = 3 * LANES, STRIP_DEPTH = 128;
 
 INLINE Mask nonzero(const float* values, long count) {
   Mask mask = 0;
@@ -28,47 +31,47 @@ KERNEL gather(float (*__restrict tile)[HEIGHT + 16], Mask* __restrict masks,
     }
 }
 
-// Returns whether all that it copied is finite. If not, a factor of 0 must not be skipped.
-static __attribute__((noinline)) bool pack(float (*__restrict panel)[WIDTH],
-                                           const float* __restrict b, long row, long column,
-                                           long depth, long width) {
-  if (width < WIDTH) __builtin_memset(panel, 0, depth * sizeof *panel);
-  Integers wide = {};  // x - x has no bit set, unless x is infinite or NaN
-  FourIntegers narrow = {};
-  long j = 0;
-  if (column == 1)
-    for (; j + LANES <= width; j += LANES)
-      for (long k = 0; k < depth; k++) {
-        Vector x = *(Vector*)&panel[k][j] = *(const Vector*)(b + k * row + j);
-        wide |= (Integers)(x - x);
-      }
-  if (row == 1 && column != 1 && depth % 4 == 0) {
-    for (; j + LANES <= width; j += LANES)
-      for (long k = 0; k < depth; k += 4)
-#pragma GCC unroll 4
-        for (long at = 0; at < LANES; at += 4)
-          transpose(&panel[k][j + at], WIDTH, b + k + (j + at) * column, column);
+// Copies `width` columns into a panel of WIDE, and fills their last vector up with zeros.
+template <long WIDE>
+KERNEL pack(float (*__restrict panel)[WIDE], const float* __restrict b, long row, long column,
+            long depth, long width) {
+  long whole = width / LANES * LANES, j = 0;
+  if (whole < width)
+    for (long k = 0; k < depth; k++) *(Vector*)&panel[k][whole] = Vector{};
+  if (column == 1) {
     for (long k = 0; k < depth; k++)
 #pragma GCC unroll 8
-      for (long at = 0; at < WIDTH; at += LANES) {
-        Vector x = at < j ? *(Vector*)&panel[k][at] : Vector{};
-        wide |= (Integers)(x - x);
+      for (long at = 0; at < WIDE; at += LANES)
+        if (at < whole) *(Vector*)&panel[k][at] = *(const Vector*)(b + k * row + at);
+    j = whole;
+  } else if (row == 1 && depth >= 4) {
+    for (; j + 4 <= width; j += 4)
+      for (long next = 0; next < depth; next += 4) {
+        long k = lesser(next, depth - 4);  // the last block may overlap the one before
+        transpose(&panel[k][j], WIDE, b + k + j * column, column);
       }
   }
   for (; j + 4 <= width; j += 4)
     for (long k = 0; k < depth; k++) {
       const float* at = b + k * row + j * column;
-      Four x = *(Four*)&panel[k][j] = Four{at[0], at[column], at[2 * column], at[3 * column]};
-      narrow |= (FourIntegers)(x - x);
+      *(Four*)&panel[k][j] = Four{at[0], at[column], at[2 * column], at[3 * column]};
     }
-  int bits = narrow[0] | narrow[1] | narrow[2] | narrow[3];
   for (; j < width; j++)
-    for (long k = 0; k < depth; k++) {
-      float x = panel[k][j] = b[k * row + j * column];
-      bits |= same_bits<int>(x - x);
+    for (long k = 0; k < depth; k++) panel[k][j] = b[k * row + j * column];
+}
+
+// If it is not, a factor of 0 must not be skipped.
+INLINE bool is_finite(const float (*panel)[WIDTH], long depth) {
+  Integers bits = {};  // x - x has no bit set, unless x is infinite or NaN
+  for (long k = 0; k < depth; k++)
+#pragma GCC unroll 8
+    for (long v = 0; v < SUMS; v++) {
+      Vector x = ((const Vector*)panel[k])[v];
+      bits |= (Integers)(x - x);
     }
-  for (long lane = 0; lane < LANES; lane++) bits |= wide[lane];
-  return !bits;
+  int any = 0;
+  for (long lane = 0; lane < LANES; lane++) any |= bits[lane];
+  return !any;
 }
 
 // After a ReLU, most entries of activations and of their gradients are 0, and cost nothing here.
@@ -89,36 +92,11 @@ KERNEL accumulate(float* c, long c_row, const float* a, long row, long column, c
   }
 }
 
-// The same sums without skipping, four rows and two vectors at a time: fewer loads for each term.
-KERNEL accumulate_dense(float* c, long c_row, const float* a, long row, long column,
-                        const float (*panel)[WIDTH], long height, long depth, long width,
-                        bool first) {
-  for (long i = 0; i < height; i += 4)
-    for (long j = 0; j < width; j += 2 * LANES) {
-      Vector sums[8], *places[8];
-      const float* rows[4];
-#pragma GCC unroll 8
-      for (long s = 0; s < 8; s++) {
-        long at = lesser(i + s / 2, height - 1);  // past the end, the last row again
-        rows[s / 2] = a + at * row;
-        places[s] = (Vector*)(c + at * c_row + j) + s % 2;
-        sums[s] = first ? Vector{} : *places[s];
-      }
-      for (long k = 0; k < depth; k++) {
-        auto* once = (const volatile Vector*)(panel[k] + j);  // or GCC loads them for each row
-        Vector weights[2] = {once[0], once[1]};
-#pragma GCC unroll 8
-        for (long s = 0; s < 8; s++) sums[s] += rows[s / 2][k * column] * weights[s % 2];
-      }
-#pragma GCC unroll 8
-      for (long s = 0; s < 8; s++) *places[s] = sums[s];
-    }
-}
-
-// Up to HEIGHT rows of one member. The result's columns are adjacent.
-static void multiply(Matrices c, Matrices a, Matrices b, long height, long columns, long inner) {
-  alignas(64) float panel[DEPTH][WIDTH], tile[DEPTH][HEIGHT + 16], edge[HEIGHT][WIDTH];
-  Mask masks[HEIGHT];
+// Takes whole panels only.
+static void multiply_sparse(Matrices c, Matrices a, Matrices b, long height, long columns,
+                            long inner) {
+  alignas(64) float panel[DEPTH][WIDTH], tile[DEPTH][HEIGHT + 16];
+  Mask masks[HEIGHT], all[HEIGHT];
   for (long k = 0; k < inner; k += DEPTH) {
     long depth = lesser(DEPTH, inner - k);
     Matrices left = {a.data + k * a.column, 0, a.row, a.column};
@@ -128,22 +106,80 @@ static void multiply(Matrices c, Matrices a, Matrices b, long height, long colum
       gather(tile, masks, left.data, a.row, a.column, height, depth);
       left = {tile[0], 0, 1, HEIGHT + 16};
     }
-    long terms = 0;
-    for (long i = 0; i < height; i++) terms += __builtin_popcountll(masks[i]);
+    for (long i = 0; i < height; i++) all[i] = ~0ULL >> (64 - depth);
     for (long j = 0; j < columns; j += WIDTH) {
-      long width = lesser(WIDTH, columns - j), pairs = (width + 2 * LANES - 1) / (2 * LANES);
-      Matrices to = width == WIDTH ? Matrices{c.data + j, 0, c.row} : Matrices{edge[0], 0, WIDTH};
-      bool finite = pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth, width);
-      if (!finite || pairs * depth * height < 5 * terms)  // in cycles
-        accumulate_dense(to.data, to.row, left.data, left.row, left.column, panel, height, depth,
-                         width, k == 0);
-      else
-        accumulate(to.data, to.row, left.data, left.row, left.column, masks, panel, height, k == 0);
+      pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth, WIDTH);
+      accumulate(c.data + j, c.row, left.data, left.row, left.column,
+                 is_finite(panel, depth) ? masks : all, panel, height, k == 0);
     }
   }
-  if (long rest = columns % WIDTH)
-    for (long i = 0; i < height; i++)
-      __builtin_memcpy(c.data + i * c.row + columns - rest, edge[i], rest * sizeof(float));
+}
+
+// The same sums without skipping. A block of them fills the registers, so each term needs few loads.
+template <long VECTORS>
+KERNEL accumulate_dense(float* c, long c_row, const float* a, long row, long column,
+                        const float (*panel)[STRIP], long height, long depth, bool first) {
+  for (long i = 0; i < height; i += ROWS) {
+    Vector sums[ROWS][VECTORS];
+    long rows[ROWS];
+#pragma GCC unroll 8
+    for (long r = 0; r < ROWS; r++) {
+      rows[r] = lesser(i + r, height - 1);  // past the end, the last row again
+#pragma GCC unroll 3
+      for (long v = 0; v < VECTORS; v++)
+        sums[r][v] = first ? Vector{} : ((Vector*)(c + rows[r] * c_row))[v];
+    }
+    for (long k = 0; k < depth; k++) {
+      Vector weights[VECTORS];
+#pragma GCC unroll 3
+      for (long v = 0; v < VECTORS; v++)  // volatile, or GCC loads them for each row
+        weights[v] = ((const volatile Vector*)panel[k])[v];
+#pragma GCC unroll 8
+      for (long r = 0; r < ROWS; r++)
+#pragma GCC unroll 3
+        for (long v = 0; v < VECTORS; v++) sums[r][v] += a[rows[r] * row + k * column] * weights[v];
+    }
+#pragma GCC unroll 8
+    for (long r = 0; r < ROWS; r++)
+#pragma GCC unroll 3
+      for (long v = 0; v < VECTORS; v++) ((Vector*)(c + rows[r] * c_row))[v] = sums[r][v];
+  }
+}
+
+static void multiply_dense(Matrices c, Matrices a, Matrices b, long height, long columns,
+                           long inner) {
+  alignas(64) float panel[STRIP_DEPTH][STRIP], edge[HEIGHT][STRIP];
+  for (long j = 0; j < columns; j += STRIP) {
+    long width = lesser(STRIP, columns - j);
+    auto add = width > 2 * LANES ? accumulate_dense<3>
+             : width > LANES     ? accumulate_dense<2> : accumulate_dense<1>;
+    Matrices to = width % LANES ? Matrices{edge[0], 0, STRIP} : Matrices{c.data + j, 0, c.row};
+    for (long k = 0; k < inner; k += STRIP_DEPTH) {
+      long depth = lesser(STRIP_DEPTH, inner - k);
+      pack(panel, b.data + k * b.row + j * b.column, b.row, b.column, depth, width);
+      add(to.data, to.row, a.data + k * a.column, a.row, a.column, panel, height, depth, k == 0);
+    }
+    for (long i = 0; width % LANES && i < height; i++)
+      __builtin_memcpy(c.data + i * c.row + j, edge[i], width * sizeof(float));
+  }
+}
+
+// Judges by a sample, since either answer gives the same product.
+INLINE bool is_sparse(Matrices a, long height, long inner) {
+  long terms = 0;
+  for (unsigned long n = 1; n <= 64; n++) {
+    unsigned long i = (n * 49471 & 65535) * height >> 16, k = (n * 37345 & 65535) * inner >> 16;
+    terms += a.data[i * a.row + k * a.column] != 0;
+  }
+  return terms < (LANES == 16 ? 24 : 36);  // about where both ways are equally fast
+}
+
+// Up to HEIGHT rows of one member. The result's columns are adjacent.
+static void multiply(Matrices c, Matrices a, Matrices b, long height, long columns, long inner) {
+  long j = columns >= WIDTH && is_sparse(a, height, inner) ? columns / WIDTH * WIDTH : 0;
+  if (j) multiply_sparse(c, a, b, height, j, inner);
+  c.data += j, b.data += j * b.column;
+  multiply_dense(c, a, b, height, columns - j, inner);
 }
 
 // c = a @ b. Each sum is taken in the same order, however many threads share the rows.
