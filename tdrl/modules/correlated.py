@@ -55,15 +55,8 @@ class CorrelatedNoise(nn.Module):
         self, actor: ContinuousActor, observation: Tensor, is_init: Tensor | None = None, *_: Any
     ) -> Tensor:
         """Return a noisy action, in the env's own range, for each observation."""
-        if self.std is not None:
-            action = actor.best_unit_action(observation)
-            return actor.bounds.from_unit(action.add(self.draw(action, is_init), alpha=self.std))
-        if not isinstance(actor, GaussianActor):
-            raise TdrlError(
-                f"A {type(actor).__name__} has no noise of its own: give CorrelatedNoise a std."
-            )
-        mean, log_std = actor.mean_and_log_std(observation)
-        return actor.bounds.from_unit(mean.addcmul(log_std.exp(), self.draw(mean, is_init)).tanh())
+        like = observation.new_empty(*observation.shape[:-1], actor.bounds.size)
+        return noisy_action(actor, observation, self.draw(like, is_init), self.std)
 
     def get_extra_state(self) -> Any:
         """Return the processes, whose shape is only known once they have been used."""
@@ -72,3 +65,17 @@ class CorrelatedNoise(nn.Module):
     def set_extra_state(self, state: Any) -> None:
         """Go on from saved processes."""
         self._processes = state
+
+
+def noisy_action(
+    actor: ContinuousActor, observation: Tensor, noise: Tensor, std: float | None
+) -> Tensor:
+    """Return the action, [..., actions], that a `CorrelatedNoise` of this `std` makes of `noise`."""
+    if std is not None:
+        return actor.bounds.from_unit(actor.best_unit_action(observation).add(noise, alpha=std))
+    if not isinstance(actor, GaussianActor):
+        raise TdrlError(
+            f"A {type(actor).__name__} has no noise of its own: give CorrelatedNoise a std."
+        )
+    mean, log_std = actor.mean_and_log_std(observation)
+    return actor.bounds.from_unit(mean.addcmul(log_std.exp(), noise).tanh())

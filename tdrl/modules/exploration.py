@@ -1,6 +1,6 @@
 """The policy that collects data, and the ways in which it can explore."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torchrl.envs.utils import exploration_type
 from tdrl.internals.envs import set_unchecked
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
+from tdrl.modules.correlated import CorrelatedNoise, noisy_action
 from tdrl.modules.extras import joined
 from tdrl.modules.layers import layers_with_modes, resting
 from tdrl.modules.memory import Carry
@@ -64,8 +65,8 @@ class Explorer(TensorDictModuleBase):
     def use_compiler(self) -> None:
         """Act through compiled code where that is possible, and follow any change all the same.
 
-        It takes an actor of ours on the CPU with no encoder, and one of the strategies
-        `PolicySampling`, `ChoiceSampling`, `DistributionSampling` and `EpsilonGreedy`.
+        It takes an actor of ours on the CPU with no encoder, and one of our strategies other than
+        `OrnsteinUhlenbeckNoise`.
         """
         self._compiled = _CompiledActing()
 
@@ -90,7 +91,8 @@ class Explorer(TensorDictModuleBase):
             compiled.calls_left -= 1
             if compiled.applies and explores and not self.warming_up and raw.is_cpu:
                 raw = joined(raw, tensordict, [MASK]) if compiled.masked else raw
-                for key, value in zip(self._action_keys, compiled.act(raw, self.step), strict=True):
+                outputs = compiled.act(raw, tensordict, self.step)
+                for key, value in zip(self._action_keys, outputs, strict=True):
                     set_unchecked(tensordict, key, value)
                 return tensordict
 
@@ -125,7 +127,7 @@ class _CompiledActing:
 
     def __init__(self) -> None:
         self.applies, self.masked, self.calls_left = False, False, 0
-        self._parts: tuple[Any, Any] = None, None
+        self._parts: tuple[Any, ...] = ()
         self._function: CompiledFunction | None = None
         self._checked = False
 
@@ -133,8 +135,9 @@ class _CompiledActing:
         return type(self), ()  # a copy compiles for its own tensors
 
     def refresh(self, network: Any, strategy: nn.Module, calls: int) -> None:
-        if (network, strategy) != self._parts:
-            self._parts, self._function = (network, strategy), None
+        parts = network, strategy, strategy.std if type(strategy) is CorrelatedNoise else None
+        if parts != self._parts:
+            self._parts, self._function = parts, None
         self._actor = actor = network.actor
         self.masked = bool(actor.mask_size)
         ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
@@ -143,21 +146,32 @@ class _CompiledActing:
             ChoiceSampling,
             DistributionSampling,
             EpsilonGreedy,
+            GaussianNoise,
+            CorrelatedNoise,
         )
         plain = network.encoder is None and is_plain_call(strategy)
         self.applies = ours and known and plain and device_of(actor).type == "cpu"
         self.calls_left, self._checked = calls, False
 
-    def act(self, raw: Tensor, step: int) -> Sequence[Tensor]:
-        network, strategy = self._parts
-        greedy = type(strategy) is EpsilonGreedy
+    def act(self, raw: Tensor, tensordict: TensorDictBase, step: int) -> Sequence[Tensor]:
+        network, strategy, std = self._parts
+        if type(strategy) is EpsilonGreedy:
+            return [strategy.explore(self._actor, raw, self._call(_greedy, raw, network)[0], step)]
+        if type(strategy) is CorrelatedNoise:
+            like = raw.new_empty(*raw.shape[:-1], self._actor.bounds.size)
+            noise = strategy.draw(like, tensordict.get("is_init", None))
+            return self._call(_with_noise, torch.cat([raw, noise], dim=-1), network, std)
+        return self._call(_sampling, raw, network, strategy)
+
+    def _call(
+        self, make: Callable[..., Function], argument: Tensor, *parts: Any
+    ) -> Sequence[Tensor]:
         if self._function is None:
-            function = _greedy(network) if greedy else _sampling(network, strategy)
-            self._function = CompiledFunction(function, raw)
+            self._function = CompiledFunction(make(*parts), argument)
         elif not self._checked:
             self._function.refresh()
-        self._checked, outputs = True, self._function.unchecked(raw)
-        return [strategy.explore(self._actor, raw, outputs[0], step)] if greedy else outputs
+        self._checked = True
+        return self._function.unchecked(argument)
 
 
 def _greedy(network: Any) -> Function:
@@ -166,6 +180,15 @@ def _greedy(network: Any) -> Function:
 
 def _sampling(network: Any, strategy: nn.Module) -> Function:
     return lambda raw: _as_tuple(strategy(network.actor, _normalized(network, raw)))
+
+
+def _with_noise(network: Any, std: float | None) -> Function:
+    def act(both: Tensor) -> Sequence[Tensor]:
+        size = network.actor.bounds.size
+        observation = _normalized(network, both[..., :-size])
+        return [noisy_action(network.actor, observation, both[..., -size:], std)]
+
+    return act
 
 
 def _normalized(network: Any, raw: Tensor) -> Any:

@@ -12,6 +12,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from tdrl import make_env
 from tdrl.collectors import make_collector
 from tdrl.modules import (
+    CorrelatedNoise,
     DeterministicActor,
     EpsilonGreedy,
     Explorer,
@@ -118,7 +119,7 @@ CHANGES = [
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("kind", ["sac", "dqn"])
+@pytest.mark.parametrize("kind", ["sac", "td3", "dqn"])
 def test_compiled_acting_follows_every_change(kind, change, monkeypatch):
     env, plain = build(kind)
     compiled, start, runs, run = (
@@ -139,6 +140,24 @@ def test_compiled_acting_follows_every_change(kind, change, monkeypatch):
     if change in CHANGES[:3]:
         assert len(runs) >= 3
     torch.testing.assert_close(act(copy.deepcopy(compiled), start), act(plain, start))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+@pytest.mark.parametrize("first_std", [None, 0.3])
+def test_compiled_acting_has_the_same_correlated_noise(first_std, monkeypatch):
+    env, explorer = build("sac")
+    plain, compiled = (Explorer(explorer.policy, CorrelatedNoise(first_std)) for _ in range(2))
+    compiled.use_compiler()
+    start, runs, run = env.reset(), [], Program.run
+    monkeypatch.setattr(Program, "run", lambda self: runs.append(1) or run(self))
+    for step in range(8):
+        start["is_init"] = torch.rand(32, 1) < 0.3
+        if step == 4:
+            plain.strategy.std = compiled.strategy.std = 0.05
+        if step == 6:
+            new_actor(plain.policy.module)
+        torch.testing.assert_close(act(compiled, start), act(plain, start))
+    assert len(runs) >= 8
 
 
 @pytest.mark.parametrize("change", CHANGES[1:4])

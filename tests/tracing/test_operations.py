@@ -119,8 +119,8 @@ def test_formulas_keep_their_meaning(oldest_processor, monkeypatch):
     if oldest_processor:
         monkeypatch.setenv("TDRL_CXXFLAGS", "-O2")  # in place of this processor's own instructions
     x, tenth, big = torch.full((40,), 20.0), torch.full((3, 49), 0.1), torch.full((40,), 1e30)
-    sparse, weights = torch.zeros(8, 70), torch.ones(70, 67)
-    weights[3, 5], weights[69, 66] = INF, NAN
+    sparse, weights = torch.zeros(8, 70), torch.ones(70, 131)
+    weights[3, 5], weights[69, 130] = INF, NAN
     many = torch.rand(5000)
 
     def step():
@@ -143,7 +143,7 @@ def test_formulas_keep_their_meaning(oldest_processor, monkeypatch):
     results = Program(step, CPU, compiled=True).run()
     assert_close(results, step(), equal_nan=True)
     assert results[0][0].item() == pytest.approx(18.42, abs=0.01)
-    assert results[-2][0].isnan().nonzero().flatten().tolist() == [5, 66]
+    assert results[-2][0].isnan().nonzero().flatten().tolist() == [5, 130]
 
 
 # Torch rounds these exactly, so that any chain of them must give the very same numbers.
