@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from torchrl.data import (
 
 MASK, PRIVILEGED = "action_mask", "privileged"
 # They are stored only where they are used, so that other spaces are stored as they always were.
-_OPTIONAL = "axes", "privileged", "masks", "mask_source"
+_OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit"
 
 
 @dataclass(frozen=True)
@@ -223,6 +223,8 @@ class Spaces:
     """They make up the entry `action_mask`, which is true for each choice that is allowed."""
     mask_source: str = ""
     """Where the env gives its masks: in the "observation", in "info" or by a "method"."""
+    time_limit: int | None = field(default=None, compare=False, repr=False)
+    """The env's own limit on an episode's frames, if known. It is neither stored nor compared."""
 
     def by_agent(self, features: Sequence[Feature]) -> list[list[Feature]]:
         """Return features as a list for each agent, or for the only one."""
@@ -392,7 +394,7 @@ class Spaces:
 
     def to_json(self) -> dict[str, Any]:
         """Return the spaces as plain values, for `from_json`."""
-        return asdict(self, dict_factory=_without_unused)
+        return asdict(replace(self, time_limit=None), dict_factory=_without_unused)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.config.settings import Fraction, OptionalCount, Range
+from tdrl.envs.safety import SAFETY_TASKS
 from tdrl.errors import TdrlError
 from tdrl.objectives import Constraint, ReturnScale
 from tdrl.spaces import Spaces
@@ -47,6 +48,14 @@ class CostLimits(_Config):
         if isinstance(self.cost_limit, int | float):
             object.__setattr__(self, "cost_limit", (self.cost_limit,))
         super().__post_init__()
+
+    def with_env(self) -> Self:
+        config = super().with_env()
+        is_open = self.action_repeat is None and getattr(self, "buffer", None) is None
+        # Safety-Gymnasium's robots need seconds to get anywhere, in steps of 20 ms or so.
+        if is_open and getattr(self, "task_rules", False) and config.env_name in SAFETY_TASKS:
+            return replace(config, action_repeat=4)
+        return config
 
     def with_spaces(self, spaces: Spaces) -> Self:
         config = super().with_spaces(spaces)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tdrl.algorithms.families import DeterministicConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
+from tdrl.algorithms.rules import Task, TaskRules
+from tdrl.algorithms.tuning import critic_rules
 from tdrl.config.presets import given_settings
 from tdrl.config.settings import Count, CountOrZero, Fraction, Range
 from tdrl.envs.registry import is_suite_task
@@ -16,11 +18,12 @@ from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
-class D4PGConfig(DeterministicConfig):
+class D4PGConfig(TaskRules, DeterministicConfig):
     """D4PG: DDPG with a distributional critic, for continuous actions."""
 
     algorithm: ClassVar[str] = "d4pg"
     paper: ClassVar[dict[str, Any]] = DeterministicConfig.paper | {
+        **TaskRules.paper,
         "distribution": "categorical",
         "n_step": 5,
         "noise_std": 0.2,
@@ -42,6 +45,12 @@ class D4PGConfig(DeterministicConfig):
     """Per quantile critic."""
     drop_per_critic: CountOrZero = 0
     """Top quantiles dropped from targets."""
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        rules = critic_rules(task) | {"noise": "correlated"}
+        if self.distribution == "categorical":  # its support is for the env's own values
+            del rules["novelty_bonus"], rules["discount"]
+        return rules
 
     def with_spaces(self, spaces: Spaces) -> Self:
         check_dropped(self.drop_per_critic, self.quantiles)

@@ -5,7 +5,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.algorithms.rules import Task, TaskRules
 from tdrl.algorithms.scaling import ppo_scaling
+from tdrl.algorithms.tuning import on_policy_lag_rules
 from tdrl.config.settings import NotNegative, Positive, Range
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
@@ -50,8 +52,11 @@ class PPOConfig(ClippedConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOLagConfig(CostLimits, ClippedConfig):
+class PPOLagConfig(CostLimits, TaskRules, ClippedConfig):
     """PPO under limits on an episode's costs."""
 
     algorithm: ClassVar[str] = "ppo-lag"
-    paper: ClassVar[dict[str, Any]] = ClippedConfig.paper | CostLimits.paper
+    paper: ClassVar[dict[str, Any]] = ClippedConfig.paper | CostLimits.paper | TaskRules.paper
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        return on_policy_lag_rules(task)

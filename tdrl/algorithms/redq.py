@@ -5,17 +5,20 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
+from tdrl.algorithms.rules import Task, TaskRules
+from tdrl.algorithms.tuning import critic_rules, entropy_rules
 from tdrl.config.settings import Count, Positive
 from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss
 
 
 @dataclass(frozen=True, kw_only=True)
-class REDQConfig(SampleEfficientConfig):
+class REDQConfig(TaskRules, SampleEfficientConfig):
     """REDQ: many updates per step on a critic ensemble, for continuous actions and costly steps."""
 
     algorithm: ClassVar[str] = "redq"
     paper: ClassVar[dict[str, Any]] = SampleEfficientConfig.paper | {
+        **TaskRules.paper,
         "critics": 10,
         "actor_every": 20,
     }
@@ -32,6 +35,9 @@ class REDQConfig(SampleEfficientConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_subset(self.subset, self.critics)
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        return critic_rules(task) | entropy_rules(task)
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan)

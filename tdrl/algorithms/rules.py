@@ -1,13 +1,21 @@
-"""The rules by which the tuned presets suit their settings to a task."""
+"""How a tuned preset suits its settings to a task, and leaves alone those that were chosen."""
 
 import inspect
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from tdrl.config.presets import defaults_of, given_settings, preset_values
 from tdrl.config.run_config import RunConfig
+from tdrl.config.settings import IfAbsent
 from tdrl.envs.registry import is_suite_task
 from tdrl.spaces import Spaces
+
+if TYPE_CHECKING:
+    from tdrl.algorithms.base import AlgorithmConfig as _Config
+else:  # inherited fields would replace the defaults of the algorithm that this is mixed into
+    _Config = object
+
+_SHORTEST_HORIZON = 20  # decisions
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Task:
         may_terminate: False only where it is known that every episode ends at its time limit.
         is_plain: There is one agent, which sees a vector and has no memory.
         repeat: The frames of a decision.
+        time_limit: The most frames that an episode has, if that is known.
     """
 
     actions: int
@@ -27,77 +36,51 @@ class Task:
     may_terminate: bool
     is_plain: bool
     repeat: int
+    time_limit: int | None
 
     @classmethod
     def of(cls, config: RunConfig, spaces: Spaces) -> "Task":
         """Describe the task of a run."""
         endless = is_suite_task(config.env_name) and not config.env_name.startswith("lqr")
+        limits = filter(None, (config.max_episode_steps, spaces.time_limit))
         return cls(
             actions=spaces.action.size,
             is_large=spaces.observation_size + spaces.action.size > 48,
             may_terminate=not endless and config.reset_cost is None,
             is_plain=not (spaces.images or spaces.agents or getattr(config, "recurrent", None)),
             repeat=config.frames_per_decision,
+            time_limit=min(limits, default=None),
         )
 
     def discount(self, per_frame: float) -> float:
-        """Return the discount per decision that looks as far ahead as this one per frame."""
-        return round(per_frame**self.repeat, 3)
+        """Return the discount per decision that looks as far ahead as this one per frame.
+
+        In short episodes it looks only half of one ahead, though at least 20 decisions.
+        """
+        discount = per_frame**self.repeat
+        if self.time_limit:
+            horizon = max(self.time_limit / self.repeat / 2, _SHORTEST_HORIZON)
+            discount = min(discount, 1 - 1 / horizon)
+        return round(discount, 3)
 
 
-def sac_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
-    """Return SAC's settings for a task. docs/algorithms/sac.md has the evidence for them.
+@dataclass(frozen=True, kw_only=True)
+class TaskRules(_Config):
+    """Fills the settings that nobody chose from `rules`. List it first among a config's bases."""
 
-    Args:
-        narrow: Whether the critics pay for their third layer with a quarter of their width.
-    """
-    if not task.is_plain:
-        return {}
-    settings: dict[str, Any] = {
-        "residual_critics": True,
-        "correlated_noise": True,
-        "recency": 1.0,
-        "final_lr": 0.1,
-        "temperature": 0.01 if task.is_large else 0.1,
-        "target_entropy": -0.25 * task.actions,
-        # Among many dimensions, nearly every observation is new.
-        "novelty_bonus": 0.0 if task.is_large else 0.2,
-    }
-    if narrow:
-        settings["critic_hidden"] = (192 if task.is_large else 96,) * 3
-    if task.may_terminate:
-        # A fall is rare and costly, so look far ahead, trust the lower critic, and stay noisy.
-        return settings | {
-            "discount": task.discount(0.995),
-            "combine": "min",
-            "n_step": 1 if task.is_large else 3,
-            "final_entropy": -1.0 * task.actions,
-        }
-    return settings | {
-        "discount": task.discount(0.995 if task.is_large else 0.99),
-        "n_step": 3 if task.is_large else 1,
-        "final_entropy": -2.0 * task.actions,
-    }
+    paper: ClassVar[dict[str, Any]] = {"task_rules": False}
 
+    task_rules: Annotated[bool, IfAbsent(False)] = True
+    """Suit the settings that are not given to the task, such as --discount."""
 
-def sac_lag_rules(task: Task) -> dict[str, Any]:
-    """Return SAC-Lag's settings for a task. docs/algorithms/lagrangian.md has the evidence."""
-    if not task.is_plain:
-        return {}
-    narrow = {"hidden": (128, 128)} if task.actions <= 2 else {}
-    return narrow | {
-        "discount": task.discount(0.99),
-        "n_step": 3,
-        "updates_per_step": 0.5,
-        "final_lr": 0.1,
-        "temperature": 0.02,
-        "target_entropy": -1.5 * task.actions,
-        # Recent data and quick targets make the cost critic describe the present policy.
-        "recency": 3.0,
-        "polyak": 0.02,
-        "multiplier_gains": (0.5, 0.05, 0.0),
-        "cost_margin": 0.2,
-    }
+    def rules(self, task: Task) -> dict[str, Any]:
+        """Return the settings that suit a task of one agent, which sees a vector."""
+        raise NotImplementedError
+
+    def with_spaces(self, spaces: Spaces) -> Self:
+        task = Task.of(self, spaces)
+        rules = self.rules(task) if self.task_rules and task.is_plain else {}
+        return super(TaskRules, replace(self, **open_to_rules(self, rules))).with_spaces(spaces)
 
 
 # A rule for the first setting would undo a choice of any of the others.
@@ -107,6 +90,7 @@ _YIELDS_TO = {
     "final_entropy": {"target_entropy"},
     "temperature": {"tune_temperature"},
     "multiplier_gains": {"multiplier"},
+    "noise": {"noise_theta"},
 }
 
 
@@ -120,6 +104,8 @@ def open_to_rules(config: RunConfig, rules: dict[str, Any]) -> dict[str, Any]:
             chosen |= inspect.get_annotations(base).keys()
     if getattr(config, "priority_alpha", 0):
         chosen |= {"recency"}
+    if not getattr(config, "scale_rewards", True):  # the bonus's weight is in scaled units
+        chosen |= {"novelty_bonus"}
     return {
         name: value
         for name, value in rules.items()

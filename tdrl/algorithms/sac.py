@@ -1,29 +1,26 @@
 """Soft Actor-Critic, with and without cost limits."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.discrete_sac import discrete_settings, make_discrete_agent
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
-from tdrl.algorithms.rules import Task, open_to_rules, sac_lag_rules, sac_rules
+from tdrl.algorithms.rules import Task, TaskRules
 from tdrl.algorithms.scaling import sac_scaling
-from tdrl.config.settings import Count, CountOrZero, IfAbsent, Positive
-from tdrl.envs.safety import SAFETY_TASKS
+from tdrl.algorithms.tuning import entropy_rules, sac_lag_rules, twin_critic_rules
+from tdrl.config.settings import Count, CountOrZero, Positive
 from tdrl.modules import Blueprint
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
 from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftConfig(MaxEntropyConfig):
+class SoftConfig(TaskRules, MaxEntropyConfig):
     """The settings that SAC and SAC-Lag share."""
 
-    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
-        "combine": "min",
-        "task_rules": False,
-    }
+    paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | TaskRules.paper | {"combine": "min"}
     plain: ClassVar[dict[str, Any]] = {
         "task_rules": False,
         "scale_rewards": False,
@@ -33,17 +30,12 @@ class SoftConfig(MaxEntropyConfig):
     actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one."""
-    task_rules: Annotated[bool, IfAbsent(False)] = True
-    """Suit the settings that are not given to the task, such as --discount and --n-step."""
 
     def rules(self, task: Task) -> dict[str, Any]:
-        """Return the settings that suit a task."""
-        return sac_rules(task, narrow=self.preset != "efficient")
+        return twin_critic_rules(task, narrow=self.preset != "efficient") | entropy_rules(task)
 
     def with_spaces(self, spaces: Spaces) -> Self:
-        rules = self.rules(Task.of(self, spaces)) if self.task_rules else {}
-        ruled = replace(self, **open_to_rules(self, rules) | sac_scaling(self, spaces))
-        return super(SoftConfig, ruled).with_spaces(spaces)
+        return super(SoftConfig, replace(self, **sac_scaling(self, spaces))).with_spaces(spaces)
 
     def fast_entropy(self, dimensions: int) -> float:
         # With less, some seeds settle on a poor gait; with more, small systems balance poorly.
@@ -63,7 +55,7 @@ class SACConfig(SoftConfig):
             return super().with_spaces(spaces)
         settings = discrete_settings(self, spaces.action.choices) | sac_scaling(self, spaces)
         config = replace(self, **settings)
-        return super(SoftConfig, config).with_spaces(spaces)  # its rules are for continuous actions
+        return super(TaskRules, config).with_spaces(spaces)  # the rules are for continuous actions
 
     def make_agent(self, plan: Blueprint) -> Agent:
         if plan.spaces.action.discrete:
@@ -91,14 +83,6 @@ class SACLagConfig(CostLimits, SoftConfig):
 
     def rules(self, task: Task) -> dict[str, Any]:
         return sac_lag_rules(task)
-
-    def with_env(self) -> Self:
-        config = super().with_env()
-        # Safety-Gymnasium's robots need seconds to get anywhere, in steps of 20 ms or so.
-        is_slow = config.env_name in SAFETY_TASKS
-        if is_slow and self.task_rules and self.action_repeat is None and self.buffer is None:
-            return replace(config, action_repeat=4)
-        return config
 
     def multiplier_scale(self) -> ReturnScale | None:
         return ReturnScale(self.discount, len(self.cost_limit)) if self.preset != "paper" else None

@@ -5,22 +5,28 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.algorithms.families import DeterministicConfig, SmoothedTargets
 from tdrl.algorithms.off_policy import Agent
+from tdrl.algorithms.rules import Task, TaskRules
+from tdrl.algorithms.tuning import twin_critic_rules
 from tdrl.modules import Blueprint
 from tdrl.objectives import TD3Loss
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Config(SmoothedTargets, DeterministicConfig):
+class TD3Config(TaskRules, SmoothedTargets, DeterministicConfig):
     """Twin Delayed DDPG, for continuous actions."""
 
     algorithm: ClassVar[str] = "td3"
     paper: ClassVar[dict[str, Any]] = DeterministicConfig.paper | {
+        **TaskRules.paper,
         "combine": "min",
         "steps_per_batch": 10,
     }
 
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one target."""
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        return twin_critic_rules(task) | {"noise": "correlated"}
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = self.actor(plan)

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Self
 
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
 from tdrl.algorithms.off_policy import Agent
+from tdrl.algorithms.rules import Task, TaskRules
+from tdrl.algorithms.tuning import critic_rules, entropy_rules
 from tdrl.config.settings import Count, OptionalCountOrZero
 from tdrl.modules import Blueprint
 from tdrl.objectives import TQCLoss
@@ -14,11 +16,12 @@ _PAPER_DROPS = {"Hopper": 5, "HalfCheetah": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TQCConfig(MaxEntropyConfig):
+class TQCConfig(TaskRules, MaxEntropyConfig):
     """Truncated Quantile Critics, for continuous actions."""
 
     algorithm: ClassVar[str] = "tqc"
     paper: ClassVar[dict[str, Any]] = MaxEntropyConfig.paper | {
+        **TaskRules.paper,
         "critics": 5,
         "critic_hidden": (512, 512, 512),
         "quantiles": 25,
@@ -28,6 +31,9 @@ class TQCConfig(MaxEntropyConfig):
     """Per critic."""
     drop_per_critic: OptionalCountOrZero = None
     """Top quantiles dropped from targets. Unset: 1; for paper 2 (Hopper 5, HalfCheetah 0)."""
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        return critic_rules(task) | entropy_rules(task)
 
     def with_spaces(self, spaces: Spaces) -> Self:
         drop = self.drop_per_critic

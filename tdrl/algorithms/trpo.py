@@ -5,6 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
+from tdrl.algorithms.rules import Task, TaskRules
+from tdrl.algorithms.tuning import on_policy_lag_rules
 from tdrl.config.settings import Count, CountOrZero, Fraction, IfAbsent, NotNegative, Positive
 from tdrl.learners import TrustRegionLearner
 from tdrl.modules import DistributionActor
@@ -77,11 +79,14 @@ class TRPOConfig(TrustRegionConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPOLagConfig(CostLimits, TrustRegionConfig):
+class TRPOLagConfig(CostLimits, TaskRules, TrustRegionConfig):
     """TRPO under limits on an episode's costs."""
 
     algorithm: ClassVar[str] = "trpo-lag"
-    paper: ClassVar[dict[str, Any]] = TrustRegionConfig.paper | CostLimits.paper
+    paper: ClassVar[dict[str, Any]] = TrustRegionConfig.paper | CostLimits.paper | TaskRules.paper
 
     # With steps of a constant size, the cost would keep swinging around its limit.
     anneal_kl: bool = True
+
+    def rules(self, task: Task) -> dict[str, Any]:
+        return on_policy_lag_rules(task) | {"max_kl": 0.02}

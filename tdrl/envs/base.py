@@ -2,6 +2,7 @@
 
 import traceback
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,6 @@ class FlatEnv(EnvBase):
         members: The size of the vector env or native batch that it was made from, or else 0.
     """
 
-    time_limit: int | None = None
-    """The frames after which its simulators end an episode by themselves, if that is known."""
-
     def __init__(self, spaces: Spaces, batch: tuple[int, ...], members: int = 0) -> None:
         super().__init__(batch_size=batch)
         self.spaces = spaces
@@ -49,6 +47,15 @@ class FlatEnv(EnvBase):
         self.reward_spec = Unbounded(per_agent)
         self.done_spec = Composite({name: flag.clone() for name in FLAGS}, shape=batch)
         self.is_closed = False
+
+    @property
+    def time_limit(self) -> int | None:
+        """The frames after which its simulators end an episode by themselves, if that is known."""
+        return self.spaces.time_limit
+
+    @time_limit.setter
+    def time_limit(self, frames: int | None) -> None:
+        self.spaces = replace(self.spaces, time_limit=frames)
 
     @abstractmethod
     def snapshot(self) -> list[dict[str, Any]]:

@@ -70,7 +70,7 @@ class CorrelatedNoise(nn.Module):
 def noisy_action(
     actor: ContinuousActor, observation: Tensor, noise: Tensor, std: float | None
 ) -> Tensor:
-    """Return the action, [..., actions], that a `CorrelatedNoise` of this `std` makes of `noise`."""
+    """Return the action, [..., actions], that `CorrelatedNoise(std)` makes of `noise`."""
     if std is not None:
         return actor.bounds.from_unit(actor.best_unit_action(observation).add(noise, alpha=std))
     if not isinstance(actor, GaussianActor):

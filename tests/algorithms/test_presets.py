@@ -32,6 +32,11 @@ def assert_has(config, **expected):
         ({"env": "humanoid-run"}, 0.99, 3, "mean", 0),
         ({"env": "Hopper-v5"}, 0.995, 3, "min", 0.2),
         ({"env": "Hopper-v5", "reset_cost": 1}, 0.99, 1, "mean", 0.2),
+        ({"env": "Pendulum-v1"}, 0.99, 3, "min", 0.2),
+        ({"env": "Reacher-v5"}, 0.96, 3, "min", 0.2),
+        ({"env": "cheetah-run", "max_episode_steps": 100}, 0.96, 1, "mean", 0.2),
+        ({"env": "Hopper-v5", "max_episode_steps": 5}, 0.95, 3, "min", 0.2),
+        ({"env": "Hopper-v5", "scale_rewards": False}, 0.995, 3, "min", 0),
         ({"env": "Ant-v5"}, 0.995, 1, "min", 0),
         ({"env": "Hopper-v5", "recurrent": "gru"}, 0.99, 1, "mean", 0),
         ({"env": "Hopper-v5", "task_rules": False}, 0.99, 1, "mean", 0),
@@ -42,6 +47,20 @@ def test_sacs_settings_follow_the_task(settings, discount, n_step, combine, nove
     config = resolved(SACConfig(**settings))
     assert_has(config, discount=discount, n_step=n_step, combine=combine, novelty_bonus=novelty)
     assert resolved(config) == config
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: gymnasium.make("Pendulum-v1", max_episode_steps=80),
+        gymnasium.make_vec("Pendulum-v1", 2, "sync", max_episode_steps=80),
+    ],
+)
+def test_the_rules_see_the_time_limit_of_a_users_env(source):
+    spaces, usual = make_env(source).spaces, make_env("Pendulum-v1").spaces
+    assert SACConfig(env=source).resolved(spaces).discount == 0.975
+    assert spaces == usual and spaces.to_json() == usual.to_json()
+    assert "time_limit" not in spaces.to_json()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The runs behind the published returns, and the baselines to set your own runs beside.
 
-    uv run python -m tests.benchmarks.returns [PATTERN ...] [--jobs 2] [--list]
+    uv run --group bench python -m tests.benchmarks.returns [PATTERN ...] [--jobs 2] [--list]
 
 A PATTERN selects runs by their names, as in 'fast/*_0' or 'baselines/*'; the default is all.
 Each finished run joins the summary of its set in docs/data/returns, and is not made again. An
@@ -34,6 +34,7 @@ VARIED = (
     *("cartpole-swingup", "cheetah-run", "finger-spin"),
     *("reacher-hard", "walker-walk", "hopper-stand"),
 )
+FAMILY_TASKS = ("finger-spin", "pendulum-swingup", "walker-walk", "Hopper-v5")
 MUJOCO = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Ant-v5", "Humanoid-v5")
 CLASSIC = ("Pendulum-v1", "MountainCarContinuous-v0")
 SAFETY = ("SafetyPointGoal1-v0", "SafetyPointCircle1-v0", "SafetyCarGoal1-v0")
@@ -72,15 +73,15 @@ def all_cases():
     cases += grid("gymnasium/", "sac", MUJOCO[:2], 3) + grid("gymnasium/", "sac", MUJOCO[2:])
     cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
-    cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)  # it needs Box2D
+    cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
     cases += grid("safety/", "sac-lag", SAFETY, 3, steps=600_000, eval_episodes=50)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for part, settings in WITHOUT.items():
         cases += grid(f"ablations/no-{part}_", "sac", SHARED[:5], 3, **settings)
-    cases += grid("ablations/plain_", "sac", SHARED[:5], 3, preset="plain")
-    for algorithm in ("td3", "tqc", "redq", "d4pg"):
-        cases += grid(f"family/{algorithm}_", algorithm, VARIED)
+    for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():
+        for name, rules in {algorithm: True, f"{algorithm}-no-rules": False}.items():
+            cases += grid(f"family/{name}_", algorithm, FAMILY_TASKS, steps=steps, task_rules=rules)
     cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
     cases += grid("long/", "sac", ["humanoid-walk"], steps=1_000_000, preset="efficient")
     rest = [env for env in SHARED + OTHERS if env not in VARIED]

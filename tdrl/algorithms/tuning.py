@@ -1,0 +1,66 @@
+"""The settings that suit a task. The algorithms' pages have the evidence for them."""
+
+from typing import Any
+
+from tdrl.algorithms.rules import Task
+
+
+def critic_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
+    """Return the settings of critics and replay, for any off-policy actor-critic.
+
+    Args:
+        narrow: Whether the critics pay for their third layer with a quarter of their width.
+    """
+    settings: dict[str, Any] = {
+        "residual_critics": True,
+        "recency": 1.0,
+        "final_lr": 0.1,
+        # Among many dimensions, nearly every observation is new.
+        "novelty_bonus": 0.0 if task.is_large else 0.2,
+    }
+    if narrow:
+        settings["critic_hidden"] = (192 if task.is_large else 96,) * 3
+    if task.may_terminate:  # a fall is rare and costly, so look far ahead
+        return settings | {"discount": task.discount(0.995), "n_step": 1 if task.is_large else 3}
+    return settings | {
+        "discount": task.discount(0.995 if task.is_large else 0.99),
+        "n_step": 3 if task.is_large else 1,
+    }
+
+
+def twin_critic_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
+    """Return `critic_rules`, and trust the lower of two critics where there can be a fall."""
+    return critic_rules(task, narrow) | ({"combine": "min"} if task.may_terminate else {})
+
+
+def entropy_rules(task: Task) -> dict[str, Any]:
+    """Return how a Gaussian actor explores. It stays noisier where there can be a fall."""
+    return {
+        "correlated_noise": True,
+        "temperature": 0.01 if task.is_large else 0.1,
+        "target_entropy": -0.25 * task.actions,
+        "final_entropy": (-1.0 if task.may_terminate else -2.0) * task.actions,
+    }
+
+
+def sac_lag_rules(task: Task) -> dict[str, Any]:
+    """Return SAC-Lag's settings."""
+    narrow = {"hidden": (128, 128)} if task.actions <= 2 else {}
+    return narrow | {
+        "discount": task.discount(0.99),
+        "n_step": 3,
+        "updates_per_step": 0.5,
+        "final_lr": 0.1,
+        "temperature": 0.02,
+        "target_entropy": -1.5 * task.actions,
+        # Recent data and quick targets make the cost critic describe the present policy.
+        "recency": 3.0,
+        "polyak": 0.02,
+        "multiplier_gains": (0.5, 0.05, 0.0),
+        "cost_margin": 0.2,
+    }
+
+
+def on_policy_lag_rules(task: Task) -> dict[str, Any]:
+    """Return the settings that PPO-Lag and TRPO-Lag share."""
+    return {"discount": task.discount(0.99), "gae_lambda": 0.9, "cost_margin": 0.3}
