@@ -28,6 +28,7 @@ class BCConfig(OfflineConfig):
     supports: ClassVar[set[str]] = OfflineConfig.supports | {"discrete", "multi-discrete"}
 
     steps: Count = 20_000
+    scale_rewards: bool = False
     lr_schedule: Literal["constant", "linear", "cosine"] = "cosine"
 
     def __post_init__(self) -> None:

@@ -30,6 +30,7 @@ class DQNConfig(OffPolicyConfig):
         "error": "smooth_l1",
     }
 
+    scale_rewards: bool = True
     updates_per_step: Positive = 0.5
     """Updates per decision."""
     n_step: Count = 3

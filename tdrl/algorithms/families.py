@@ -207,7 +207,6 @@ class OfflineConfig(ActorCriticConfig):
 
     warmup: OptionalCountOrZero = 0
     """Not used offline."""
-    scale_rewards: bool = False
     steps_per_batch: Count = 50
     """Updates sampled for at once."""
 

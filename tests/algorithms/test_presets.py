@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 
-from tdrl import EpisodicBuffer, TdrlError, make_env
+from tdrl import EpisodicBuffer, TdrlError, load_policy, make_env
 from tdrl.algorithms import ALGORITHMS, SACConfig
 from tdrl.builders import annealing_schedules
 from tdrl.learners.recorded import RecordedUpdate
@@ -190,6 +191,12 @@ def test_sac_takes_the_exit_whatever_the_rewards_unit(preset, sparse, tmp_path):
         assert 0.1 < abs(rows[-1]["train/q_value"]) / unit < 10
 
 
+@pytest.mark.parametrize("unit", [0.001, 1000])
+@pytest.mark.parametrize("algorithm", ["dqn", "mbpo"])
+def test_others_take_the_exit_whatever_the_rewards_unit(algorithm, unit, tmp_path):
+    assert leave_the_corridor(algorithm, tmp_path, unit=unit)[-1]["eval/length"] <= 7
+
+
 def test_without_the_scale_the_entropy_keeps_sac_from_the_exit(tmp_path):
     rows = leave_the_corridor("sac", tmp_path, {"preset": "plain"}, unit=0.001)
     assert rows[-1]["eval/length"] == 30
@@ -198,7 +205,6 @@ def test_without_the_scale_the_entropy_keeps_sac_from_the_exit(tmp_path):
 @pytest.mark.parametrize("algorithm", ["sac-lag", "td3", "ddpg", "tqc", "redq", "d4pg", "dqn"])
 def test_a_run_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, tmp_path):
     settings = {"steps": 200, "warmup": 100, "updates_per_step": 0.2, "learner": "eager"}
-    settings |= {"scale_rewards": True} if algorithm == "dqn" else {}
     settings |= {"cost_limit": -1, "multiplier_period": 20} if algorithm == "sac-lag" else {}
     small, large = (
         leave_the_corridor(algorithm, tmp_path / str(unit), settings, unit=unit)[-1]
@@ -207,6 +213,21 @@ def test_a_run_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, 
     assert large["train/reward_unit"] == small["train/reward_unit"] * 2**20
     losses = [key for key in small if "loss" in key]
     assert losses and [small[key] for key in losses] == [large[key] for key in losses]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "a2c", "trpo", "ppo-lag", "trpo-lag", "iql", "td3bc"])
+def test_a_policy_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, tmp_path):
+    def weights(unit):
+        settings = {"env": Corridor, "env_kwargs": {"unit": unit}, "learner": "eager"}
+        if ALGORITHMS[algorithm].offline:
+            data = small_run("td3", tmp_path / f"data{unit}", steps=200, warmup=200, **settings)
+            settings |= {"buffer": data, "steps": 50}
+        else:
+            settings |= {"num_envs": 4, "steps_per_batch": 32, "epochs": 1, "steps": 384}
+        settings |= {"cost_limit": -1} if "lag" in algorithm else {}
+        return load_policy(small_run(algorithm, tmp_path / str(unit), **settings)).state_dict()
+
+    torch.testing.assert_close(weights(2**-10), weights(2**10), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "sac-lag"])
