@@ -57,12 +57,13 @@ class RewardScale(Transform):
         decay = (1 - 1 / self.horizon) * np.where(ended.reshape(shape), _KEPT_AT_TERMINATION, 1)
         stream += source_of(batch)
         carried = self._averages.get(stream)
-        if carried is None or carried.shape != steps[:, 0].shape:
-            carried = np.zeros_like(steps[:, 0])
-        for t in range(length):
-            steps[:, t] += carried
-            carried = steps[:, t] * decay[:, t]
-        self._averages[stream] = carried
+        if carried is not None and carried.shape == steps[:, 0].shape:
+            steps[:, 0] += carried
+        kept, reach = decay[:, :-1], 1
+        while reach < length:  # a scan that doubles its reach, since a log has millions of steps
+            steps[:, reach:] += kept * steps[:, :-reach]
+            kept, reach = kept[:, reach:] * kept[:, :-reach], 2 * reach
+        self._averages[stream] = steps[:, -1] * decay[:, -1]
         self._grow(np.abs(steps).max())
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -56,6 +56,25 @@ def test_the_rewards_own_unit_does_not_matter(rewards, factor):
     assert torch.allclose(*found) and found[0].abs().max() <= 50.001
 
 
+@given(
+    st.lists(st.tuples(st.integers(-99, 99), st.booleans()), min_size=1, max_size=70),
+    st.sampled_from([1, 2.5, 50]),
+    st.integers(1, 70),
+)
+def test_the_unit_is_that_of_a_plain_loop_however_the_steps_are_batched(rows, horizon, size):
+    average, largest = 0, 0
+    for reward, terminated in rows:
+        average = average * (1 - 1 / horizon) + reward / horizon
+        largest = max(largest, abs(average), abs(reward) / horizon)
+        average *= 0.8 if terminated else 1
+    rewards, endings = zip(*rows, strict=True)
+    scale, batch = RewardScale(horizon), steps(*rewards)
+    batch["next", "terminated"] = torch.tensor(endings)[:, None]
+    for part in batch.split(size):
+        scale.observe(part)
+    assert scale.unit == pytest.approx(largest or 1)
+
+
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_buffer_samples_scaled_rewards_and_stores_the_envs_own(tmp_path, stock):
     options = {"transform": RewardScale(horizon=2), "batch_size": 50}
