@@ -45,6 +45,7 @@ def main(config: SACConfig) -> None:
             tune_temperature=c.tune_temperature,
             target_entropy=c.target_entropy,
             center_entropy=c.center_entropy,
+            min_temperature=c.min_temperature,
         ).to(c.device)
         optimizer = Adam([*loss.parameters(), *plan.encoder_parameters], lr=c.lr)
         learner = TracedLearner(

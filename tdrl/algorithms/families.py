@@ -83,6 +83,8 @@ class MaxEntropyConfig(ActorCriticConfig):
     """Unset, it follows from the action dimension; for paper, it is minus that."""
     final_entropy: OptionalNumber = None
     """What the target entropy moves to over --anneal-steps. Unset: it stays."""
+    min_temperature: NotNegative = 0.0
+    """Tuning lowers the temperature no further than about this."""
     center_entropy: Annotated[bool, IfAbsent(False)] = True
     """Give the entropy bonus a mean of 0, so that it does not pay for putting off an ending."""
     correlated_noise: bool = False
@@ -112,7 +114,11 @@ class MaxEntropyConfig(ActorCriticConfig):
 
     def loss_options(self) -> EntropyOptions:
         """Return `entropy_options`, and the arguments that only tdrl's own losses take."""
-        return {**self.entropy_options(), "center_entropy": self.center_entropy}
+        return {
+            **self.entropy_options(),
+            "center_entropy": self.center_entropy,
+            "min_temperature": self.min_temperature,
+        }
 
     def entropy_options(self) -> EntropyOptions:
         """Return the arguments that the losses of this family share."""

@@ -88,6 +88,7 @@ _YIELDS_TO = {
     "critic_hidden": {"hidden"},
     "final_lr": {"lr_schedule"},
     "final_entropy": {"target_entropy"},
+    "min_temperature": {"temperature", "tune_temperature", "target_entropy", "final_entropy"},
     "temperature": {"tune_temperature"},
     "multiplier_gains": {"multiplier"},
     "noise": {"noise_theta"},
@@ -104,8 +105,8 @@ def open_to_rules(config: RunConfig, rules: dict[str, Any]) -> dict[str, Any]:
             chosen |= inspect.get_annotations(base).keys()
     if getattr(config, "priority_alpha", 0):
         chosen |= {"recency"}
-    if not getattr(config, "scale_rewards", True):  # the bonus's weight is in scaled units
-        chosen |= {"novelty_bonus"}
+    if not getattr(config, "scale_rewards", True):  # these weights are in scaled units
+        chosen |= {"novelty_bonus", "min_temperature"}
     return {
         name: value
         for name, value in rules.items()

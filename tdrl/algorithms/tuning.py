@@ -40,6 +40,8 @@ def entropy_rules(task: Task) -> dict[str, Any]:
         "temperature": 0.01 if task.is_large else 0.1,
         "target_entropy": -0.25 * task.actions,
         "final_entropy": (-1.0 if task.may_terminate else -2.0) * task.actions,
+        # Where the reward is flat, a policy can only get narrower by following the critics' errors.
+        "min_temperature": 0.0 if task.is_large or task.may_terminate else 0.01,
     }
 
 

@@ -82,7 +82,7 @@ class DiscreteSACLoss(MaxEntropyLoss):
             if choices > 1:
                 allowed = observation[:, -choices:].sum(-1)
                 target = target * allowed.log().mean() / math.log(choices)
-            terms["loss_alpha"] = self.log_alpha * (terms["entropy"] - target)
+            terms["loss_alpha"] = self._temperature_loss(terms["entropy"] - target)
         return terms
 
     def _policy(self, observation: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ class EntropyOptions(TypedDict, total=False):
     target_entropy: float | None
     target_critic: bool
     center_entropy: bool
+    min_temperature: float
 
 
 class MaxEntropyLoss(ActorCriticLoss):
@@ -35,6 +36,7 @@ class MaxEntropyLoss(ActorCriticLoss):
         tune_temperature: Whether `loss_alpha` steers the entropy towards `target_entropy`.
         target_entropy: It is of actions in [-1, 1]. None means minus the number of actions.
         center_entropy: Whether the bonus in targets has its mean over the batch taken off.
+        min_temperature: Tuning stops lowering the temperature once it is below this.
         target_critic: Whether targets come from a delayed copy of the critic, or from itself.
     """
 
@@ -52,6 +54,7 @@ class MaxEntropyLoss(ActorCriticLoss):
         tune_temperature: bool = True,
         target_entropy: float | None = None,
         center_entropy: bool = False,
+        min_temperature: float = 0.0,
         target_critic: bool = True,
     ) -> None:
         super().__init__(actor, critic, values, discount, False, target_critic)
@@ -66,7 +69,7 @@ class MaxEntropyLoss(ActorCriticLoss):
             self.register_buffer("log_alpha", log_alpha)
         target = -actor.bounds.size if target_entropy is None else target_entropy
         self.register_buffer("target_entropy", torch.tensor(float(target)))
-        self.center_entropy = center_entropy
+        self.center_entropy, self.min_temperature = center_entropy, min_temperature
 
     def reset_parameters(self) -> None:
         """Draw new weights for all networks, and return a tuned temperature to its first value."""
@@ -88,8 +91,14 @@ class MaxEntropyLoss(ActorCriticLoss):
         loss_actor = (alpha * log_prob - self._actor_objective(observation, action)).mean()
         terms = {"loss_actor": loss_actor, "alpha": alpha, "entropy": entropy}
         if self.log_alpha.requires_grad:
-            terms["loss_alpha"] = self.log_alpha * (entropy - self.target_entropy)
+            terms["loss_alpha"] = self._temperature_loss(entropy - self.target_entropy)
         return terms
+
+    def _temperature_loss(self, excess: Tensor) -> Tensor:
+        if self.min_temperature:  # a clamp of the temperature would also keep it from rising
+            may_fall = self.log_alpha.detach() >= math.log(self.min_temperature)
+            excess = excess.where(may_fall, excess.clamp(max=0))
+        return self.log_alpha * excess
 
     def actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return what the actor maximises beside its entropy, [batch]: the critics' value."""
