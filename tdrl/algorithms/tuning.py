@@ -47,19 +47,20 @@ def entropy_rules(task: Task) -> dict[str, Any]:
 
 def sac_lag_rules(task: Task) -> dict[str, Any]:
     """Return SAC-Lag's settings."""
-    narrow = {"hidden": (128, 128)} if task.actions <= 2 else {}
+    narrow = {"hidden": (128, 128), "critic_hidden": (96, 96, 96)} if task.actions <= 2 else {}
     return narrow | {
-        "discount": task.discount(0.99),
+        "residual_critics": True,
+        "discount": task.discount(0.994),
         "n_step": 3,
-        "updates_per_step": 0.5,
+        "updates_per_step": 1.0,
         "final_lr": 0.1,
         "temperature": 0.02,
         "target_entropy": -1.5 * task.actions,
+        "final_entropy": -3.5 * task.actions,
         # Recent data and quick targets make the cost critic describe the present policy.
-        "recency": 3.0,
+        "recency": 2.0,
         "polyak": 0.02,
         "multiplier_gains": (0.5, 0.05, 0.0),
-        "cost_margin": 0.2,
     }
 
 

@@ -91,8 +91,39 @@ def test_efficient_spends_more_on_each_step():
 
 def test_sac_lag_needs_no_flags_for_a_wheeled_robot():
     config = resolved(ALGORITHMS["sac-lag"](env="SafetyPointCircle1-v0"))
-    assert_has(config, action_repeat=4, discount=0.961, n_step=3, target_entropy=-3)
+    assert_has(config, action_repeat=4, discount=0.976, n_step=3, target_entropy=-3)
     assert config.multiplier_gains == (0.5, 0.05, 0)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo-lag", "trpo-lag"])
+def test_on_policy_lagrangians_need_no_flags_for_a_wheeled_robot(algorithm):
+    kind, env = ALGORITHMS[algorithm], "SafetyPointCircle1-v0"
+    assert_has(resolved(kind(env=env)), action_repeat=4, discount=0.961, gae_lambda=0.9)
+    assert_has(resolved(kind(env=env, preset="paper")), frames_per_decision=1, task_rules=False)
+
+
+@pytest.mark.parametrize("algorithm", ["td3", "tqc", "redq", "d4pg"])
+def test_sacs_relatives_have_its_rules(algorithm):
+    kind = ALGORITHMS[algorithm]
+    config = resolved(kind(env="Hopper-v5"))
+    assert_has(config, discount=0.995, n_step=3, novelty_bonus=0.2, residual_critics=True)
+    assert config.recency == (0 if config.priority_alpha else 1)
+    without = resolved(kind(env="Hopper-v5", task_rules=False))
+    assert_has(without, discount=0.99, n_step=1, novelty_bonus=0, residual_critics=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "floor"),
+    [
+        ({"env": "reacher-easy"}, 0.01),
+        ({"env": "reacher-easy", "final_entropy": -6}, 0),
+        ({"env": "reacher-easy", "scale_rewards": False}, 0),
+        ({"env": "humanoid-run"}, 0),
+    ],
+)
+def test_the_temperatures_floor_reaches_the_loss(settings, floor):
+    config = SACConfig(**settings)
+    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == floor
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg", "dqn", "mbpo"])

@@ -37,7 +37,7 @@ VARIED = (
 FAMILY_TASKS = ("finger-spin", "pendulum-swingup", "walker-walk", "Hopper-v5")
 MUJOCO = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Ant-v5", "Humanoid-v5")
 CLASSIC = ("Pendulum-v1", "MountainCarContinuous-v0")
-SAFETY = ("SafetyPointGoal1-v0", "SafetyPointCircle1-v0", "SafetyCarGoal1-v0")
+SAFETY = {"PointGoal1": 1_000_000, "PointCircle1": 300_000, "CarGoal1": 500_000}
 WITHOUT = {
     "residual": {"residual_critics": False, "critic_hidden": (128, 128)},
     "correlation": {"correlated_noise": False},
@@ -74,7 +74,11 @@ def all_cases():
     cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
     cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
-    cases += grid("safety/", "sac-lag", SAFETY, 3, steps=600_000, eval_episodes=50)
+    for task, steps in SAFETY.items():
+        env = [f"Safety{task}-v0"]
+        cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, eval_episodes=50)
+        for algorithm in ("ppo-lag", "trpo-lag"):
+            cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, eval_episodes=50)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for part, settings in WITHOUT.items():
