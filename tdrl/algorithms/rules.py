@@ -85,6 +85,8 @@ class TaskRules(_Config):
 
 # A rule for the first setting would undo a choice of any of the others.
 _YIELDS_TO = {
+    "critics": {"combine"},
+    "actor_every": {"updates_per_step"},
     "critic_hidden": {"hidden"},
     "final_lr": {"lr_schedule"},
     "final_entropy": {"target_entropy"},

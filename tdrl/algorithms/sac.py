@@ -9,7 +9,12 @@ from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.off_policy import Agent
 from tdrl.algorithms.rules import Task, TaskRules
 from tdrl.algorithms.scaling import sac_scaling
-from tdrl.algorithms.tuning import entropy_rules, sac_lag_rules, twin_critic_rules
+from tdrl.algorithms.tuning import (
+    entropy_rules,
+    sac_lag_rules,
+    single_critic_rules,
+    twin_critic_rules,
+)
 from tdrl.config.settings import Count, CountOrZero, Positive
 from tdrl.modules import Blueprint
 from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
@@ -32,7 +37,9 @@ class SoftConfig(TaskRules, MaxEntropyConfig):
     """How the critics' values become one."""
 
     def rules(self, task: Task) -> dict[str, Any]:
-        return twin_critic_rules(task, narrow=self.preset != "efficient") | entropy_rules(task)
+        if self.preset == "efficient":
+            return twin_critic_rules(task, narrow=False) | entropy_rules(task)
+        return twin_critic_rules(task) | single_critic_rules(task) | entropy_rules(task)
 
     def with_spaces(self, spaces: Spaces) -> Self:
         return super(SoftConfig, replace(self, **sac_scaling(self, spaces))).with_spaces(spaces)

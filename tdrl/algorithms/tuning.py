@@ -33,6 +33,11 @@ def twin_critic_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
     return critic_rules(task, narrow) | ({"combine": "min"} if task.may_terminate else {})
 
 
+def single_critic_rules(task: Task) -> dict[str, Any]:
+    """Return what spends the second critic's time on more updates, where there is no fall."""
+    return {} if task.may_terminate else {"critics": 1, "updates_per_step": 2.0, "actor_every": 4}
+
+
 def entropy_rules(task: Task) -> dict[str, Any]:
     """Return how a Gaussian actor explores. It stays noisier where there can be a fall."""
     return {

@@ -81,6 +81,21 @@ def test_a_rule_does_not_undo_a_related_choice():
     assert_has(config, final_entropy=None, final_lr=1, recency=0, critic_widths=(8, 16, 16))
 
 
+@pytest.mark.parametrize(
+    ("settings", "critics", "updates", "actor_every"),
+    [
+        ({}, 1, 2, 4),
+        ({"combine": "min"}, 2, 2, 4),
+        ({"updates_per_step": 1}, 1, 1, 2),
+        ({"preset": "efficient"}, 2, 3, 3),
+        ({"env": "Hopper-v5"}, 2, 1, 2),
+    ],
+)
+def test_without_falls_fast_has_one_critic(settings, critics, updates, actor_every):
+    config = resolved(SACConfig(**{"env": "cheetah-run"} | settings))
+    assert_has(config, critics=critics, updates_per_step=updates, actor_every=actor_every)
+
+
 def test_efficient_spends_more_on_each_step():
     fast, efficient = (
         resolved(SACConfig(env="Hopper-v5", preset=p)) for p in ("fast", "efficient")

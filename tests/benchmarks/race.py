@@ -41,12 +41,12 @@ def run_tdrl(seed):
 
 def nearest_settings(name):
     """Those of `fast` that the peers have. The target entropy is the middle of our ramp."""
-    networks = {"net_arch": {"pi": [128, 128], "qf": [96, 96, 96]}}
+    networks = {"net_arch": {"pi": [128, 128], "qf": [96, 96, 96]}, "n_critics": 1}
     settings = {"learning_rate": 1e-3, "batch_size": 128, "tau": 0.01, "gamma": 0.98}
-    settings |= {"learning_starts": 1_000, "train_freq": 20, "gradient_steps": 20}
+    settings |= {"learning_starts": 1_000, "train_freq": 20, "gradient_steps": 40}
     settings |= {"ent_coef": "auto_0.1", "target_entropy": -6.75, "policy_kwargs": networks}
     if name == "sbx":
-        settings |= {"policy_delay": 2, "policy_kwargs": networks | {"layer_norm": True}}
+        settings |= {"policy_delay": 4, "policy_kwargs": networks | {"layer_norm": True}}
     return settings
 
 

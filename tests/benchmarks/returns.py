@@ -2,7 +2,7 @@
 
     uv run --group bench python -m tests.benchmarks.returns [PATTERN ...] [--jobs 2] [--list]
 
-A PATTERN selects runs by their names, as in 'fast/*_1' or 'baselines/*'; the default is all.
+A PATTERN selects runs by their names, as in 'fast/*_11' or 'baselines/*'; the default is all.
 Each finished run joins the summary of its set in docs/data/returns, and is not made again. An
 interrupted one resumes, so the same command can be given on any number of days.
 """
@@ -20,6 +20,7 @@ from tdrl.results import Result
 from tdrl.results.summaries import read_runs, write_summary
 
 DATA = Path(__file__).parents[2] / "docs" / "data" / "returns"
+FIRST_SEED = 11  # the presets were tuned on 0, 1 and 100
 SHARED = (
     *("walker-walk", "hopper-stand", "pendulum-swingup", "finger-turn_hard", "finger-spin"),
     *("cheetah-run", "finger-turn_easy", "acrobot-swingup", "hopper-hop", "walker-run"),
@@ -62,7 +63,7 @@ class Case:
 def grid(prefix, algorithm, envs, seeds=1, **settings):
     return [
         Case(f"{prefix}{env}_{seed}", algorithm, {"env": env, "seed": seed, **settings})
-        for seed in range(1, seeds + 1)  # the presets were tuned on 0 and 100
+        for seed in range(FIRST_SEED, FIRST_SEED + seeds)
         for env in envs
     ]
 
