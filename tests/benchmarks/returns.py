@@ -20,7 +20,7 @@ from tdrl.results import Result
 from tdrl.results.summaries import read_runs, write_summary
 
 DATA = Path(__file__).parents[2] / "docs" / "data" / "returns"
-FIRST_SEED = 11  # the presets were tuned on 0, 1 and 100
+FIRST_SEED = 11  # SAC was tuned on 0, 1 and 100, and SAC-Lag on 0 and 100
 SHARED = (
     *("walker-walk", "hopper-stand", "pendulum-swingup", "finger-turn_hard", "finger-spin"),
     *("cheetah-run", "finger-turn_easy", "acrobot-swingup", "hopper-hop", "walker-run"),
@@ -60,10 +60,10 @@ class Case:
         return data / f"{self.name.partition('/')[0]}.jsonl"
 
 
-def grid(prefix, algorithm, envs, seeds=1, **settings):
+def grid(prefix, algorithm, envs, seeds=1, first=FIRST_SEED, **settings):
     return [
         Case(f"{prefix}{env}_{seed}", algorithm, {"env": env, "seed": seed, **settings})
-        for seed in range(FIRST_SEED, FIRST_SEED + seeds)
+        for seed in range(first, first + seeds)
         for env in envs
     ]
 
@@ -76,10 +76,10 @@ def all_cases():
     lander = {"env_kwargs": {"continuous": True}}
     cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
     for task, steps in SAFETY.items():
-        env = [f"Safety{task}-v0"]
-        cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, eval_episodes=50)
+        env, options = [f"Safety{task}-v0"], {"first": 1, "eval_episodes": 50}
+        cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, **options)
         for algorithm in ("ppo-lag", "trpo-lag"):
-            cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, eval_episodes=50)
+            cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, **options)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for part, settings in WITHOUT.items():
