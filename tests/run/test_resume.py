@@ -63,7 +63,12 @@ VARIANTS = {
     "ppo": {"env": "CartPole-v1", "reset_cost": 5, "max_episode_steps": 45},
     "a2c": {"env": "tests.toys:Drift", "episodes_per_batch": 5, "batch_size": None},
     "ppo-lag": {"env": "tests.toys:CostlyReach", "cost_limit": 1},
-    "trpo-lag": {"env": "SafetyPointCircle1-v0", "cost_limit": -1, "max_episode_steps": 25},
+    "trpo-lag": {
+        "env": "SafetyPointCircle1-v0",
+        "action_repeat": 1,
+        "cost_limit": -1,
+        "max_episode_steps": 25,
+    },
     "sac-lag": {"env": "tests.toys:CostlyReach", "cost_limit": 1},
 }
 
