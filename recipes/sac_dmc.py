@@ -30,9 +30,13 @@ def main(config: SACConfig) -> None:
         )
         actor = plan.actor(GaussianActor, c.widths)
         critic = plan.critic(
-            c.critic_widths, members=c.critics, layer_norm=c.layer_norm, residual=c.residual_critics
+            c.critic_widths,
+            members=c.critics,
+            layer_norm=c.layer_norm,
+            residual=c.residual_critics,
+            dynamics_weight=c.dynamics_weight,  # it also predicts what an action does
         )
-        policy = Policy(env.spaces, actor, c.normalize, plan.encoder)
+        policy = Policy(env.spaces, actor, c.normalize, plan.encoder, c.damp_spikes)
         noise = CorrelatedNoise() if c.correlated_noise else PolicySampling()
         explorer = Explorer(policy, noise).to(c.device)
 

@@ -9,7 +9,7 @@ from tdrl import builders
 from tdrl.algorithms.support import needs_of, require
 from tdrl.config.init import with_init
 from tdrl.config.run_config import RunConfig
-from tdrl.config.settings import Count, Fraction, OptionalCount, Positive, Range, Widths
+from tdrl.config.settings import Count, Fraction, IfAbsent, OptionalCount, Positive, Range, Widths
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, Networks
 from tdrl.objectives import Constraint
@@ -36,6 +36,8 @@ class AlgorithmConfig(RunConfig):
     """Hidden layer widths. Unset: two layers, as wide as the env's dimensions call for."""
     normalize: bool = True
     """Standardise observations by running statistics, which are saved with the policy."""
+    damp_spikes: Annotated[bool, IfAbsent(False)] = False
+    """With --normalize, scale down the features that have heavy tails, such as contact forces."""
     lr: Positive = 1e-3
     """Adam's learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"

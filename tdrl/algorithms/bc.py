@@ -16,7 +16,7 @@ from tdrl.objectives import BCLoss
 
 _OF_CRITICS = (
     *("critics", "critic_hidden", "layer_norm", "residual_critics", "actor_every", "discount"),
-    *("n_step", "polyak", "hard_update_every", "novelty_bonus"),
+    *("n_step", "polyak", "hard_update_every", "novelty_bonus", "dynamics_weight"),
 )
 
 

@@ -49,6 +49,8 @@ class ActorCriticConfig(OffPolicyConfig):
     """LayerNorm in the critics."""
     residual_critics: bool = False
     """Add each hidden layer of the critics to the one before, and give them one more by default."""
+    dynamics_weight: Annotated[NotNegative, IfAbsent(0.0)] = 0.0
+    """The weight with which tdrl's own critics also learn to predict the observation's change."""
     actor_every: Count = 1
     """Critic updates per actor update."""
 
@@ -62,7 +64,8 @@ class ActorCriticConfig(OffPolicyConfig):
         if plan.own.critics:
             check_subset(getattr(self, "subset", None), len(plan.own.critics))
         shape = {"members": members or self.critics, "outputs": outputs}
-        layers = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
+        layers: dict[str, Any] = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
+        layers |= {"dynamics_weight": self.dynamics_weight} if self.dynamics_weight else {}
         return builders.make_critic(plan, self.critic_widths, **shape, **layers)
 
 

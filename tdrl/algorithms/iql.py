@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from tdrl.algorithms.families import OfflineConfig
 from tdrl.algorithms.off_policy import Agent
 from tdrl.config.settings import Fraction, NotNegative, Range
+from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.modules.layers import mlp
 from tdrl.objectives import IQLLoss
@@ -28,6 +29,8 @@ class IQLConfig(OfflineConfig):
     """How strongly the actor favours advantageous actions; 0 only clones."""
 
     def make_agent(self, plan: Blueprint) -> Agent:
+        if self.dynamics_weight:
+            raise TdrlError("iql's loss is TorchRL's, which takes no --dynamics-weight.")
         actor = plan.actor(DeterministicActor, self.widths)
         critics = [plan.own_critic([network], 1) for network in plan.own.critics]
         loss = IQLLoss(

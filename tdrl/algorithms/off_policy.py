@@ -208,7 +208,7 @@ class OffPolicyConfig(AlgorithmConfig):
             actor_every: The terms `loss_actor` and `loss_alpha` count in every n-th update.
             target_every: The updates between two steps of the target networks.
         """
-        policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
+        policy = Policy(plan.spaces, actor, self.normalize, plan.encoder, self.damp_spikes)
         agent = builders.make_agent(
             policy,
             exploration,

@@ -141,7 +141,7 @@ class OnPolicyConfig(AlgorithmConfig):
         costs = 0 if constraint is None else plan.spaces.costs
         actor = builders.make_distribution_actor(plan, *shape, self.initial_std, self.squash_mean)
         critic = plan.state_values(*shape, costs=costs, central=self.central_critic).to(self.device)
-        policy = Policy(plan.spaces, actor, self.normalize, plan.encoder)
+        policy = Policy(plan.spaces, actor, self.normalize, plan.encoder, self.damp_spikes)
         explorer = Explorer(policy, DistributionSampling()).to(self.device)
         advantages = Advantages(
             critic,

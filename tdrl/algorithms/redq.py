@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.off_policy import Agent
 from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.tuning import critic_rules, entropy_rules
+from tdrl.algorithms.tuning import critic_rules, dynamics_rules, entropy_rules
 from tdrl.config.settings import Count, Positive
 from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss
@@ -37,7 +37,7 @@ class REDQConfig(TaskRules, SampleEfficientConfig):
         check_subset(self.subset, self.critics)
 
     def rules(self, task: Task) -> dict[str, Any]:
-        return critic_rules(task) | entropy_rules(task)
+        return critic_rules(task) | dynamics_rules(task) | entropy_rules(task)
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan)

@@ -108,7 +108,9 @@ def open_to_rules(config: RunConfig, rules: dict[str, Any]) -> dict[str, Any]:
     if getattr(config, "priority_alpha", 0):
         chosen |= {"recency"}
     if not getattr(config, "scale_rewards", True):  # these weights are in scaled units
-        chosen |= {"novelty_bonus", "min_temperature"}
+        chosen |= {"novelty_bonus", "min_temperature", "dynamics_weight"}
+    if not getattr(config, "normalize", True):
+        chosen |= {"damp_spikes"}
     return {
         name: value
         for name, value in rules.items()

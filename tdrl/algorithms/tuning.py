@@ -21,7 +21,8 @@ def critic_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
     if narrow:
         settings["critic_hidden"] = (192 if task.is_large else 96,) * 3
     if task.may_terminate:  # a fall is rare and costly, so look far ahead
-        return settings | {"discount": task.discount(0.995), "n_step": 1 if task.is_large else 3}
+        settings |= {"discount": task.discount(0.995), "n_step": 3}
+        return settings | {"damp_spikes": task.is_large}
     return settings | {
         "discount": task.discount(0.995 if task.is_large else 0.99),
         "n_step": 3 if task.is_large else 1,
@@ -30,7 +31,13 @@ def critic_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
 
 def twin_critic_rules(task: Task, narrow: bool = True) -> dict[str, Any]:
     """Return `critic_rules`, and trust the lower of two critics where there can be a fall."""
-    return critic_rules(task, narrow) | ({"combine": "min"} if task.may_terminate else {})
+    settings = critic_rules(task, narrow) | dynamics_rules(task)
+    return settings | ({"combine": "min"} if task.may_terminate else {})
+
+
+def dynamics_rules(task: Task) -> dict[str, Any]:
+    """Return the weight of predicting the dynamics, for critics that learn by squared errors."""
+    return {} if task.is_large or task.may_terminate else {"dynamics_weight": 10.0}
 
 
 def single_critic_rules(task: Task) -> dict[str, Any]:

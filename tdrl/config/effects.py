@@ -7,6 +7,7 @@ from tdrl.config.settings import flag
 from tdrl.errors import log
 
 _ACT_WITH = {
+    "normalize": ("damp_spikes",),
     "pixels": ("pixel_size",),
     "recurrent": ("memory_size", "sequence_length", "burn_in"),
     "priority_alpha": ("priority_beta",),

@@ -19,10 +19,11 @@ Config = TypeVar("Config", bound=RunConfig)
 
 _OF_THE_POLICY = (
     *("hidden", "activation", "dueling", "normalize", "recurrent", "memory_size"),
-    *("share_parameters", "pixels", "pixel_size", "frame_stack", "action_repeat"),
+    *("share_parameters", "pixels", "pixel_size", "frame_stack", "action_repeat", "damp_spikes"),
 )
 _OF_THE_CRITICS = (
     *("critics", "cost_critics", "critic_hidden", "layer_norm", "residual_critics"),
+    "dynamics_weight",
     *("central_critic", "quantiles", "atoms", "distribution", "support", "scale_rewards"),
 )
 _OF_THE_TASK = ("max_episode_steps", "reset_cost", "simulator", "privileged", "action_masks")

@@ -5,6 +5,7 @@ from tdrl.modules.blueprint import Blueprint, Networks
 from tdrl.modules.conversion import as_torchrl
 from tdrl.modules.correlated import CorrelatedNoise
 from tdrl.modules.critics import Critic
+from tdrl.modules.dynamics import DynamicsCritic
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.exploration import (
     EpsilonGreedy,
@@ -37,6 +38,7 @@ __all__ = [
     "DeterministicActor",
     "DistributionActor",
     "DistributionSampling",
+    "DynamicsCritic",
     "Encoder",
     "EpsilonGreedy",
     "Explorer",

@@ -16,6 +16,7 @@ from tdrl.modules.actors import Actor
 from tdrl.modules.adoption import action_value, adopt_actor, adopt_state_value, check_stateless
 from tdrl.modules.agents import Central, PerAgent
 from tdrl.modules.critics import Critic
+from tdrl.modules.dynamics import DynamicsCritic
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.extras import Leading
 from tdrl.modules.layers import evaluating
@@ -112,8 +113,16 @@ class Blueprint:
                 actor.log_std.data = actor.log_std.data.repeat(len(self.spaces.agents), 1)
         return actor
 
-    def critic(self, hidden: Sequence[int], **settings: Any) -> Critic:
-        """Build a `Critic` of tdrl's own layers. `settings` are its keyword arguments."""
+    def critic(self, hidden: Sequence[int], dynamics_weight: float = 0, **settings: Any) -> Critic:
+        """Build a `Critic` of tdrl's own layers, or with a `dynamics_weight` a `DynamicsCritic`.
+
+        `settings` are its keyword arguments.
+        """
+        if dynamics_weight:
+            if self.spaces.agents:
+                raise TdrlError("--dynamics-weight is for one agent: set it to 0.")
+            specs = self.features.specs()
+            return DynamicsCritic(*specs, hidden, dynamics_weight=dynamics_weight, **settings)
         critic: Any = Critic(*self.features.specs(), hidden, **settings)
         if self.separate:
             critic.net = PerAgent(critic.net, len(self.spaces.agents))

@@ -96,6 +96,7 @@ def _other_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | No
             "--activation": settings.get("activation", "relu"),
             "--dueling": settings.get("dueling"),
             "--normalize": policy.get("normalize"),
+            "--damp-spikes": policy.get("damp_spikes", False),
             "--recurrent": policy.get("blueprint", {}).get("recurrent"),
             "--share-parameters": not policy.get("blueprint", {}).get("separate"),
         }

@@ -90,4 +90,5 @@ def _rebuild_policy(description: dict[str, Any], spaces: Spaces) -> Policy:
         return Policy.from_description(description, spaces)
     plan = Blueprint(spaces, **description["blueprint"])
     actor = RemoteActor(description["graphs"], plan.features)
-    return Policy(spaces, actor, description["normalize"], plan.encoder)
+    damps = description.get("damp_spikes", False)
+    return Policy(spaces, actor, description["normalize"], plan.encoder, damps)

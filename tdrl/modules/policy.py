@@ -36,8 +36,8 @@ from tdrl.modules.structure import structure
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"
-# Version 2 may hold a program, a TorchRL policy, masks, privileged entries or stacks of frames.
-# Whatever has none of these is still written as 1.
+# Version 2 may hold a program, a TorchRL policy, masks, privileged entries, stacks of frames or
+# the moments that damp spikes. Whatever has none of these is still written as 1.
 _FORMAT, _VERSION = "tdrl policy", 2
 # The only classes that a policy file can name. The names are part of the format.
 _ACTORS: dict[str, type[Actor]] = {
@@ -63,6 +63,7 @@ class Policy(TensorDictModule):
             `PolicyNetwork` here instead.
         normalize: Whether vectors are standardised by the statistics that `observe` gathers.
         encoder: What turns images, agents and memory into the actor's features.
+        damp_spikes: Whether the standardising scales down features with heavy tails.
     """
 
     def __init__(
@@ -71,17 +72,21 @@ class Policy(TensorDictModule):
         actor: Actor | PolicyNetwork,
         normalize: bool = False,
         encoder: Encoder | None = None,
+        damp_spikes: bool = False,
     ) -> None:
         size = spaces.observation_size
         normalize = normalize and size + spaces.privileged_size > 0
-        normalizer = ObservationNormalizer(size) if normalize and size else nn.Identity()
+        normalizer = (
+            ObservationNormalizer(size, damp_spikes) if normalize and size else nn.Identity()
+        )
         if not isinstance(actor, PolicyNetwork):
             fit_to_extras(actor, encoder.output_spaces if encoder else spaces)
             actor = ActorNetwork(normalizer, encoder, actor)
         if normalize and spaces.privileged:
-            actor.privileged_normalizer = ObservationNormalizer(spaces.privileged_size)
+            actor.privileged_normalizer = ObservationNormalizer(spaces.privileged_size, damp_spikes)
         super().__init__(actor, list(spaces.keys), ["action"])
         self.spaces, self.normalizes = spaces, normalize
+        self.damps_spikes = normalize and damp_spikes
         self._program = PolicyProgram(spaces, actor.state_size)
         self.keeps_statistics = False
         self._warned_of_mask = False
@@ -197,6 +202,8 @@ class Policy(TensorDictModule):
         }
         if getattr(actor, "net_gives_actions", False):
             description["net_gives_actions"] = True
+        if self.damps_spikes:
+            description["damp_spikes"] = True
         return description | {"custom": self._custom_parts(description)}
 
     @classmethod
@@ -215,7 +222,8 @@ class Policy(TensorDictModule):
             if getattr(actor, "net_gives_actions", False) and actor is not own.actor:
                 # An older file may hold such a network that was trained before a tanh.
                 actor.net_gives_actions = description.get("net_gives_actions", False)
-            return cls(spaces, actor, description["normalize"], plan.encoder)
+            damps = description.get("damp_spikes", False)
+            return cls(spaces, actor, description["normalize"], plan.encoder, damps)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy to a file, or to `policy.safetensors` in a folder.
@@ -229,7 +237,7 @@ class Policy(TensorDictModule):
             content["program"] = program
         is_new = (
             content["actor"] in ("torchrl", "squashed-mean")
-            or content.keys() & {"program", "net_gives_actions"}
+            or content.keys() & {"program", "net_gives_actions", "damp_spikes"}
             or self.spaces.extra_keys
             or any(feature.axes for feature in self.spaces.features)
         )
@@ -243,7 +251,8 @@ class Policy(TensorDictModule):
             if not parts:
                 plan = Blueprint(self.spaces, own, **description["blueprint"])
                 actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
-                plain = Policy(self.spaces, actor, self.normalizes, network.encoder).module
+                settings = self.normalizes, network.encoder, self.damps_spikes
+                plain = Policy(self.spaces, actor, *settings).module
                 parts += ["actor"] if structure(plain) != structure(network) else []
             if (encoder := network.encoder) is not None and (
                 encoder.own is not None

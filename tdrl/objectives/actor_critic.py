@@ -11,6 +11,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
 from tdrl.errors import TdrlError
+from tdrl.modules.dynamics import DynamicsCritic
 from tdrl.objectives.contract import EstimatorError, LossContract, note_multi_step
 from tdrl.objectives.values import Values
 
@@ -33,7 +34,8 @@ class ActorCriticLoss(LossContract, LossModule):
 
     Args:
         actor: An `Actor` with `bounds`. Its parameters are `actor_params`.
-        critic: Maps observations and actions to [members, batch, outputs], as `Critic` does.
+        critic: Maps observations and actions to [members, batch, outputs], as `Critic` does. The
+            error of a `DynamicsCritic` joins `loss_qvalue`, and is reported as `dynamics_error`.
         values: What the critic's outputs mean.
         discount: The discount of one step.
         target_actor: Whether `target_actor_params` is a delayed copy, or the actor's own weights.
@@ -82,6 +84,7 @@ class ActorCriticLoss(LossContract, LossModule):
         following = [("next", key) for key in ("observation", "reward", "terminated")]
         self.in_keys = ["observation", "action", *following]
         self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]
+        self.out_keys += ["dynamics_error"] * isinstance(critic, DynamicsCritic)
         self.convert_to_functional(actor, "actor", create_target_params=target_actor)
         self.convert_to_functional(critic, "critic", create_target_params=target_critic)
         self.values = values
@@ -193,14 +196,29 @@ class ActorCriticLoss(LossContract, LossModule):
             reward = batch["next", "reward"].reshape(-1, 1) + discount * bonus
         prediction, ahead = self.predictions(observation, action, next_observation, next_action)
         ahead = ahead.detach() if ahead.requires_grad else ahead
+        error = None
+        if isinstance(self.critic, DynamicsCritic):
+            steps = observation, action, next_observation
+            values, error = call_with(self.critic_params, self.critic, *steps)
+            # One pass back then serves both errors, and the compiler drops the other pass.
+            prediction = values if self._predicts_plainly() else prediction
         losses, priority = self.values.regress(prediction, ahead, reward, discount)
+        if error is not None:
+            losses = losses + self.critic.dynamics_weight * error.sum(0)
         if "priority_weight" in batch:
             losses = losses * batch["priority_weight"].reshape(-1)
 
         q_value = self.values.for_policy(prediction.detach()).mean()
         terms = self._policy_terms(observation.detach(), action)  # an encoder learns from critics
         terms |= self._more_terms(batch, action, next_action, discount)
+        terms |= {} if error is None else {"dynamics_error": error.detach().mean()}
         return {"loss_qvalue": losses.mean(), "q_value": q_value, **terms}, priority.detach()
+
+    def _predicts_plainly(self) -> bool:
+        return all(
+            getattr(getattr(self, name), "__func__", None) is function
+            for name, function in _PLAIN_HOOKS.items()
+        )
 
     def _with_default_keys(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Also in the networks' precision, since some of TorchRL's envs give float64."""
@@ -239,6 +257,11 @@ class ActorCriticLoss(LossContract, LossModule):
 
     def _predict(self, *arguments: Any, **options: Any) -> Tensor:
         return self.predict(*arguments, **options)
+
+
+_PLAIN_HOOKS = {
+    name: getattr(ActorCriticLoss, name) for name in ("predictions", "predict", "_predict")
+}
 
 
 def call_with(params: TensorDictBase, network: nn.Module, *inputs: Tensor) -> Any:

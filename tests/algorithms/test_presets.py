@@ -38,7 +38,7 @@ def assert_has(config, **expected):
         ({"env": "cheetah-run", "max_episode_steps": 100}, 0.96, 1, "mean", 0.2),
         ({"env": "Hopper-v5", "max_episode_steps": 5}, 0.95, 3, "min", 0.2),
         ({"env": "Hopper-v5", "scale_rewards": False}, 0.995, 3, "min", 0),
-        ({"env": "Ant-v5"}, 0.995, 1, "min", 0),
+        ({"env": "Ant-v5"}, 0.995, 3, "min", 0),
         ({"env": "Hopper-v5", "recurrent": "gru"}, 0.99, 1, "mean", 0),
         ({"env": "Hopper-v5", "task_rules": False}, 0.99, 1, "mean", 0),
         ({"env": "Hopper-v5", "preset": "paper"}, 0.99, 1, "min", 0),
@@ -48,6 +48,20 @@ def test_sacs_settings_follow_the_task(settings, discount, n_step, combine, nove
     config = resolved(SACConfig(**settings))
     assert_has(config, discount=discount, n_step=n_step, combine=combine, novelty_bonus=novelty)
     assert resolved(config) == config
+
+
+@pytest.mark.parametrize(
+    ("settings", "dynamics", "damps"),
+    [
+        ({"env": "cheetah-run"}, 10, False),
+        ({"env": "cheetah-run", "scale_rewards": False}, 0, False),
+        ({"env": "humanoid-run"}, 0, False),
+        ({"env": "Ant-v5"}, 0, True),
+        ({"env": "Ant-v5", "normalize": False}, 0, False),
+    ],
+)
+def test_what_the_networks_learn_and_see_follows_the_task(settings, dynamics, damps):
+    assert_has(resolved(SACConfig(**settings)), dynamics_weight=dynamics, damp_spikes=damps)
 
 
 @pytest.mark.parametrize(
