@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import huber_loss
 from torchrl.data import TensorSpec
 
 from tdrl.errors import TdrlError
+from tdrl.internals.layers import is_plain_call
 from tdrl.modules.critics import Critic
 from tdrl.modules.layers import EnsembleLinear
 from tdrl.modules.specs import is_choice
@@ -43,23 +44,35 @@ class DynamicsCritic(Critic):
             raise TdrlError("--dynamics-weight needs continuous actions and a hidden layer.")
         super().__init__(observation_spec, action_spec, hidden, **settings)
         self.dynamics_weight = dynamics_weight
-        self.net, self.value = self.net[:-1], self.net[-1]
         self.change = EnsembleLinear(self.members, hidden[-1], self.features)
 
-    def forward(
-        self, observation: Tensor, action: Any = None, next_observation: Tensor | None = None
-    ) -> Any:
-        """Return the values, [members, batch, outputs].
+    @property
+    def can_predict(self) -> bool:
+        """Whether `net` still ends in a layer whose input the prediction can share."""
+        last = self.net[-1] if type(self.net) is nn.Sequential else None
+        shape = self.change.weight.shape[:2]
+        return isinstance(last, EnsembleLinear) and last.weight.shape[:2] == shape
 
-        With `next_observation`, return the values and the prediction's error, [members, batch].
+    @property
+    def is_plain(self) -> bool:
+        """Whether a call gives the same values as `values_and_error`, which passes hooks by."""
+        is_ours = type(self).forward is Critic.forward
+        return is_ours and is_plain_call(self) and is_plain_call(self.net)
+
+    def values_and_error(
+        self, observation: Tensor, action: Tensor, next_observation: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the values, [members, batch, outputs], and the error, [members, batch].
+
         Each feature's change counts in units of its root mean square over the batch. The error is
         the mean over features of a square that goes on linearly beyond 1, since contacts jump.
         """
-        hidden = self.net(torch.cat([observation, action], dim=-1))
-        if next_observation is None:
-            return self.value(hidden)
+        *layers, last = self.net
+        hidden = torch.cat([observation, action], dim=-1)
+        for layer in layers:
+            hidden = layer(hidden)
         change = (next_observation - observation).detach()
         change = change * (change.square().mean(0) + 1e-4).rsqrt()
         predicted = self.change(hidden)
         error = 2 * huber_loss(predicted, change.expand_as(predicted), reduction="none").mean(-1)
-        return self.value(hidden), error
+        return last(hidden), error

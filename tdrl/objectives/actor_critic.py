@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
-from tdrl.errors import TdrlError
+from tdrl.errors import TdrlError, log
 from tdrl.modules.dynamics import DynamicsCritic
 from tdrl.objectives.contract import EstimatorError, LossContract, note_multi_step
 from tdrl.objectives.values import Values
@@ -84,7 +84,10 @@ class ActorCriticLoss(LossContract, LossModule):
         following = [("next", key) for key in ("observation", "reward", "terminated")]
         self.in_keys = ["observation", "action", *following]
         self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]
-        self.out_keys += ["dynamics_error"] * isinstance(critic, DynamicsCritic)
+        self.learns_dynamics = isinstance(critic, DynamicsCritic) and critic.can_predict
+        self.out_keys += ["dynamics_error"] * self.learns_dynamics
+        if isinstance(critic, DynamicsCritic) and not self.learns_dynamics:
+            log.warning("The critic's last layer is your own, so --dynamics-weight has no effect.")
         self.convert_to_functional(actor, "actor", create_target_params=target_actor)
         self.convert_to_functional(critic, "critic", create_target_params=target_critic)
         self.values = values
@@ -197,9 +200,9 @@ class ActorCriticLoss(LossContract, LossModule):
         prediction, ahead = self.predictions(observation, action, next_observation, next_action)
         ahead = ahead.detach() if ahead.requires_grad else ahead
         error = None
-        if isinstance(self.critic, DynamicsCritic):
-            steps = observation, action, next_observation
-            values, error = call_with(self.critic_params, self.critic, *steps)
+        if self.learns_dynamics:
+            with self.critic_params.to_module(self.critic, preserve_module_state=False):
+                values, error = self.critic.values_and_error(observation, action, next_observation)
             # One pass back then serves both errors, and the compiler drops the other pass.
             prediction = values if self._predicts_plainly() else prediction
         losses, priority = self.values.regress(prediction, ahead, reward, discount)
@@ -215,7 +218,7 @@ class ActorCriticLoss(LossContract, LossModule):
         return {"loss_qvalue": losses.mean(), "q_value": q_value, **terms}, priority.detach()
 
     def _predicts_plainly(self) -> bool:
-        return all(
+        return self.critic.is_plain and all(
             getattr(getattr(self, name), "__func__", None) is function
             for name, function in _PLAIN_HOOKS.items()
         )

@@ -83,6 +83,7 @@ def all_cases():
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     cases += grid("ablations/no-dynamics_", "sac", SHARED, 3, dynamics_weight=0)
+    cases += grid("ablations/no-dynamics_", "sac", OTHERS[:5] + SPARSE[:1], dynamics_weight=0)
     for part, settings in WITHOUT.items():
         cases += grid(f"ablations/no-{part}_", "sac", SHARED[:5], 3, **settings)
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():

@@ -34,7 +34,7 @@ def test_the_error_by_hand(env):
     critic.change.bias.data = torch.tensor([0.0, 3.0]).reshape(2, 1, 1).repeat(1, 1, 5)
     observation, action = torch.randn(2, 5), torch.rand(2, 1)
     change = torch.tensor([[70.0, -7, 0, 0, 0], [10, 1, 0, 0, 0]])  # in units of 50 and of 5
-    values, error = critic(observation, action, observation + change)
+    values, error = critic.values_and_error(observation, action, observation + change)
     # The targets are (1.4, -1.4, 0, 0, 0) and (0.2, 0.2, 0, 0, 0); an error e > 1 costs 2 e - 1.
     expected = np.array([[1.8 + 1.8, 0.04 + 0.04], [2.2 + 7.8 + 15, 4.6 + 4.6 + 15]]) / 5
     assert error.detach().numpy() == pytest.approx(expected, abs=1e-4)
@@ -49,16 +49,26 @@ class Doubled(DDPGLoss):
         return 2 * prediction, ahead
 
 
-@pytest.mark.parametrize("kind", [DDPGLoss, Doubled])
-def test_the_error_joins_the_critics_loss_and_leaves_the_priorities(kind, env):
+@pytest.mark.parametrize(("kind", "hook"), [(DDPGLoss, False), (DDPGLoss, True), (Doubled, False)])
+def test_the_error_joins_the_critics_loss_and_leaves_the_priorities(kind, hook, env):
     actor, batch = DeterministicActor(*env.spaces.specs(), (8,)), env.rollout(20)
     critic, plain = twins(env, dynamics_weight=3)
+    for each in (critic, plain) if hook else ():
+        each.net.register_forward_hook(lambda module, inputs, values: values + 1)
     loss, with_error, without = kind(actor, critic), batch.clone(), batch.clone()
     terms, usual = loss(with_error), kind(actor, plain)(without)
     extra = (terms["loss_qvalue"] - usual["loss_qvalue"]).item()
     assert extra == pytest.approx(3 * critic.members * terms["dynamics_error"].item(), rel=1e-4)
     assert torch.equal(with_error["td_error"], without["td_error"])
     assert terms["loss_actor"] == usual["loss_actor"] and set(terms.keys()) == set(loss.out_keys)
+
+
+def test_a_critic_whose_net_was_replaced_learns_only_values_and_says_so(env, caplog):
+    critic, plain = twins(env)
+    critic.net = plain.net = Critic(*env.spaces.specs(), (4,)).net
+    actor, batch = DeterministicActor(*env.spaces.specs(), (8,)), env.rollout(20)
+    assert (DDPGLoss(actor, critic)(batch) == DDPGLoss(actor, plain)(batch)).all()
+    assert "--dynamics-weight has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg"])
