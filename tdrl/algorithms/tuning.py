@@ -47,8 +47,10 @@ def single_critic_rules(task: Task) -> dict[str, Any]:
 
 def entropy_rules(task: Task) -> dict[str, Any]:
     """Return how a Gaussian actor explores. It stays noisier where there can be a fall."""
+    # Long pushes on many joints tip a light body over, and it then learns to move on its back.
+    may_tip_over = task.may_terminate and task.actions > 3 and not task.is_large
     return {
-        "correlated_noise": True,
+        "correlated_noise": not may_tip_over,
         "temperature": 0.01 if task.is_large else 0.1,
         "target_entropy": -0.25 * task.actions,
         "final_entropy": (-1.0 if task.may_terminate else -2.0) * task.actions,

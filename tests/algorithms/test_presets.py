@@ -65,6 +65,15 @@ def test_what_the_networks_learn_and_see_follows_the_task(settings, dynamics, da
 
 
 @pytest.mark.parametrize(
+    ("env", "correlated"),
+    [("HalfCheetah-v5", False), ("Hopper-v5", True), ("Ant-v5", True), ("cheetah-run", True)],
+)
+def test_noise_is_independent_where_a_small_body_with_many_joints_can_fall(env, correlated):
+    agent = resolved(SACConfig(env=env)).build(make_env(env).spaces)
+    assert isinstance(agent.explorer.strategy, CorrelatedNoise) == correlated
+
+
+@pytest.mark.parametrize(
     "source",
     [
         lambda: gymnasium.make("Pendulum-v1", max_episode_steps=80),
