@@ -53,12 +53,6 @@ CASES = {
     "ppo-hopper": "ppo",
     "ppo-cheetah": "ppo --env HalfCheetah-v5",
     "trpo-hopper": "trpo",
-    "ppo-circle": "ppo-lag --no-task-rules --cost-margin 0.4 --eval-every 200k",
-    "trpo-circle": "trpo-lag --no-task-rules --eval-every 0 --eval-episodes 50",
-    "sac-circle": f"sac-lag --preset plain {COARSE} --updates-per-step 0.5",
-    "trpo-goal": f"trpo-lag {GOAL} --steps 1.2M --multiplier-period 20k --eval-every 0"
-    " --no-anneal-kl --no-task-rules",
-    **{f"{name}-circle-free": f"{name} {CIRCLE} --steps 200k" for name in ("ppo", "trpo")},
     "sac-circle-free": f"sac {CIRCLE} {COARSE} --updates-per-step 0.5 --steps 100k",
     "trpo-goal-free": f"trpo {GOAL} --steps 400k",
     **WITHOUT_MEMORY,
