@@ -10,7 +10,7 @@ interrupted one resumes, so the same command can be given on any number of days.
 import argparse
 import csv
 import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -122,6 +122,19 @@ def run(case, root, callbacks=()):
     return time.process_time() - started
 
 
+def finished(cases, root, jobs):
+    """Yield each case with its future, as it ends."""
+    waiting, running = list(cases), {}
+    with ProcessPoolExecutor(jobs) as pool:
+        while waiting or running:
+            # A pool would start what it has queued even after Ctrl-C, so it gets no more than fits.
+            while waiting and len(running) < jobs:
+                case = waiting.pop(0)
+                running[pool.submit(run, case, root)] = case
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield running.pop(future), future
+
+
 def record(case, root, data, seconds):
     data.mkdir(parents=True, exist_ok=True)
     write_summary([*summarized(case.summary(data)), Result(root / case.name)], case.summary(data))
@@ -148,16 +161,11 @@ def main():
     print(*(case.name for case in cases), f"{len(cases)} of {len(chosen)} are missing.", sep="\n")
     if options.list:
         return
-    pool = ProcessPoolExecutor(options.jobs)
-    try:
-        futures = {pool.submit(run, case, options.root): case for case in cases}
-        for future in as_completed(futures):
-            if error := future.exception():
-                failed.append(f"{futures[future].name}: {error}")
-            else:
-                record(futures[future], options.root, options.data, future.result())
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for case, future in finished(cases, options.root, options.jobs):
+        if error := future.exception():
+            failed.append(f"{case.name}: {error}")
+        else:
+            record(case, options.root, options.data, future.result())
     if failed:
         raise SystemExit("\n".join(["These runs failed:", *failed]))
 
