@@ -37,6 +37,7 @@ VARIED = (
 )
 FAMILY_TASKS = ("finger-spin", "pendulum-swingup", "walker-walk", "Hopper-v5")
 MUJOCO = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Ant-v5", "Humanoid-v5")
+GAITS = ("cheetah-run", "walker-run", "hopper-hop", "Hopper-v5", "Walker2d-v5")
 CLASSIC = ("Pendulum-v1", "MountainCarContinuous-v0")
 SAFETY = {"PointGoal1": 1_000_000, "PointCircle1": 300_000, "CarGoal1": 500_000}
 WITHOUT = {
@@ -86,6 +87,7 @@ def all_cases():
     cases += grid("ablations/no-dynamics_", "sac", OTHERS[:5] + SPARSE[:1], dynamics_weight=0)
     for part, settings in WITHOUT.items():
         cases += grid(f"ablations/no-{part}_", "sac", SHARED[:5], 3, **settings)
+    cases += grid("ablations/no-residual_", "sac", GAITS, 3, **WITHOUT["residual"])
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():
         for name, rules in {algorithm: True, f"{algorithm}-no-rules": False}.items():
             cases += grid(f"family/{name}_", algorithm, FAMILY_TASKS, steps=steps, task_rules=rules)
