@@ -43,5 +43,5 @@ nav:
       - algorithms/a2c.md
       - algorithms/trpo.md
       - algorithms/lagrangian.md
-  - Evidence: [performance.md, baselines.md, benchmarks.md]
+  - Evidence: [performance.md, long-runs.md, baselines.md, benchmarks.md]
   - Reference: [api.md, architecture.md, buffer-format.md]

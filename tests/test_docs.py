@@ -84,7 +84,9 @@ def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("Trained for") == 4 and (tmp_path / "report.md").exists()
 
 
-@pytest.mark.parametrize(("name", "rows"), [("performance.md", 24), ("baselines.md", 12)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("performance.md", 24), ("long-runs.md", 16), ("baselines.md", 12)]
+)
 def test_a_page_of_results_is_what_its_data_gives(tmp_path, name, rows):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     page = tmp_path / "docs" / name

@@ -48,8 +48,8 @@ WITHOUT = {
     "annealing": {"final_lr": 1, "final_entropy": None},
 }
 EVERY_FRAME = {
-    **{"action_repeat": 1, "updates_per_step": 1, "actor_every": 2, "discount": 0.99},
-    **{"lr": 5e-4, "target_entropy": -10.5, "correlated_noise": False},
+    **{"preset": "efficient", "action_repeat": 1, "updates_per_step": 1, "actor_every": 2},
+    **{"discount": 0.99, "lr": 5e-4, "target_entropy": -10.5, "correlated_noise": False},
 }
 
 
@@ -96,8 +96,7 @@ def all_cases():
         for name, rules in {algorithm: True, f"{algorithm}-no-rules": False}.items():
             cases += grid(f"family/{name}_", algorithm, FAMILY_TASKS, steps=steps, task_rules=rules)
     cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
-    for prefix, settings in {"long/": {}, "long/every-frame_": EVERY_FRAME}.items():
-        cases += grid(prefix, "sac", ["humanoid-walk"], steps=10**6, preset="efficient", **settings)
+    cases += grid("long/every-frame_", "sac", ["humanoid-walk"], steps=1_000_000, **EVERY_FRAME)
     rest = [env for env in SHARED + OTHERS if env not in VARIED]
     remote = {"steps": 300_000, "workers": 4, "num_envs": 1, "steps_per_batch": 25}
     for prefix, envs in (("baselines", VARIED), ("more-baselines", rest)):
