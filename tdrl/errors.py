@@ -4,9 +4,9 @@ import difflib
 import importlib.util
 import logging
 import re
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+
+from tdrl.global_state import shared_context, without_warnings
 
 log = logging.getLogger("tdrl")
 
@@ -43,14 +43,13 @@ def require_package(package: str, purpose: str, install: str | None = None) -> N
         )
 
 
-@contextmanager
+@shared_context
 def quiet() -> Iterator[None]:
     """Silence warnings and notices, such as those of torch's exporters, inside the context."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_warnings():
             yield
     finally:
         logging.disable(level)

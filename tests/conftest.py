@@ -1,5 +1,4 @@
 import gc
-import logging
 import os
 
 import numpy as np
@@ -81,12 +80,3 @@ def pytest_sessionfinish(session):
     skipped = reporter.stats.get("skipped", []) if reporter else []
     if os.environ.get("CI") and any("GPU" not in str(report.longrepr) for report in skipped):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-
-@pytest.fixture(autouse=True)
-def fresh_log():
-    """A test that silences tdrl's log must not hide notices from the tests after it."""
-    yield
-    log = logging.getLogger("tdrl")
-    log.setLevel(logging.NOTSET)
-    log.propagate = True

@@ -7,12 +7,12 @@ import importlib.util
 import logging
 import os
 import sys
-import warnings
 from types import ModuleType
 from typing import Any
 
 from tdrl import children, system
 from tdrl.errors import EnvError
+from tdrl.global_state import without_warnings
 
 NO_GL = (
     "there is no OpenGL library to render with. "
@@ -35,8 +35,7 @@ def import_suite() -> ModuleType:
     if not _can_load(chosen):
         os.environ["MUJOCO_GL"] = "disable"
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # GLFW complains about a missing display
+        with without_warnings():  # GLFW complains about a missing display
             suite = importlib.import_module("dm_control.suite")
     finally:
         if chosen is None:

@@ -1,10 +1,10 @@
 """EnvPool's batches, under the task names and the observation layout of the usual simulators."""
 
-import warnings
 from typing import Any
 
 from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.errors import EnvError, require_package
+from tdrl.global_state import without_warnings
 from tdrl.spaces import Spaces
 
 
@@ -30,8 +30,7 @@ def make_pool(name: str, is_suite_task: bool, spaces: Spaces, count: int, seed: 
     task = "".join(word[0].upper() + word[1:] for word in words) + "-v1" if is_suite_task else name
     if task not in envpool.list_all_envs():
         raise EnvError(f"EnvPool has no {name}. Leave out --simulator.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of the precision of its spaces' bounds
+    with without_warnings():  # of the precision of its spaces' bounds
         pool = envpool.make_gymnasium(task, num_envs=count, seed=seed)
         own = gymnasium_spaces(pool.single_observation_space, pool.single_action_space)
     fits = (own.action.kind, own.action.size) == (spaces.action.kind, spaces.action.size)

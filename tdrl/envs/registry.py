@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from tdrl.envs.mujoco_setup import import_suite, refuse_without_labmaze, tolerat
 from tdrl.envs.safety import SAFETY_TASKS, VELOCITY_TASKS, SafetySimulator, VelocitySimulator
 from tdrl.envs.simulators import DmEnvSimulator, Simulator
 from tdrl.errors import EnvError, suggest
+from tdrl.global_state import without_warnings
 
 NO_ENV = "no-env"
 """The env of an offline run that has only its data."""
@@ -125,8 +125,7 @@ def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
     if "mujoco" in str(gymnasium.registry[name].entry_point):
         import_suite()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # "a newer version exists"
+        with without_warnings(DeprecationWarning):  # "a newer version exists"
             return gymnasium.make(name, disable_env_checker=True, **options)
     except (gymnasium.error.Error, ImportError) as error:
         refuse_without_labmaze(error)

@@ -6,7 +6,6 @@ import importlib.util
 import itertools
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 from tdrl.envs.mujoco_setup import cannot_render, import_suite
 from tdrl.envs.simulators import GymnasiumSimulator
 from tdrl.errors import EnvError
+from tdrl.global_state import without_warnings
 
 _PACKAGE, _VERSION = "safety_gymnasium", "1.0.0"
 _INSTALL = f"pip install --no-deps safety-gymnasium=={_VERSION}"
@@ -48,8 +48,7 @@ class SafetySimulator(GymnasiumSimulator):
 
     def __init__(self, name: str) -> None:
         builder, state = _import_builder(), np.random.get_state()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # float32 bounds on a float64 box
+        with without_warnings(RuntimeWarning):  # float32 bounds on a float64 box
             env = builder(name, {"agent_name": SAFETY_TASKS[name]})
         np.random.set_state(state)  # it drew a seed, which every reset replaces
         # Checking each observation against unbounded boxes is slow.

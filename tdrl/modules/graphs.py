@@ -8,7 +8,7 @@ A graph is JSON: the names of its `tensors`, the number of its `inputs`, its `st
 
 import copy
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from tdrl.errors import TdrlError, quiet
+from tdrl.global_state import shared_context
 from tdrl.modules.operators import find_operator, name_of
 
 MAX_STEPS, MAX_NESTING = 100_000, 8
@@ -100,7 +101,7 @@ def export_graph(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Graph, di
     for example in examples:
         shapes[example] = {0: torch.export.Dim.AUTO}
     try:
-        with quiet(), redirect_stderr(io.StringIO()), torch.no_grad():
+        with quiet(), _without_stderr(), torch.no_grad():
             program = torch.export.export(module, examples, dynamic_shapes=shapes)
             try:
                 graph = Graph(_describe(program))
@@ -114,6 +115,12 @@ def export_graph(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Graph, di
         raise GraphError(f"torch.export says: {reason:.200}") from error
     tensors: dict[str, Any] = {**program.state_dict, **program.constants}
     return graph, {name: tensors[name].detach() for name in graph.tensors}
+
+
+@shared_context
+def _without_stderr() -> Iterator[None]:
+    with redirect_stderr(io.StringIO()):
+        yield
 
 
 def _describe(program: torch.export.ExportedProgram) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.envs.sources import make_simulator
 from tdrl.errors import StorageError, TdrlError, log, require_package
 from tdrl.files import write_atomically
+from tdrl.global_state import without_warnings
 from tdrl.pipelines.logs import declared_origin
 from tdrl.spaces import Spaces
 
@@ -67,8 +67,7 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
     if folder.exists():
         raise StorageError(f"{folder} already exists. Give the dataset another name or version.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Minari asks for an author, a link and more
+        with without_warnings():  # Minari asks for an author, a link and more
             dataset = minari.create_dataset_from_buffers(
                 dataset_id,
                 _minari_episodes(minari, buffer, spaces),

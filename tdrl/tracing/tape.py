@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.distributions import Distribution
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tdrl.global_state import shared_context
 from tdrl.internals.compiler import (
     READS_A_NUMBER,
     TorchDispatchMode,
@@ -138,6 +139,16 @@ def leaves(value: Any) -> list[Any]:
     return [value]
 
 
+@shared_context
+def _without_validation() -> Iterator[None]:
+    validating = validates_distributions()
+    Distribution.set_default_validate_args(False)  # it would double the small operations
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validating)
+
+
 class Recorder(TorchDispatchMode):
     """Notes each operation of one run, and can undo what they did to lasting tensors.
 
@@ -158,13 +169,9 @@ class Recorder(TorchDispatchMode):
 
     def record(self, step: Step) -> Tape:
         """Run `step`, and return its operations."""
-        tape, validating = self._tape, validates_distributions()
-        Distribution.set_default_validate_args(False)  # it would double the small operations
-        try:
-            with self:
-                tape.values = [self._kept(output.detach()) for output in step()]
-        finally:
-            Distribution.set_default_validate_args(validating)
+        tape = self._tape
+        with _without_validation(), self:
+            tape.values = [self._kept(output.detach()) for output in step()]
         tape.outputs = [self._view(output) for output in tape.values]
         return tape
 

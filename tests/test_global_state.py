@@ -1,0 +1,118 @@
+import logging
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Distribution
+
+from tdrl.config.run_config import RunConfig
+from tdrl.errors import log, quiet
+from tdrl.global_state import shared_context, without_warnings
+from tdrl.internals.compiler import validates_distributions
+from tdrl.modules.graphs import GraphError, export_graph
+from tdrl.run.process import take_process
+from tdrl.tracing.tape import record
+
+
+def overlap(call):
+    """Call `call(pause)` in two threads. The second reaches `pause` last, and leaves it last."""
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def pause(reached, awaited):
+        reached.set()
+        assert awaited.wait(60)
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(call, lambda: pause(first_in, second_in))
+        assert first_in.wait(60)
+        second = pool.submit(call, lambda: pause(second_in, first_out))
+        first.result()
+        first_out.set()
+        second.result()
+
+
+def state():
+    return logging.root.manager.disable, list(warnings.filters), sys.stderr
+
+
+@given(st.permutations([0, 0, 1, 1, 2, 2, 3, 3]))
+def test_a_shared_change_lasts_while_anyone_is_inside(turns):
+    made = []
+
+    @shared_context
+    def change():
+        made.append(True)
+        yield
+        made.pop()
+
+    inside = {}
+    for user in turns:
+        if user in inside:
+            inside.pop(user).close()
+        else:
+            inside.setdefault(user, ExitStack()).enter_context(change())
+        assert len(made) == bool(inside)
+
+
+def test_an_error_undoes_a_shared_change():
+    before = state()
+    with pytest.raises(ZeroDivisionError), quiet():
+        raise ZeroDivisionError
+    assert state() == before
+
+
+@pytest.mark.parametrize("context", [quiet, without_warnings])
+def test_threads_that_overlap_are_silent_to_the_end_and_no_longer(context, recwarn, caplog):
+    def call(pause):
+        with context():
+            pause()
+            warnings.warn("inside", stacklevel=1)
+
+    overlap(call)
+    warnings.warn("after", stacklevel=1)
+    log.warning("a notice")
+    assert [str(warning.message) for warning in recwarn] == ["after"]
+    assert caplog.messages == ["a notice"]
+
+
+def test_exports_that_overlap_give_stderr_back(monkeypatch):
+    def export(pause, *_, **__):
+        pause()
+        raise RuntimeError("refused")
+
+    def call(pause):
+        with pytest.raises(GraphError, match="refused"):
+            export_graph(pause, [torch.zeros(1)])
+
+    monkeypatch.setattr(torch.export, "export", export)
+    before = state()
+    overlap(call)
+    assert state() == before
+
+
+def test_recordings_that_overlap_leave_distributions_validated(request):
+    before = validates_distributions()
+    request.addfinalizer(lambda: Distribution.set_default_validate_args(before))
+    Distribution.set_default_validate_args(True)
+    overlap(lambda pause: record(lambda: pause() or []))
+    assert validates_distributions()
+
+
+def test_a_run_prints_its_notices_after_an_earlier_one_has_ended(monkeypatch, capsys):
+    def call(pause):
+        with ExitStack() as cleanup:
+            take_process(RunConfig(), cleanup)
+            pause()
+            log.info("a notice")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])  # as in a script that sets up no logging
+        overlap(call)
+    assert capsys.readouterr().err.count("a notice") == 2
+    assert (log.handlers, log.level, log.propagate) == ([], logging.NOTSET, True)
