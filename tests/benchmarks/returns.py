@@ -96,7 +96,9 @@ def all_cases():
         for name, rules in {algorithm: True, f"{algorithm}-no-rules": False}.items():
             cases += grid(f"family/{name}_", algorithm, FAMILY_TASKS, steps=steps, task_rules=rules)
     cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
-    cases += grid("long/every-frame_", "sac", ["humanoid-walk"], 3, steps=1_000_000, **EVERY_FRAME)
+    humanoid, flags = ["humanoid-walk"], EVERY_FRAME | {"steps": 1_000_000}
+    cases += grid("long/dynamics_", "sac", humanoid, 2, first=12, dynamics_weight=10, **flags)
+    cases += grid("long-ablations/every-frame_", "sac", humanoid, 3, **flags)
     rest = [env for env in SHARED + OTHERS if env not in VARIED]
     remote = {"steps": 300_000, "workers": 4, "num_envs": 1, "steps_per_batch": 25}
     for prefix, envs in (("baselines", VARIED), ("more-baselines", rest)):
