@@ -72,3 +72,35 @@ class Ledge(gymnasium.Env):
 
     def compute_terminated(self, achieved_goal, desired_goal, info):
         return bool(np.linalg.norm(achieved_goal - desired_goal) < 0.15)
+
+
+class Track(gymnasium.Env):
+    """Ten cells, whose goal pays 1 and ends the episode. It has `compute_reward` only.
+
+    Each step to the right costs `effort`. The observation names the step.
+    """
+
+    action_space = Discrete(2)
+    observation_space = Ledge.observation_space
+
+    def __init__(self, effort=0.0, ends=True, moves=False):
+        self.effort, self.ends, self.moves = effort, ends, moves
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.goal = self.np_random.choice(10, (2, 1), replace=False).astype("f")
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.x, self.t = np.clip(self.x + 2 * action - 1, 0, 9, dtype="f"), self.t + 1
+        info, reached = {"effort": self.effort * action}, bool(self.x == self.goal)
+        reward = self.compute_reward(self.x, self.goal, info)
+        if reached and self.moves:
+            self.goal = (self.goal + 5) % 10
+        return self.observe(), reward, reached and self.ends, self.t == 20, info
+
+    observe = Ledge.observe
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - info.get("effort", 0.0)

@@ -1,6 +1,7 @@
 """Hindsight experience replay: sampled steps get goals that their episode went on to reach."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,56 @@ class Relabelling:
     goal_rows: np.ndarray
 
 
+@dataclass(frozen=True)
+class Endings:
+    """What stored steps have shown of whether, and how near, a goal ends an episode.
+
+    A step's gap is the reward that it lacks for want of reaching its goal exactly.
+
+    Attributes:
+        least_miss: The smallest gap above 0 after which an episode went on.
+        most_miss: The largest.
+        least_end: The smallest gap at a termination.
+        passed: The steps without a gap after which an episode went on.
+        ended: The steps without a gap at which it terminated.
+    """
+
+    least_miss: float = math.inf
+    most_miss: float = 0.0
+    least_end: float = math.inf
+    passed: int = 0
+    ended: int = 0
+
+    def after(self, gaps: np.ndarray, terminated: np.ndarray) -> "Endings":
+        """Return what is known with these steps too."""
+        reached = gaps <= 0
+        misses = gaps[~reached & ~terminated]
+        return Endings(
+            float(misses.min(initial=self.least_miss)),
+            float(misses.max(initial=self.most_miss)),
+            float(gaps[terminated].min(initial=self.least_end)),
+            self.passed + int((reached & ~terminated).sum()),
+            self.ended + int((reached & terminated).sum()),
+        )
+
+    def ends(self, gaps: np.ndarray) -> np.ndarray:
+        """Tell which gaps end an episode: those below any after which one has gone on."""
+        bar = self.least_miss * (1 - 1e-4)
+        # A sparse goal that was never reached is taken to end episodes, as most do.
+        is_sparse = self.most_miss * (1 - 1e-4) <= self.least_miss
+        # Rounding to float32 makes a few misses look reached.
+        goals_end = self.passed <= self.ended / 100 and (is_sparse or self.least_end < bar)
+        return (gaps < bar if self.most_miss else gaps <= 0) & goals_end
+
+
 class Hindsight:
     """Relabels goals as they are sampled (Andrychowicz et al. 2017, the `future` strategy).
 
     Give it to an `EpisodicBuffer` as `hindsight=`. Stored steps stay as they are. A relabelled row
     gets the goal that its episode achieved after this step or a later one, each with the same
     chance. Its rewards and terminations are worked out for that goal, step by step, so an n-step
-    row ends where the new goal ends the episode.
+    row ends where the new goal ends the episode. What a stored reward has beyond `compute_reward`
+    does not depend on the goal, and stays.
 
     Args:
         goals: Where the goals lie in an observation, and the env's functions of them.
@@ -42,7 +86,7 @@ class Hindsight:
             raise TdrlError(f"The share of relabelled rows must be from 0 to 1, not {share}.")
         self.goals, self.share = goals, share
         self.generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
-        self._checked = False
+        self._endings = Endings()
 
     def choose(self, ring: Ring, rows: np.ndarray) -> Relabelling:
         """Draw which of these steps are relabelled, and the later row that gives each its goal."""
@@ -76,9 +120,6 @@ class Hindsight:
     ) -> TensorDictBase:
         """Read steps as `EpisodeStorage.read` does, with those that were `chosen` relabelled."""
         ring, own = storage.ring, rows.reshape(-1)[chosen.places]
-        if not self._checked:
-            self._checked = True
-            self._check_rewards(ring, rows.reshape(-1))
         goal = _observed(ring, chosen.goal_rows, self.goals.achieved)
         steps, reward, terminated, truncated = self._follow(ring, own, goal, n_step, discount)
         reach = np.full(rows.size, n_step)
@@ -96,30 +137,29 @@ class Hindsight:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of the generator."""
-        return {"generator": self.generator.bit_generator.state}
+        """Return the state of the generator, and what is known of endings."""
+        return {"generator": self.generator.bit_generator.state, "endings": asdict(self._endings)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
         self.generator.bit_generator.state = state["generator"]
+        self._endings = Endings(**state.get("endings", {}))
 
     def _follow(
         self, ring: Ring, rows: np.ndarray, goal: np.ndarray, n_step: int, discount: float
     ) -> tuple[np.ndarray, ...]:
         """Walk up to n steps on from each row: their number, summed reward, and how they end."""
-        link, goals, count = ring.link.array, self.goals, len(rows)
+        link, count = ring.link.array, len(rows)
         steps, total = np.zeros(count, np.int64), np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         going = np.arange(count)
         for ahead in range(n_step):
+            if not len(going):
+                break
             following = link.take(rows)
-            achieved, ending = _observed(ring, following, goals.achieved), link.take(following)
-            total[going] += discount**ahead * goals.reward(achieved, goal)
-            ends = goals.terminated(achieved, goal)
-            # A stored termination that the old goal does not explain is a failure, and stays.
-            stored = np.flatnonzero(ending < Ending.TRUNCATED)
-            old_goal = _observed(ring, rows[stored], goals.desired)
-            ends[stored] |= ~goals.terminated(achieved[stored], old_goal)
+            ending = link.take(following)
+            reward, ends = self._outcome(ring, rows, following, goal, ending < Ending.TRUNCATED)
+            total[going] += discount**ahead * reward
             at_limit = (ending == Ending.TRUNCATED) | (ending == Ending.BOTH)
             steps[going] += 1
             terminated[going] = ends
@@ -128,10 +168,31 @@ class Hindsight:
             going, rows, goal = going[on], following[on], goal[on]
         return steps, total, terminated, truncated
 
-    def _check_rewards(self, ring: Ring, rows: np.ndarray) -> None:
-        achieved = _observed(ring, ring.link.array.take(rows), self.goals.achieved)
+    def _outcome(
+        self, ring: Ring, rows: np.ndarray, after: np.ndarray, goal: np.ndarray, ended: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rewards and the terminations that single steps have under new goals."""
+        goals, achieved = self.goals, _observed(ring, after, self.goals.achieved)
         stored = ring.fields["next", "reward"].array.take(rows, axis=0).reshape(-1)
-        self.goals.check_rewards(achieved, _observed(ring, rows, self.goals.desired), stored)
+        old_goal, later_goal = (_observed(ring, each, goals.desired) for each in (rows, after))
+        paid = goals.reward(achieved, old_goal)
+        # Where the goal moved, an env may have paid for either.
+        if len(moved := np.flatnonzero((old_goal != later_goal).any(1))):
+            other = goals.reward(achieved[moved], later_goal[moved])
+            fits = abs(stored[moved] - other) < abs(stored[moved] - paid[moved])
+            old_goal[moved[fits]], paid[moved[fits]] = later_goal[moved[fits]], other[fits]
+        goals.check_rest(achieved, old_goal, stored)
+
+        reward, ends = goals.reward(achieved, goal), goals.terminated(achieved, goal)
+        explained = np.zeros_like(ended)
+        explained[ended] = goals.terminated(achieved[ended], old_goal[ended])
+        if not goals.knows_endings:
+            best = goals.reward(achieved, achieved)
+            self._endings = self._endings.after(best - paid, ended)
+            ends |= self._endings.ends(best - reward)
+            explained |= self._endings.ends(best - paid)
+        # A stored termination that the old goal does not explain is a failure, and stays.
+        return reward + (stored - paid.astype(stored.dtype)), ends | (ended & ~explained)
 
 
 def _observed(ring: Ring, rows: np.ndarray, part: slice) -> np.ndarray:

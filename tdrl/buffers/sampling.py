@@ -239,6 +239,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
     def _sampling_state(self) -> dict[str, Any]:
         state = {"sampler": self._reader.sampler.state_dict()}
         if self._hindsight is not None:
+            self._reader.finish_reading()  # which teaches it of endings
             state["hindsight"] = self._hindsight.state_dict()
         if self._reader.waiting:
             state["prefetched"] = self._reader.state_dict()

@@ -7,7 +7,7 @@ import importlib.util
 import logging
 import os
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from tdrl import children, system
@@ -81,6 +81,19 @@ def refuse_without_labmaze(error: Exception) -> None:
             "dm_control.locomotion needs labmaze, which has no wheels past Python 3.12 and is left "
             "out there. Use Python 3.11 or 3.12 for this env; the suite's tasks do without it."
         ) from error
+
+
+def mend_robotics() -> bool:
+    """Let Gymnasium-Robotics find its joints' types, and tell whether it had yet to be mended.
+
+    It asserts `type in (HINGE, SLIDE)`, and MuJoCo 4's enums do not equal NumPy's integers.
+    """
+    utils: Any = sys.modules.get("gymnasium_robotics.utils.mujoco_utils")
+    if utils is None or not isinstance(mujoco := utils.mujoco, ModuleType):
+        return False
+    joints = {name: int(kind) for name, kind in mujoco.mjtJoint.__members__.items()}
+    utils.mujoco = SimpleNamespace(**vars(mujoco) | {"mjtJoint": SimpleNamespace(**joints)})
+    return True
 
 
 def tolerate_missing_renderer(physics: Any) -> None:

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from tdrl.envs.agents import ParallelSimulator
 from tdrl.envs.copying import copy_env, members_of
-from tdrl.envs.mujoco_setup import refuse_without_labmaze
+from tdrl.envs.mujoco_setup import mend_robotics, refuse_without_labmaze
 from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.registry import factory_of
 from tdrl.envs.simulators import DmEnvSimulator, GymnasiumSimulator, Simulator, TorchRLSimulator
@@ -130,11 +130,15 @@ class SimulatorFactory:
         accepted = inspect.signature(self._source).parameters
         offered = {"seed": seed} | ({"render_mode": "rgb_array"} if self._render else {})
         arguments = {key: value for key, value in offered.items() if key in accepted}
-        if self._render and any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
-            with suppress(TypeError):  # it may hand its arguments on to an env that renders
-                return self._source(**arguments | {"render_mode": "rgb_array"} | self._kwargs)
         try:
+            if self._render and any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+                with suppress(TypeError):  # it may hand its arguments on to an env that renders
+                    return self._source(**arguments | {"render_mode": "rgb_array"} | self._kwargs)
             return self._source(**arguments | self._kwargs)
+        except AssertionError:
+            if not mend_robotics():  # which the factory may have imported only now
+                raise
+            return self._build(seed)
         except ModuleNotFoundError as error:
             refuse_without_labmaze(error)
             raise

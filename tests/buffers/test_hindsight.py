@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,8 @@ from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from tdrl import EpisodicBuffer, TdrlError, make_env
 from tdrl.buffers import Goals, Hindsight, SequenceSampler, UniformSampler
 from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tests.goal_envs import Ledge
+from tdrl.envs.goals import goal_functions
+from tests.goal_envs import Ledge, Track
 
 ACHIEVED, DESIRED, NAME = range(3)  # a Dict space sorts its keys
 LEDGE = Ledge()
@@ -99,7 +101,7 @@ def test_every_later_step_is_as_likely_a_goal(tmp_path):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_a_state_repeats_the_goals(prefetch, tmp_path):
-    buffer = filled(tmp_path, prefetch=prefetch)
+    buffer = filled(tmp_path, Goals(SPACES, LEDGE.compute_reward), prefetch=prefetch)
     buffer.sample(50)
     state, first = buffer.state_dict(), [buffer.sample(50) for _ in range(4)]
     buffer.load_state_dict(state)
@@ -122,11 +124,93 @@ def test_a_function_need_not_take_batches_and_gets_categories_as_numbers(functio
     assert Goals(spaces, function).reward(hot, hot[[1, 1]]).tolist() == [-3, 0]
 
 
-def test_a_reward_that_a_wrapper_has_changed_is_told(tmp_path, caplog):
-    filled(tmp_path / "same").sample(100)
-    assert "another reward" not in caplog.text
-    filled(tmp_path / "other", Goals(SPACES, lambda a, d, _: -2 * abs(a - d))).sample(100)
-    assert "another reward" in caplog.text
+def relabelled(path, factory, steps=600):
+    """Rows with new goals, of an env that is taken as a run takes it."""
+    torch.manual_seed(0)
+    env = make_env(factory, 0, num_envs=2)
+    hindsight = Hindsight(Goals(env.spaces, *goal_functions(factory())), 1, 0)
+    buffer = EpisodicBuffer(path, 5000, drop=["is_init"], hindsight=hindsight)
+    buffer.extend(env.rollout(steps // 2, break_when_any_done=False))
+    rows = buffer.sample(2000)
+    after = rows["next"]
+    distance = (after["observation"][:, ACHIEVED] - after["observation"][:, DESIRED]).abs()
+    return distance, rows["action"], after["reward"][:, 0], after["terminated"][:, 0]
+
+
+def track(compute_reward, **options):
+    return lambda: type("Own", (Track,), {"compute_reward": staticmethod(compute_reward)})(
+        **options
+    )
+
+
+class Tiring(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward - 0.25 * action, *rest
+
+
+class Doubled(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, 2 * reward, *rest
+
+
+@pytest.mark.parametrize(
+    ("factory", "scale", "effort", "ends"),
+    [
+        (Track, 1, 0, True),
+        (lambda: Track(ends=False), 1, 0, False),
+        (lambda: Track(ends=False, moves=True), 1, 0, False),
+        (lambda: Track(effort=0.25), 1, 0.25, True),
+        (track(lambda a, d, info: (a == d).all(-1) - info["effort"], effort=0.25), 1, 0.25, True),
+        (lambda: Tiring(Track()), 1, 0.25, True),
+        (lambda: gymnasium.wrappers.TransformReward(Track(0.25), lambda r: 4 * r), 4, 1, True),
+    ],
+)
+def test_compute_reward_is_all_that_an_env_needs(factory, scale, effort, ends, tmp_path):
+    distance, action, reward, terminated = relabelled(tmp_path, factory)
+    assert 200 < (distance == 0).sum() < 1800
+    assert torch.equal(terminated, (distance == 0) & ends)
+    assert torch.equal(reward, scale * (distance == 0) - effort * action.float())
+
+
+def test_the_stored_steps_show_how_near_a_dense_goal_ends_an_episode(tmp_path):
+    class Plain(Ledge):
+        compute_terminated = property()  # as if it had none
+
+        def step(self, action):
+            self.x, self.t = self.x + 0.5 * action, self.t + 1
+            reward = self.compute_reward(self.x, self.goal, {})
+            return self.observe(), reward, bool(reward > -self.radius), self.t == 9, {}
+
+    Plain.radius = 0.15
+    distance, _, _, terminated = relabelled(tmp_path / "ends", Plain, 2000)
+    assert terminated[distance < 0.15].all() and not terminated[distance > 0.17].any()
+    Plain.radius = 0
+    assert not relabelled(tmp_path / "goes on", Plain)[3].any()
+
+
+def test_a_sparse_goal_that_was_never_reached_ends_episodes(tmp_path):
+    class Far(Track):
+        def observe(self):
+            self.goal = np.full(1, 99, "f")
+            return super().observe()
+
+    distance, _, _, terminated = relabelled(tmp_path, Far)
+    assert terminated.any() and torch.equal(terminated, distance == 0)
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda: Doubled(Track()), "depends on the goal"),
+        (track(lambda a, d, i: (a == d).all(-1) * i["effort"], effort=2), r"info\['effort'\]"),
+        (track(lambda a, d, i: (a == d).all(-1) * i.get("effort", 3), effort=2), "reads info"),
+    ],
+)
+def test_a_rest_that_depends_on_the_goal_is_refused(factory, message, tmp_path):
+    with pytest.raises(TdrlError, match=message):
+        relabelled(tmp_path, factory)
 
 
 def test_what_cannot_be_relabelled_is_refused(tmp_path):

@@ -114,7 +114,7 @@ def test_a_shared_source_that_has_changed_or_gone_is_told(sources, tmp_path, cap
     assert len(EpisodicBuffer.open(run)) == 60
 
 
-def test_point_maze_is_relabelled_by_its_own_functions(tmp_path, caplog):
+def test_point_maze_is_relabelled_by_its_own_functions(tmp_path):
     maze = {
         "env": "gymnasium_robotics:PointMaze_UMaze-v3",
         "env_kwargs": {"continuing_task": False},
@@ -124,8 +124,20 @@ def test_point_maze_is_relabelled_by_its_own_functions(tmp_path, caplog):
         buffer.extend(run.make_env().rollout(100, break_when_any_done=False))
         after = buffer.sample(300)["next"]
     near = (after["observation"][:, :2] - after["observation"][:, 2:4]).norm(dim=1) <= 0.45
-    assert 0 < near.sum() < 300 and "another reward" not in caplog.text
+    assert 0 < near.sum() < 300
     assert after["reward"][:, 0].tolist() == after["terminated"][:, 0].tolist() == near.tolist()
+
+
+@pytest.mark.parametrize("task", ["FetchPush-v4", "HandReach-v3", "HandManipulatePenRotate-v1"])
+def test_fetch_and_hand_tasks_are_relabelled_as_they_come(task, tmp_path):
+    settings = {"env": f"gymnasium_robotics:{task}", "num_envs": 1, "eval_episodes": 1}
+    with Run(small_config("sac", her=True, n_step=1, run_dir=tmp_path, **settings)) as run:
+        buffer = run.open_buffer(1000, **run.config.sampling())
+        buffer.extend(run.make_env().rollout(20))
+        after, goals = buffer.sample(100)["next"], run.reuse.goals
+    seen = after["observation"]
+    reached = (seen[:, goals.achieved] == seen[:, goals.desired]).all(1)
+    assert reached.any() and not after["reward"][reached].any() and not after["terminated"].any()
 
 
 @pytest.mark.parametrize(
