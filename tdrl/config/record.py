@@ -24,21 +24,25 @@ from tdrl.files import check_format, write_atomically
 CONFIG_FILE = "config.json"
 RECORD_KEYS = (
     *("format", "version", "packages", "git_commit", "command"),
-    *("made_by", "not_default", "offline"),
+    *("made_by", "own_code", "not_default", "offline", "stopped_at"),
 )
 """What config.json holds beside the algorithm and its settings."""
 # Version 1 had no `made_by`, and its readers drop the settings that they do not know.
-_FORMAT, _VERSION = "tdrl run", 2
+# Version 2 had no `own_code` and no `stopped_at`.
+_FORMAT, _VERSION = "tdrl run", 3
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
 
 
-def write_config(run_dir: Path, kind: Any, settings: dict[str, Any], changed: list[str]) -> None:
+def write_config(
+    run_dir: Path, kind: Any, settings: dict[str, Any], changed: list[str], own_code: dict[str, Any]
+) -> None:
     """Write config.json.
 
     Args:
         kind: The config's class.
         settings: All of its settings, as JSON values.
         changed: Those that differ from what an older run, which lacks them, was trained with.
+        own_code: What `own_code` has returned.
     """
     for name in sorted(settings.keys() & {"algorithm", *RECORD_KEYS}):
         raise TdrlError(f"{CONFIG_FILE} needs the name {name!r} for itself: rename that setting.")
@@ -52,10 +56,17 @@ def write_config(run_dir: Path, kind: Any, settings: dict[str, Any], changed: li
         "not_default": changed,
         "offline": getattr(kind, "offline", False),
         "made_by": asdict(present_origin(kind)),
+        "own_code": own_code,
         "packages": versions,
         "git_commit": commit and commit.decode().strip(),
         "command": [without_passwords(word, one_url=True) for word in sys.orig_argv],
     }
+    write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
+
+
+def note_stop(run_dir: Path, step: int) -> None:
+    """Record that a run has ended in good order, before its `steps`. Resuming drops the note."""
+    document = read_config(run_dir) | {"stopped_at": step}
     write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
 
 
@@ -80,6 +91,9 @@ def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
             raise StorageError(f"{path} is damaged: it has no {key}.")
     if "made_by" in document:
         Origin.from_json(document["made_by"])
+    own = document.get("own_code", {})
+    if not (isinstance(own, dict) and all(isinstance(part, list) for part in own.values())):
+        raise StorageError(f"{path} is damaged: its own_code is unreadable.")
     return document
 
 

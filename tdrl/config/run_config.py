@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_a
 
 from tdrl.config import record
 from tdrl.config.origin import is_ours, present_origin
+from tdrl.config.own_code import own_code
 from tdrl.config.presets import Presets, defaults_of
 from tdrl.config.record import CONFIG_FILE as CONFIG_FILE
 from tdrl.config.record import RECORD_KEYS as RECORD_KEYS
@@ -42,7 +43,7 @@ else:
 
 NO_EFFECT_ON_LEARNING = {
     *("eval_every", "eval_episodes", "checkpoint_every", "log_every", "logger", "experiment"),
-    *("info", "wandb_name", "wandb_tags"),
+    *("name", "info", "wandb_name", "wandb_tags"),
     *("video", "video_every", "video_episodes", "video_seconds", "video_format"),
     *("device", "device_buffer", "threads", "learner", "run_dir", "resume"),
     *("broker", "worker_timeout", "subprocess_envs"),
@@ -109,6 +110,8 @@ class RunConfig(metaclass=Presets):
     """Keys of the env's info to log for each episode. is_success is logged unasked, as success."""
     logger: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where rows and videos also go. W&B logs offline unless it is logged in."""
+    name: str | None = None
+    """The experiment's name in reports. Runs of one name, env and settings are its seeds."""
     experiment: str | None = None
     """The run's group in W&B. Unset: WANDB_RUN_GROUP, its group's folder, or algorithm and env."""
     wandb_name: str | None = None
@@ -165,6 +168,8 @@ class RunConfig(metaclass=Presets):
             raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")
         for tag in (tag for tag in self.wandb_tags if not 0 < len(tag) <= 64):
             raise TdrlError(f"Each of --wandb-tags must have 1 to 64 characters; not {tag!r:.80}.")
+        if isinstance(self.name, str) and not (self.name.strip() and self.name.isprintable()):
+            raise TdrlError(f"--name must be a line of text; not {self.name!r:.80}.")
         check_ranges(self)
 
     @property
@@ -277,19 +282,22 @@ class RunConfig(metaclass=Presets):
         settings = self._settings() | envs | {"broker": broker}
         return {name: _as_json(value) for name, value in settings.items()}
 
-    def write(self, run_dir: Path, has_masks: bool = True) -> None:
+    def write(self, run_dir: Path, has_masks: bool = True, objects: Sequence[str] = ()) -> None:
         """Write the run's config.json: these settings, and the running code and its versions.
 
         Args:
             run_dir: The run's folder.
             has_masks: Whether the env gives action masks. If not, reports pool the run with
                 those that are older than `action_masks`.
+            objects: The names of the run's arguments that hold objects, such as `callbacks`.
         """
         kind, settings = type(self), self.as_json()
         older = _as_json(defaults_of(kind, self.preset) | values_if_absent(kind))
         older["action_masks"] |= self.action_masks and not has_masks
         changed = [name for name, value in settings.items() if older.get(name) != value]
-        record.write_config(run_dir, kind, settings, changed)
+        before = read_config(run_dir) if (run_dir / CONFIG_FILE).exists() else {}
+        own = own_code(self, objects, before.get("own_code", {}))
+        record.write_config(run_dir, kind, settings, changed, own)
 
     def _settings(self) -> dict[str, Any]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tdrl.config.record import note_stop
 from tdrl.errors import StorageError
 from tdrl.protocols import Observer
 
@@ -115,6 +116,8 @@ class RowWriter(Observer):
         if run.metrics.has_values:
             self._write(run)
             run.save()
+        if run.step < run.config.steps:
+            note_stop(run.path, run.step)
 
     def _write(self, run: "Run[Any]") -> None:
         run.notify("before_row")

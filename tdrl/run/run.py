@@ -73,6 +73,11 @@ class Run(Generic[Config]):
     ) -> None:
         self.config, self._callbacks = config, callbacks
         self.observers: list[Observer] = [as_observer(observer) for observer in observers]
+        own = {
+            "callbacks": callbacks,
+            "observers": [o for o in observers if isinstance(o, Observer)],
+        }
+        self._objects = [name for name, given in own.items() if given]
         self.step = self.reused_frames = 0
         self.buffer: EpisodicBuffer | None = None
         self.reuse = Reuse(self)
@@ -358,7 +363,7 @@ class Run(Generic[Config]):
         self.metrics = MetricsLog(folder.metrics)
         self._saved = folder.read_checkpoint(self.config, self.team.size)
         if self._saved is None:
-            self.config.write(folder.path, bool(self.spaces.masks))
+            self.config.write(folder.path, bool(self.spaces.masks), self._objects)
 
     def _write_checkpoint(self) -> None:
         checkpoint.save_checkpoint(self.folder.checkpoint, self._parts)
@@ -374,6 +379,6 @@ class Run(Generic[Config]):
             ranks.align(self.team, self._parts)
         if self.buffer is not None:
             builders.note_time_limit(self.buffer, self.config.max_episode_steps)
-        self.config.write(self.path, bool(self.spaces.masks))
+        self.config.write(self.path, bool(self.spaces.masks), self._objects)
         self._saved_at = self.step
         log.info(f"Resuming {self.path} from step {self.step:,}.")

@@ -237,7 +237,7 @@ def test_a_version_1_run_of_a_script_is_not_resumed_as_sac(capsys, script, own):
     assert labels("runs") == [(script, 1), ("sac", 1)]
     shell(refusal(capsys, "tdrl train --resume runs/own --steps 80").splitlines()[-1])
     config = tdrl.Result("runs/own").config
-    assert config.items() >= (own | {"steps": 80, "version": 2}).items()
+    assert config.items() >= (own | {"steps": 80, "version": 3}).items()
 
 
 def test_a_version_1_run_in_doubt_is_told_of(capsys, caplog):
