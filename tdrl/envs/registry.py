@@ -1,9 +1,6 @@
 """From an env's name to what builds it."""
 
-import importlib
-import importlib.util
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from tdrl.envs.importing import import_module
 from tdrl.envs.mujoco_setup import import_suite, refuse_without_labmaze, tolerate_missing_renderer
 from tdrl.envs.safety import SAFETY_TASKS, VELOCITY_TASKS, SafetySimulator, VelocitySimulator
 from tdrl.envs.simulators import DmEnvSimulator, Simulator
@@ -135,13 +133,8 @@ def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
 def import_function(name: str) -> Callable[..., Any]:
     """Import what `module:function`, `file.py:function` or `module:GymnasiumId-v0` names."""
     module_name, _, attribute = name.rpartition(":")
-    folder = Path.cwd()  # on the path of `python -m tdrl`, but not of the `tdrl` script
-    if module_name.endswith(".py"):
-        folder, module_name = (folder / module_name).parent, Path(module_name).stem
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
     try:
-        module = importlib.import_module(module_name)
+        module = import_module(module_name)
     except (ImportError, ValueError) as error:
         refuse_without_labmaze(error)
         raise EnvError(f"Cannot import the module of {name!r}: {error}.") from error
