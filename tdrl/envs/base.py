@@ -17,6 +17,10 @@ from tdrl.spaces import MASK, Spaces
 
 FLAGS = ("done", "terminated", "truncated")
 POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
+LATE_COST = (
+    "The env gave a cost that it had not declared. Give it an attribute `num_costs`: the number of "
+    "its costs, to keep them in a new run, or 0 to ignore them."
+)
 
 
 class FlatEnv(EnvBase):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.envs.base import all_finite, raised
-from tdrl.envs.info import SUCCESS, EpisodeInfo, row_of
+from tdrl.envs.base import LATE_COST, all_finite, raised
+from tdrl.envs.info import REACHED, SUCCESS, EpisodeInfo, row_of
 from tdrl.envs.masks import present_mask
 from tdrl.envs.simulators import Simulator
-from tdrl.errors import EnvError, TdrlError, log
+from tdrl.errors import EnvError, TdrlError
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 # An episode is restored by repeating its actions; past this many, it is given up instead.
@@ -63,6 +63,7 @@ class EpisodeStream:
         self.entries: dict[str, np.ndarray] = {}
         self._pixels, self._masked = pixels, bool(self.spaces.masks)
         self._info, self.final_info = EpisodeInfo(info), dict[str, float]()
+        self._tells = bool(info)  # whether `_info` has anything to sum up
         self.seeds_globals = False
         """Whether each episode also seeds the generators of the process."""
         self.before_reset: Callable[[], None] | None = None
@@ -72,7 +73,6 @@ class EpisodeStream:
         self.cost = self._no_cost = np.zeros(self.spaces.costs, np.float32)
         self._max_frames = max_episode_steps or math.inf
         self._reset_cost = reset_cost
-        self._warned_of_cost = False
         if reset_cost is not None:  # the env's own clock starts again at each reset
             self._max_frames = min(self._max_frames, simulator.time_limit or math.inf)
             if self._max_frames == math.inf:
@@ -93,7 +93,7 @@ class EpisodeStream:
         if self.before_reset is not None:
             self.before_reset()
         self.episode += 1
-        if self._info.keys:
+        if self._tells:
             self._info.begin()
         self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
         seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
@@ -133,6 +133,9 @@ class EpisodeStream:
                 self._charge(simulator.cost)
             if self._info.keys:
                 self._info.step(simulator.read_info)
+            if self.spaces.agents or REACHED in simulator.info:
+                self._info.note_success(simulator.read_info)
+                self._tells = True
             truncated = truncated or self.frames >= self._max_frames
             if terminated and self._reset_cost is not None:
                 raw = self._begin(derive_seed(self._seed, 0, self.episode, self.frames))
@@ -150,7 +153,7 @@ class EpisodeStream:
         self._observe(raw, terminated or truncated)
         self._return += summed
         if terminated or truncated:
-            tells = self._info.keys or simulator.read_info(SUCCESS) is not None
+            tells = self._tells or simulator.read_info(SUCCESS) is not None
             self.final_info = row_of(self._info.summary(simulator.read_info)) if tells else {}
         return total, terminated, truncated
 
@@ -209,12 +212,8 @@ class EpisodeStream:
 
     def _charge(self, given: Any) -> None:
         if not self.cost.size:
-            if not self._warned_of_cost:
-                log.warning(
-                    "The env gave a cost, but none while it was tried out, so costs are ignored. "
-                    "Give the env an attribute `num_costs` to declare them."
-                )
-            self._warned_of_cost = True
+            if self.simulator.may_hide_costs:
+                raise EnvError(LATE_COST)
             return
         try:
             cost = np.asarray(given, np.float32).reshape(self.cost.shape)

@@ -14,7 +14,7 @@ from tdrl.envs.base import FlatEnv
 from tdrl.envs.batched import SimulatorEnv
 from tdrl.envs.costs import per_cost
 from tdrl.envs.foreign_spaces import torchrl_entries
-from tdrl.envs.info import SUCCESS, by_name
+from tdrl.envs.info import REACHED, SUCCESS, by_name
 from tdrl.envs.progress import layers
 from tdrl.envs.roles import with_roles
 from tdrl.envs.translation import Translation
@@ -135,7 +135,7 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
         after, actions = step.get("next"), rows(step, "action")
         paid, costs = [rows(after, key) for key in rewards], rows(after, "cost")
         done = torch.cat([after.get(key).reshape(envs, -1) for key in ends], 1).any(1).cpu().numpy()
-        unplayed = rows(step, AUTORESET)
+        unplayed, reached = rows(step, AUTORESET), rows(after, REACHED)
         for index in np.flatnonzero(left).tolist():
             if unplayed[index]:
                 continue
@@ -144,6 +144,9 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
             episode.actions.append(actions[index])
             episode.rewards.append(sum(float(np.sum(reward[index])) for reward in paid))
             episode.cost = episode.cost + np.ravel([] if costs[index] is None else costs[index])
+            if reached[index] is not None:
+                best = max(episode.info.get("success", 0.0), float(np.mean(reached[index])))
+                episode.info = {"success": best}
             if done[index]:
                 episode.observations.append(rows(after, "observation")[index])
                 episode.terminated = bool(np.any(rows(after, "terminated")[index]))

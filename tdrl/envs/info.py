@@ -1,6 +1,7 @@
 """What an env tells in `info`: whether an episode succeeded, and the entries of `--info`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import torch
 from tdrl.errors import EnvError, log
 
 SUCCESS = "is_success"
+"""Counts at an episode's last step, as in Stable-Baselines3 and the Fetch tasks."""
+REACHED = "success"
+"""Counts at any step, as in Meta-World and the mazes."""
 Columns = dict[str, np.ndarray]
 Totals = dict[str, list[float]]
 """For each name, the sum of its values and their number. `episodes` counts all that ended."""
@@ -40,21 +44,28 @@ def vector_lookup(info: Any, key: str, envs: int) -> np.ndarray | None:
 class EpisodeInfo:
     """Sums up the `info` of each env's episode.
 
-    An episode has `success`, from its last step; and for each key `info/KEY`, the last value, and
-    `info/KEY_mean`, the mean of the steps that had one.
+    An episode has `success`; and for each key `info/KEY`, the last value, and `info/KEY_mean`, the
+    mean of the steps that had one.
 
     Args:
-        keys: The entries to follow, beside `is_success`.
+        keys: The entries to follow, beside those of success.
         envs: The number of envs.
     """
 
     def __init__(self, keys: Sequence[str] = (), envs: int = 1) -> None:
         self.keys, self._envs = tuple(keys), envs
         self._last, self._sums, self._counts = np.zeros((3, len(self.keys), envs))
+        self._reached = np.full(envs, np.nan)
 
     def begin(self, envs: Any = slice(None)) -> None:
         """Start new episodes in these envs."""
         self._sums[:, envs] = self._counts[:, envs] = 0
+        self._reached[envs] = np.nan
+
+    def note_success(self, read: Callable[[str], np.ndarray | None]) -> None:
+        """Take in a frame's `info["success"]`, unless that is no number."""
+        with suppress(EnvError, ValueError):
+            self._reached = np.fmax(self._reached, self._column(read(REACHED)))
 
     def step(self, read: Callable[[str], np.ndarray | None]) -> None:
         """Take in a frame. `read` gives a key's values, [envs, ...], with NaN where it has none."""
@@ -67,8 +78,8 @@ class EpisodeInfo:
 
     def summary(self, read: Callable[[str], np.ndarray | None]) -> Columns:
         """Return the values of the episodes as if they ended now: [envs], with NaN for none."""
-        success = read(SUCCESS)
-        columns = {} if success is None else {"success": self._column(success)}
+        success = self._column(read(SUCCESS))
+        columns = {"success": np.where(np.isnan(success), self._reached, success)}
         counts = np.where(self._counts > 0, self._counts, np.nan)
         for key, last, total, count in zip(self.keys, self._last, self._sums, counts, strict=True):
             columns[f"info/{key}"] = np.where(count > 0, last, np.nan)

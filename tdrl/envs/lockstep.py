@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.envs.base import FLAGS, POLICY_OUTPUTS, FlatEnv, all_finite, raised
-from tdrl.envs.info import EpisodeInfo, row_of
+from tdrl.envs.info import REACHED, EpisodeInfo, row_of
 from tdrl.envs.roles import NoActionError, usable_mask
 from tdrl.errors import EnvError, TdrlError
 from tdrl.internals.envs import set_unchecked, unchecked_tensordict
@@ -71,9 +71,13 @@ class LockstepEnv(FlatEnv):
         """Return `success` and the values of `--info` for the episode that an env ended last."""
         return row_of(self._final_info, env)
 
+    @abstractmethod
+    def _has_info(self, key: str) -> bool:
+        """Tell whether the last frame's `info` has an entry for any env."""
+
+    @abstractmethod
     def _read_info(self, key: str) -> np.ndarray | None:
         """Return an entry of the last frame's `info`, [envs, ...], with NaN where it is absent."""
-        return None
 
     @abstractmethod
     def _begin(self, chosen: np.ndarray | None) -> Arrays:
@@ -127,8 +131,7 @@ class LockstepEnv(FlatEnv):
         except Exception as error:
             raise raised("while it was reset") from error
         self._frames = self._frames * ~fresh
-        if self._episodes.keys:
-            self._episodes.begin(fresh[:, 0])
+        self._episodes.begin(fresh[:, 0])
         self._keep(merge(fresh, first | self.spaces.stack(first, {}), self._entries))
 
     def _advance(self, action: torch.Tensor) -> tuple[dict[str, torch.Tensor], np.ndarray]:
@@ -166,6 +169,8 @@ class LockstepEnv(FlatEnv):
             over = any_of(ended) or any_of(cut)
             if self._episodes.keys:
                 self._episodes.step(self._read_info)
+            if self._has_info(REACHED):
+                self._episodes.note_success(self._read_info)
             if over:
                 self._finish_info((cut | ended if self._reset_cost is None else cut)[:, 0])
             if over or not left:

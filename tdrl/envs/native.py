@@ -98,6 +98,9 @@ class NativeEnv(LockstepEnv):
     def _observe(self) -> Arrays:
         return self._encode(self._after)
 
+    def _has_info(self, key: str) -> bool:
+        return key in self._after
+
     def _read_info(self, key: str) -> np.ndarray | None:
         return lookup(self._after, key)
 

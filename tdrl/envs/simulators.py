@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import dm_env
@@ -46,9 +47,9 @@ class Simulator(ABC):
     observes = True
     """False while an action repeats: unless the episode ends, `step` may then observe None."""
     may_hide_costs = False
-    """Whether only stepping it can tell if it has costs."""
-    info: Any = None
-    """What the last reset or step gave as its `info`, if anything."""
+    """Whether only stepping it can tell if it has costs. If not, `spaces` have their number."""
+    info: Any = MappingProxyType({})
+    """What the last reset or step gave as its `info`."""
     may_hide_masks = False
     """Whether only a reset can tell if its `info` has an action mask."""
 
@@ -150,7 +151,7 @@ class GymnasiumSimulator(Simulator):
                 f"The env's step() returned {len(result)} values. Gymnasium's interface has five: "
                 "observation, reward, terminated, truncated, info. A cost may follow the reward."
             )
-        self.info = result[4]
+        self.info = result[4] if isinstance(result[4], _INFO) else {}
         return result[0], _scalar(result[1]), bool(result[2]), bool(result[3])
 
     def render(self) -> np.ndarray | None:

@@ -9,6 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from tdrl.envs.autoreset import autoreset_mode, can_reset_some, reset_some
+from tdrl.envs.base import LATE_COST
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.envs.info import vector_lookup
@@ -17,7 +18,7 @@ from tdrl.envs.masks import vector_mask, with_vector_masks
 from tdrl.envs.nesting import nested
 from tdrl.envs.pool import is_pool, reseeded
 from tdrl.envs.roles import with_roles
-from tdrl.errors import EnvError, log
+from tdrl.errors import EnvError
 from tdrl.protocols import AUTORESET
 from tdrl.spaces import MASK, Spaces
 
@@ -60,16 +61,17 @@ class GymVectorEnv(LockstepEnv):
                 "--action-repeat, --max-episode-steps and --reset-cost need a vector env whose "
                 'reset, and that of each wrapper, takes options={"reset_mask": ...}.'
             )
+        costs = next((int(e.num_costs) for e in nested(env) if hasattr(e, "num_costs")), None)
+        may_hide_costs = spaces is None and costs is None
         if spaces is None:
-            costs = next((int(e.num_costs) for e in nested(env) if hasattr(e, "num_costs")), 0)
             own = gymnasium_spaces(env.single_observation_space, env.single_action_space)
-            spaces = replace(own, costs=costs)
+            spaces = replace(own, costs=costs or 0)
         spaces = with_roles(spaces, action_masks, privileged)
         if action_masks and not is_pool(env.unwrapped):
             spaces = with_vector_masks(spaces, env)
         options = action_repeat, max_episode_steps, frame_stack, reset_cost
         super().__init__(env, spaces, env.num_envs, *options)
-        self._mode, self._selective = mode, selective
+        self._mode, self._selective, self._may_hide_costs = mode, selective, may_hide_costs
         self.time_limit = getattr(env.unwrapped.spec, "max_episode_steps", None)
         self._spends_steps = mode is AutoresetMode.NEXT_STEP and not selective
         if self._spends_steps:
@@ -81,7 +83,6 @@ class GymVectorEnv(LockstepEnv):
         self._fresh = self._none  # those that have reset themselves, and have not moved since
         self._waiting = self._none  # those that will spend the next step on a reset
         self._tensors_on: torch.device | None = None
-        self._warned_of_cost = False
         self._set_seed(seed)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -160,6 +161,9 @@ class GymVectorEnv(LockstepEnv):
             return entries
         return entries | merge(self._ended, self._encode(final), entries)
 
+    def _has_info(self, key: str) -> bool:
+        return key in self._info or key in self._info.get("final_info", ())
+
     def _read_info(self, key: str) -> np.ndarray | None:
         values = vector_lookup(self._info, key, self.members)
         if self._mode is not AutoresetMode.SAME_STEP or "final_info" not in self._info:
@@ -172,9 +176,8 @@ class GymVectorEnv(LockstepEnv):
 
     def _costs(self) -> np.ndarray:
         if not self.spaces.costs:
-            if "cost" in self._info and not self._warned_of_cost:
-                log.warning("The vector env's costs are ignored: give it an attribute `num_costs`.")
-                self._warned_of_cost = True
+            if self._may_hide_costs and self._has_info("cost"):
+                raise EnvError(LATE_COST)
             return self._no_cost
 
         def read(info: Mapping[str, Any]) -> np.ndarray:

@@ -35,14 +35,16 @@ def test_costs_are_summed_over_repeated_actions():
     torch.testing.assert_close(steps["next", "cost"], 2 * steps["action"])
 
 
-def test_a_cost_too_rare_to_find_is_reported_and_can_be_declared(caplog):
+def test_a_cost_too_rare_to_find_is_refused_until_it_is_declared():
     class Rare(toys.LateCost):
         def step(self, action):
             *outcome, info = super().step(action)
             return *outcome, info if self.episode else {}
 
+    with pytest.raises(TdrlError, match="num_costs"):
+        make_env(Rare).rollout(10, break_when_any_done=False)
+    Rare.num_costs = 0
     assert "cost" not in make_env(Rare).rollout(10, break_when_any_done=False)["next"]
-    assert "num_costs" in caplog.text
     Rare.num_costs = 1
     assert make_env(Rare).rollout(10, break_when_any_done=False)["next", "cost"].sum() == 1
 

@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, VectorWrapper
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from tdrl import Result, make_env
 from tdrl.cli import main
@@ -80,3 +80,38 @@ def test_a_key_that_cannot_be_logged_is_told(tmp_path, caplog):
     assert "--info names tt, which" in caplog.text
     with pytest.raises(EnvError, match=r"info\['text'\] is 'far', and only numbers"):
         small_run("ppo", tmp_path / "b", info="text", **SHORT)
+
+
+class Passing(Counting):
+    """Every second episode passes its goal in the middle, as Meta-World tells it."""
+
+    def step(self, action):
+        return *super().step(action)[:4], {"success": float(self.t == 2 and self.ended % 2)}
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+@pytest.mark.parametrize("repeat", [1, 3])
+def test_success_counts_at_any_step(mode, repeat):
+    source = mode and VectorWrapper(SyncVectorEnv([Passing] * 2, autoreset_mode=mode))
+    env = make_env(source or Passing, num_envs=2, action_repeat=repeat)
+    assert evaluate(env, env.rand_action, 8)["success"] == 0.5
+
+
+def test_a_success_that_is_no_number_is_left_alone():
+    class Chatty(Counting):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": "the solver converged"}
+
+    env = make_env(Chatty, num_envs=1)
+    assert "success" not in evaluate(env, env.rand_action, 1)
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(0, 0), (10, 1)])
+def test_a_point_maze_has_a_success_rate(gain, expected):
+    def steer(entries):
+        place, goal, _, speed = entries["observation"].split(2, -1)
+        return entries.set("action", gain * (goal - place) - speed)
+
+    corridor = {"maze_map": [[1] * 5, [1, "r", 0, "g", 1], [1] * 5], "max_episode_steps": 150}
+    env = make_env("gymnasium_robotics:PointMaze_UMaze-v3", 0, num_envs=1, kwargs=corridor)
+    assert evaluate(env, steer, 2)["success"] == expected
