@@ -11,12 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Distribution
 
-from tdrl.config.run_config import RunConfig
 from tdrl.errors import log, quiet
 from tdrl.global_state import shared_context, without_warnings
 from tdrl.internals.compiler import validates_distributions
 from tdrl.modules.graphs import GraphError, export_graph
-from tdrl.run.process import take_process
 from tdrl.tracing.tape import record
 
 
@@ -102,17 +100,3 @@ def test_recordings_that_overlap_leave_distributions_validated(request):
     Distribution.set_default_validate_args(True)
     overlap(lambda pause: record(lambda: pause() or []))
     assert validates_distributions()
-
-
-def test_a_run_prints_its_notices_after_an_earlier_one_has_ended(monkeypatch, capsys):
-    def call(pause):
-        with ExitStack() as cleanup:
-            take_process(RunConfig(), cleanup)
-            pause()
-            log.info("a notice")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(logging.root, "handlers", [])  # as in a script that sets up no logging
-        overlap(call)
-    assert capsys.readouterr().err.count("a notice") == 2
-    assert (log.handlers, log.level, log.propagate) == ([], logging.NOTSET, True)

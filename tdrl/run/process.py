@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import threading
 from contextlib import ExitStack
 
 import torch
@@ -10,38 +10,36 @@ import torch
 from tdrl.children import ending_with_parent
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import log
-from tdrl.global_state import shared_context
 from tdrl.learners.team import Team
 from tdrl.observers.progress import Notices
+from tdrl.randomness import GlobalRandomState
 from tdrl.run.devices import prepare_device
 
+_turn = threading.RLock()
 _going: list[RunConfig] = []
 
 
 def take_process(config: RunConfig, cleanup: ExitStack) -> Team:
-    """Set the process up for a run until `cleanup` closes, and return the ranks that it joined."""
+    """Set the process up for a run until `cleanup` closes, and return the ranks that it joined.
+
+    A seed gives its result only while one run has the global random generators. So runs in
+    threads take turns, and a run inside another hands the generators back as it found them.
+    """
+    if not _turn.acquire(blocking=False):
+        log.warning("This run waits for one in another thread. Processes can train at once.")
+        _turn.acquire()
+    cleanup.callback(_turn.release)
+    if _going:
+        generators = GlobalRandomState()
+        cleanup.callback(generators.load_state_dict, generators.state_dict())
+    _going.append(config)
+    cleanup.callback(_going.pop)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         cleanup.enter_context(ending_with_parent())  # a killed torchrun would leave its ranks going
     team = cleanup.enter_context(Team.joined(prepare_device(config.device)))
-    cleanup.enter_context(_printing_notices(logging.WARNING if team.rank else logging.INFO))
-    _going.append(config)
-    cleanup.callback(_going.pop)
-    if len(_going) > 1:
-        log.warning(
-            "Another run is going in this process, as when threads train at once. They share the "
-            "global random generators, so neither repeats its seed's result or resumes exactly. "
-            "Give each run a process of its own, as --seeds does."
-        )
+    notices = Notices()
+    notices.install(logging.WARNING if team.rank else logging.INFO)
+    cleanup.callback(notices.uninstall)
     cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(config.threads or 1)
     return team
-
-
-@shared_context
-def _printing_notices(level: int) -> Iterator[None]:
-    notices = Notices()
-    notices.install(level)
-    try:
-        yield
-    finally:
-        notices.uninstall()

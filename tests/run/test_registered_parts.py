@@ -1,6 +1,5 @@
 """Any object's state in a run's checkpoint, observers of a run, and runs side by side."""
 
-import threading
 from collections import Counter, OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -180,14 +179,17 @@ def test_an_observer_hears_each_event_stops_the_run_and_resumes_with_it(tmp_path
         Run(RunConfig(), observers=[print])
 
 
-def test_two_runs_in_threads_are_told_that_they_share_the_generators(tmp_path, caplog):
+def test_runs_in_threads_or_inside_a_run_have_the_results_of_their_seeds(tmp_path):
     def train(name, *callbacks):
-        tdrl.train("sac", run_dir=tmp_path / name, callbacks=callbacks, **SMALL | SHORT)
+        return tdrl.train("sac", run_dir=tmp_path / name, callbacks=callbacks, **SMALL | SHORT)
 
-    train("first")
-    train("second")
-    assert "share the global random generators" not in caplog.text
-    both = threading.Barrier(2, timeout=60)
+    def train_inside(row):
+        if not (tmp_path / "inner").exists():
+            train("inner")
+
+    alone = train("alone")
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(train, "ab", [lambda row: both.wait() < 0] * 2))
-    assert caplog.text.count("share the global random generators") == 1
+        list(pool.map(train, "ab"))
+    train("outer", train_inside)
+    for name in ("a", "b", "inner", "outer"):
+        assert metrics(tmp_path / name) == metrics(alone)
