@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
-from tdrl.errors import DivergedError
+from tdrl.errors import DivergedError, TdrlError
 from tdrl.learners.team import Team
+from tdrl.learners.terms import NAMING, TermCheck
 
 Transform = Callable[[TensorDictBase], TensorDictBase]
 # Each update's scalar terms, and its priorities if the loss gives them.
@@ -57,6 +58,7 @@ class EagerLearner:
         self.target_every = target_every
         self.max_grad_norm = max_grad_norm
         self.updates = 0
+        self._term_check = TermCheck()
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -71,6 +73,7 @@ class EagerLearner:
 
         Raises:
             DivergedError: If a term of the loss is not finite.
+            TdrlError: If a term is detached, or is named so that it would not be minimised.
         """
         batches, key = batch.unsqueeze(0), self._priority_key()
         metrics = self.update_many(batches)
@@ -141,7 +144,9 @@ class EagerLearner:
             for name, value in scalars.items():
                 if name.startswith("loss") and not math.isfinite(value):
                     raise DivergedError(f"{name} became {value} in update {number}.")
-        return mean_metrics(terms)
+        means = mean_metrics(terms)
+        self._term_check(self.loss, self.parameters, means)
+        return means
 
     def _run(self, batches: TensorDictBase) -> Outcomes:
         terms, errors = [], []
@@ -183,14 +188,18 @@ class EagerLearner:
         batch, shape = batch.exclude(key), batch.shape
         if self.transform is not None:
             batch = self.transform(batch)
+        given = self._term_check.outputs = self.loss(batch)
         outputs = {
             name: value.mean()
-            for name, value in self.loss(batch).items()
+            for name, value in given.items()
             if isinstance(value, Tensor) and value.is_floating_point()
         }
         losses = {k: v for k, v in outputs.items() if k.startswith("loss") and k not in resting}
-        if not losses:
-            raise ValueError(f"No output of the loss is named loss*: it gave {sorted(outputs)}.")
+        if not any(term.requires_grad for term in losses.values()):
+            raise TdrlError(
+                f"The loss has nothing to minimise among {sorted(outputs)}. {NAMING}, and they "
+                "must be computed without detach() and no_grad()."
+            )
         # Other outputs may need a resting term's forward pass, which a trace could otherwise drop.
         reported = losses if resting else outputs
         error = batch.get(key, None) if batch.shape == shape else None  # or not row for row

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from tdrl.internals.compiler import outside_the_recording
 from tdrl.learners.eager import EagerLearner, Outcomes
+from tdrl.learners.terms import leaves_of
 from tdrl.learners.update_rules import AdamRule, TargetRule
 from tdrl.tracing.program import Program
 from tdrl.tracing.rehearsal import Rehearsal
@@ -145,7 +145,7 @@ class RecordedUpdate:
         """The update that gets recorded. It also notes in `graph` what its outputs are."""
         learner = self._learner
         total, scalars, priority = learner._evaluate(self._example.copy(), phase[0])
-        leaves = _leaves_of(total)
+        leaves = leaves_of(total)
         found = dict(
             zip(leaves, torch.autograd.grad(total, leaves, allow_unused=True), strict=True)
         )
@@ -181,18 +181,6 @@ class RecordedUpdate:
             with outside_the_recording():
                 self._strays[leaf] = torch.zeros_like(leaf)
         return self._strays[leaf]
-
-
-def _leaves_of(total: Tensor) -> list[Tensor]:
-    """The tensors to which `total.backward()` would give gradients."""
-    nodes: list[Any] = [total.grad_fn]
-    seen = {total.grad_fn, None}
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _refuse_if_it_reads_progress(learner: EagerLearner, rehearsal: Rehearsal) -> None:

@@ -1,15 +1,27 @@
 """Finding everything in Python that a function could read, and describing it as a key."""
 
 import ctypes
+import gc
 import logging
+import sys
+import threading
 import weakref
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from contextvars import ContextVar
 from enum import Enum
-from functools import partial
-from types import CellType, EllipsisType, FunctionType, MemberDescriptorType, ModuleType, NoneType
+from functools import cache, partial
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import (
+    CellType,
+    EllipsisType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+    NoneType,
+)
 from typing import Any
 
 import numpy as np
@@ -24,8 +36,10 @@ from tdrl.tracing.watchlist import MISSING, Watchlist
 MOST_VALUES = 200_000
 _ATOMS = (NoneType, EllipsisType, int, str, bytes, range, Enum, torch.dtype, torch.device)
 _NUMBERS = (float, complex, slice)  # their text tells -0 from 0, and NaN equals NaN
-_ARRAYS = (np.ndarray, bytearray, array, ctypes.Array, ctypes.c_double.__mro__[1])
+_ARRAYS = (np.ndarray, bytearray, memoryview, array, ctypes.Array, ctypes.c_double.__mro__[1])
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+# What these hold shows only to the garbage collector: an lru_cache, and views of a dict.
+_CLOSED = (type(cache(len)), MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # The parts of objects that are not in their `__dict__`.
 _PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__"),
@@ -122,6 +136,11 @@ class Snapshot(Watchlist):
             return id(value)
         if hasattr(kind, "__next__"):
             self.obstacle = f"{path} is an iterator"
+        if kind in weakref.ProxyTypes:
+            self.obstacle = f"{path} is a weak proxy"
+            return id(value)
+        if any(map(_is_extension_class, kind.__mro__)):
+            self.obstacle = f"{path} is an object of a C extension"
         token = self._content(path, value)
         self._object(path, value)
         return kind, token
@@ -143,6 +162,10 @@ class Snapshot(Watchlist):
         elif issubclass(kind, weakref.ref | ContextVar):
             get = partial(value.get, MISSING) if kind is ContextVar else value
             self._queue.append((path, self.add_result(get)))
+        elif kind in _CLOSED:
+            self._queue += ((path, part) for part in self.add_results(partial(_referents, value)))
+        elif issubclass(kind, threading.local):
+            self._queue.append((path, self.add_result(partial(vars, value))))
         elif callable(value) and hasattr(kind, "__self__"):  # a method
             function = getattr(value, "__func__", value.__name__)
             self._queue += (path, value.__self__), (path, function)
@@ -218,6 +241,19 @@ def generator_state(generator: Any, state: Any = None) -> Any:
     if state is not None:
         bits.state = state
     return bits.state
+
+
+def _referents(value: Any) -> list[Any]:
+    """A dict among them counts by its items: undoing a change to a cache's would corrupt it."""
+    parts = []
+    for part in gc.get_referents(value):
+        parts += [*part, *part.values()] if type(part) is dict else [part]
+    return parts
+
+
+def _is_extension_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return file.endswith(tuple(EXTENSION_SUFFIXES)) and not is_library_class(kind)
 
 
 def _is_opaque(value: Any) -> bool:

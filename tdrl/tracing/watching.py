@@ -99,6 +99,14 @@ class _Watcher:
 
 
 def _is_users(frame: FrameType | None) -> bool:
+    """Whether the user's code runs in this frame, or has called it through the standard library."""
+    while frame is not None and _is_standard(frame):
+        frame = frame.f_back
     if frame is None or is_library(frame.f_globals):
         return False
     return not str(frame.f_globals.get("__name__")).startswith(_OURS)
+
+
+def _is_standard(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in sys.stdlib_module_names and is_library(frame.f_globals)

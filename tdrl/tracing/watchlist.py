@@ -172,6 +172,12 @@ class Watchlist:
         self._polled.append(lambda: function() is value)
         return value
 
+    def add_results(self, function: Callable[[], list[Any]]) -> list[Any]:
+        """Watch the items of the list that a function returns, and return that."""
+        values = function()
+        self._polled.append(lambda: _same(function(), values))
+        return values
+
     def add_attributes(self, owner: Any, counts: Callable[[str, Any], bool]) -> dict[str, Any]:
         """Watch an object's class, and the attributes for which `counts`. Returns them all."""
         kind, namespace = type(owner), vars(owner)

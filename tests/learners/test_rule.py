@@ -4,11 +4,17 @@ import copy
 import dataclasses
 import itertools
 import math
+import os
 import random
 import shutil
+import threading
 import time
-from functools import partial
+import weakref
+from functools import lru_cache, partial
+from pathlib import Path
+from types import MappingProxyType
 
+import mujoco
 import numpy as np
 import pytest
 import torch
@@ -303,6 +309,40 @@ def test_globals_closures_class_attributes_and_plain_objects_are_followed(monkey
     assert "SCALE" in pair.learner.explain()
 
 
+@pytest.mark.parametrize("size", [None, 4])
+def test_what_a_cache_holds_is_followed(size):
+    source = {"scale": 1.0}
+
+    @lru_cache(size)
+    def options(name):
+        return [source[name]]
+
+    pair = Pair(lambda: Bendable(lambda loss, y, batch: y * options("scale")[0]), mode="traced")
+    assert pair.learn(2) == "traced" and made(pair) == 1
+    options("scale")[0] = -2.0
+    assert pair.learn() == "traced"
+    options.cache_clear()
+    assert pair.learn() == "traced"
+    source["scale"] = 3.0
+    options.cache_clear()
+    pair.learn(3)
+
+
+def test_views_and_thread_locals_are_followed():
+    entries, local, memory = {"scale": 1.0}, threading.local(), bytearray([1])
+    view, values, local.scale = MappingProxyType(entries), (other := {0: 1.0}).values(), 1.0
+    window = memoryview(memory)
+
+    def bend(loss, y, batch):
+        return y * view["scale"] * sum(values) * local.scale * window[0]
+
+    pair = Pair(lambda: Bendable(bend), mode="traced")
+    for owner, key in (entries, "scale"), (other, 0), (vars(local), "scale"), (memory, 0):
+        pair.learn()
+        owner[key] = 2
+    assert pair.learn() == "traced" and made(pair) == 5
+
+
 def running_average(loss, y, batch):
     loss.ema = 0.9 * getattr(loss, "ema", torch.tensor(0.5)) + 0.1 * y.detach().mean()
     return y * loss.ema
@@ -347,6 +387,7 @@ def with_extras(bend):
     return loss
 
 
+PROXY, PHYSICS = weakref.proxy(SETTINGS := Settings()), mujoco.MjOption()
 UNTRACEABLE = {
     "changes loss.ema": running_average,
     "changes loss.factor": counting,
@@ -368,6 +409,10 @@ UNTRACEABLE = {
     "Python's random": lambda loss, y, b: y * random.uniform(0.5, 2),
     "iterator": lambda loss, y, b: y / next(loss.count),
     "calls time": lambda loss, y, b: y * (time.time() > 0),
+    "calls os.": lambda loss, y, b: y * float(os.environ.get("TDRL_TEST_SCALE", 2)),
+    "fspath": lambda loss, y, b: y * bool(Path(__file__).read_text()),
+    "weak proxy": lambda loss, y, b: y * PROXY.scale,
+    "C extension": lambda loss, y, b: y * PHYSICS.timestep,
     "grad": lambda loss, y, b: y * (1 if loss.net[0].bias.grad is None else 2),
 }
 
