@@ -28,6 +28,16 @@ def prefetches(buffer: ReplayBuffer) -> bool:
     return bool(buffer._prefetch)
 
 
+def waiting_steps(transform: Any) -> TensorDict | None:
+    """Return the latest steps, which a `MultiStepTransform` holds until their successors come."""
+    return transform._buffer
+
+
+def set_waiting_steps(transform: Any, steps: TensorDict | None) -> None:
+    """Give a `MultiStepTransform` what `waiting_steps` returned."""
+    transform._buffer = steps
+
+
 def use_generator(generator: torch.Generator | None, *parts: Sampler | Storage) -> None:
     """Make samplers and storages draw from `generator`, or from the global one if it is None."""
     for part in parts:

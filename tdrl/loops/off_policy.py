@@ -10,6 +10,7 @@ from torch import nn
 from tdrl.errors import log
 from tdrl.loops.optional import BlockLearner, BlockReplay, stateful
 from tdrl.loops.rewards import Rewards
+from tdrl.loops.stock_replay import shift_terminations
 from tdrl.modules import Explorer
 from tdrl.protocols import Learner, Replay, Schedule, Source
 from tdrl.run.capacity import check_room
@@ -49,7 +50,8 @@ def train_off_policy(
         rewards: Scales the sampled rewards, and adds a novelty bonus to them.
     """
     sampler, updater = BlockReplay(replay), BlockLearner(learner)
-    parts = stateful({"learner": learner, "explorer": explorer, "replay": sampler.stored})
+    shift_terminations(getattr(source, "postproc", None))
+    parts = stateful(run, {"learner": learner, "explorer": explorer, "replay": sampler.stored})
     check_room(run, source)
     rewards = rewards or Rewards()
     rewards.join(run)

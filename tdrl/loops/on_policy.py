@@ -33,7 +33,7 @@ def train_on_policy(
         explorer: The source's policy: an `Explorer`, or any `TensorDictModule`.
         schedules: Each is called before every batch with the share of the run that is done.
     """
-    parts = stateful({"learner": learner, "explorer": explorer, "rollouts": rollouts})
+    parts = stateful(run, {"learner": learner, "explorer": explorer, "rollouts": rollouts})
     if run.buffer is not None:
         parts["replay"] = run.buffer
     check_room(run, source)

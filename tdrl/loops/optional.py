@@ -15,6 +15,7 @@ from tdrl.learners.eager import mean_metrics
 from tdrl.loops.stock_replay import StockReplay
 from tdrl.protocols import Replay, Stateful
 from tdrl.randomness import GlobalRandomState
+from tdrl.run.run import Run
 
 
 class BlockReplay:
@@ -93,14 +94,21 @@ class BlockLearner:
         return finish
 
 
-def stateful(parts: Mapping[str, Any]) -> dict[str, Stateful]:
-    """Return those of a loop's parts that can join a checkpoint, and name the others."""
+def stateful(run: Run[Any], parts: Mapping[str, Any]) -> dict[str, Stateful]:
+    """Return those of a loop's parts that can join a checkpoint. Without all, none is resumed.
+
+    A learner needs no state of its own if the script registers its loss and optimiser.
+    """
     for name, part in parts.items():
-        if not isinstance(part, Stateful):
-            log.warning(
-                f"The {name}, a {type(part).__name__}, has no state_dict and load_state_dict, so "
-                "resuming is not exact: it starts afresh."
+        if isinstance(part, Stateful) or (name == "learner" and run._parts):
+            continue
+        problem = f"The {name}, a {type(part).__name__}, has no state_dict and load_state_dict"
+        if run.resuming:
+            raise TdrlError(
+                f"{problem}, so the checkpoint lacks it. To start a new run from this one's "
+                f"policy, give --init {run.path} in place of --resume."
             )
+        log.warning(f"{problem}, so this run cannot be resumed.")
     return {name: part for name, part in parts.items() if isinstance(part, Stateful)}
 
 

@@ -4,11 +4,19 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import ReplayBuffer
+from torch import nn
+from torchrl.data import MultiStep, ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
 
 from tdrl.errors import TdrlError, log
-from tdrl.internals.samplers import generator_of, load_sampler_state, prefetches, sampler_state
+from tdrl.internals.samplers import (
+    generator_of,
+    load_sampler_state,
+    prefetches,
+    sampler_state,
+    set_waiting_steps,
+    waiting_steps,
+)
 from tdrl.protocols import AUTORESET
 
 
@@ -20,6 +28,7 @@ class StockReplay:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
+        shift_terminations(buffer.transform)
         if prefetches(buffer):
             log.warning("The buffer prefetches in threads, so seeds and resuming are not exact.")
 
@@ -61,6 +70,7 @@ class StockReplay:
             "writer": buffer.writer.state_dict(),
             "sampler": sampler_state(buffer.sampler, len(buffer)),
             "transform": buffer.transform.state_dict(),
+            "waiting": [waiting_steps(each) for each in _multi_steps(buffer.transform)],
             "generator": generator and generator.get_state(),
         }
 
@@ -72,5 +82,22 @@ class StockReplay:
         buffer.writer.load_state_dict(state["writer"])
         load_sampler_state(buffer.sampler, state["sampler"])
         buffer.transform.load_state_dict(state["transform"])
+        waiting = state.get("waiting", ())  # older checkpoints lack them
+        for transform, steps in zip(_multi_steps(buffer.transform), waiting, strict=False):
+            set_waiting_steps(transform, steps)
         if generator is not None:
             generator.set_state(state["generator"])
+
+
+def shift_terminations(processing: object) -> None:
+    """Make each n-step module in `processing` move `terminated` with the next observation.
+
+    By default TorchRL's do not, so that the rows before a termination bootstrap from it.
+    """
+    for module in processing.modules() if isinstance(processing, nn.Module) else ():
+        if isinstance(module, MultiStep | MultiStepTransform):
+            module.done_keys = [key for key in module.done_keys if key != "terminated"]
+
+
+def _multi_steps(transform: nn.Module) -> list[MultiStepTransform]:
+    return [each for each in transform.modules() if isinstance(each, MultiStepTransform)]

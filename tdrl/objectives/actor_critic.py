@@ -12,7 +12,7 @@ from torchrl.objectives.value import TD0Estimator
 
 from tdrl.errors import TdrlError, log
 from tdrl.modules.dynamics import DynamicsCritic
-from tdrl.objectives.contract import EstimatorError, LossContract, note_multi_step
+from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
 from tdrl.objectives.values import Values
 
 Members = Tensor | slice | None
@@ -97,7 +97,7 @@ class ActorCriticLoss(LossContract, LossModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the scalars of `out_keys` for transitions of any batch shape."""
         self.check_networks()
-        note_multi_step(tensordict)
+        check_multi_step(tensordict, self.tensor_keys)
         batch, counted = self._with_default_keys(tensordict), self.counted_rows(tensordict)
         if counted is not None:
             batch = batch[counted]

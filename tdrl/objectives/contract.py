@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.modules.layers import evaluating, reset_all
 
 
@@ -149,19 +149,26 @@ class KeyedModule(TensorDictModuleBase):
         return tensordict.set(self.out_keys[0], self.module(*map(tensordict.get, self.in_keys)))
 
 
-def note_multi_step(batch: TensorDictBase) -> None:
-    """Warn, once, about the terminations in batches that TorchRL's `MultiStep` has made."""
-    if "nonterminal" in batch and "steps_to_next_obs" in batch:
-        _warn_of_multi_step()
+def check_multi_step(batch: TensorDictBase, keys: Any) -> None:
+    """Refuse rows of TorchRL's `MultiStep` that bootstrap from a termination.
 
-
-@cache
-def _warn_of_multi_step() -> None:
-    log.warning(
-        "TorchRL's MultiStep does not move `terminated` along with the next observation, so the "
-        "steps just before a termination bootstrap from it. If your env terminates, set "
-        'multi_step.done_keys = ("done",), or use the n_step of an EpisodicBuffer.'
-    )
+    By default it moves the next observation, but not `terminated`. That shows in a batch where a
+    longer row goes on from the very observation at which another terminates.
+    """
+    if "nonterminal" not in batch or "steps_to_next_obs" not in batch:
+        return
+    ends = batch["next", keys.terminated].reshape(-1)
+    is_long = batch["steps_to_next_obs"].reshape(-1) > 1
+    following = batch["next", keys.observation].detach().reshape(len(ends), -1).float()
+    weights = torch.arange(4.0 * following.shape[1], device=ends.device).square().sin()
+    digests = following @ weights.reshape(-1, 4)  # so that large observations cost little more
+    is_same = (digests[:, None] == digests).all(-1)
+    if (is_same & is_long[:, None] & ends & ~(is_long & ends).any()).any():
+        raise TdrlError(
+            "These rows of TorchRL's MultiStep bootstrap from a termination, since it does not "
+            "move `terminated` along with the next observation. Set multi_step.done_keys = "
+            '("done",) before collecting, or use the n_step of an EpisodicBuffer.'
+        )
 
 
 def _weighted_layers(network: nn.Module) -> dict[str, nn.Module]:

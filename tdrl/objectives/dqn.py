@@ -12,7 +12,7 @@ from torchrl.modules import QValueActor
 
 from tdrl.modules import QNetwork
 from tdrl.modules.extras import join_extras
-from tdrl.objectives.contract import LossContract, note_multi_step
+from tdrl.objectives.contract import LossContract, check_multi_step
 from tdrl.spaces import MASK
 
 
@@ -62,7 +62,7 @@ class DQNLoss(LossContract, objectives.DQNLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return `loss_qvalue` for transitions of any batch shape."""
         self.check_networks()
-        note_multi_step(tensordict)
+        check_multi_step(tensordict, self.tensor_keys)
         keys, online = self.tensor_keys, self.value_network_params
         # A batch that no policy has prepared still has its masks as entries.
         apart = self.network.mask_size and MASK in tensordict

@@ -12,7 +12,7 @@ from torchrl import objectives
 from torchrl.modules import IndependentNormal, ProbabilisticActor
 
 from tdrl.modules import Critic, DeterministicActor
-from tdrl.objectives.contract import KeyedModule, LossContract, note_multi_step
+from tdrl.objectives.contract import KeyedModule, LossContract, check_multi_step
 
 # TorchRL's loss hands its estimator only what lies under "next".
 _STEPS = "next", "steps_to_next_obs"
@@ -73,7 +73,7 @@ class IQLLoss(LossContract, objectives.IQLLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the three terms for transitions whose actions are in the env's range."""
         self.check_networks()
-        note_multi_step(tensordict)
+        check_multi_step(tensordict, self.tensor_keys)
         keys, batch = self.tensor_keys, tensordict.copy()
         for key in (keys.observation, ("next", keys.observation), ("next", keys.reward)):
             if batch[key].dtype == torch.float64:  # as some of TorchRL's envs give it

@@ -104,6 +104,7 @@ BUFFERS = {
     "on disk": partial(uniform, data.LazyMemmapStorage),
     "list": partial(uniform, data.ListStorage),
     "two dimensions": partial(uniform, ndim=2),
+    "n-step": lambda: n_step_buffer(),
     "own generator": lambda: uniform(generator=torch.Generator().manual_seed(1)),
     "without replacement": lambda: uniform(
         sampler=data.SamplerWithoutReplacement(drop_last=True), batch_size=16
@@ -135,6 +136,24 @@ def test_n_step_returns_that_would_mix_envs_are_refused(tmp_path):
         stock_run(tmp_path, make_buffer=lambda: uniform(transform=MultiStepTransform(3, 0.9)))
 
 
+def n_step_buffer():
+    return uniform(ndim=2, transform=MultiStepTransform(3, 0.9))
+
+
+@pytest.mark.parametrize("where", ["buffer", "collector"])
+def test_no_n_step_row_bootstraps_from_a_termination(where, tmp_path):
+    with Run(config_for(tmp_path, steps=140)) as run:
+        policy, in_buffer = plain_policy(run), where == "buffer"
+        postproc = None if in_buffer else data.MultiStep(0.9, 3)
+        source = Collector(run.make_env(), policy, frames_per_batch=20, postproc=postproc)
+        buffer = n_step_buffer() if in_buffer else uniform()
+        train_off_policy(run, source, buffer, Watching(), policy, warmup=0, batch_size=2)
+    rows = buffer[:].reshape(-1)
+    has_ended = rows["next", "observation"].abs() > 1
+    assert rows["next", "terminated"].equal(has_ended)
+    assert (rows["steps_to_next_obs"][has_ended[:, 0]] > 1).any()
+
+
 class Watching:
     """The least that a learner can be."""
 
@@ -145,6 +164,14 @@ class Watching:
         self.shapes.append(tuple(batch.shape))
         batch["td_error"] = batch["next", "reward"].abs().squeeze(-1)
         return {"loss": torch.tensor(2.0)}
+
+
+class Resumable(Watching):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
 class Latest:
@@ -190,6 +217,20 @@ def test_the_least_parts_train_and_what_they_lack_is_told_once(tmp_path, caplog)
     assert [caplog.text.count(words) for words in told] == [1] * 5
 
 
+@pytest.mark.parametrize("lost", ["learner", "replay"])
+def test_a_run_whose_checkpoint_lacks_a_part_is_not_resumed_but_can_be_started_from(lost, tmp_path):
+    def train(config):
+        with Run(config) as run:
+            parts = (uniform(), Watching()) if lost == "learner" else (Latest(), Resumable())
+            source = run.make_collector(policy := plain_policy(run), 10)
+            train_off_policy(run, source, *parts, policy, warmup=0, batch_size=2)
+
+    train(config_for(first := tmp_path / "first", steps=20))
+    with pytest.raises(tdrl.TdrlError, match=f"The {lost}.*--init"):
+        train(RunConfig.from_run(first, steps=40))
+    train(config_for(tmp_path / "second", steps=20, init=first))
+
+
 def test_a_source_that_runs_out_leaves_a_run_that_is_saved(tmp_path):
     with (
         pytest.raises(tdrl.TdrlError, match="ran out at step 40"),
@@ -230,7 +271,7 @@ class Clock(nn.Module):
         return torch.full((len(observation), 1), step / 1000) + actor.net[0].bias[0]
 
 
-class Nudging(Watching):
+class Nudging(Resumable):
     def __init__(self, actor):
         super().__init__()
         self.bias = nn.init.zeros_(actor.net[0].bias).detach()
@@ -279,7 +320,7 @@ def test_a_torchrl_logger_gets_each_row_once_and_the_video(tmp_path, monkeypatch
         with Run(config, observers=[CSVLogger("trial", tmp_path / "logs")]) as run:
             policy = plain_policy(run)
             source = run.make_collector(policy, 10)
-            train_off_policy(run, source, uniform(), Watching(), policy, warmup=0, batch_size=2)
+            train_off_policy(run, source, uniform(), Resumable(), policy, warmup=0, batch_size=2)
 
     settings = {"env": "Pendulum-v1", "max_episode_steps": 5, "video": True}
     crash_at(monkeypatch, 140)

@@ -28,7 +28,6 @@ from tdrl.modules import (
     StateValues,
 )
 from tdrl.modules.layers import mlp
-from tdrl.objectives import contract
 from tdrl.spaces import ActionSpace, Feature, Spaces
 from tests import stock
 from tests.objectives.test_objectives import (
@@ -193,17 +192,26 @@ def test_a_stock_prioritised_buffer_gets_errors_and_its_weights_count(name):
     assert terms(loss, again)["loss_qvalue"] < unweighted
 
 
-def test_multi_step_rows_are_discounted_by_their_length_and_their_flaw_is_told(caplog):
-    contract._warn_of_multi_step.cache_clear()
+def steps_to_a_termination():
     steps, last = transitions(4), (torch.arange(4) == 3)[:, None]
     steps["next"].update({"reward": torch.ones(4, 1), "terminated": last, "done": last})
+    return steps
+
+
+def test_multi_step_rows_are_discounted_by_their_length():
     multi_step = MultiStep(gamma=0.5, n_steps=3)
-    multi_step.done_keys = ("done",)  # the remedy that the warning gives
-    rows = multi_step(steps)
+    multi_step.done_keys = ("done",)
+    rows = multi_step(steps_to_a_termination())
     loss = objectives.DDPGLoss(DeterministicActor(*SPECS), constant_critic([[8]]), discount=0.5)
-    loss(rows), loss(rows)
+    loss(rows)
     assert (8 - rows["td_error"]).tolist() == [1.75 + 8 / 8, 1.75, 1.5, 1]
-    assert caplog.text.count("MultiStep does not move") == 1
+
+
+@pytest.mark.parametrize("name", ["ddpg", "dqn", "iql"])
+def test_multi_step_rows_that_bootstrap_from_a_termination_are_refused(name):
+    rows = MultiStep(gamma=0.5, n_steps=3)(steps_to_a_termination())
+    with pytest.raises(TdrlError, match="done_keys"):
+        ALL[name]()(rows[torch.tensor([3, 0, 1])])
 
 
 @pytest.mark.parametrize("name", ALL)
