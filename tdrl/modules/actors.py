@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Composite, TensorSpec
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.functional import tanh_gaussian_sample
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.layers import mlp
@@ -34,6 +34,8 @@ class Actor(nn.Module):
     """The number of features that it sees, if anything follows them."""
     mask_size = 0
     """The length of the action mask at the end of each observation, or 0."""
+    state_size = 0
+    """The length of the state that `step` carries for each env, or 0 if it has none."""
 
     def read_extras(self, spec: TensorSpec) -> None:
         """Note whether privileged entries or a mask follow the features of an observation spec."""
@@ -64,6 +66,16 @@ class Actor(nn.Module):
         """Return a uniformly random action for each observation."""
         raise NotImplementedError
 
+    def step(self, observation: Tensor, proposal: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the env's action and the next state. It is called if `state_size` is not 0.
+
+        Args:
+            observation: The features, as `best_action` gets them.
+            proposal: What `best_action`, `random_action` or the exploration chose at this step.
+            state: Floats of shape [..., state_size], which are zero where an episode begins.
+        """
+        raise NotImplementedError
+
 
 class ContinuousActor(Actor):
     """The base of actors whose `net` gives actions before tanh.
@@ -92,10 +104,7 @@ class ContinuousActor(Actor):
     """Whether `net` ends in the env's own range, as a TorchRL actor does, and not before tanh."""
 
     def best_unit_action(self, observation: Tensor) -> Tensor:
-        """Return the best action in [-1, 1], [..., actions].
-
-        Losses, exploration and `best_action` all come here, so this is the method to override.
-        """
+        """Return the best action in [-1, 1], [..., actions]."""
         mean: Tensor = self.net(self.seen(observation))[..., : self.bounds.size]
         return self.bounds.to_unit(mean).clamp(-1, 1) if self.net_gives_actions else mean.tanh()
 
@@ -110,24 +119,18 @@ class ContinuousActor(Actor):
 
 
 class DeterministicActor(ContinuousActor):
-    """The actor of DDPG and TD3, which gives one action for each observation."""
+    """The actor of DDPG and TD3. To change what it computes, override `best_unit_action`."""
 
     def forward(self, observation: Tensor) -> Tensor:
         """Map [..., features] to an action in [-1, 1], [..., actions]."""
         return self.best_unit_action(observation)
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "forward" in vars(cls) and cls.best_unit_action is ContinuousActor.best_unit_action:
-            log.warning(
-                "%s overrides forward, which losses call but acting does not. Override "
-                "best_unit_action, which both use.",
-                cls.__name__,
-            )
-
 
 class GaussianActor(ContinuousActor):
-    """The actor of SAC: a Gaussian squashed by tanh (Haarnoja et al. 2018, appendix C)."""
+    """The actor of SAC: a Gaussian squashed by tanh (Haarnoja et al. 2018, appendix C).
+
+    To change what it computes, override `mean_and_log_std`.
+    """
 
     outputs_per_action = 2
 
@@ -140,6 +143,10 @@ class GaussianActor(ContinuousActor):
         """Return the Gaussian's mean and its log deviation, which is kept from -20 to 2."""
         mean, log_std = self.net(self.seen(observation)).chunk(2, dim=-1)
         return mean, log_std.clamp(-20, 2)
+
+    def best_unit_action(self, observation: Tensor) -> Tensor:
+        """Return the squashed mean, [..., actions]."""
+        return self.mean_and_log_std(observation)[0].tanh()
 
 
 class QNetwork(Actor):

@@ -13,7 +13,7 @@ from torchrl import modules as stock
 from tdrl.errors import TdrlError, log
 from tdrl.modules.actors import DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.layers import evaluating
-from tdrl.modules.stochastic import CategoricalActor, DistributionActor, NormalActor
+from tdrl.modules.stochastic import CategoricalActor, NormalActor
 from tdrl.modules.structure import device_of
 
 _EXPLORERS = stock.EGreedyModule, stock.AdditiveGaussianModule, stock.OrnsteinUhlenbeckProcessModule
@@ -77,10 +77,6 @@ class AdoptedNormalActor(NormalActor):
         return self.bounds.from_unit(
             sample.tanh() if self.squashed else self.bounds.to_unit(sample)
         )
-
-    def sample(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a sample and its log-probability."""
-        return DistributionActor.sample(self, observation)
 
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the action of the mean."""

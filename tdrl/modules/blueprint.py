@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.modules.actors import Actor
 from tdrl.modules.adoption import action_value, adopt_actor, adopt_state_value, check_stateless
 from tdrl.modules.agents import Central, PerAgent
+from tdrl.modules.checks import fit_to_extras
 from tdrl.modules.critics import Critic
 from tdrl.modules.dynamics import DynamicsCritic
 from tdrl.modules.encoder import Encoder
@@ -25,7 +25,6 @@ from tdrl.modules.structure import device_of
 from tdrl.spaces import Feature, Spaces
 
 SomeActor = TypeVar("SomeActor", bound=Actor)
-_TRIAL_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -204,43 +203,15 @@ class Blueprint:
             raise TdrlError(f"{needed}, but it failed: {error}") from error
         if shape != (2, outputs):
             raise TdrlError(f"{needed}, but for a batch of 2 it gave {list(shape)}.")
-        if not self.spaces.agents and not first[1].allclose(second[1], atol=1e-5, equal_nan=True):
-            log.warning(
-                f"The {role}'s output for one row depends on the other rows or on earlier calls, "
-                "as when a recurrent layer takes the batch for time. For memory, set recurrent=."
+        # An actor's rows are checked with its policy, and batch norm may mix those of a critic.
+        has_norm = any("BatchNorm" in type(layer).__name__ for layer in network.modules())
+        is_apart = first[1].allclose(second[1], atol=1e-5, equal_nan=True)
+        if role == "critic" and not (is_apart or has_norm or self.spaces.agents):
+            raise TdrlError(
+                "The critic's output for one row depends on the other rows or on earlier calls, as "
+                "when a recurrent layer takes the batch for time. Compute each row by itself. For "
+                "a memory, set recurrent='gru'."
             )
-
-
-def fit_to_extras(actor: Actor, features: Spaces) -> None:
-    """Tell an actor what follows its features, and refuse a subclass that does not heed that."""
-    if not features.extra_keys:
-        return
-    actor.read_extras(features.observation_spec())
-    if type(actor).__module__.startswith("tdrl."):
-        return
-    generator, space = np.random.default_rng(0), features.action
-    sizes = (features.observation_size, features.privileged_size)
-    seen, hidden = (generator.normal(size=(_TRIAL_ROWS, size)) for size in sizes)
-    mask = np.zeros((_TRIAL_ROWS, 0))
-    if features.masks:  # it leaves one action in each row
-        parts = space.parts or (space.choices,)
-        mask = np.hstack([np.eye(n)[generator.integers(n, size=_TRIAL_ROWS)] for n in parts])
-    rows = [np.hstack(columns) for columns in ((seen, mask), (seen, hidden, mask))]
-    try:
-        with evaluating(actor):
-            acting, learning = (
-                actor.best_action(torch.from_numpy(x).float().to(device_of(actor))) for x in rows
-            )
-        heeds = acting.allclose(learning, atol=1e-5)
-        heeds = heeds and (not features.masks or space.allows(mask, acting.cpu().numpy()))
-    except RuntimeError:
-        heeds = False
-    if not heeds:
-        raise TdrlError(
-            f"Here the features are followed by {' and '.join(features.extra_keys)}, which "
-            f"{type(actor).__name__} does not heed. Give its network self.seen(observation), and "
-            "pass logits or values through self.masked(scores, observation)."
-        )
 
 
 class _Members(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import ContinuousActor, GaussianActor
+from tdrl.modules.actors import ContinuousActor
 
 
 class CorrelatedNoise(nn.Module):
@@ -67,13 +67,11 @@ class CorrelatedNoise(nn.Module):
         self._processes = state
 
 
-def noisy_action(
-    actor: ContinuousActor, observation: Tensor, noise: Tensor, std: float | None
-) -> Tensor:
+def noisy_action(actor: Any, observation: Tensor, noise: Tensor, std: float | None) -> Tensor:
     """Return the action, [..., actions], that `CorrelatedNoise(std)` makes of `noise`."""
     if std is not None:
         return actor.bounds.from_unit(actor.best_unit_action(observation).add(noise, alpha=std))
-    if not isinstance(actor, GaussianActor):
+    if not hasattr(actor, "mean_and_log_std"):
         raise TdrlError(
             f"A {type(actor).__name__} has no noise of its own: give CorrelatedNoise a std."
         )

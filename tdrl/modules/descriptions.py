@@ -37,6 +37,7 @@ _METHODS: dict[type[nn.Module], tuple[str, ...]] = {
     DistributionSampling: ("sample", "to_action"),
     GaussianNoise: ("best_unit_action", "random_action"),
     OrnsteinUhlenbeckNoise: ("best_unit_action", "random_action"),
+    CorrelatedNoise: ("best_unit_action", "random_action"),
     EpsilonGreedy: ("best_action", "random_action"),
 }
 _MAX_WIDTH, _MAX_LAYERS = 8_192, 32
@@ -54,10 +55,12 @@ def describe_explorer(explorer: Explorer) -> dict[str, Any] | None:
     if policy["custom"]:
         network, spaces = explorer.policy.module, explorer.policy.spaces
         features = network.encoder.output_spaces if network.encoder else spaces
-        if spaces.agents or kind not in _METHODS:
+        if spaces.agents:
             return None
+        has_own_noise = kind is CorrelatedNoise and explorer.strategy.std is None
+        methods = _METHODS[PolicySampling if has_own_noise else kind]
         try:
-            policy["graphs"] = describe_actor(network.actor, features, _METHODS[kind])
+            policy["graphs"] = describe_actor(network.actor, features, methods)
         except GraphError as error:
             log.warning("Your actor cannot be sent to workers. %s", error)
             return None

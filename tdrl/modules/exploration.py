@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType
 from torchrl.envs.utils import exploration_type
 
+from tdrl.errors import TdrlError
 from tdrl.internals.envs import set_unchecked
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
@@ -57,10 +58,10 @@ class Explorer(TensorDictModuleBase):
         super().__setattr__(name, value)
         if name == "policy":
             self.in_keys = [*value.spaces.keys, "is_init"]
-            self.carry = Carry(value.memory.state_size) if value.memory else None
+            self.carry = Carry(value.module.state_size) if value.module.state_size else None
         if name in ("policy", "strategy") and hasattr(self, "strategy"):
             self._action_keys = ["action", *getattr(self.strategy, "extra_keys", ())]
-            self.out_keys = self._action_keys + ["recurrent_state"] * (self.carry is not None)
+            self.out_keys = self._action_keys + ["recurrent_state"] * bool(self.policy.memory)
 
     def use_compiler(self) -> None:
         """Act through compiled code where that is possible, and follow any change all the same.
@@ -99,27 +100,42 @@ class Explorer(TensorDictModuleBase):
         network = self.policy.module
         if layers := layers_with_modes(network):  # a user's dropout or batch norm
             with resting(layers):
-                return self._act(tensordict, network.actor, raw, explores)
-        return self._act(tensordict, network.actor, raw, explores)
+                return self._act(tensordict, network, raw, explores)
+        return self._act(tensordict, network, raw, explores)
 
     def _act(
-        self, tensordict: TensorDictBase, actor: Any, raw: Tensor, explores: bool
+        self, tensordict: TensorDictBase, network: Any, raw: Tensor, explores: bool
     ) -> TensorDictBase:
-        strategy = self.strategy
-        observation, state = self.policy.features(tensordict, self.carry)
+        actor, strategy, carry = network.actor, self.strategy, self.carry
+        is_init = tensordict.get("is_init", None)
+        before = None if carry is None else carry.before(tensordict.shape, is_init)
+        observation, state = network.perceive(tensordict, before)
         if not explores:
             outputs: Sequence[Tensor] = _without_exploration(actor, observation, strategy)
         elif self.warming_up:
             outputs = [actor.random_action(observation)]
         else:
-            is_init = tensordict.get("is_init", None)
             outputs = _as_tuple(strategy(actor, observation, is_init, self.step))
+        if carry is not None and before is not None:
+            action, carry.state = network.execute(observation, outputs[0], state)
+            outputs = [action, *outputs[1:]]
+            if network.memory_size:
+                tensordict.set("recurrent_state", before[..., : network.memory_size].to(raw.device))
+        if actor.mask_size and (actor.state_size or type(strategy) not in _OUR_STRATEGIES):
+            self._check_mask(tensordict.get(MASK), outputs[0])
         strict = explores and not self.warming_up  # only the strategy knows its extra values
         for key, value in zip(self._action_keys, outputs, strict=strict):
             tensordict.set(key, value.to(raw.device))
-        if state is not None:
-            tensordict.set("recurrent_state", state.to(raw.device))
         return tensordict
+
+    def _check_mask(self, mask: Tensor, action: Tensor) -> None:
+        space, allowed = self.policy.spaces.action, mask.numpy(force=True)
+        if not space.allows(allowed | space.dead_ends(allowed), action.long().numpy(force=True)):
+            raise TdrlError(
+                "Your exploration, or your actor's `step`, chose an action that the env's mask "
+                "forbids. Choose with actor.random_action, actor.best_action or actor.sample, or "
+                "pass scores through actor.masked(scores, observation)."
+            )
 
 
 class _CompiledActing:
@@ -141,15 +157,8 @@ class _CompiledActing:
         self._actor = actor = network.actor
         self.masked = bool(actor.mask_size)
         ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
-        known = type(strategy) in (
-            PolicySampling,
-            ChoiceSampling,
-            DistributionSampling,
-            EpsilonGreedy,
-            GaussianNoise,
-            CorrelatedNoise,
-        )
-        plain = network.encoder is None and is_plain_call(strategy)
+        known = type(strategy) in _OUR_STRATEGIES
+        plain = network.encoder is None and not network.state_size and is_plain_call(strategy)
         self.applies = ours and known and plain and device_of(actor).type == "cpu"
         self.calls_left, self._checked = calls, False
 
@@ -293,3 +302,14 @@ class EpsilonGreedy(nn.Module):
         if 1 not in chosen.tobytes():  # and this than any()
             return best
         return actor.random_action(observation).where(torch.as_tensor(chosen).to(best.device), best)
+
+
+# Those that can be compiled, and are known to obey action masks.
+_OUR_STRATEGIES = (
+    PolicySampling,
+    ChoiceSampling,
+    DistributionSampling,
+    EpsilonGreedy,
+    GaussianNoise,
+    CorrelatedNoise,
+)

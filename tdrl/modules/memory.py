@@ -73,12 +73,12 @@ class Carry(nn.Module):
         super().__init__()
         self.state = torch.zeros(size)
 
-    def before(self, x: Tensor, is_init: Tensor | None) -> Tensor:
-        """Return the state for the step that sees `x`. It is zero where an episode begins."""
-        if self.state.shape[:-1] != x.shape[:-1]:
-            return x.new_zeros(*x.shape[:-1], self.state.shape[-1])
-        state = self.state.to(x.device)
-        return state if is_init is None else state * ~is_init.to(x.device)
+    def before(self, batch: tuple[int, ...], is_init: Tensor | None) -> Tensor:
+        """Return the state for this step, [*batch, size]. It is zero where an episode begins."""
+        state = self.state
+        if state.shape[:-1] != batch:
+            return state.new_zeros(*batch, state.shape[-1])
+        return state if is_init is None else state.masked_fill(is_init.to(state.device), 0)
 
     def get_extra_state(self) -> Any:
         """Return the state for a checkpoint, since its shape is not known beforehand."""

@@ -12,15 +12,16 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from tdrl.errors import StorageError, TdrlError, log, quiet
+from tdrl.errors import StorageError, TdrlError, quiet
 from tdrl.files import load_tree, save_tree
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.agents import PerAgent
-from tdrl.modules.blueprint import Blueprint, Networks, fit_to_extras
+from tdrl.modules.blueprint import Blueprint, Networks
+from tdrl.modules.checks import check_policy, fit_to_extras
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.extras import join_extras
 from tdrl.modules.graphs import GraphError
-from tdrl.modules.layers import at_rest
+from tdrl.modules.layers import at_rest, layers_with_modes
 from tdrl.modules.memory import Carry
 from tdrl.modules.normalizer import ObservationNormalizer, normalize_batch
 from tdrl.modules.programs import PolicyProgram, ProgramNetwork
@@ -54,8 +55,8 @@ _ACTORS: dict[str, type[Actor]] = {
 class Policy(TensorDictModule):
     """The deterministic policy, which maps the env's entries to `action`.
 
-    With memory it carries a state for each env, which starts anew at `is_init` or `reset`.
-    Dropout and batch norm are at rest whenever it acts.
+    It carries the state of any memory and of the actor for each env, which starts anew at `is_init`
+    or `reset`. Dropout and batch norm are at rest whenever it acts.
 
     Args:
         spaces: The env's observations and actions.
@@ -89,7 +90,7 @@ class Policy(TensorDictModule):
         self.damps_spikes = normalize and damp_spikes
         self._program = PolicyProgram(spaces, actor.state_size)
         self.keeps_statistics = False
-        self._warned_of_mask = False
+        self._checked: list[Any] | None = None
         self.reset()
 
     @property
@@ -98,24 +99,23 @@ class Policy(TensorDictModule):
         return self.module.encoder and self.module.encoder.memory
 
     def reset(self) -> None:
-        """Forget the episode so far: the memory's state, and the frames that `act` has stacked."""
+        """Forget the episode so far: the state, and the frames that `act` has stacked."""
         self._frames: dict[str, np.ndarray] = {}
         size = self.module.state_size
         # Not a submodule, since it is no part of what is saved.
         object.__setattr__(self, "_carry", Carry(size) if size else None)
 
-    def features(self, entries: Any, carry: Carry | None) -> tuple[Tensor, Tensor | None]:
-        """Return the actor's input, and the memory's state before this step. `carry` moves on."""
-        x = self.module.perceive(entries)
-        if carry is None:
-            return self.module.with_mask(x, entries), None
-        before = carry.before(x, entries.get("is_init", None))
-        x, after = self.memory(x, before)
-        carry.state = after.detach()
-        return self.module.with_mask(x, entries), before
+    def check(self) -> None:
+        """Raise a `TdrlError` if a network of the user's would act otherwise than it is trained."""
+        is_foreign = not isinstance(self.module, ActorNetwork) or layers_with_modes(self.module)
+        if is_foreign and (present := structure(self.module)) != self._checked:
+            check_policy(self.module, self.spaces)
+            self._checked = present
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the best `action` for entries of any batch shape."""
+        if self.spaces.masks and MASK not in tensordict:
+            raise TdrlError(f"The policy was trained with action masks: give it {MASK!r} too.")
         return tensordict.set("action", self._best_action(tensordict))
 
     @torch.no_grad()
@@ -231,6 +231,7 @@ class Policy(TensorDictModule):
         With networks of your own, the file also holds their computation as a graph of torch's
         operators, so that `load_policy` needs none of your code.
         """
+        self.check()
         content = {"spaces": self.spaces.to_json(), "weights": self.module.state_dict()}
         content |= self.describe()
         if content["custom"] and (program := self._program.of(self.module, content["weights"])):
@@ -269,12 +270,15 @@ class Policy(TensorDictModule):
                 raise TdrlError("This observation has no mask: give it as act(..., action_mask=).")
             mask = spaces.flatten(observation, spaces.masks) != 0
         else:
-            if given is None and not self._warned_of_mask:
-                log.warning(
-                    "The policy was trained with action masks, and without one it may take a "
-                    "forbidden action. Call act(observation, action_mask)."
+            missing = given is None
+            if isinstance(given, Mapping) and isinstance(observation, Mapping):
+                missing = any(given.get(agent) is None for agent in observation)
+            if missing:
+                each = ", with a dict that has each acting agent's mask" if spaces.agents else ""
+                raise TdrlError(
+                    "The policy was trained with action masks, and could take a forbidden action "
+                    f"without one. Call act(observation, action_mask){each}."
                 )
-            self._warned_of_mask |= given is None
             mask = spaces.encode_mask(given)
         if not spaces.agents and spaces.action.dead_ends(mask).any():
             raise TdrlError("The action mask forbids every action, so the policy cannot act.")
@@ -291,8 +295,8 @@ class Policy(TensorDictModule):
         state = None
         if carry is not None:
             is_init = entries.get("is_init", None)
-            envs = first.new_zeros(batch.numel(), 1, dtype=torch.float32)
-            state = carry.before(envs, None if is_init is None else is_init.reshape(-1, 1))
+            is_init = None if is_init is None else is_init.reshape(-1, 1)
+            state = carry.before((batch.numel(),), is_init)
         with at_rest(self.module):
             action, state = self.module.step(rows, state)
         if carry is not None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from tdrl.errors import log
 from tdrl.modules.graphs import Graph, GraphError, export_graph
-from tdrl.modules.steps import PolicyNetwork
+from tdrl.modules.steps import PolicyNetwork, entry_dtypes, random_entries
 from tdrl.modules.structure import device_of, scratch_copy, structure
-from tdrl.spaces import MASK, Spaces
+from tdrl.spaces import Spaces
 
 _CHECKED_ROWS = 1, 16
 
@@ -141,25 +141,6 @@ class ProgramNetwork(PolicyNetwork):
         inputs += [] if state is None else [state.to(device)]
         outputs = self.graph(dict(zip(self.graph.tensors, self.tensors, strict=True)), *inputs)
         return outputs[0], None if state is None else outputs[1]
-
-
-def entry_dtypes(spaces: Spaces, real: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
-    """Return the type of each entry that a policy needs. The flat observation's is `real`."""
-    special = dict.fromkeys(spaces.images, torch.uint8) | {MASK: torch.bool}
-    return {key: special.get(key, real) for key in spaces.keys}
-
-
-def random_entries(spaces: Spaces, rows: int) -> dict[str, Tensor]:
-    """Return `rows` random observations, as `make_env` would give them."""
-    zeros = spaces.observation_spec().zero([rows])
-    entries = {
-        key: zeros[key].random_(256) if key in spaces.images else zeros[key].normal_()
-        for key in spaces.seen_keys
-    }
-    if spaces.masks:
-        mask = zeros[MASK].bernoulli_()
-        entries[MASK] = mask | torch.from_numpy(spaces.action.dead_ends(mask.numpy()))
-    return entries
 
 
 class _Call(nn.Module):

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchrl.data import Bounded
 
 from tdrl.modules.actors import Actor
 from tdrl.modules.extras import joined
 from tdrl.modules.graphs import CONSTANTS, Graph, GraphError
 from tdrl.modules.layers import EXPLORING_LAYERS, evaluating
-from tdrl.modules.programs import Program, random_entries
+from tdrl.modules.programs import Program
 from tdrl.modules.specs import ActionBounds
+from tdrl.modules.steps import random_entries
 from tdrl.modules.structure import device_of
 from tdrl.spaces import MASK, Spaces
 
@@ -40,11 +42,14 @@ def describe_actor(actor: Any, features: Spaces, methods: Sequence[str]) -> dict
         x = torch.randn(rows, *features.agent_shape, features.observation_size)
         if features.masks:
             x = joined(x, random_entries(features, rows), [MASK])
+        x = x.to(device_of(actor))
         with evaluating(actor):
-            return [actor.sample(x.to(device_of(actor)))[0] if method == "to_action" else x]
+            if method == "step":
+                return [x, actor.best_action(x), x.new_zeros(*x.shape[:-1], actor.state_size)]
+            return [actor.sample(x)[0] if method == "to_action" else x]
 
     graphs, constants = {}, {}
-    for method in methods:
+    for method in [*methods, "step"] if actor.state_size else methods:
         graph, tensors = Program(partial(_call, method), partial(draw, method)).of(actor)
         own = {name: tensor for name, tensor in tensors.items() if name not in weights}
         if sum(tensor.numel() for tensor in own.values()) > MAX_CONSTANTS:
@@ -52,7 +57,7 @@ def describe_actor(actor: Any, features: Spaces, methods: Sequence[str]) -> dict
         graphs[method] = graph.data
         constants[method] = {name: [str(x.dtype), x.tolist()] for name, x in own.items()}
     layout = {name: [str(weight.dtype), list(weight.shape)] for name, weight in weights.items()}
-    return {"graphs": graphs, "constants": constants, "weights": layout}
+    return {"graphs": graphs, "constants": constants, "weights": layout, "state": actor.state_size}
 
 
 class RemoteActor(Actor):
@@ -68,12 +73,13 @@ class RemoteActor(Actor):
         layout = description["weights"]
         if sum(math.prod(map(abs, shape)) for _, shape in layout.values()) > MAX_NUMBERS:
             raise ValueError(f"past {MAX_NUMBERS:,} weights")
-        if any(name.startswith("bounds.") for name in layout):
-            self.bounds = ActionBounds(features.action_spec())
+        self.state_size = int(description["state"])
+        if "bounds.low" in layout:
+            self.bounds = ActionBounds(Bounded(-1, 1, layout["bounds.low"][1]))
         for name, (dtype, shape) in layout.items():
             self._add(name, torch.zeros(shape, dtype=CONSTANTS[dtype]))  # type: ignore[arg-type]
         weights = self.state_dict(keep_vars=True)
-        for method in {*_METHODS, "to_action"} & description["graphs"].keys():
+        for method in {*_METHODS, "to_action", "step"} & description["graphs"].keys():
             constants = {
                 name: torch.tensor(values, dtype=CONSTANTS[dtype])  # type: ignore[arg-type]
                 for name, (dtype, values) in description["constants"][method].items()
@@ -93,11 +99,11 @@ class RemoteActor(Actor):
             owner.register_parameter(last, nn.Parameter(tensor, requires_grad=False))
 
 
-def _call(method: str, actor: Actor, x: Tensor) -> tuple[Tensor, ...]:
-    outputs = getattr(actor, method)(x)
+def _call(method: str, actor: Actor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    outputs = getattr(actor, method)(*inputs)
     return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
 
 
-def _run(graph: Graph, tensors: dict[str, Tensor], x: Tensor) -> Any:
-    outputs = graph(tensors, x)
+def _run(graph: Graph, tensors: dict[str, Tensor], *inputs: Tensor) -> Any:
+    outputs = graph(tensors, *inputs)
     return outputs if len(outputs) > 1 else outputs[0]

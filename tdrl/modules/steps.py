@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from tdrl.modules.actors import Actor
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.extras import joined
 from tdrl.modules.structure import device_of
-from tdrl.spaces import MASK
+from tdrl.spaces import MASK, Spaces
 
 
 class PolicyNetwork(nn.Module):
@@ -28,7 +29,7 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.normalizer = nn.Identity() if normalizer is None else normalizer
         self.encoder = encoder
-        self.state_size = encoder.memory.state_size if encoder and encoder.memory else 0
+        self.state_size = 0
 
     def step(
         self, entries: Mapping[str, Tensor], state: Tensor | None
@@ -47,30 +48,73 @@ class PolicyNetwork(nn.Module):
 
 
 class ActorNetwork(PolicyNetwork):
-    """A normalizer, an optional encoder and an `Actor`, one after the other."""
+    """A normalizer, an optional encoder and an `Actor`, one after the other.
+
+    Its state is that of the encoder's memory, followed by the actor's own for each agent.
+    """
 
     def __init__(self, normalizer: nn.Module, encoder: Encoder | None, actor: Actor) -> None:
         super().__init__(normalizer, encoder)
         self.actor = actor
+        self.memory_size = encoder.memory.state_size if encoder and encoder.memory else 0
+        agents = len(encoder.spaces.agents) if encoder else 0
+        self.state_size = self.memory_size + actor.state_size * max(agents, 1)
 
-    def perceive(self, entries: Mapping[str, Tensor]) -> Tensor:
-        """Return the features before memory, [..., features], on the networks' device."""
-        device = device_of(self.actor)
-        keys = self.encoder.spaces.seen_keys if self.encoder else ["observation"]
+    def perceive(
+        self, entries: Mapping[str, Tensor], state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the actor's input with any action mask, and the state with the memory advanced."""
+        device, encoder = device_of(self.actor), self.encoder
+        keys = encoder.spaces.seen_keys if encoder else ["observation"]
         inputs = {key: entries[key].to(device) for key in keys}
         if "observation" in inputs:
             inputs["observation"] = self.normalizer(inputs["observation"].float())
-        return self.encoder(inputs) if self.encoder else inputs["observation"]
+        features = encoder(inputs) if encoder else inputs["observation"]
+        if state is not None:
+            state = state.to(device)
+            if encoder and encoder.memory:
+                features, memory = encoder.memory(features, state[..., : self.memory_size])
+                state = self._joined(memory, state[..., self.memory_size :])
+        return joined(features, entries, [MASK]) if self.actor.mask_size else features, state
 
-    def with_mask(self, features: Tensor, entries: Mapping[str, Tensor]) -> Tensor:
-        """Return the actor's input: the features, and then any action mask."""
-        return joined(features, entries, [MASK]) if self.actor.mask_size else features
+    def execute(
+        self, features: Tensor, proposal: Tensor, state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the env's action for the one that was chosen, and the state after this step."""
+        if state is None or not self.actor.state_size:
+            return proposal, state
+        own = state[..., self.memory_size :].reshape(*features.shape[:-1], -1)
+        action, own = self.actor.step(features, proposal, own)
+        own = own.to(state).reshape(*state.shape[:-1], -1)
+        return action, self._joined(state[..., : self.memory_size], own)
 
     def step(
         self, entries: Mapping[str, Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the actor's best action, and the memory's state after this step."""
-        features = self.perceive(entries)
-        if self.encoder and self.encoder.memory and state is not None:
-            features, state = self.encoder.memory(features, state.to(features.device))
-        return self.actor.best_action(self.with_mask(features, entries)), state
+        """Return the action that follows from the actor's best one, and the next state."""
+        features, state = self.perceive(entries, state)
+        return self.execute(features, self.actor.best_action(features), state)
+
+    def _joined(self, memory: Tensor, own: Tensor) -> Tensor:
+        if self.memory_size and self.actor.state_size:
+            return torch.cat([memory, own], dim=-1)
+        return memory if self.memory_size else own
+
+
+def entry_dtypes(spaces: Spaces, real: torch.dtype = torch.float32) -> dict[str, torch.dtype]:
+    """Return the type of each entry that a policy needs. The flat observation's is `real`."""
+    special = dict.fromkeys(spaces.images, torch.uint8) | {MASK: torch.bool}
+    return {key: special.get(key, real) for key in spaces.keys}
+
+
+def random_entries(spaces: Spaces, rows: int) -> dict[str, Tensor]:
+    """Return `rows` random observations, as `make_env` would give them."""
+    zeros = spaces.observation_spec().zero([rows])
+    entries = {
+        key: zeros[key].random_(256) if key in spaces.images else zeros[key].normal_()
+        for key in spaces.seen_keys
+    }
+    if spaces.masks:
+        mask = zeros[MASK].bernoulli_()
+        entries[MASK] = mask | torch.from_numpy(spaces.action.dead_ends(mask.numpy()))
+    return entries

@@ -16,7 +16,19 @@ from tdrl.spaces import MASK
 
 
 class DistributionActor(Actor):
-    """The base of on-policy actors: a distribution over samples, which become actions."""
+    """The base of on-policy actors: a distribution over samples, which become actions.
+
+    To change what one computes, override `distribution`.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Our actors' `sample` and `best_action` are shortcuts that hold for their own distribution.
+        shortcuts = {"sample", "best_action"} - vars(cls).keys()
+        if "distribution" in vars(cls):
+            for name in shortcuts:
+                if getattr(cls, name).__module__ == __name__:
+                    setattr(cls, name, getattr(DistributionActor, name))
 
     def distribution(self, observation: Tensor) -> Distribution:
         """Return the distribution over samples, with one event for each observation."""

@@ -25,8 +25,15 @@ def as_policy(module: nn.Module, spaces: Spaces) -> Policy:
         spaces: The env's observations and actions.
 
     Raises:
-        TdrlError: The module cannot act on such an env.
+        TdrlError: The module cannot act on such an env, ignores its action masks, or has a state
+            that cannot be saved.
     """
+    policy = _wrapped(module, spaces)
+    policy.check()
+    return policy
+
+
+def _wrapped(module: nn.Module, spaces: Spaces) -> Policy:
     if isinstance(module, Policy):
         return module
     if isinstance(module, Explorer):

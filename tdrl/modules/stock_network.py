@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.modules.layers import evaluating
-from tdrl.modules.programs import entry_dtypes, random_entries
-from tdrl.modules.steps import PolicyNetwork
+from tdrl.modules.steps import PolicyNetwork, entry_dtypes, random_entries
 from tdrl.modules.structure import device_of
 from tdrl.randomness import GlobalRandomState
-from tdrl.spaces import MASK, Feature, Spaces
+from tdrl.spaces import Feature, Spaces
 
 Key = tuple[str, ...]
 _TRIAL_ROWS = 7
@@ -37,11 +36,6 @@ class StockNetwork(PolicyNetwork):
         actions = [key for key in writes if key[-1] == "action"]
         if not actions:
             raise TdrlError(f"A policy must write 'action', but this one writes {actor.out_keys}.")
-        if spaces.masks and (MASK,) not in reads:
-            log.warning(
-                f"The env has action masks, but the policy does not read {MASK!r}, so it may take "
-                "forbidden actions. Let it read that key, or give --no-action-masks."
-            )
         self._action_key = min(actions, key=len)
         self._carried = [key for key in reads if ("next", *key) in writes]
         self._states: dict[Key, Tensor] = {}

@@ -175,12 +175,14 @@ def test_checking_an_env_obeys_its_masks():
     assert not try_out(lambda: Doors("method"), steps=30).problems
 
 
-def test_acting_without_the_mask_is_told(tmp_path, caplog):
+def test_acting_without_the_mask_is_refused(tmp_path):
     policy = load_policy(small_run("ppo", tmp_path, **settings_of("ppo") | {"env": "Taxi-v4"}))
     assert [policy.act(7, np.eye(6)[i]) for i in range(6)] == list(range(6))
     assert policy.act(np.array([7, 8]), np.eye(6)[[4, 2]]).tolist() == [4, 2]
-    policy.act(7)
-    assert "may take a forbidden action" in caplog.text
+    with pytest.raises(TdrlError, match=r"act\(observation, action_mask\)"):
+        policy.act(7)
+    with pytest.raises(TdrlError, match="give it 'action_mask'"):
+        policy(TensorDict(observation=torch.zeros(500)))
     with pytest.raises(TdrlError, match="forbids every action"):
         policy.act(7, np.zeros(6))
 

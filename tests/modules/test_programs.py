@@ -158,20 +158,11 @@ def test_an_encoder_with_stacked_images_and_memory_is_loaded_and_exported(tmp_pa
 
 class Branching(nn.Linear):
     def forward(self, x):
-        return super().forward(x if x.sum() > 0 else -x)
+        return super().forward(x if x.abs().sum() > 0 else -x)
 
 
-class Counting(nn.Linear):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return super().forward(x) / self.calls
-
-
-@pytest.mark.parametrize("kind", [Branching, Counting])
-def test_what_cannot_be_exported_is_told_once_and_keeps_its_weights(kind, tmp_path, caplog):
-    net = kind(3, 4)
+def test_what_cannot_be_exported_is_told_once_and_keeps_its_weights(tmp_path, caplog):
+    net = Branching(3, 4)
     policy = policy_of(net)
     with caplog.at_level(logging.WARNING, "tdrl"):
         policy.save(tmp_path)
@@ -179,7 +170,7 @@ def test_what_cannot_be_exported_is_told_once_and_keeps_its_weights(kind, tmp_pa
     assert caplog.text.count("cannot be saved as a program") == 1
     with pytest.raises(TdrlError, match=r"load_policy\(actor=\.\.\.\)"):
         load_policy(tmp_path)
-    assert load_policy(tmp_path, kind(3, 4)).module.actor.net.weight.equal(net.weight)
+    assert load_policy(tmp_path, Branching(3, 4)).module.actor.net.weight.equal(net.weight)
 
 
 def graph(operator="aten.relu.default", argument=None):

@@ -283,16 +283,3 @@ def test_a_run_with_ones_own_actor_is_filmed_evaluated_and_exported(tmp_path, ca
     main(["eval", str(tmp_path), "--episodes", "1"])
     main(["export", str(tmp_path), "-o", str(tmp_path / "policy.onnx")])
     assert "return" in capsys.readouterr().out and (tmp_path / "policy.onnx").is_file()
-
-
-def test_a_forward_that_acting_would_skip_is_told(caplog):
-    type("Halved", (modules.DeterministicActor,), {"forward": lambda self, x: self.net(x) / 2})
-    assert "Halved overrides forward" in caplog.text
-
-
-def test_a_network_that_mixes_the_rows_of_a_batch_is_told(caplog):
-    Blueprint(BOX, Networks(actor=moody(3, 4))).actor(modules.GaussianActor)
-    assert not caplog.text
-    mixing = nn.Sequential(nn.Linear(3, 4), nn.Softmax(0))
-    Blueprint(BOX, Networks(actor=mixing)).actor(modules.GaussianActor)
-    assert "depends on the other rows" in caplog.text
