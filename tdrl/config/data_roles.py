@@ -5,30 +5,29 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.config.presets import given_settings
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import make_env
 from tdrl.envs.roles import key_of
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 from tdrl.spaces import MASK
 
 Config = TypeVar("Config", bound=RunConfig)
 
 
 def inherit_roles(config: Config, data: EpisodicBuffer) -> Config:
-    """Fill in `privileged` from the data, and turn masks off if only the env has them."""
+    """Fill in `privileged` from the data, and refuse data that lacks the env's masks."""
     spaces = data.origin.spaces
     if spaces is not None and spaces.privileged and not config.privileged:
         keys = dict.fromkeys(key_of(feature, spaces) for feature in spaces.privileged)
         config = replace(config, privileged=tuple(keys))
     kinds = {field.key: field.dtype[1] for field in data.fields}
     lacks_masks = kinds.get(("action",)) == "i" and (MASK,) not in kinds
-    if not (lacks_masks and config.action_masks and _has_masks(config)):
-        return config
-    if "action_masks" in given_settings(config):
-        raise TdrlError(f"{data.path} has no action masks. To use it, give --no-action-masks.")
-    log.warning(f"{data.path} has no action masks, so this run ignores those of the env.")
-    return replace(config, action_masks=False)
+    if lacks_masks and config.action_masks and _has_masks(config):
+        raise TdrlError(
+            f"The env has action masks, and {data.path} has none. Use data that was collected "
+            "with them. To ignore the masks and allow forbidden actions, give --no-action-masks."
+        )
+    return config
 
 
 def _has_masks(config: RunConfig) -> bool:

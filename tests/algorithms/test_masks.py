@@ -212,12 +212,14 @@ def test_a_run_from_before_masks_keeps_the_entry_as_a_feature(tmp_path):
     evaluate_run(Result(run), episodes=2)
 
 
-def test_a_run_takes_the_roles_of_its_data(tmp_path, caplog):
+def test_a_run_takes_the_roles_of_its_data(tmp_path):
     settings = settings_of("sac", secret=True) | {"env": f"{__name__}:Lenient", "steps": 32}
     data = small_run("sac", tmp_path / "data", action_masks=False, privileged="secret", **settings)
-    spaces = load_policy(small_run("sac", tmp_path / "run", buffer=data, **settings)).spaces
+    with pytest.raises(TdrlError, match="--no-action-masks"):
+        small_run("sac", tmp_path / "run", buffer=data, **settings)
+    run = small_run("sac", tmp_path / "run", buffer=data, action_masks=False, **settings)
+    spaces = load_policy(run).spaces
     assert spaces.privileged_size == 3 and not spaces.masks
-    assert "has no action masks, so this run ignores" in caplog.text
 
 
 def test_spaces_with_roles_are_stored_whole():

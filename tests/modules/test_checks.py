@@ -162,7 +162,8 @@ def test_each_acting_agent_needs_its_mask():
     plan, (observation, infos) = Blueprint(spaces), team().reset(seed=0)
     policy = Policy(spaces, plan.actor(QNetwork), False, plan.encoder)
     masks = {agent: info["action_mask"] for agent, info in infos.items()}
-    assert all(masks[agent][action] for agent, action in policy.act(observation, masks).items())
+    for agent, action in policy.act(observation, masks).items():
+        assert masks[agent][action - spaces.action.start]
     masks.popitem()
     with pytest.raises(TdrlError, match="each acting agent"):
         policy.act(observation, masks)
