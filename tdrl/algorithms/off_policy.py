@@ -12,7 +12,7 @@ from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from tdrl import builders
 from tdrl.algorithms.base import AlgorithmConfig
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.episodic import buffer_folder
+from tdrl.buffers.folders import buffer_folders
 from tdrl.buffers.origin import Aspect
 from tdrl.builders import Agent
 from tdrl.config.data_roles import inherit_roles
@@ -140,7 +140,7 @@ class OffPolicyConfig(AlgorithmConfig):
         return self.env_name.rpartition("-v")[0]
 
     def with_env(self) -> Self:
-        folders = tuple(str(buffer_folder(path)) for path in self.buffers)
+        folders = tuple(str(each) for path in self.buffers for each in buffer_folders(path))
         if len({Path(folder).resolve() for folder in folders}) < len(folders):
             raise TdrlError("--buffer names the same data twice.")
         config = replace(self, buffer=folders[0] if len(folders) == 1 else folders or None)

@@ -53,11 +53,10 @@ class Column:
             # Only the part in use is known to be reserved: a crash may have cut a growth short.
             self._map(min(used, limit))
 
-    @property
-    def unreserved_bytes(self) -> int:
-        """The disk space that the column still needs to reach its limit."""
+    def unreserved_bytes(self, rows: int) -> int:
+        """Return the disk space that the column still needs to hold `rows`."""
         on_disk = self.path.stat().st_size if self.path.exists() else 0
-        return max(self._limit * self.row_bytes - on_disk, 0)
+        return max(rows * self.row_bytes - on_disk, 0)
 
     def reserve(self, rows: int) -> None:
         """Grow to at least `rows` now, since a full disk under a mapped page kills the process."""

@@ -11,10 +11,11 @@ from tensordict import NestedKey, TensorDictBase
 
 from tdrl.buffers.batches import Reading
 from tdrl.buffers.episodes import Episodes
+from tdrl.buffers.folders import buffer_folders, require_vacant
 from tdrl.buffers.hindsight import Hindsight
-from tdrl.buffers.journal import LOCK_FILE, Journal, lock, ring_size
+from tdrl.buffers.journal import Journal, lock, ring_size
 from tdrl.buffers.keys import KeyFilter
-from tdrl.buffers.manifest import MANIFEST_FILE, Field, Manifest
+from tdrl.buffers.manifest import Field, Manifest
 from tdrl.buffers.origin import DataOrigin, with_run_settings
 from tdrl.buffers.ring import Ring
 from tdrl.buffers.sampling import SampledBuffer
@@ -74,7 +75,7 @@ class EpisodicBuffer(SampledBuffer):
         if capacity < 1 or capacity != int(capacity):
             raise ValueError(f"capacity must be a whole number of at least 1, not {capacity}.")
         folder = Path(path).absolute()
-        _require_vacant(folder)
+        require_vacant(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -83,7 +84,7 @@ class EpisodicBuffer(SampledBuffer):
         if origin is not None:
             manifest.set_origin(origin)
         journal = Journal(Ring(folder, manifest, writable=True), lock(folder))
-        _require_vacant(folder)  # again, now that nobody else can be creating it
+        require_vacant(folder)  # again, now that nobody else can be creating it
         self._assemble(journal.ring, journal, **sampling)
         manifest.write(folder)
 
@@ -97,7 +98,12 @@ class EpisodicBuffer(SampledBuffer):
                 left unfinished. Any number of readers may be open beside that one.
             sampling: The keyword arguments of the constructor.
         """
-        folder = buffer_folder(path)
+        folder, *others = buffer_folders(path)
+        if others:
+            raise StorageError(
+                f"{path} has a buffer for each of its ranks. Open one, such as {folder}, or join "
+                f"them: tdrl buffer merge {path} --out DIR"
+            )
         ring, journal = Ring(folder, Manifest.read(folder), writable=False), None
         if write:
             held = lock(folder)
@@ -176,13 +182,15 @@ class EpisodicBuffer(SampledBuffer):
         """Return the episodes, oldest first; with `finished_only`, not those in progress."""
         return Episodes(self._steps, finished_only)
 
-    def declare(self, example: TensorDictBase) -> None:
-        """Check before any step that such steps fit the buffer, and a full buffer fits the disk.
+    def declare(self, example: TensorDictBase, total_steps: int | None = None) -> None:
+        """Check before any step that such steps fit the buffer, and the buffer fits the disk.
 
         Args:
             example: A step as `env.fake_tensordict()` gives it. The first batch may have more keys.
+            total_steps: About how many it will ever have been given. If None, enough to fill it.
         """
         journal, keys = self._episodes.journal, self._episodes.keys
+        journal.planned_rows = total_steps and ring_size(total_steps)
         steps = Steps.from_tensordict(self._newest_frames(example), example.numel(), keys)
         if not self.fields:
             journal.declare(steps.infer_fields())
@@ -381,20 +389,3 @@ class EpisodicBuffer(SampledBuffer):
         self._steps.written(rows)
         self._reader.sampler.mark_update(torch.from_numpy(rows), storage=self._steps)
         return index
-
-
-def buffer_folder(path: str | os.PathLike[str]) -> Path:
-    """Return `path` as an absolute path, or the buffer inside it if it is a run."""
-    folder = Path(path).expanduser().absolute()
-    is_run = not (folder / MANIFEST_FILE).exists() and (folder / "buffer" / MANIFEST_FILE).exists()
-    return folder / "buffer" if is_run else folder
-
-
-def _require_vacant(folder: Path) -> None:
-    if (folder / MANIFEST_FILE).exists():
-        raise StorageError(
-            f"{folder} already holds a buffer. Use EpisodicBuffer.open to go on with it."
-        )
-    leftovers = {LOCK_FILE, f".{MANIFEST_FILE}.partial"}
-    if folder.exists() and (not folder.is_dir() or {p.name for p in folder.iterdir()} - leftovers):
-        raise StorageError(f"{folder} is not an empty folder, so no buffer was created there.")

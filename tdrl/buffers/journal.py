@@ -54,6 +54,7 @@ class Journal:
     def __init__(self, ring: Ring, held: FileLock) -> None:
         self.ring = ring
         self.margin = (ring.manifest.ring - ring.manifest.capacity) // 2
+        self.planned_rows: int | None = None  # if the disk need not hold a full ring
         self._lock = held
         self._start_from(ring.manifest)
 
@@ -63,7 +64,7 @@ class Journal:
         return self.ring.manifest.ring - (self.ring.manifest.head - self._committed_tail)
 
     def declare(self, fields: list[Field]) -> None:
-        """Fix the schema, if the disk can hold a full ring of it."""
+        """Fix the schema, if the disk can hold the rows to come."""
         before = self.ring.manifest
         self.ring.adopt(replace(before, fields=fields))
         try:
@@ -74,13 +75,14 @@ class Journal:
         self._changed = True
 
     def check_space(self) -> None:
-        """Raise `StorageError` unless the disk, and the format, can hold a full ring."""
-        needed = sum(column.unreserved_bytes for column in self.ring.row_columns)
+        """Raise `StorageError` unless the disk can hold the rows to come, and the format a ring."""
+        capacity, rows = self.ring.manifest.capacity, self.ring.manifest.ring
+        rows = min(rows, self.planned_rows or rows)
+        needed = sum(column.unreserved_bytes(rows) for column in self.ring.row_columns)
         free = shutil.disk_usage(self.ring.folder).free
-        capacity = self.ring.manifest.capacity
         if needed > free:
             raise StorageError(
-                f"A buffer of {capacity:,} steps needs {needed:,} more bytes in "
+                f"A buffer of {min(capacity, rows):,} steps needs {needed:,} more bytes in "
                 f"{self.ring.folder}, and {free:,} are free. Free some space, or give a new "
                 "buffer a lower capacity."
             )

@@ -14,7 +14,7 @@ from tdrl.errors import StorageError
 from tdrl.files import check_format, write_atomically
 
 MANIFEST_FILE = "manifest.json"
-_FORMAT, _VERSION = "tdrl buffer", 2  # version 1 had no `origin`
+_FORMAT, _VERSION = "tdrl buffer", 3  # 2 added `origin`, and 3 its `wrappers` and `evaluation`
 _MAX_BYTES = 16 << 20
 
 Key = tuple[str, ...]

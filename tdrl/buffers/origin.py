@@ -30,6 +30,8 @@ class DataOrigin:
         rewards: The names of whatever else has changed the rewards, in order.
         mixed: The aspects in which the data may differ from this description.
         spaces: The observations and actions, for training without the env.
+        wrappers: The names of wrappers that were around the env, and that its name leaves out.
+        evaluation: The task on which what is learned offline is to be evaluated, if it is another.
     """
 
     env: str | None = None
@@ -40,14 +42,18 @@ class DataOrigin:
     rewards: tuple[str, ...] = ()
     mixed: tuple[str, ...] = ()
     spaces: Spaces | None = None
+    wrappers: tuple[str, ...] = ()
+    evaluation: "DataOrigin | None" = None
 
     def __str__(self) -> str:
         parts = [self.env or "unknown", f"action repeat {self.action_repeat}"]
         parts += [spell_kwargs(self.env_kwargs)] if self.env_kwargs else []
         parts += [f"time limit {self.max_episode_steps}"] * (self.max_episode_steps is not None)
         parts += [f"reset cost {self.reset_cost}"] * (self.reset_cost is not None)
+        parts += [f"under {name}" for name in self.wrappers]
         parts += [f"rewards by {name}" for name in self.rewards]
         parts += [f"mixed in {' and '.join(self.mixed)}"] * bool(self.mixed)
+        parts += [f"evaluated on ({self.evaluation})"] * bool(self.evaluation)
         return ", ".join(parts)
 
     def to_json(self) -> dict[str, Any]:
@@ -61,13 +67,17 @@ class DataOrigin:
         try:
             origin = cls(**data)
             spaces = data.get("spaces") and Spaces.from_json(data["spaces"])
-            names = tuple(map(str, origin.rewards)), tuple(map(str, origin.mixed))
+            lists = ("rewards", "mixed", "wrappers")
+            names: dict[str, Any] = {name: tuple(map(str, getattr(origin, name))) for name in lists}
+            evaluation = data.get("evaluation") and cls.from_json(
+                data["evaluation"] | {"evaluation": None}
+            )
         except (TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"its origin is unreadable ({error!r:.100})") from error
         for name, kind in _KINDS.items():
             if not isinstance(getattr(origin, name), kind):
                 raise ValueError(f"the {name} of its origin is not valid")
-        return replace(origin, rewards=names[0], mixed=names[1], spaces=spaces or None)
+        return replace(origin, spaces=spaces or None, evaluation=evaluation or None, **names)
 
     def accepting(self, aspects: Iterable[str]) -> Self:
         """Return a copy that takes in data which differs in these aspects."""
@@ -102,6 +112,8 @@ class DataOrigin:
             limit = min(filter(None, (own, self.max_episode_steps)), default=None)
             known |= {"env-kwargs": kwargs, "max-episode-steps": limit}
             known["reset-cost"] = self.reset_cost
+        if self.env and self.wrappers:
+            known["env"] += f" under {' and '.join(self.wrappers)}"
         return known | {"action-repeat": self.action_repeat, "rewards": self.rewards}
 
 

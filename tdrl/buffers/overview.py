@@ -23,10 +23,10 @@ _VECTORS = {
 _DRAWN_STEPS, _DRAWN_EPISODES, _DRAWN_DIMENSIONS = 100_000, 5_000, 12
 
 
-def ranges(episodes: Episodes) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def ranges(*episodes: Episodes) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the least and the greatest `observation`, `action`, `reward` and `cost`, flattened."""
     found: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-    for block in episodes.blocks():
+    for block in (block for each in episodes for block in each.blocks()):
         for name, key in _VECTORS.items():
             for value in (block.get(each, None) for each in (key, ("next", *key))):
                 if isinstance(value, Tensor):
@@ -53,6 +53,9 @@ def widest(each: Sequence[Spaces]) -> Spaces:
     alike = [spaces.action for spaces in each if spaces.action.kind == first.action.kind]
     if first.action.discrete:
         return replace(first, action=max(alike, key=lambda action: action.choices))
+    if first.action.parts:
+        parts = [a.parts for a in alike if len(a.parts) == len(first.action.parts)]
+        return replace(first, action=replace(first.action, parts=tuple(np.max(parts, 0).tolist())))
     boxes = np.array([(a.low, a.high) for a in alike if a.size == first.action.size])
     low, high = tuple(boxes[:, 0].min(0).tolist()), tuple(boxes[:, 1].max(0).tolist())
     return replace(first, action=replace(first.action, low=low, high=high))

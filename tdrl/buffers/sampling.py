@@ -1,7 +1,6 @@
 """The reading half of `EpisodicBuffer`: TorchRL's replay-buffer interface over episodes."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
@@ -18,6 +17,7 @@ from tdrl.buffers.samplers import EpisodeSampler, UniformSampler
 from tdrl.buffers.stock_samplers import StockSampler
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.writer import EpisodeWriter
+from tdrl.errors import StorageError
 from tdrl.internals import samplers as internals
 
 SamplerOrFactory: TypeAlias = stock.Sampler | Callable[[], stock.Sampler]
@@ -245,16 +245,17 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             state["prefetched"] = self._reader.state_dict()
         if self._generator is not None:
             state["generator"] = {"state": self._generator.get_state()}
-        if transforms := self._transforms.state_dict():
-            state["transform"] = dict(transforms)
-        for part in [part for part, value in state.items() if not _is_plain(value)]:
-            # A sampler of our own kind has always had its state passed on, whatever it is.
-            if part != "sampler" or isinstance(self._reader.sampler, StockSampler):
-                del state[part]
-                warnings.warn(
-                    f"The state of the buffer's {part} is not saved, since it is not made of "
-                    "tensors and JSON values. It will start afresh when the buffer is restored.",
-                    stacklevel=3,
+        transforms = self._transforms.state_dict()
+        # A lazy tensor has nothing to save yet.
+        if transforms := {k: v for k, v in transforms.items() if not torch.nn.parameter.is_lazy(v)}:
+            state["transform"] = transforms
+        for part, value in state.items():
+            # A sampler of our own kind has its state passed on, whatever it is.
+            is_ours = part == "sampler" and not isinstance(self._reader.sampler, StockSampler)
+            if not (is_ours or _is_plain(value)):
+                raise StorageError(
+                    f"The state of the buffer's {part} cannot be saved without pickling. Let its "
+                    "state_dict return only tensors and JSON values."
                 )
         return state
 
@@ -269,7 +270,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         if "generator" in state and self._generator is not None:
             self._generator.set_state(state["generator"]["state"])
         if "transform" in state:
-            self._transforms.load_state_dict(state["transform"])
+            self._transforms.load_state_dict(self._transforms.state_dict() | state["transform"])
 
 
 def _is_plain(value: Any) -> bool:
@@ -277,6 +278,4 @@ def _is_plain(value: Any) -> bool:
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
-    if isinstance(value, torch.Tensor):
-        return not torch.nn.parameter.is_lazy(value)
-    return isinstance(value, str | int | float | None)
+    return isinstance(value, torch.Tensor | str | int | float | None)

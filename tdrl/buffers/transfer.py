@@ -1,8 +1,6 @@
 """Moving whole episodes between buffers."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,13 +13,21 @@ from tensordict import TensorDictBase
 from tdrl import system
 from tdrl.buffers.episodes import Episodes, RewardFunction
 from tdrl.buffers.episodic import EpisodicBuffer
+from tdrl.buffers.folders import buffer_folders
 from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import DataOrigin, require_same_origin
 from tdrl.buffers.overview import ranges, widest
 from tdrl.buffers.rewards import name_of_function, with_rewards
+from tdrl.buffers.scratch import scratch_beside
 from tdrl.errors import StorageError
 
 _COPY = "(copy)"
+
+
+def open_all(*paths: str | os.PathLike[str]) -> list[EpisodicBuffer]:
+    """Open buffers to read. A run stands for the buffer of each of its ranks."""
+    folders = [folder for path in paths for folder in buffer_folders(path)]
+    return [EpisodicBuffer.open(folder) for folder in folders]
 
 
 def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
@@ -98,7 +104,7 @@ def merge_buffers(
         capacity: The new buffer's; enough for all if None.
         accept: What their origins may differ in, such as `env-kwargs`. The first one's is kept.
     """
-    buffers = [EpisodicBuffer.open(source) for source in sources]
+    buffers = open_all(*sources)
     if not buffers:
         raise ValueError("Give at least one buffer to merge.")
     origins = [buffer.origin for buffer in buffers]
@@ -135,20 +141,14 @@ def new_buffer(
     folder = Path(destination).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StorageError(f"{folder} already exists. Name a new folder.")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    except OSError as error:
-        raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
     origin = origin or DataOrigin(env, action_repeat=action_repeat)
-    try:
+    with scratch_beside(folder) as scratch:
         with EpisodicBuffer(scratch / "new", capacity, origin=origin) as new:
             yield new
+        folder.parent.mkdir(parents=True, exist_ok=True)
         if folder.exists():
             folder.rmdir()
         system.move_folder(scratch / "new", folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
@@ -165,6 +165,8 @@ def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
             raise StorageError(
                 f"{source.path} holds another env's data: its {'.'.join(field.key)} is "
                 f"{found.describe() if found else 'missing'}, where {field.describe()} is needed."
+                + " If it is a log of this env, import it with --env."
+                * (not source.env)
             )
     _check_actions(source, target.origin)
 
@@ -187,7 +189,14 @@ def _check_actions(source: EpisodicBuffer, target: DataOrigin) -> None:
     if source.env or own is None or target.spaces is None or own.action == target.spaces.action:
         return
     space, found = target.spaces.action, ranges(source.episodes()).get("action")
-    limits = (0, space.choices - 1) if space.discrete else (space.low, space.high)
+    if (own.action.start, own.action.starts) != (space.start, space.starts):
+        raise StorageError(
+            f"The choices in {source.path} count from {own.action.starts or own.action.start}, "
+            f"and the others from {space.starts or space.start}. Import it with --env, or with "
+            "--action-low and --action-high."
+        )
+    counts = np.array(space.parts or space.choices)
+    limits = (0 * counts, counts - 1) if counts.any() else (space.low, space.high)
     low, high = (np.array(limit, np.float32).ravel() for limit in limits)
     if found is None or found[0].shape != low.shape:
         return

@@ -23,6 +23,11 @@ _COLUMNS = {
     "terminals": "true where the task ended with that step",
     "timeouts": "true where the episode was cut off after it",
     "episode": "a label that changes with each episode",
+    "episode_starts": "true in the first row of each episode",
+    "action_masks": "true for each choice that was allowed",
+    "next_action_masks": "likewise, after the action",
+    "privileged": "what only critics see",
+    "next_privileged": "likewise, after the action",
     "costs": "what the action cost",
 }
 _SHOWN_DIMENSIONS = 32
@@ -32,13 +37,13 @@ def buffer_command(arguments: list[str]) -> None:
     """Run `tdrl buffer info`, `plot`, `merge`, `export` or `import`."""
     options = _parser().parse_args(arguments)
 
-    from tdrl.buffers import EpisodicBuffer, merge_buffers, plot_episodes
+    from tdrl.buffers import merge_buffers
+    from tdrl.buffers.transfer import open_all
 
     if options.action == "info":
-        print(_describe(EpisodicBuffer.open(options.buffer)))
+        print(_describe(*open_all(options.buffer)))
     elif options.action == "plot":
-        buffer = EpisodicBuffer.open(options.buffer)
-        plot_episodes(buffer.episodes(), options.out, f"{options.buffer} ({buffer.origin!s:.100})")
+        _plot(options.buffer, options.out)
         print(f"Wrote {options.out}")
     elif options.action == "merge":
         merged = merge_buffers(options.buffers, options.out, options.capacity, options.accept)
@@ -47,6 +52,17 @@ def buffer_command(arguments: list[str]) -> None:
         print(f"Exported to {_export(options)}")
     else:
         print(_describe(_import(options)))
+
+
+def _plot(path: Path, out: Path) -> None:
+    from tdrl.buffers import merge_buffers, plot_episodes
+    from tdrl.buffers.scratch import scratch_beside
+    from tdrl.buffers.transfer import open_all
+
+    buffer, *others = open_all(path)
+    with scratch_beside(out) as scratch:
+        buffer = merge_buffers([path], scratch / "all") if others else buffer
+        plot_episodes(buffer.episodes(), out, f"{path} ({buffer.origin!s:.100})")
 
 
 def _export(options: argparse.Namespace) -> Path:
@@ -129,6 +145,8 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument(
         "--no-rewards", dest="rewards", action="store_const", const=[], help="set them all to 0"
     )
+    whole: dict[str, Any] = {"dest": "episode", "action": "store_const", "const": []}
+    group.add_argument("--one-episode", help="no column marks episodes", **whole)
     group.add_argument("--decimal-comma", action="store_true", default=None, help="as in 0,5")
     group = load.add_argument_group("actions", "By default the env's, or else the file's range.")
     for flag in ("--action-low", "--action-high"):
@@ -150,21 +168,24 @@ def _count(text: str) -> int:
     return int(as_count(text))
 
 
-def _describe(buffer: "EpisodicBuffer") -> str:
-    """Reading the ranges also checks every episode."""
+def _describe(*buffers: "EpisodicBuffer") -> str:
+    """Describe a buffer, or a run's ranks' as one. Reading the ranges also checks every episode."""
+    import numpy as np
+
     from tdrl.buffers.overview import ranges
     from tdrl.config.origin import printable
 
-    episodes = buffer.episodes()
-    finished = episodes[episodes.finished]
-    size = sum(file.stat().st_size for file in buffer.path.glob("*.bin"))
+    buffer, episodes = buffers[0], [each.episodes() for each in buffers]
+    finished = np.concatenate([each.finished for each in episodes])
+    size = sum(file.stat().st_size for each in buffers for file in each.path.glob("*.bin"))
     lines = {
-        "buffer": buffer.path,
+        "buffer": ", ".join(str(each.path) for each in buffers),
         "env": buffer.origin,
-        "steps": f"{len(buffer):,} of {buffer.capacity:,}",
-        "episodes": f"{len(episodes):,}, of which {len(episodes) - len(finished)} unfinished",
+        "steps": f"{sum(map(len, buffers)):,} of {sum(each.capacity for each in buffers):,}",
+        "episodes": f"{len(finished):,}, of which {(~finished).sum()} unfinished",
     }
-    for name, values in (("length", finished.lengths), ("return", finished.returns)):
+    for name in ("length", "return"):
+        values = np.concatenate([getattr(each, f"{name}s") for each in episodes])[finished]
         if len(values):
             lines[name] = f"mean {values.mean():.6g}, from {values.min():.6g} to {values.max():.6g}"
     lines["fields"] = (
@@ -172,7 +193,7 @@ def _describe(buffer: "EpisodicBuffer") -> str:
     )
     lines["on disk"] = f"{size / 1e6:,.1f} MB"
     text = [f"{name:10}{value}" for name, value in lines.items()]
-    for name, (low, high) in ranges(episodes).items():
+    for name, (low, high) in ranges(*episodes).items():
         spans = {f"{name}[{i}]": pair for i, pair in enumerate(zip(low, high, strict=True))}
         if not 1 < len(low) <= _SHOWN_DIMENSIONS:
             spans = {name: (low.min(), high.max())}

@@ -32,9 +32,16 @@ def origin_of_run(config: RunConfig, spaces: Spaces, data: DataOrigin | None = N
     )
     if data is not None and config.env_name == NO_ENV:
         origin = replace(data, mixed=())
-    elif data is not None and getattr(config, "offline", False):
-        origin = replace(origin, rewards=data.rewards)
-        for name in data.rewards:
+    elif data is not None:
+        offline, task = getattr(config, "offline", False), _task_to_play(config, data)
+        origin = replace(origin, rewards=data.rewards * offline)
+        # Only the user's own env can have the wrappers, and nothing tells whether it does.
+        stands_in = task.wrappers and not _is_same_env(config, task)
+        if stands_in or (
+            task is data.evaluation and not origin.differences(task).keys() - {"rewards"}
+        ):
+            origin = replace(data, mixed=(), action_repeat=origin.action_repeat)
+        for name in data.rewards * offline:
             log.warning(printable(f"The data's rewards are by {name}; evaluations use the env's."))
     return replace(origin, spaces=spaces).accepting(getattr(config, "accept", ()))
 
@@ -50,11 +57,22 @@ def inherit(config: Config, data: DataOrigin, name: object) -> Config:
         data: The origin of the data.
         name: What the messages call the data.
     """
+    repeat, data = data.action_repeat, _task_to_play(config, data)
     env = _inherited_env(config, data, name) if config.env is None else config.env
-    config = replace(config, env=env, action_repeat=config.action_repeat or data.action_repeat)
+    config = replace(config, env=env, action_repeat=config.action_repeat or repeat)
     if config.env_name == NO_ENV or not _is_same_env(config, data):
         return config
     accepted, taken = getattr(config, "accept", ()), dict[str, Any]()
+    if data.wrappers and "env" not in accepted:
+        raise TdrlError(
+            printable(
+                f"{name} is of {data.env} under {' and '.join(data.wrappers):.200}, and data "
+                "cannot choose code to run. Build that env in a function, and give "
+                "--env module:function"
+                + f"; or --env {NO_ENV}, for no evaluations" * getattr(config, "offline", False)
+                + ". To use the bare env all the same, add --accept env"
+            )
+        )
     for setting in ("max_episode_steps", "reset_cost"):
         is_open = getattr(config, setting) is None and setting.replace("_", "-") not in accepted
         if is_open and getattr(data, setting) is not None:
@@ -75,6 +93,11 @@ def inherit(config: Config, data: DataOrigin, name: object) -> Config:
     if kwargs:
         taken["env_kwargs"] = kwargs | config.env_kwargs
     return replace(config, **taken)
+
+
+def _task_to_play(config: RunConfig, data: DataOrigin) -> DataOrigin:
+    """An offline run's env serves only to evaluate."""
+    return data.evaluation if data.evaluation and getattr(config, "offline", False) else data
 
 
 def _inherited_env(config: RunConfig, data: DataOrigin, name: object) -> str:

@@ -1,9 +1,10 @@
 """NPZ and HDF5 files of arrays with D4RL's keys. Nothing in them is unpickled."""
 
+import re
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -11,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.datasets.rows import FLAGS, KEYS, REQUIRED, Columns, Log, Rows, flag_of
-from tdrl.errors import StorageError, TdrlError, require_package
+from tdrl.datasets.hdf5 import dataset_names, import_h5py, own_dataset
+from tdrl.datasets.rows import ALIASES, KEYS, REQUIRED, SCALARS, Columns, Log, Rows, flag_of
+from tdrl.errors import StorageError, TdrlError
 
 _ORIGIN = "tdrl_origin"
+_DONES = ("dones", "done")
 _CHUNK_BYTES = 4 << 20
 _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
@@ -27,38 +30,47 @@ def read_npz(path: Path, columns: Columns, scratch: Path) -> Iterator[Log]:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         titles = _choose(path, [name for name in members if name != _ORIGIN], columns)
         for key, name in (titles | {_ORIGIN: _ORIGIN} if _ORIGIN in members else titles).items():
-            with archive.open(members[name]) as packed, (scratch / key).open("wb") as file:
+            unpacked = scratch / str(len(arrays))
+            with archive.open(members[name]) as packed, unpacked.open("wb") as file:
                 shutil.copyfileobj(packed, file)
             try:
-                arrays[key] = np.lib.format.open_memmap(scratch / key, "r")
+                arrays[key] = np.lib.format.open_memmap(unpacked, "r")
             except ValueError as error:
                 if "objects" not in str(error):
                     raise
                 raise _not_numbers(path, name) from None
         origin = str(arrays.pop(_ORIGIN)[()]) if _ORIGIN in arrays else None
-    yield _as_log(path, arrays, titles, members, origin)
+    yield _as_log(path, {"": titles}, lambda _: arrays, members, origin)
 
 
 @contextmanager
 def read_hdf5(path: Path, columns: Columns) -> Iterator[Log]:
-    """Open an HDF5 file. A column's name may be a path, such as `infos/qpos`."""
-    h5py = _import_h5py()
+    """Open an HDF5 file. A column's name may be a path, such as `infos/qpos`.
+
+    If the actions lie in several groups, as robomimic's do, each group is an episode, and names
+    start from there.
+    """
     with _explained(path):
-        file = h5py.File(path, "r")
+        file = import_h5py().File(path, "r")
     with file:
         with _explained(path):
-            names: list[str] = []
-            file.visititems(lambda n, v: names.append(n) if isinstance(v, h5py.Dataset) else None)
-            titles = _choose(path, names, columns)
-            arrays = {key: file[name] for key, name in titles.items()}
+            groups = _by_group(dataset_names(path, file), columns)
+            titles = {group: _choose(path, own, columns, group) for group, own in groups.items()}
             origin = file.attrs.get(_ORIGIN)
-        yield _as_log(path, arrays, titles, names, None if origin is None else str(origin))
+
+        def arrays(group: str) -> dict[str, Any]:
+            own = titles[group].items()
+            with _explained(path):
+                return {key: own_dataset(path, file, f"{group}/{name}") for key, name in own}
+
+        names = next(iter(groups.values()))
+        yield _as_log(path, titles, arrays, names, None if origin is None else str(origin))
 
 
 def write_npz(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> None:
     """Write `size` rows as an NPZ file. Each array is first a file of its own beside it."""
     first = next(chunks)
-    files = {key: path.with_name(f"{key}.npy") for key in (*first, _ORIGIN)}
+    files = {key: path.with_name(f"{i}.npy") for i, key in enumerate((*first, _ORIGIN))}
     np.save(files[_ORIGIN], np.array(origin))
     for key, values in first.items():
         header = {"descr": values.dtype.str, "fortran_order": False}
@@ -71,14 +83,14 @@ def write_npz(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> Non
             with files[key].open("ab") as file:
                 file.write(values.tobytes())
     with zipfile.ZipFile(path, "w") as archive:
-        for own in files.values():
-            archive.write(own, own.name)
+        for key, own in files.items():
+            archive.write(own, f"{key}.npy")
             own.unlink()
 
 
 def write_hdf5(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> None:
     """Write `size` rows as an HDF5 file."""
-    with _import_h5py().File(path, "w") as file:
+    with import_h5py().File(path, "w") as file:
         file.attrs[_ORIGIN], start = origin, 0
         for rows in chunks:
             stop = start + len(rows["actions"])
@@ -88,62 +100,133 @@ def write_hdf5(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> No
             start = stop
 
 
-def _choose(path: Path, names: list[str], columns: Columns) -> dict[str, str]:
+def _by_group(names: list[str], columns: Columns) -> dict[str, list[str]]:
+    """Return the names within each episode's group, in the order of the groups' numbers."""
+    for actions in columns.get("actions") or ("actions", *ALIASES["actions"]):
+        if actions in names:
+            break
+        if found := [n.removesuffix(f"/{actions}") for n in names if n.endswith(f"/{actions}")]:
+            # Its siblings count too, so that one without actions is refused and not left out.
+            stems = {re.sub(r"\d+", "0", group) for group in found}
+            groups: dict[str, list[str]] = {}
+            for parts in (name.split("/") for name in names):
+                for depth in range(1, len(parts)):
+                    if re.sub(r"\d+", "0", group := "/".join(parts[:depth])) in stems:
+                        groups.setdefault(group, []).append("/".join(parts[depth:]))
+                        break
+            return {group: groups[group] for group in sorted(groups, key=_by_numbers)}
+    return {"": names}
+
+
+def _by_numbers(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def _choose(path: Path, names: list[str], columns: Columns, group: str = "") -> dict[str, str]:
     """Return the name of each key's array."""
-    titles = {}
+    titles: dict[str, str] = {}
+    named = {name for own in columns.values() for name in own}
     for key in KEYS:
-        wanted = columns.get(key, [key])
-        if len(wanted) > 1:
+        usual = (key, *ALIASES.get(key, ()), *(_DONES if group and key == "terminals" else ()))
+        choices = [columns[key]] if key in columns else [[n] for n in usual if n not in named]
+        if key == "next_observations" and key not in columns and "observations" in columns:
+            choices.insert(0, [f"next_{name}" for name in columns["observations"]])
+        found = next(filter(None, (_arrays_of(key, wanted, names) for wanted in choices)), {})
+        if len(found) > 1 and not key.endswith("observations"):
             raise TdrlError(f"For {path}, {flag_of(key)} takes the name of one array.")
-        if wanted and wanted[0] in names:
-            titles[key] = wanted[0]
-        elif wanted and (key in REQUIRED or key in columns):
+        if not found and columns.get(key, key in REQUIRED):
+            missing = next(n for n in columns.get(key, [key]) if not _arrays_of(key, [n], names))
             raise StorageError(
-                f"{path} has no array {wanted[0]!r}, only {names!r:.300}. "
-                f"Name the one to take with {flag_of(key)}."
+                f"{f'{group!r} in ' * bool(group)}{path} has no array {missing!r}, only "
+                f"{names!r:.300}. Name the one to take with {flag_of(key)}"
+                + ", or give --no-rewards" * (key == "rewards")
+                + "."
             )
+        titles |= found
     return titles
+
+
+def _arrays_of(key: str, wanted: Sequence[str], names: list[str]) -> dict[str, str]:
+    """Return the named arrays, or none if one is missing. Observations may be named by a group."""
+    found: list[str] = []
+    for name in wanted:
+        members = (n for n in names if key.endswith("observations") and n.startswith(f"{name}/"))
+        if not (own := [name] if name in names else sorted(members)):
+            return {}
+        found += own
+    if len(found) == 1 and found[0] in wanted:
+        return {key: found[0]}
+    entries = [re.sub(r"^next_", "", name).split("/", 1)[-1] for name in found]
+    return {
+        f"{key}/{entry if entries.count(entry) == 1 else name.removeprefix('next_')}": name
+        for entry, name in zip(entries, found, strict=True)
+    }
 
 
 def _as_log(
     path: Path,
-    arrays: Mapping[str, Any],
-    titles: dict[str, str],
+    titles: Mapping[str, dict[str, str]],
+    arrays_of: Callable[[str], Mapping[str, Any]],
     names: Iterable[str],
     origin: str | None,
 ) -> Log:
+    """Describe the file, given the titles in each group. Without groups, there is only ""."""
+    groups, size = list(titles), 0
+    first = {key: array.shape[1:] for key, array in arrays_of(groups[0]).items() if array.shape}
+    for group in groups:
+        arrays = arrays_of(group)
+        size += _check(
+            path, arrays, {k: f"{group}/{v}".lstrip("/") for k, v in titles[group].items()}
+        )
+        if {key: array.shape[1:] for key, array in arrays.items()} != first:
+            raise StorageError(f"In {path}, {group!r} has other arrays than {groups[0]!r}.")
+
+    def chunks() -> Iterator[Rows]:
+        for number, group in enumerate(groups):
+            arrays = arrays_of(group)
+            length = len(arrays["actions"])
+            count = _CHUNK_BYTES * length // sum(array.nbytes for array in arrays.values()) + 1
+            for start in range(0, length, count):
+                with _explained(path):
+                    rows = {
+                        key: np.array(own[start : start + count]) for key, own in arrays.items()
+                    }
+                rows |= {key: rows[key].ravel() for key in SCALARS if key in rows}
+                rows["place"] = np.arange(start, min(start + count, length))
+                if group:
+                    rows["episode"] = np.full(len(rows["place"]), number)
+                    # robomimic sets `dones` from a success on, while the episode continues.
+                    for key in (key for key, name in titles[group].items() if name in _DONES):
+                        rows[key] = rows[key] * (rows["place"] == length - 1)
+                yield rows
+
+    used = {key: [name] for key, name in titles[groups[0]].items()}
+    unused = [name for name in names if [name] not in used.values() and name != _ORIGIN]
+    return Log(path, "row", size, chunks, used, unused, origin, groups if groups[0] else ())
+
+
+def _check(path: Path, arrays: Mapping[str, Any], titles: dict[str, str]) -> int:
+    """Refuse arrays that do not make a table of numbers, and return its rows."""
     for key, array in arrays.items():
         if array.dtype.kind not in "biuf" + "SU" * (key == "episode"):
             raise _not_numbers(path, titles[key])
         if not array.shape or not array.size:
             raise StorageError(f"In {path}, {titles[key]!r} has no rows.")
-        if key in (*FLAGS, "rewards", "episode") and array.size != len(array):
+        if key in SCALARS and array.size != len(array):
             raise StorageError(
                 f"In {path}, {titles[key]!r} has the shape {array.shape}, and needs one value in "
                 "each row. Join episodes and envs end to end."
             )
-    size, shape = len(arrays["observations"]), arrays["observations"].shape
+    size = len(arrays[first := next(iter(arrays))])
     for key, array in arrays.items():
         if len(array) != size:
             raise StorageError(
                 f"{path} is ragged from row {min(size, len(array))}: {titles[key]!r} has "
-                f"{len(array):,} rows, and {titles['observations']!r} has {size:,}."
+                f"{len(array):,} rows, and {titles[first]!r} has {size:,}."
             )
-        if key == "next_observations" and array.shape != shape:
+        if array.shape != (shape := arrays.get(key.removeprefix("next_"), array).shape):
             raise StorageError(f"In {path}, {titles[key]!r} is {array.shape}, and not {shape}.")
-
-    def chunks() -> Iterator[Rows]:
-        count = _CHUNK_BYTES * size // sum(array.nbytes for array in arrays.values()) + 1
-        for start in range(0, size, count):
-            with _explained(path):
-                rows = {
-                    key: np.array(array[start : start + count]) for key, array in arrays.items()
-                }
-            flat = {key: rows[key].ravel() for key in (*FLAGS, "rewards", "episode") if key in rows}
-            yield rows | flat | {"place": np.arange(start, min(start + count, size))}
-
-    unused = [name for name in names if name not in (*titles.values(), _ORIGIN)]
-    return Log(path, "row", size, chunks(), {k: [v] for k, v in titles.items()}, unused, origin)
+    return size
 
 
 def _not_numbers(path: Path, name: str) -> StorageError:
@@ -159,10 +242,3 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except _UNREADABLE as error:
         raise StorageError(f"Cannot read {path}: {error}.") from error
-
-
-def _import_h5py() -> Any:
-    require_package("h5py", "HDF5")
-    import h5py
-
-    return h5py

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -11,11 +12,24 @@ from typing import TextIO
 
 import numpy as np
 
-from tdrl.datasets.rows import FLAGS, KEYS, REQUIRED, Columns, Log, Rows, flag_of
+from tdrl.datasets.rows import (
+    ALIASES,
+    FLAGS,
+    IMAGES,
+    KEYS,
+    REQUIRED,
+    SCALARS,
+    Columns,
+    Log,
+    Rows,
+    flag_of,
+)
 from tdrl.errors import StorageError, TdrlError
 
 _DELIMITERS = ",;\t| "
 _MAX_PREAMBLE = 200  # lines before the titles
+_KEYS = [key for key in KEYS if key.removeprefix("next_") not in IMAGES]
+_SOUGHT = 16  # of a key's names, by which the titles are found
 _CHUNK_CELLS = 200_000
 _TRUTH = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _SUMMARY = re.compile(r"\s*(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORECASE)
@@ -49,7 +63,7 @@ def read_csv(path: Path, columns: Columns, decimal_comma: bool = False) -> Itera
         titles = {key: [table.titles[i] for i in places] for key, places in table.places.items()}
         used = {title for names in titles.values() for title in names}
         unused = [title for title in table.titles if title and title not in used]
-        yield Log(path, "line", size, table.chunks(), titles, unused, origin)
+        yield Log(path, "line", size, table.chunks, titles, unused, origin)
 
 
 def write_csv(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> None:
@@ -64,8 +78,8 @@ def write_csv(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> Non
                     for key, table in tables.items()
                     for index in range(table.shape[1])
                 )
-            columns = [column for table in tables.values() for column in table.T]
-            writer.writerows(zip(*map(_as_text, columns), strict=True))
+            for parts in zip(*map(_as_text, tables.values()), strict=True):
+                file.write(",".join(parts) + "\n")
     origin_file(path).write_text(origin)
 
 
@@ -79,59 +93,71 @@ class _Table:
 
     def __init__(self, path: Path, file: TextIO, columns: Columns, decimal_comma: bool) -> None:
         self._path, self._file, self._decimal_comma = path, file, decimal_comma
-        wanted = {key: columns.get(key, [key, f"{key}_*"]) for key in KEYS}
-        self._skipped, self._delimiter, self.titles = self._find_titles(wanted)
-        self.places = {key: self._places(key, wanted[key], key in columns) for key in KEYS}
-        self.places = {key: places for key, places in self.places.items() if places}
-        taken = [self.titles[i] for places in self.places.values() for i in places]
-        for title in (title for title in taken if taken.count(title) > 1):
-            raise StorageError(f"In {path}, {title!r} is the title of two columns, or named twice.")
-        observed = len(self.places["observations"])
-        counts = dict.fromkeys((*FLAGS, "rewards", "episode"), 1) | {"next_observations": observed}
-        for key, count in counts.items():
-            if (found := len(self.places.get(key, range(count)))) != count:
+        self._skipped, self._delimiter, self.titles = self._find_titles(columns)
+        titles = _Titles(self.titles)
+        places = {k: self._named(titles, k, columns[k]) for k in _KEYS if k in columns}
+        titles = titles.without({place for own in places.values() for place in own})
+        for key in (key for key in _KEYS if key not in columns):  # `episode_*` comes last
+            places[key] = titles.usual(key) or self._named(titles, key, [key] * (key in REQUIRED))
+            titles = titles.without({*places[key]})
+        self.places = {key: places[key] for key in _KEYS if places[key]}
+        taken, all_titles = [i for own in self.places.values() for i in own], Counter(self.titles)
+        for place, count in Counter(taken).items():
+            if max(count, all_titles[title := self.titles[place]]) > 1:
+                raise StorageError(
+                    f"In {path}, {title!r} is the title of two columns, or named twice."
+                )
+        for key, own in self.places.items():
+            count = 1 if key in SCALARS else len(self.places.get(key.removeprefix("next_"), own))
+            if len(own) != count:
                 raise TdrlError(
-                    f"{flag_of(key)} must name {count} of {path}'s columns, not {found}."
+                    f"{flag_of(key)} must name {count} of {path}'s columns, not {len(own)}."
                 )
 
     def chunks(self) -> Iterator[Rows]:
+        self._file.seek(0)
+        for _ in range(self._skipped):
+            self._file.readline()
         records = self._records()
         while chunk := list(islice(records, _CHUNK_CELLS // len(self.titles) + 1)):
             lines, table = zip(*chunk, strict=True)
-            cells, rows = list(zip(*table, strict=False)), {"place": np.array(lines)}
+            rows = {"place": np.array(lines)}
             for key, places in self.places.items():
-                parts = [self._column(key, place, cells[place], lines) for place in places]
-                rows[key] = (
-                    parts[0] if key in (*FLAGS, "rewards", "episode") else np.stack(parts, 1)
-                )
+                values = self._values(key, places, table, lines)
+                rows[key] = values if key in SCALARS else values.reshape(len(lines), -1)
             yield rows
 
-    def _find_titles(self, wanted: Columns) -> tuple[int, str, list[str]]:
+    def _find_titles(self, columns: Columns) -> tuple[int, str, list[str]]:
         """Return the number of the line that has most of the names, its delimiter and its cells."""
-        names = [name for key in KEYS for name in wanted[key]]
+        names = [name for own in columns.values() for name in own[:_SOUGHT]]
+        keys = [key for key in _KEYS if key not in columns]
+        # Splitting every line of a wide file is slow, so a line must first have a word of a name.
+        words = [[max(re.split(r'[\s*"]', name.lower()), key=len)] for name in names]
+        words += [[key, *ALIASES.get(key, ())] for key in keys]
         best, found = (-1, 0, 0), (0, ",", list[str]())
         for number, line in enumerate(islice(self._file, _MAX_PREAMBLE), 1):
+            lower = line.lower()
+            most = sum(any(word in lower for word in own) for own in words)
             for delimiter in _DELIMITERS:
+                if (most, delimiter != " ", 0 if most else line.count(delimiter) + 1) <= best:
+                    continue
                 with suppress(csv.Error):
                     text = [line.lstrip("#%\ufeff")]
                     cells = next(csv.reader(text, delimiter=delimiter, skipinitialspace=True), [])
-                    titles = [" ".join(cell.split()) for cell in cells]
-                    score = sum(bool(_matches(name, titles)) for name in names)
-                    rank = score, delimiter != " ", len(titles) if not score else 0
+                    titles = _Titles(clean := [" ".join(cell.split()) for cell in cells])
+                    score = sum(map(bool, [*map(titles.named, names), *map(titles.usual, keys)]))
+                    rank = score, delimiter != " ", len(clean) if not score else 0
                     if rank > best:
-                        best, found = rank, (number, delimiter, titles)
+                        best, found = rank, (number, delimiter, clean)
         if not found[2]:
             raise StorageError(f"{self._path} is empty.")
-        self._file.seek(0)
-        for _ in range(found[0]):
-            self._file.readline()
         while found[2] and not found[2][-1]:
             found[2].pop()
         return found
 
-    def _places(self, key: str, names: Sequence[str], is_given: bool) -> list[int]:
-        found = [_matches(name, self.titles) for name in names]
-        if (is_given and not all(found)) or (key in REQUIRED and names and not any(found)):
+    def _named(self, titles: "_Titles", key: str, names: Sequence[str]) -> list[int]:
+        found = [titles.named(name) for name in names]
+        if not all(found):
             missing = next(name for name, places in zip(names, found, strict=True) if not places)
             raise StorageError(
                 f"{self._path} has no column {missing!r}. Line {self._skipped}, the likeliest row "
@@ -178,21 +204,24 @@ class _Table:
                 f"starts with {self._delimiter.join(cells)!r:.60}."
             )
 
-    def _column(
-        self, key: str, place: int, cells: Sequence[str], lines: Sequence[int]
+    def _values(
+        self, key: str, places: list[int], table: Sequence[list[str]], lines: Sequence[int]
     ) -> np.ndarray:
+        """Return a key's cells, row after row."""
+        cells = [row[place] for row in table for place in places]
         if key == "episode" and all(labels := [cell.strip() for cell in cells]):
             return np.array(labels, object)
         if key != "episode" and not self._decimal_comma:
             with suppress(ValueError):
                 return np.array(cells, np.float64)
         values = np.empty(len(cells))
-        for row, cell in enumerate(cells):
+        for index, cell in enumerate(cells):
             try:
-                values[row] = self._number(key, cell.strip())
+                values[index] = self._number(key, cell.strip())
             except ValueError as error:
+                row, column = divmod(index, len(places))
                 raise StorageError(
-                    f"In line {lines[row]} of {self._path}, {self.titles[place]!r} is "
+                    f"In line {lines[row]} of {self._path}, {self.titles[places[column]]!r} is "
                     f"{cell!r:.40}. {error}"
                 ) from None
         return values
@@ -202,7 +231,7 @@ class _Table:
             raise ValueError("Every row needs a value there.")
         if key == "episode":
             return 0  # only an empty label is searched for
-        if key in FLAGS and text.casefold() in _TRUTH:
+        if (key in FLAGS or key.endswith("action_masks")) and text.casefold() in _TRUTH:
             return _TRUTH[text.casefold()]
         if self._decimal_comma and "." in text:
             raise ValueError("With --decimal-comma, a number has no point.")
@@ -218,20 +247,46 @@ class _Table:
         )
 
 
-def _matches(name: str, titles: list[str]) -> list[int]:
-    """Return the places of the titles that fit a name: by their numbers, if only those differ."""
-    name = " ".join(name.split())
-    for flags in (re.NOFLAG, re.IGNORECASE):  # so that `x` and `X` can both be named
-        pattern = re.compile("(.*)".join(map(re.escape, name.split("*", 2))), flags)
-        if found := {
-            i: m for i, title in enumerate(titles) if title and (m := pattern.fullmatch(title))
-        }:
-            numbers = {i: "".join(match.groups()).strip("_[]() ") for i, match in found.items()}
-            numbered = all(number.isdecimal() for number in numbers.values())
-            return sorted(found, key=lambda i: int(numbers[i]) if numbered else i)
-    return []
+class _Titles:
+    """Finds columns by name. An empty title fits none."""
+
+    def __init__(self, titles: list[str]) -> None:
+        self._titles = titles
+        self._by_name: dict[str, list[int]] = {}
+        for place, title in enumerate(titles):
+            self._by_name.setdefault(title.lower(), []).append(place)
+
+    def without(self, places: set[int]) -> "_Titles":
+        return _Titles(["" if i in places else title for i, title in enumerate(self._titles)])
+
+    def named(self, name: str) -> list[int]:
+        """Return the places of the titles that fit: by their numbers, if only those differ."""
+        name = " ".join(name.split())
+        if "*" not in name:  # the exact one first, so that `x` and `X` can both be named
+            places = self._by_name.get(name.lower(), []) if name else []
+            return [i for i in places if self._titles[i] == name] or list(places)
+        return self._fitting("(.*)".join(map(re.escape, name.split("*", 2))))
+
+    def usual(self, key: str) -> list[int]:
+        """Return the places of the columns that a key has if it is not given any."""
+        found = self.named(key)
+        if not (found and key in SCALARS):
+            found += self.named(f"{key}_*")
+        for alias in ALIASES.get(key, ()):
+            found = found or self._fitting(rf"{alias}(_?\d*)")
+        return found
+
+    def _fitting(self, expression: str) -> list[int]:
+        for flags in (re.NOFLAG, re.IGNORECASE):
+            pattern, titles = re.compile(expression, flags), enumerate(self._titles)
+            if found := {i: m for i, title in titles if title and (m := pattern.fullmatch(title))}:
+                numbers = {i: "".join(m.groups()).strip("_[]() ") for i, m in found.items()}
+                numbered = all(number.isdecimal() for number in numbers.values())
+                return sorted(found, key=lambda i: int(numbers[i]) if numbered else i)
+        return []
 
 
-def _as_text(column: np.ndarray) -> list[str]:
+def _as_text(table: np.ndarray) -> Iterator[str]:
     """NumPy writes the fewest digits that give the same float32 back."""
-    return list((column.astype(np.uint8) if column.dtype == bool else column).astype(str).tolist())
+    cells = (table.astype(np.uint8) if table.dtype == bool else table).astype(str)
+    return (",".join(row.tolist()) for row in cells)

@@ -1,19 +1,32 @@
 """From the rows of a log to the steps of a buffer."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.overview import actions_within, ranges
-from tdrl.datasets.rows import Log, Rows, as_steps
+from tdrl.datasets.rows import OBSERVED, Log, Rows, as_steps
 from tdrl.errors import StorageError, TdrlError, log
-from tdrl.spaces import ActionSpace, Feature, Spaces
+from tdrl.spaces import MASK, PRIVILEGED, ActionSpace, Feature, Spaces
 
 Bound = float | Sequence[float] | None
+LOG_KEYS = {"observation": "observations", MASK: "action_masks", PRIVILEGED: "privileged"}
+"""What a log calls a buffer's entries, where that is not their own name."""
+
+_MOST_CHOICES = 1024  # whole numbers that span more are measurements
+_ENDS = {"terminals", "timeouts", "episode", "episode_starts", "next_observations"}
+_MAY_MARK_ENDS = re.compile(
+    r"(?<![a-z])(done|ep|episode|trial|traj|trajectory|reset|start|first|last|demo|rollout)s?"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class LogFiller:
@@ -24,75 +37,181 @@ class LogFiller:
         spaces: Those of its env, if they are known.
         bounds: The actions' lower and upper bounds, which replace those of `spaces`.
         choices: The number of discrete actions, likewise.
+        one_episode: Whether the user has said that no column marks episodes.
     """
 
     def __init__(
-        self, rows: Log, spaces: Spaces | None, bounds: tuple[Bound, Bound], choices: int | None
+        self,
+        rows: Log,
+        spaces: Spaces | None,
+        bounds: tuple[Bound, Bound],
+        choices: int | None,
+        one_episode: bool = False,
     ) -> None:
         if (bounds[0] is None) != (bounds[1] is None) or (choices and bounds[0] is not None):
             raise TdrlError("Give both --action-low and --action-high, or else --choices.")
         self._log, self._spaces, self._bounds, self._choices = rows, spaces, bounds, choices
         self._rows, self._guessed = 0, False
+        keys = {key.partition("/")[0] for key in rows.titles}
+        self._is_unmarked = not (one_episode or rows.groups or keys & _ENDS)
+        for name in filter(_MAY_MARK_ENDS.search, rows.unused if self._is_unmarked else ()):
+            raise TdrlError(
+                f"In {rows.path}, {name!r} may mark episodes. Name it with --episode, "
+                "--episode-starts, --terminals or --timeouts; or give --one-episode."
+            )
+        before = {key for key in rows.titles if key.partition("/")[0] in OBSERVED}
+        after = {key.removeprefix("next_") for key in rows.titles if key.startswith("next_")}
+        for key in sorted(before ^ after if after else ()):
+            has, lacks = (key, f"next_{key}") if key in before else (f"next_{key}", key)
+            raise StorageError(f"{rows.path} has {has}, so it needs {lacks} too.")
 
     def fill(self, buffer: EpisodicBuffer) -> Spaces:
         """Add all steps, tell what was made of the rows, and return the spaces."""
+        self._settle_spaces()
+        cut_off = 0
         for steps in as_steps(map(self._encode, self._log.checked())):
             buffer.extend(self._as_transitions(steps))
-        path, episodes = self._log.path, buffer.episodes()
+            cut_off += int((steps["timeouts"] & ~steps["terminals"]).sum())
+        path, episodes, spare = self._log.path, buffer.episodes(), self._rows - len(buffer)
         if self._spaces is None or not len(buffer):
             raise StorageError(f"{path} has no step: that takes two rows of one episode.")
         if episodes.ids[0]:
             raise StorageError(f"{path} grew while it was read. Import a copy.")
+        if spare - cut_off > max(self._rows / 10, 2):
+            raise StorageError(
+                f"{spare - cut_off:,} of the {self._rows:,} rows of {path} are episodes by "
+                "themselves, which give no step. Sort the rows by episode, and then by time."
+            )
         for key, titles in self._log.titles.items():
             log.info(f"{key}: {titles!r:.500}")
         if self._log.unused:
             log.info(f"not read: {self._log.unused!r:.500}")
-        if spare := self._rows - len(buffer):
-            (log.warning if spare > len(buffer) / 2 else log.info)(
+        if spare:
+            log.info(
                 f"{spare:,} of {self._rows:,} rows end an episode, and give only its last "
-                "observation. The rows of each episode must follow each other, in order of time."
+                "observation."
             )
-        if not self._log.titles.keys() & {"terminals", "timeouts", "episode", "next_observations"}:
-            log.warning(
-                f"All of {path} is taken as one episode. If it has several, name a column with "
-                "--episode, --terminals or --timeouts."
-            )
+        if self._is_unmarked:
+            log.warning(f"Nothing in {path} marks episodes, so all of it is one.")
         if not self._guessed:
             return self._spaces
-        discrete = self._spaces.action.discrete
-        flags = "--choices" if discrete else "--action-low and --action-high"
-        log.warning(f"A policy will keep to the range of the log's actions. {flags} can widen it.")
-        return replace(self._spaces, action=actions_within(*ranges(episodes)["action"], discrete))
+        if self._spaces.action.kind != "continuous":
+            log.warning(
+                "The actions are whole numbers, so they are taken as choices. For continuous "
+                "ones, give --action-low and --action-high; for more choices, --choices."
+            )
+            return self._spaces
+        log.warning(
+            "A policy will keep to the range of the log's actions. --action-low and "
+            "--action-high can widen it."
+        )
+        return replace(self._spaces, action=actions_within(*ranges(episodes)["action"]))
 
-    def _encode(self, rows: Rows) -> Rows:
-        """Return the rows with their observations and actions as a buffer holds them."""
-        spaces = self._spaces = self._spaces if self._rows else self._first_spaces(rows)
-        assert spaces is not None
-        self._rows += (count := len(rows["place"]))
-        rows["actions"] = self._actions(rows, spaces.action)
-        for key in (key for key in ("observations", "next_observations") if key in rows):
-            rows[key] = self._observations(rows[key], spaces)
-        rows.setdefault("rewards", np.zeros(count))
-        return rows
-
-    def _first_spaces(self, rows: Rows) -> Spaces:
-        seen, actions, known = rows["observations"], rows["actions"], self._spaces
-        features = (Feature.of_array((), seen.shape[1:] or (1,), seen.dtype),)
+    def _settle_spaces(self) -> None:
+        """Complete the spaces by the first rows."""
+        if (rows := next(self._log.checked(), None)) is None:
+            return
+        known, size = self._spaces, rows["actions"][0].size
+        if known and known.agents:
+            raise TdrlError("D4RL's keys are for one agent, and this env has several.")
+        masks = rows["action_masks"][0].size if "action_masks" in rows else 0
         if self._choices:
             action = ActionSpace((), "int64", choices=self._choices)
         elif self._bounds[0] is not None:
-            action = self._box(actions[0].size)
+            action = self._box(size)
         elif known:
             action = known.action
-        elif actions.ndim == 1 and actions.dtype.kind in "iu":
-            action, self._guessed = ActionSpace((), "int64", choices=2**20), True
+        elif masks and size == 1:
+            action = ActionSpace((), "int64", choices=masks)
         else:
-            infinite = np.full(actions[0].size, np.finfo(np.float32).max)
-            action, self._guessed = actions_within(-infinite, infinite), True
+            infinite = np.full(size, np.finfo(np.float32).max)
+            action = self._whole_numbers() or actions_within(-infinite, infinite)
+            self._guessed = True
+        spaces = known or Spaces(_features(rows), action)
+        if "privileged" not in rows:
+            spaces = replace(spaces, privileged=())
+        elif not known:
+            spaces = replace(
+                spaces, privileged=(Feature((PRIVILEGED,), (rows[PRIVILEGED][0].size,)),)
+            )
+        if not masks:
+            spaces = replace(spaces, masks=(), mask_source="")
+        elif not spaces.masks:
+            spaces = replace(spaces, masks=(Feature((MASK,), (masks,)),), mask_source="info")
+        if masks and (masks != action.size or action.kind == "continuous"):
+            raise StorageError(
+                f"A mask in {self._log.path} has {masks} flags, which are not the actions' choices."
+            )
         costs = rows["costs"][0].size if "costs" in rows else 0
-        if known and known.agents:
-            raise TdrlError("D4RL's keys are for one agent, and this env has several.")
-        return replace(known or Spaces(features, action), action=action, costs=costs)
+        self._spaces = replace(spaces, action=action, costs=costs)
+
+    def _whole_numbers(self) -> ActionSpace | None:
+        """Return the choices that hold all actions, if those are whole numbers."""
+        low, high = np.zeros(1), np.zeros(1)  # choices count from 0, unless some are below it
+        for rows in self._log.checked():
+            actions = rows["actions"].reshape(len(rows["place"]), -1).astype(np.float64)
+            low, high = np.minimum(low, actions.min(0)), np.maximum(high, actions.max(0))
+            is_index = rows["actions"].ndim == 1 and rows["actions"].dtype.kind in "iu"
+            if (actions % 1).any() or (high - low).max() >= (2**20 if is_index else _MOST_CHOICES):
+                return None
+        starts, counts = (tuple(map(int, values)) for values in (low, high - low + 1))
+        if len(counts) == 1:
+            return ActionSpace((), "int64", choices=counts[0], start=starts[0])
+        return ActionSpace((len(counts),), "int64", parts=counts, starts=starts)
+
+    def _encode(self, rows: Rows) -> Rows:
+        """Return the rows with their observations and actions as a buffer holds them."""
+        spaces = self._spaces
+        assert spaces is not None
+        self._rows += (count := len(rows["place"]))
+        steps = {key: values for key, values in rows.items() if not _is_observed(key)}
+        steps["actions"] = self._actions(rows, spaces.action)
+        steps.setdefault("rewards", np.zeros(count))
+        for when in ("", "next_") if any(key.startswith("next_") for key in rows) else ("",):
+            own = {k.removeprefix(when): v for k, v in rows.items() if k.startswith(when)}
+            entries = self._entries(own, spaces)
+            steps |= {when + LOG_KEYS.get(key, key): value for key, value in entries.items()}
+        return steps
+
+    def _entries(self, rows: Rows, spaces: Spaces) -> Rows:
+        """Return what was observed, under a buffer's keys."""
+        count = len(next(iter(rows.values())))
+        if parts := _parts(rows):
+            entries = self._by_name(parts, spaces)
+        elif len(spaces.seen_keys) == 1:
+            entries = {spaces.seen_keys[0]: self._observations(rows["observations"], spaces)}
+        else:  # as an export has them
+            names = zip(spaces.seen_keys, log_keys(spaces.seen_keys), strict=True)
+            shapes = {key: feature.image_shape for key, feature in spaces.images.items()}
+            entries = {}
+            for key, name in names:
+                shape = shapes.get(key, (spaces.observation_size,))
+                if name not in rows or rows[name].shape[1:] != shape:
+                    raise StorageError(f"{self._log.path} needs {name} of the shape {list(shape)}.")
+                entries[key] = rows[name].astype(np.uint8 if key in shapes else np.float32)
+        if spaces.masks:
+            entries[MASK] = rows["action_masks"].reshape(count, -1) != 0
+        if spaces.privileged:
+            entries[PRIVILEGED] = rows["privileged"].reshape(count, -1).astype(np.float32)
+        return entries
+
+    def _by_name(self, parts: Rows, spaces: Spaces) -> Rows:
+        raw: dict[Any, Any] = {}
+        for feature in spaces.features:
+            values = parts.get("/".join(map(str, feature.path)))
+            if values is None or values[0].size != math.prod(feature.shape):
+                raise StorageError(
+                    f"The env has {feature.name} of the shape {list(feature.shape)}, and "
+                    f"{self._log.path} has no such array among {list(parts)!r:.300}."
+                )
+            *folders, name = feature.path
+            reduce(lambda tree, key: tree.setdefault(key, {}), folders, raw)[name] = values.reshape(
+                -1, *feature.shape
+            )
+        try:
+            return spaces.encode_seen(raw)
+        except ValueError as error:
+            raise StorageError(f"In {self._log.path}, {error!s:.200}.") from error
 
     def _box(self, size: int) -> ActionSpace:
         low, high = (np.asarray(bound, np.float32).ravel() for bound in self._bounds)
@@ -146,14 +265,41 @@ class LogFiller:
 
     def _as_transitions(self, steps: Rows) -> TensorDictBase:
         assert self._spaces is not None
-        seen, count = self._spaces.keys[0], len(steps["place"])
+        count = len(steps["place"])
+        names = {
+            key: LOG_KEYS.get(key, key)
+            for key in (*self._spaces.seen_keys, *self._spaces.extra_keys)
+        }
         after = {
-            seen: steps["next_observations"],
+            **{key: steps[f"next_{name}"] for key, name in names.items()},
             "reward": steps["rewards"].astype(np.float32)[:, None],
             "terminated": steps["terminals"][:, None],
             "truncated": steps["timeouts"][:, None],
         }
         if "costs" in steps:
             after["cost"] = steps["costs"].astype(np.float32).reshape(count, self._spaces.costs)
-        before = {seen: steps["observations"], "action": steps["actions"]}
+        before = {key: steps[name] for key, name in names.items()} | {"action": steps["actions"]}
         return TensorDict({**before, "next": after}, [count])
+
+
+def log_keys(keys: Sequence[str]) -> list[str]:
+    """Return what a log calls these observed entries of a buffer. The first is `observations`."""
+    return ["observations", *(LOG_KEYS.get(key, key) for key in keys[1:])]
+
+
+def _is_observed(key: str) -> bool:
+    return key.removeprefix("next_").partition("/")[0] in OBSERVED
+
+
+def _parts(rows: Rows) -> Rows:
+    """Return the arrays of an observation that has several, by name."""
+    start = "observations/"
+    return {key.removeprefix(start): rows[key] for key in rows if key.startswith(start)}
+
+
+def _features(rows: Rows) -> tuple[Feature, ...]:
+    parts = {tuple(name.split("/")): values for name, values in _parts(rows).items()}
+    return tuple(
+        Feature.of_array(path, values.shape[1:] or (1,), values.dtype)
+        for path, values in (parts or {(): rows["observations"]}).items()
+    )

@@ -2,9 +2,8 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,18 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers import DataOrigin, EpisodicBuffer
+from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import task_id
-from tdrl.buffers.transfer import new_buffer
+from tdrl.buffers.scratch import scratch_beside
+from tdrl.buffers.transfer import new_buffer, open_all
 from tdrl.datasets import arrays, tables
-from tdrl.datasets.rows import KEYS, Columns, Log, Rows
+from tdrl.datasets.rows import IMAGES, KEYS, Columns, Log, Rows
 from tdrl.envs import make_env
 from tdrl.envs.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError, log, suggest
 from tdrl.files import require_own
-from tdrl.pipelines.filling import Bound, LogFiller
-from tdrl.spaces import Spaces
+from tdrl.pipelines.filling import Bound, LogFiller, log_keys
+from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 _WRITERS = {
     ".npz": arrays.write_npz,
@@ -52,7 +53,9 @@ def import_log(
         file: NPZ, HDF5 or CSV, by its suffix.
         destination: A new folder. It appears only if the whole file is sound.
         columns: What the file calls `observations`, `actions`, `rewards`, `next_observations`,
-            `terminals`, `timeouts`, `costs` and `episode`. With `rewards` empty, they are all 0.
+            `terminals`, `timeouts`, `episode_starts`, `episode`, `costs`, `action_masks` and
+            `privileged`. With `rewards` empty, they are all 0. With `episode` empty, no column
+            has to mark episodes.
         action_low: The actions' lower bound, for all or for each. Without bounds, choices or an
             env, the bounds are the range of the file's actions.
         action_high: Their upper bound.
@@ -63,7 +66,7 @@ def import_log(
     """
     path, folder = Path(file).expanduser(), Path(destination).expanduser()
     with (
-        _scratch_beside(folder) as scratch,
+        scratch_beside(folder) as scratch,
         _open(path, columns or {}, decimal_comma, scratch) as rows,
     ):
         origin = declared_origin(_stored_origin(rows), env, **settings)
@@ -71,7 +74,13 @@ def import_log(
             origin = replace(origin, rewards=(*origin.rewards, _NO_REWARDS))
         if env is not None:
             origin = replace(origin, spaces=_spaces_of_env(str(origin.env), settings, origin))
-        filler = LogFiller(rows, origin.spaces, (action_low, action_high), choices)
+        filler = LogFiller(
+            rows,
+            origin.spaces,
+            (action_low, action_high),
+            choices,
+            not (columns or {}).get("episode", True),
+        )
         with new_buffer(folder, 2 * rows.size or 1, origin=origin) as buffer:
             spaces = filler.fill(buffer)
             buffer.storage.ring.manifest.set_origin(replace(origin, spaces=spaces))
@@ -85,7 +94,8 @@ def export_log(path: str | os.PathLike[str], file: str | os.PathLike[str]) -> Pa
         path: The buffer's folder, or its run's.
         file: Its suffix chooses the format. A CSV file gets its origin in a second file beside it.
     """
-    buffer, target = EpisodicBuffer.open(path), Path(file).expanduser()
+    buffers, target = open_all(path), Path(file).expanduser()
+    buffer, size = buffers[0], sum(map(len, buffers))
     if target.suffix.lower() not in _WRITERS:
         raise TdrlError(f"The file must end in {', '.join(_WRITERS)}, and {target} does not.")
     if target.exists():
@@ -93,23 +103,23 @@ def export_log(path: str | os.PathLike[str], file: str | os.PathLike[str]) -> Pa
     if target.suffix.lower() == ".csv":
         require_own(tables.origin_file(target), '"action_repeat"', "origin")
     keys, origin = {field.key for field in buffer.fields}, buffer.origin
-    seen = "observation" if ("observation",) in keys else "pixels"
-    if not len(buffer) or not {(seen,), ("action",)} <= keys:
+    seen = [key for key in ("observation", *IMAGES) if (key,) in keys]
+    if not size or not seen or ("action",) not in keys:
         raise StorageError(f"{buffer.path} has no steps with an observation and an action.")
     if origin.spaces and origin.spaces.agents:
         raise TdrlError("D4RL's keys are for one agent, and this buffer has several.")
-    if seen == "pixels" and target.suffix.lower() == ".csv":
+    if "pixels" in seen and target.suffix.lower() == ".csv":
         raise TdrlError("A CSV file cannot hold images. Export to .npz or .h5.")
-    if left_out := keys - {(seen,), ("action",), ("next", "reward"), ("next", "cost")}:
-        log.warning(
-            "The file will not have the buffer's %s.", ", ".join(map(".".join, sorted(left_out)))
-        )
-    if origin.spaces and origin.spaces.keys != (seen,):
+    observed = [*seen, *(key for key in (MASK, PRIVILEGED) if (key,) in keys)]
+    if origin.spaces and origin.spaces.seen_keys != tuple(seen):
         origin = replace(origin, spaces=None)
-    chunks = (_as_rows(block, seen, origin.spaces) for block in buffer.episodes().blocks())
-    with _scratch_beside(target) as scratch:
+    known = {("action",), ("next", "reward"), ("next", "cost"), *((key,) for key in observed)}
+    others = [field for field in buffer.fields if field.key not in known]
+    blocks = (block for each in buffers for block in each.episodes().blocks())
+    chunks = (_as_rows(block, observed, others, origin.spaces) for block in blocks)
+    with scratch_beside(target) as scratch:
         write = _WRITERS[target.suffix.lower()]
-        write(scratch / target.name, chunks, len(buffer), json.dumps(origin.to_json()))
+        write(scratch / target.name, chunks, size, json.dumps(origin.to_json()))
         target.parent.mkdir(parents=True, exist_ok=True)
         for made in sorted(scratch.iterdir(), reverse=True):  # the table itself comes last
             made.replace(target.with_name(made.name))
@@ -130,6 +140,8 @@ def declared_origin(origin: DataOrigin, env: str | None = None, **settings: Any)
         raise TdrlError(f"An import has no setting {name!r}.{suggest(name, known)}")
     if env is not None:
         given["env"] = canonical_name(env)
+    if env and task_id(given["env"]) != task_id(origin.env or ""):
+        origin = replace(origin, wrappers=(), evaluation=None)  # they were another env's
     if env and origin.env and task_id(given["env"]) != task_id(origin.env):
         log.warning(f"The data says that it is from {origin.env!r}; {env} is recorded instead.")
     if given.keys() - {"action_repeat"}:
@@ -172,25 +184,19 @@ def _spaces_of_env(name: str, settings: Mapping[str, Any], origin: DataOrigin) -
     return env.spaces
 
 
-def _as_rows(block: TensorDictBase, seen: str, spaces: Spaces | None) -> Rows:
+def _as_rows(
+    block: TensorDictBase, observed: list[str], others: list[Field], spaces: Spaces | None
+) -> Rows:
     after, actions = block["next"], block["action"]
     if spaces and (spaces.action.discrete or spaces.action.parts):
         actions = actions + torch.tensor(spaces.action.starts or spaces.action.start)
-    rows = {"observations": block[seen], "actions": actions, "next_observations": after[seen]}
+    names = dict(zip(log_keys(observed), observed, strict=True))
+    rows = {name: block[key] for name, key in names.items()} | {"actions": actions}
+    rows |= {f"next_{name}": after[key] for name, key in names.items()}
     scalars = {"rewards": "reward", "terminals": "terminated", "timeouts": "truncated"}
     for key, name in (scalars | ({"costs": "cost"} if "cost" in after else {})).items():
         rows[key] = after[name].reshape(len(block), -1).squeeze(1)
+    for field in others:
+        for key in [field.key, *[("next", *field.key)] * (field.kind == "observation")]:
+            rows["/".join(("infos", *key))] = block[key]
     return {key: value.numpy() for key, value in rows.items()}
-
-
-@contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder on the disk of `path`, since the system's may be in memory."""
-    try:
-        parent = next(folder for folder in path.absolute().parents if folder.exists())
-        with tempfile.TemporaryDirectory(
-            prefix=f".{path.name}.", dir=parent, ignore_cleanup_errors=True
-        ) as folder:
-            yield Path(folder)
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error

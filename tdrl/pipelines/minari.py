@@ -14,19 +14,34 @@ from gymnasium.envs.registration import EnvSpec
 from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers import DataOrigin, EpisodicBuffer
+from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import task_id
-from tdrl.buffers.transfer import new_buffer
+from tdrl.buffers.scratch import unwinding_on_sigterm
+from tdrl.buffers.transfer import new_buffer, open_all
+from tdrl.datasets.hdf5 import dataset_names, import_h5py, own_dataset
 from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.envs.sources import make_simulator
-from tdrl.errors import StorageError, TdrlError, log, require_package
+from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.files import write_atomically
 from tdrl.global_state import without_warnings
 from tdrl.pipelines.logs import declared_origin
-from tdrl.spaces import Spaces
+from tdrl.spaces import MASK, Feature, Spaces
 
 _EXPORTED = {("observation",), ("action",), ("next", "reward")}
+# They change no step, or only as flattening does anyway.
+_PASSIVE_WRAPPERS = {
+    "DataCollector",
+    "FlattenObservation",
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+}
 
 
+@unwinding_on_sigterm()
 def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> Path:
     """Write a buffer as a dataset under MINARI_DATASETS_PATH, and return the dataset's folder.
 
@@ -36,12 +51,10 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
         env: The env that the data is from, if the buffer does not record its spaces.
     """
     minari = _import_minari()
-    buffer = EpisodicBuffer.open(path)
+    buffer, *others = open_all(path)
     fields = {field.key: field for field in buffer.fields}
     if not len(buffer) or not fields.keys() >= _EXPORTED:
         raise StorageError(f"{buffer.path} has no steps with an observation and an action.")
-    if left_out := sorted(".".join(key) for key in fields.keys() - _EXPORTED):
-        log.warning("The dataset will not have the buffer's %s.", ", ".join(left_out))
     # A file's word is not enough to import a module, so a factory has to be named again.
     origin, stored = declared_origin(buffer.origin, env), fields["observation",]
     if env is not None or origin.spaces is None:
@@ -70,7 +83,7 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
         with without_warnings():  # Minari asks for an author, a link and more
             dataset = minari.create_dataset_from_buffers(
                 dataset_id,
-                _minari_episodes(minari, buffer, spaces),
+                _minari_episodes(minari, [buffer, *others], spaces),
                 observation_space=_box_of(np.dtype(stored.dtype), stored.shape),
                 action_space=_action_space(spaces),
                 jpeg_encoding=False,
@@ -109,15 +122,20 @@ def import_minari(
             raise StorageError(f"The dataset at {folder} does not record its spaces.")
         if metadata.get("data_format") in ("arrow", "parquet"):
             require_package("pyarrow", f"The dataset at {folder} is in Arrow's format, and")
+        for path in folder.glob("*.hdf5"):
+            with import_h5py().File(path, "r") as file:
+                for name in dataset_names(path, file):
+                    own_dataset(path, file, name)
         data = minari.MinariDataset(folder)
         spaces = gymnasium_spaces(data.observation_space, data.action_space)
-        origin = declared_origin(_origin_of(metadata, data.env_spec), env, **settings)
-        origin = replace(origin, spaces=replace(origin.spaces or spaces, costs=0))
+        origin = declared_origin(_origin_of(metadata, data), env, **settings)
+        infos = (data[0].infos if len(data) else None) or {}
+        origin = replace(origin, spaces=_with_infos(origin.spaces or spaces, infos))
         capacity = max(int(data.total_steps) + int(data.total_episodes), 1)
         with new_buffer(destination, capacity, origin=origin) as buffer:
             for episode in data.iterate_episodes():
                 if len(episode.rewards):
-                    buffer.add_episode(_transitions(episode, spaces))
+                    buffer.add_episode(_transitions(episode, spaces, origin.spaces or spaces))
     except (OSError, ValueError, KeyError, AssertionError, RuntimeError) as error:
         raise StorageError(f"Cannot read the dataset at {folder}: {error}") from error
     return EpisodicBuffer.open(destination)
@@ -131,6 +149,7 @@ def _record_origin(file: Path, origin: DataOrigin, shape: tuple[int, ...]) -> No
     # Minari can rebuild the env only if the data is in that env's own terms.
     native = [(f.path, f.shape, f.categories) for f in features] == [((), shape, ())]
     native &= origin.action_repeat == 1 and origin.reset_cost is None and not origin.rewards
+    native &= not origin.wrappers
     if spec is not None and native and isinstance(spec.entry_point, str):
         limits = kwargs.pop("max_episode_steps", spec.max_episode_steps), origin.max_episode_steps
         limit = min(filter(None, limits), default=None)
@@ -139,9 +158,16 @@ def _record_origin(file: Path, origin: DataOrigin, shape: tuple[int, ...]) -> No
     write_atomically(file, json.dumps(metadata).encode())
 
 
-def _origin_of(metadata: dict[str, Any], spec: EnvSpec | None) -> DataOrigin:
-    if metadata.get("tdrl") or spec is None:
+def _origin_of(metadata: dict[str, Any], data: Any) -> DataOrigin:
+    if metadata.get("tdrl") or data.env_spec is None:
         return DataOrigin.from_json(metadata.get("tdrl") or {})
+    origin = _task_of(data.env_spec)
+    # Minari's only public way to this spec builds the env that it names.
+    evaluation = _task_of(data._eval_env_spec or data.env_spec)
+    return origin if evaluation == origin else replace(origin, evaluation=evaluation)
+
+
+def _task_of(spec: EnvSpec) -> DataOrigin:
     known, limit = gymnasium.registry.get(spec.id), spec.max_episode_steps
     defaults = json.loads(json.dumps(known.kwargs if known else {}, default=repr))
     kwargs = {
@@ -153,11 +179,24 @@ def _origin_of(metadata: dict[str, Any], spec: EnvSpec | None) -> DataOrigin:
         # A run's time limit can only shorten episodes, so a longer one is Gymnasium's argument.
         kwargs |= {"max_episode_steps": limit} if limit > known.max_episode_steps else {}
         limit = None
-    wrappers = [wrapper.name for wrapper in spec.additional_wrappers]
-    if wrappers:
-        log.warning(f"The dataset's env had the wrappers {wrappers!r:.200}, which a run will lack.")
-    rewards = tuple(name for name in wrappers if "Reward" in name)
-    return DataOrigin(spec.id, kwargs, limit, rewards=rewards)
+    names = (wrapper.name for wrapper in spec.additional_wrappers)
+    wrappers = tuple(name for name in names if name not in _PASSIVE_WRAPPERS)
+    return DataOrigin(spec.id, kwargs, limit, wrappers=wrappers)
+
+
+def _with_infos(spaces: Spaces, infos: dict[str, Any]) -> Spaces:
+    """Return the spaces with those masks, privileged entries and costs that `infos` has."""
+    is_mask = np.shape(infos.get(MASK))[1:] == (spaces.action.size,)
+    if not is_mask or spaces.action.kind == "continuous":
+        spaces = replace(spaces, masks=(), mask_source="")
+    elif not spaces.masks:
+        masks = (Feature((MASK,), (spaces.action.size,)),)
+        spaces = replace(spaces, masks=masks, mask_source="info")
+    return replace(
+        spaces,
+        privileged=spaces.privileged * ("privileged" in infos),
+        costs=spaces.costs * ("cost" in infos),
+    )
 
 
 def _import_minari() -> Any:
@@ -169,8 +208,9 @@ def _import_minari() -> Any:
     return minari
 
 
-def _minari_episodes(minari: Any, buffer: EpisodicBuffer, spaces: Spaces) -> Iterator[Any]:
-    for episode in buffer.episodes():
+def _minari_episodes(minari: Any, buffers: list[EpisodicBuffer], spaces: Spaces) -> Iterator[Any]:
+    others = [field for field in buffers[0].fields if field.key not in _EXPORTED]
+    for episode in (episode for buffer in buffers for episode in buffer.episodes()):
         after = episode["next"]
         terminated, truncated = (after[key].numpy()[:, 0] for key in ("terminated", "truncated"))
         truncated[-1] |= not terminated[-1]  # an unfinished episode
@@ -180,12 +220,28 @@ def _minari_episodes(minari: Any, buffer: EpisodicBuffer, spaces: Spaces) -> Ite
             rewards=after["reward"].numpy().reshape(-1),
             terminations=terminated,
             truncations=truncated,
+            infos={_info_name(field): _as_info(episode, field) for field in others},
         )
 
 
-def _transitions(episode: Any, spaces: Spaces) -> TensorDictBase:
-    steps = len(episode.rewards)
+def _info_name(field: Field) -> str:
+    return ".".join(field.key).removeprefix("next.")
+
+
+def _as_info(episode: TensorDictBase, field: Field) -> np.ndarray:
+    """Minari has an info for the reset too, where a step's entry is 0."""
+    values = episode[field.key].numpy()
+    if field.kind == "observation":
+        return np.concatenate([values[:1], episode["next", *field.key].numpy()])
+    return np.concatenate([np.zeros_like(values[:1]), values])
+
+
+def _transitions(episode: Any, spaces: Spaces, task: Spaces) -> TensorDictBase:
+    """`spaces` are the dataset's own, and `task` says which of its infos belong to the steps."""
+    steps, infos = len(episode.rewards), episode.infos or {}
     observed = spaces.encode(episode.observations)
+    for key in (key for key in (*task.images, *task.extra_keys) if key in infos):
+        observed.setdefault(key, infos[key] != 0 if key == MASK else infos[key])
     actions: np.ndarray
     if spaces.action.discrete:
         actions = np.asarray(episode.actions, np.int64).reshape(steps) - spaces.action.start
@@ -199,6 +255,8 @@ def _transitions(episode: Any, spaces: Spaces) -> TensorDictBase:
         "terminated": np.asarray(episode.terminations, bool).reshape(steps, 1),
         "truncated": np.asarray(episode.truncations, bool).reshape(steps, 1),
     }
+    if task.costs:
+        after["cost"] = np.asarray(infos["cost"][1:], np.float32).reshape(steps, task.costs)
     before = {key: value[:-1] for key, value in observed.items()}
     return TensorDict({**before, "action": actions, "next": after}, [steps])
 

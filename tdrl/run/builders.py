@@ -71,7 +71,10 @@ def open_buffer(
     run.buffer = buffer
     # Only checkpoints commit, or the buffer would get ahead of the rest of the run.
     run.cleanup.callback(buffer.close, commit=False)
-    buffer.declare(run.envs.evaluation.fake_tensordict())
+    # The files grow as they are filled, so a short run needs room only for its own steps.
+    copied = 0 if run.reuse.share else sum(map(len, earlier))
+    own = 0 if getattr(config, "offline", False) else config.steps // run.frames_per_row
+    buffer.declare(run.envs.evaluation.fake_tensordict(), max(copied + own, len(buffer), 1))
     if run.resuming:
         buffer.verify()
     return run.reuse.join(buffer, earlier)

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from tdrl.buffers.transfer import open_all, room_for
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError
 
@@ -13,7 +14,7 @@ _BATCHES = 40  # a buffer can take a fortieth of its capacity between two commit
 
 
 def default_capacity(config: RunConfig, usual: int, time_limit: int | None) -> int:
-    """Return `usual`, or more if the run's batches or its episodes in progress need that.
+    """Return `usual`, or more if the run's batches, episodes in progress or earlier data need it.
 
     Args:
         time_limit: The frames after which the env ends an episode by itself, if that is known.
@@ -22,7 +23,9 @@ def default_capacity(config: RunConfig, usual: int, time_limit: int | None) -> i
     batch = config.num_envs * length
     in_progress = max(config.workers, 1) * config.num_envs * _longest_episode(config, time_limit)
     whole_run = config.steps // config.frames_per_decision
-    return max(usual, _ample(min(in_progress, whole_run), batch))
+    copies = config.resume is None and not getattr(config, "buffer_share", None)
+    earlier = sum(map(room_for, open_all(*getattr(config, "buffers", ())))) if copies else 0
+    return max(usual, earlier, _ample(min(in_progress, whole_run), batch))
 
 
 def check_room(run: "Run[Any]", source: object) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
+from tdrl.buffers.folders import buffer_folders
 from tdrl.buffers.goals import Goals
 from tdrl.buffers.hindsight import Hindsight
 from tdrl.buffers.shared import PooledBuffers, SharedReplay, reading_like
@@ -62,6 +63,7 @@ class Reuse(Observer):
         self, paths: Sequence[str | Path], sampling: dict[str, Any]
     ) -> list[EpisodicBuffer]:
         """Open the earlier buffers that are needed: to be copied now, or sampled from now on."""
+        paths = [folder for path in paths for folder in buffer_folders(path)]
         if self.share is None:
             return [] if self._run.resuming else [EpisodicBuffer.open(path) for path in paths]
         if not paths:
@@ -88,8 +90,8 @@ class Reuse(Observer):
         for source in sources:
             copied = copy_episodes(source, buffer)
             log.info(f"Starting from {copied:,} of the {len(source):,} steps in {source.path}.")
-        if len(sources) > 1 and len(buffer) < sum(map(len, sources)):
-            log.warning(f"Only the last {len(buffer):,} of all these steps fit: raise --capacity.")
+        if len(buffer) < sum(map(len, sources)):
+            log.warning(f"--capacity {buffer.capacity} keeps only the last {len(buffer):,} steps.")
         if sources:
             self._run.reused_frames = len(buffer) * buffer.action_repeat
         return buffer

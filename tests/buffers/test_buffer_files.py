@@ -125,7 +125,7 @@ def edit_manifest(**changes):
         (lambda folder: (folder / "manifest.json").write_text('{"name": "an app"}'), "not a tdrl"),
         (lambda folder: os.truncate(folder / "manifest.json", 99), "damaged"),
         (edit_manifest(head=5), "checksum"),
-        (edit_manifest(version=3), "version 3.*Upgrade"),
+        (edit_manifest(version=4), "version 4.*Upgrade"),
         (lambda folder: os.truncate(folder / "link.bin", 8), "link.bin is truncated"),
         (lambda folder: (folder / "index.bin").unlink(), "index.bin is missing"),
     ],

@@ -236,8 +236,8 @@ def test_a_users_sampler_sees_the_steps_by_their_places(tmp_path):
     buffer = EpisodicBuffer(tmp_path, CAPACITY, sampler=Best)
     buffer.extend(steps_of_three_envs(0, 13))
     assert names(buffer.sample(2)) == [(2, 12), (2, 11)]
-    with pytest.warns(UserWarning, match="sampler is not saved"):
-        buffer.load_state_dict(through_a_checkpoint(buffer.state_dict()))
+    with pytest.raises(TdrlError, match="sampler cannot be saved"):
+        buffer.state_dict()
 
 
 @pytest.mark.parametrize(

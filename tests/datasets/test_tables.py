@@ -85,6 +85,14 @@ def test_numbered_columns_come_in_the_order_of_their_numbers(tmp_path):
     assert rows["observations"].tolist() == [[1, 2, 10]]
 
 
+def test_a_wide_file_is_read_by_a_pattern_or_by_all_its_titles(tmp_path):
+    titles = [f"x{i}" for i in range(40_000)]
+    content = ",".join([*titles, "u\n"]) + (",".join(map(str, range(40_001))) + "\n") * 3
+    for names in (["x*"], titles):
+        rows = read(tmp_path, content, {"observations": names, "actions": ["u"], "rewards": []})
+        assert (rows["observations"] == np.arange(40_000)).all()
+
+
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     st.lists(st.tuples(st.integers(1, 4), st.sampled_from("tcl")), min_size=1, max_size=6),

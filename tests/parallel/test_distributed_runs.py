@@ -115,5 +115,5 @@ def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
         first, second = (load_tree(f / "policy.safetensors", "tdrl policy", 1) for f in folders)
         torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
         assert metrics(folders[0])[-1]["step"] == 480 and metrics(folders[1]) == []
-        data = [EpisodicBuffer.open(folder)[:]["observation"] for folder in folders]
+        data = [EpisodicBuffer.open(folder / "buffer")[:]["observation"] for folder in folders]
         assert len(data[0]) == len(data[1]) == 240 and not data[0][0].equal(data[1][0])

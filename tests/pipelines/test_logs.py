@@ -1,9 +1,12 @@
 """NPZ, HDF5 and CSV files, in and out, and training from them without an env."""
 
+import shutil
+import signal
 import tracemalloc
 from pathlib import Path
 
 import h5py
+import minari
 import numpy as np
 import pytest
 
@@ -11,7 +14,8 @@ from tdrl import EpisodicBuffer, Result, TdrlError, load_policy
 from tdrl.buffers import merge_buffers
 from tdrl.cli import main
 from tdrl.pipelines import export_log, import_log
-from tests.helpers import differences, metrics, resume, same, small_run
+from tdrl.pipelines.minari import import_minari
+from tests.helpers import differences, metrics, python, resume, same, small_run
 
 
 def d4rl(rows=12, **changes):
@@ -75,7 +79,7 @@ def test_a_next_observation_that_is_not_the_next_rows_ends_the_episode():
         (d4rl(actions=np.zeros((10, 1))), "ragged from row 10"),
         (d4rl(actions=np.array([[0], [0, 1]] * 6, object)), "ragged rows, text or pickled"),
         (d4rl(observations=np.zeros((12, 4))), r"shape \[4\], and the env's has 3"),
-        ({"obs": np.zeros(3)}, "no array 'observations'.* --observations"),
+        ({"seen": np.zeros(3)}, "no array 'observations'.* --observations"),
     ],
 )
 def test_a_bad_file_is_refused_by_its_row_and_leaves_nothing(arrays, message):
@@ -158,3 +162,172 @@ def test_offline_training_needs_no_env_and_resumes_exactly(caplog, capsys):
     for env in (None, "no-env"):
         with pytest.raises(TdrlError, match="--env"):
             small_run("sac", "online", buffer="data", env=env)
+
+
+@pytest.mark.parametrize("name", ["log.npz", "log.h5", "log.csv"])
+def test_episode_starts_need_no_flag(name):
+    count = np.arange(18.0)
+    arrays = {"obs": count, "actions": np.sin(count), "rewards": count}
+    arrays["episode_starts"] = np.isin(count, [0, 5, 12])
+    if name.endswith(".csv"):
+        table = np.stack(list(arrays.values()), 1)
+        np.savetxt(name, table, delimiter=",", header=",".join(arrays))
+    else:
+        save(name, arrays)
+    data = import_log(name, "data")
+    assert data.episodes().lengths.tolist() == [4, 6, 5]
+    assert (data[:]["next", "observation"] == data[:]["observation"] + 1).all()
+
+
+def test_rows_that_may_be_of_several_episodes_are_not_joined():
+    arrays = {key: d4rl()[key] for key in ("observations", "actions", "rewards")}
+    save("log.npz", arrays | {"done": d4rl()["timeouts"]})
+    with pytest.raises(TdrlError, match=r"'done' may mark episodes.*--one-episode"):
+        import_log("log.npz", "data")
+    with pytest.raises(TdrlError, match="Sort the rows by episode"):
+        import_log(save("mixed.npz", d4rl(episode=np.arange(12) % 2)), "data")
+    main(["buffer", "import", "log.npz", "whole", "--one-episode"])
+    assert EpisodicBuffer.open("whole").episodes().lengths.tolist() == [11]
+    assert len(import_log("log.npz", "cut", columns={"timeouts": "done"})) == 10
+
+
+@pytest.mark.parametrize(
+    ("actions", "played"),
+    [
+        (np.arange(12.0) % 3, {"choices": 3, "start": 0}),
+        (np.arange(12)[:, None] % 3 - 1, {"choices": 3, "start": -1}),
+        (np.arange(12)[:, None] % [2, 4], {"parts": (2, 4)}),
+        (np.arange(12.0) * 500, {"high": (5000,)}),
+        (np.append(np.ones(10), [0.5, 1]), {"low": (0.5,)}),
+    ],
+)
+def test_whole_numbers_stay_choices(actions, played):
+    export_log(import_log(save("log.npz", d4rl(actions=actions)), "first").path, "log.csv")
+    Path("log.csv.origin.json").unlink()
+    for data in (EpisodicBuffer.open("first"), import_log("log.csv", "second")):
+        space = data.origin.spaces.action
+        assert {name: getattr(space, name) for name in played} == played
+        kept = np.delete(actions, [7, 11], 0)
+        assert (np.ravel(space.to_env(data[:]["action"].numpy())) == kept.ravel()).all()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "task"),
+    [
+        ("dqn", {"env": "Taxi-v4"}),
+        ("sac", {"env": "tests.masked_envs:Secret", "privileged": ("secret",)}),
+    ],
+)
+def test_masks_and_privileged_entries_come_back(algorithm, task):
+    settings = {"steps": 40, "max_episode_steps": 10, "eval_episodes": 0, "warmup": 100}
+    before = EpisodicBuffer.open(small_run(algorithm, "run", **settings, **task))
+    (steps,) = before.episodes().blocks()
+    assert before.origin.spaces.extra_keys
+    for name in ("out.npz", "out.csv", "out-v0"):
+        main(["buffer", "export", "run", name])
+        main(["buffer", "import", name, name[4:]])
+        after = EpisodicBuffer.open(name[4:])
+        assert same(steps, after[:]) and after.origin == before.origin
+    Path("out.csv.origin.json").unlink()
+    assert same(steps, import_log("out.csv", "bare")[:])
+    run = small_run("bc", "offline", buffer="bare", steps=5, learner="eager")
+    assert load_policy(run).spaces.extra_keys == before.origin.spaces.extra_keys
+
+
+def robomimic(name="demos.hdf5"):
+    """The position counts the rows of each demo, from 100 times its number."""
+    with h5py.File(name, "w") as file:
+        for number, length in ((0, 5), (2, 7), (10, 6)):
+            demo, time = file.create_group(f"data/demo_{number}"), np.arange(length + 1.0)
+            seen = {"position": (100 * number + time)[:, None], "grip": np.stack([time, -time], 1)}
+            seen["camera"] = np.full((length + 1, 32, 32, 3), 200, np.uint8)
+            for key, values in seen.items():
+                demo[f"obs/{key}"], demo[f"next_obs/{key}"] = values[:-1], values[1:]
+            demo["actions"], demo["rewards"] = np.sin(time[:-1, None]), time[:-1]
+            demo["dones"] = (time[:-1] >= 4) & (number > 0)
+        file["mask/train"] = np.array([b"demo_0"])
+    return name
+
+
+def test_each_of_robomimics_groups_is_an_episode():
+    data = import_log(robomimic(), "data")
+    episodes, steps = data.episodes(), data[:]
+    assert episodes.lengths.tolist() == [5, 7, 6] and steps["pixels"].shape == (18, 3, 32, 32)
+    assert episodes[2]["next", "observation"][-1].tolist() == [6, -6, 1006]
+    assert steps["next", "terminated"].nonzero()[:, 0].tolist() == [11, 17]
+    assert same(steps, import_log(export_log("data", "out.h5"), "again")[:])
+
+    chosen = {"observations": ["obs/position", "obs/grip"], "timeouts": "dones"}
+    steps = import_log("demos.hdf5", "some", columns=chosen)[:]
+    assert steps["next", "observation"][-1].tolist() == [1006, 6, -6]
+    assert len(steps) == 18 and not steps["next", "terminated"].any()
+    policy = load_policy(small_run("bc", "run", buffer="some", steps=5, learner="eager"))
+    assert policy.act({"position": np.zeros(1), "grip": np.zeros(2)}).shape == (1,)
+
+    with h5py.File("demos.hdf5", "a") as file:
+        del file["data/demo_2/actions"]
+    with pytest.raises(TdrlError, match=r"'data/demo_2' in demos.hdf5 has no array 'actions'"):
+        import_log("demos.hdf5", "refused")
+
+
+@pytest.mark.parametrize("kind", ["an external", "a virtual", "a link"])
+@pytest.mark.parametrize("is_minari", [False, True])
+def test_only_an_hdf5_files_own_bytes_are_read(kind, is_minari):
+    save("other.h5", d4rl())
+    path, name = save("log.h5", d4rl()), "rewards"
+    if is_minari:
+        main(["buffer", "export", str(import_log(path, "first").path), "out-v0"])
+        path, name = "minari/out-v0/data/main_data.hdf5", "episode_0/rewards"
+    with h5py.File(path, "a") as file:
+        shape = file.pop(name).shape
+        if kind == "an external":
+            file.create_dataset(name, shape, "u1", external=[("other.h5", 0, shape[0])])
+        elif kind == "a virtual":
+            layout = h5py.VirtualLayout(shape, "f8")
+            layout[:] = h5py.VirtualSource("gone.h5", "rewards", shape)
+            file.create_virtual_dataset(name, layout)
+        else:
+            file[name] = h5py.ExternalLink("other.h5", "rewards")
+    with pytest.raises(TdrlError, match=f"'/?{name}' is {kind}"):
+        import_minari("out-v0", "data") if is_minari else import_log(path, "data")
+
+
+def test_a_run_stands_for_the_data_of_all_its_ranks(capsys):
+    settings = {"env": "Pendulum-v1", "steps": 40, "eval_episodes": 0, "warmup": 100}
+    small_run("td3", "run", **settings)
+    small_run("td3", "run/ranks/1", seed=1, **settings)
+    shutil.copytree("run/buffer", "run/ranks/2/buffer")  # as an offline run's ranks have
+    main(["buffer", "info", "run"])
+    assert "steps     80 of" in capsys.readouterr().out
+    main(["buffer", "plot", "run"])
+    main(["buffer", "export", "run", "out-v0"])
+    assert minari.load_dataset("out-v0").total_steps == 80
+    assert len(np.unique(np.load(export_log("run", "out.npz"))["rewards"])) == 80
+    assert len(merge_buffers(["run"], "merged")) == 80
+    assert len(EpisodicBuffer.open(small_run("td3", "more", buffer="run", **settings))) == 120
+    with pytest.raises(TdrlError, match="tdrl buffer merge run"):
+        EpisodicBuffer.open("run")
+
+
+TERMINATED = """
+import os, signal, sys
+from tdrl.buffers import EpisodicBuffer, Episodes
+from tdrl.cli import main
+
+EpisodicBuffer.extend = Episodes.blocks = Episodes.__getitem__ = (
+    lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
+)
+for command in ("import log.npz new", "export data out.h5", "export data out-v0"):
+    try:
+        main(["buffer", *command.split()])
+    except SystemExit as stop:
+        print(stop.code)
+"""
+
+
+def test_sigterm_leaves_nothing_behind():
+    import_log(save("log.npz", d4rl()), "data")
+    out, _ = python("-c", TERMINATED, cwd=Path.cwd())
+    assert out.split() == [str(128 + signal.SIGTERM)] * 3
+    assert {path.name for path in Path().glob("*")} == {"data", "log.npz", "minari"}
+    assert not any(Path("minari").iterdir())

@@ -53,7 +53,7 @@ def pendulum_like(number, length):
     return steps
 
 
-def record(env, name):
+def record(env, name, **options):
     observations, actions, rewards = [env.reset(seed=0)[0]], [], []
     for _ in range(20):
         actions.append(env.action_space.sample())
@@ -65,7 +65,7 @@ def record(env, name):
     steps = minari.data_collector.EpisodeBuffer(
         observations=observations, actions=actions, rewards=rewards, **ends
     )
-    minari.create_dataset_from_buffers(name, [steps], env=env)
+    minari.create_dataset_from_buffers(name, [steps], env=env, **options)
 
 
 def test_a_run_inherits_the_task_of_its_data_and_resumes_with_it(light):
@@ -162,6 +162,32 @@ def test_minaris_env_spec_travels_in_and_out(limit):
     main(["buffer", "export", "run", "ours-v0"])
     env = minari.load_dataset("ours-v0").recover_environment()
     assert (env.unwrapped.g, env.spec.max_episode_steps) == (1, limit)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_offline_run_is_evaluated_on_minaris_eval_env_spec():
+    other = gymnasium.make("Pendulum-v1", g=3, max_episode_steps=7)
+    record(gymnasium.make("Pendulum-v1", g=1), "theirs-v0", eval_env=other)
+    main(["buffer", "import", "theirs-v0", "data"])
+    run = Result(small_run("bc", "run", buffer="data", steps=5, eval_episodes=1, learner="eager"))
+    assert run.config["env_kwargs"] == {"g": 3} and run.last("eval/length") == 7
+    assert EpisodicBuffer.open("run").origin.env_kwargs == {"g": 1}
+    assert TD3Config(buffer="data").with_env().env_kwargs == {"g": 1}
+
+
+def halved():
+    return gymnasium.wrappers.RescaleObservation(gymnasium.make("Pendulum-v1"), -0.5, 0.5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_datasets_wrappers_have_to_be_built_by_the_user(capsys):
+    record(gymnasium.wrappers.RecordEpisodeStatistics(halved()), "theirs-v0")
+    main(["buffer", "import", "theirs-v0", "data"])
+    command = ["train", "td3", "--buffer", "data", *small_flags(**BRIEF)]
+    assert "Pendulum-v1 under RescaleObservation, and" in follow_advice(capsys, *command)
+    run = small_run("td3", "run", env=f"{__name__}:halved", buffer="data", **BRIEF)
+    seen = EpisodicBuffer.open(run)[:]["observation"]
+    assert len(seen) == 60 and seen.abs().max() <= 0.5
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
