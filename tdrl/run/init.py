@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tdrl.errors import log
 from tdrl.learners.eager import named_tensors
 from tdrl.modules.carry_over import carry_over
+from tdrl.modules.layers import layers_with_modes
 from tdrl.protocols import Schedule
 from tdrl.run.checkpoint import read_checkpoint
 
@@ -53,18 +54,22 @@ def catch_up_schedules(run: "Run[Any]", learner: Any, start: int = 0) -> list[Sc
     """Hold the policy and the temperature still until `catch_up` frames after the step `start`.
 
     Their parameters get no gradients meanwhile, so this works with any loss, and the observation
-    statistics stay as they are. A learner without critics is held only until `start`.
+    statistics and those of batch norm stay as they are. A learner without critics is held only
+    until `start`.
     """
     if run.config.init is None:
         return []
     held = _held_tensors(run, _critics_loss(learner))
     until = start + (run.config.catch_up if held else 0)
+    training = [layer for layer in layers_with_modes(run.policy) if layer.training]
 
     def release(free: bool = True) -> None:
         # Statistics that move under fixed weights change the actions as much as updates would.
         run.policy.keeps_statistics = not free
         for tensor in held:
             tensor.requires_grad_(free)
+        for layer in training:
+            layer.training = free
 
     run.cleanup.callback(release)
     return [lambda _: release(run.step >= until)]
