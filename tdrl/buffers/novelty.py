@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from tdrl.errors import TdrlError
+from tdrl.functional.outliers import wild_entries
 
 _REWARD = ("next", "reward")
 _RIDGE = 1e-4  # beside features of length 1
@@ -71,6 +72,11 @@ class NoveltyBonus(Transform):
     @torch.no_grad()
     def fit(self, observations: Tensor) -> None:
         """Take these observations, [rows, size], as what is familiar."""
+        wild = torch.from_numpy(wild_entries(observations.numpy(force=True)))
+        if wild.any():
+            observations = observations.where(
+                ~wild.to(observations.device), observations.median(0)[0]
+            )
         deviation, mean = torch.std_mean(observations, dim=0, correction=0)
         self.mean.copy_(mean)
         self.projection.copy_(self.frequencies / (deviation[:, None] + 1e-6))
@@ -85,7 +91,7 @@ class NoveltyBonus(Transform):
     def novelty(self, observations: Tensor) -> Tensor:
         """Map [..., size] to [...]: a number from 0 to 5, which is about 1 for familiar rows."""
         whitened = self._features(observations) @ self.whitening
-        return whitened.square_().sum(-1).clamp_(max=_MOST)
+        return whitened.square_().sum(-1).nan_to_num_(_MOST).clamp_(max=_MOST)
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -1,17 +1,18 @@
 """What an off-policy loop does to rewards between the replay and the learner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from tensordict import TensorDictBase
 
 from tdrl.buffers import NoveltyBonus, RewardScale
+from tdrl.objectives import Constraint
 from tdrl.run.run import Run
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rewards:
     """Scales sampled rewards and then adds a bonus; by default it does neither.
 
@@ -21,9 +22,11 @@ class Rewards:
 
     scale: RewardScale | None = None
     novelty: NoveltyBonus | None = None
+    _constraint: Constraint | None = field(default=None, init=False)
 
     def join(self, run: Run[Any]) -> None:
         """Register with a run that is about to begin, and take in the data that it starts with."""
+        self._constraint = run.constraint
         for name, part in {"reward scale": self.scale, "novelty": self.novelty}.items():
             if part is not None:
                 run.register(name, part)
@@ -45,7 +48,7 @@ class Rewards:
         for part in (self.scale, self.novelty):
             if part is not None:
                 sample = part.forward(sample)
-        return sample
+        return sample if self._constraint is None else self._constraint.clip_costs(sample)
 
     def unscale_metrics(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
         """Return a learner's metrics with `q_value` in the env's units, and with `reward_unit`."""

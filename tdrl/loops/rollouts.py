@@ -145,7 +145,7 @@ class Rollouts:
         if self._policy is not None:
             rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
         if self._scale is not None:
-            after = rollout["next"]
+            after = self._scale.clip(rollout)["next"]
             deviation = after["reward"].new_tensor(self._scale.deviation)
             after["reward"] = after["reward"] / deviation[:1]
             if len(deviation) > 1:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl.buffers import EpisodicBuffer, MixedReplay
+from tdrl.buffers.ceiling import Ceiling
 from tdrl.errors import DivergedError, TdrlError
+from tdrl.functional.outliers import wild_entries
 from tdrl.model_based.ensemble import ProbabilisticEnsemble
 from tdrl.model_based.fitting import EnsembleFitter
 from tdrl.model_based.terminations import Termination
@@ -57,6 +60,16 @@ def imagine(
         if not len(observation):
             break
     return torch.cat(steps)
+
+
+def _wild_rows(data: TensorDictBase) -> np.ndarray:
+    """Mark the transitions with a wild value, which would swamp the model's likelihood."""
+    keys = "observation", *(("next", key) for key in ("observation", "reward", "terminated"))
+    before, after, reward, terminated = (data[key].numpy(force=True) for key in keys)
+    ceiling = Ceiling()
+    ceiling.observe(reward[None].astype(np.float64), terminated[None])
+    wild: np.ndarray = (wild_entries(before) | wild_entries(after)).any(-1)
+    return wild | (np.abs(reward[:, 0]) > ceiling.size)
 
 
 class _Pool:
@@ -153,6 +166,8 @@ class ImaginedReplay(MixedReplay):
     def _refit_and_imagine(self) -> None:
         model, rows = self.fitter.model, self.main.storage.step_rows()
         data = self.main.storage.read(rows)
+        if (wild := _wild_rows(data)).any():
+            data, rows = data[torch.from_numpy(~wild)], rows[~wild]
         # Chosen by a hash of the row, so that the holdout stays the same from refit to refit.
         metrics = self.fitter.fit(data, torch.from_numpy((rows * 2654435761 >> 16) % 5 == 0))
         starts = data["observation"][torch.randint(len(data), (self.rollouts,))]

@@ -1,6 +1,7 @@
 """Giving a new policy the weights and statistics of a stored one, also of another algorithm."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tdrl.spaces import Spaces
 
 _FIRST_STD = 0.1  # of an actor that had none, before its tanh
 _DEVIATION = "actor.log_std"  # of an on-policy actor
+_SINCE_VERSION_3 = re.compile(r"normalizer\.(extremes|steps)$|^encoder\.brightness\.")
 _WHO_HAS = {
     "gaussian": "a squashed Gaussian (sac, tqc, redq, mbpo)",
     "deterministic": "deterministic (td3, ddpg, d4pg, td3bc, iql, bc)",
@@ -105,7 +107,8 @@ def _other_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | No
 
 
 def _other_tensors(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> str | None:
-    names = sorted(theirs.keys() | ours.keys())
+    filled_in = {name for name in ours if _SINCE_VERSION_3.search(name)}
+    names = sorted(theirs.keys() | ours.keys() - filled_in)
     shapes = (
         {name: list(each[name].shape) if name in each else "missing" for name in names}
         for each in (theirs, ours)

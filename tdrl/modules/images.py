@@ -1,10 +1,46 @@
 """Features from images."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 _CHANNELS, _LARGEST_MAP = 32, 8
 IMAGE_FEATURES = 64
+_SETTLED = 10_000  # frames
+
+
+class Brightness(nn.Module):
+    """Finds what an image's bytes are divided by: 255, or less for small codes, as in a grid world.
+
+    It follows the mean of the first 10,000 frames' largest bytes, and is 255 if that is 64 or more.
+    """
+
+    white: Tensor
+    totals: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("white", torch.tensor(255.0))
+        self.register_buffer("totals", torch.zeros(2, dtype=torch.int64))  # frames, largest bytes
+
+    def update(self, images: Tensor) -> None:
+        """Take in [..., channels, height, width]. Blank frames do not count."""
+        frames, total = self.totals.tolist()
+        if frames >= _SETTLED:
+            return
+        largest = images.amax((-3, -2, -1))
+        frames, total = frames + int(largest.count_nonzero()), total + int(largest.sum())
+        self.totals.copy_(torch.tensor([frames, total]))
+        if frames:  # codes then span about 4, as standardised numbers do
+            self.white.fill_(np.interp(total / frames, (1, 24, 64), (0.25, 6, 255)))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Before version 3, networks were trained on bytes over 255.
+        state.setdefault(f"{prefix}white", torch.tensor(255.0))
+        state.setdefault(f"{prefix}totals", torch.tensor([_SETTLED, 255 * _SETTLED]))
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def image_network(channels: int, height: int, width: int) -> nn.Sequential:

@@ -7,14 +7,23 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from tdrl.functional.outliers import largest_ordinary
+
 # Keeps a feature that has hardly varied so far from swamping the others when it first moves.
 _CLIP = 10.0
-# A feature that once had an outlier must not vanish.
+# A feature that once had a spike must not vanish.
 _LEAST_DAMPED_SCALE = 0.05
+_KEPT = 32  # of the highest and of the lowest values
+_WINDOW = 256  # steps, within which wild values must recur to become ordinary
+_NONE = torch.finfo(torch.float32).min
+_ON_THE_CPU = "moments", "extremes", "steps"
 
 
 class ObservationNormalizer(nn.Module):
     """Standardises vectors of `size` by the mean and deviation of all that `update` has seen.
+
+    Wild values are left out: those that are 16 times as far out as all others, and do not recur.
+    A feature that has never varied gives 0 whatever its value, since no weight has learned it.
 
     Args:
         size: The length of the vectors.
@@ -24,6 +33,8 @@ class ObservationNormalizer(nn.Module):
     """
 
     moments: Tensor
+    extremes: Tensor
+    steps: Tensor
     mean: Tensor
     scale: Tensor
 
@@ -34,37 +45,91 @@ class ObservationNormalizer(nn.Module):
         self.register_buffer("moments", torch.zeros(rows, size, dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
+        # The highest values of the features and of their negatives, one at most for each step.
+        self.register_buffer("extremes", torch.full((_KEPT, 2, size), _NONE))
+        self.register_buffer("steps", torch.tensor(0))
 
     def forward(self, observation: Tensor) -> Tensor:
         """Return [..., size] standardised, and clipped to 10 deviations."""
         return ((observation - self.mean) * self.scale).clamp(-_CLIP, _CLIP)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        moments = self._buffers.pop("moments")  # not every device has float64
+        kept = {name: self._buffers.pop(name) for name in _ON_THE_CPU}  # NumPy works on them
         super()._apply(fn, recurse)
-        self._buffers["moments"] = moments
+        self._buffers.update(kept)
         return self
 
-    def update(self, observations: Tensor) -> None:
-        """Merge a batch into the statistics (Chan et al.'s pairwise update)."""
-        rows = observations.cpu().numpy().reshape(-1, len(self.mean)).astype(np.float64)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}moments" in state and f"{prefix}extremes" not in state:  # before version 3
+            count, mean, squares = state[f"{prefix}moments"][:3]
+            reach = 3 * (squares / count.clamp(min=1)).sqrt()
+            extremes = torch.stack([mean + reach, reach - mean]).where(count > 0, _NONE)
+            state[f"{prefix}extremes"] = extremes.expand(_KEPT, -1, -1)
+            state[f"{prefix}steps"] = count.max().long()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def update(self, observations: Tensor, time_dim: int = 0) -> None:
+        """Merge a batch into the statistics. A fault may strike all rows of one time step."""
+        steps = np.moveaxis(np.atleast_2d(observations.cpu().numpy()), time_dim, 0)
+        steps = steps.reshape(len(steps), -1, len(self.mean))
+        for start in range(0, len(steps), _WINDOW):
+            part = steps[start : start + _WINDOW]
+            counted = self._screen(part.astype(np.float32, copy=False))
+            self._merge(part.reshape(-1, len(self.mean)).astype(np.float64), counted)
+
+    def _screen(self, steps: np.ndarray) -> np.ndarray | None:
+        """Mark the entries of [time, rows, size] that count, as [all rows, size]; None is all."""
+        extremes, counter = self.extremes.numpy(), self.steps.numpy()
+        before, new = int(counter), np.stack([steps.max(1), -steps.min(1)], 1)
+        counter += len(steps)
+        window_ends = counter // _WINDOW > before // _WINDOW
+        if not window_ends and (new <= extremes[-1]).all():
+            return None
+        passed = _edges(extremes, before) if before else _NONE
+        extremes[:] = np.sort(np.concatenate([extremes, new]), axis=0)[::-1][:_KEPT]
+        edges = _edges(extremes, int(counter))
+        # A wild value passes while there is nothing to compare it with. Then start again.
+        self.moments.numpy()[:, (edges < passed).any(0)] = 0
+        if window_ends:
+            np.minimum(extremes, edges, out=extremes)
+        if (new <= edges).all():
+            return None
+        counted: np.ndarray = (steps <= edges[0]) & (-steps <= edges[1])
+        return counted.reshape(-1, len(self.mean))
+
+    def _merge(self, rows: np.ndarray, counted: np.ndarray | None) -> None:
+        """Chan et al.'s pairwise update."""
         count, mean, before, *higher = self.moments.numpy()
-        total, shift = count + len(rows), rows.mean(0) - mean
-        mean = mean + shift * len(rows) / total
-        squares = before + len(rows) * (rows.var(0) + shift**2 * count / total)
-        variance = squares / total + 1e-8
-        scale = variance**-0.5
+        added = len(rows) if counted is None else counted.sum(0)
+        total = np.maximum(count + added, 1)
+        offset = -(rows - mean if counted is None else (rows - mean) * counted).sum(0) / total
+        mean = mean - offset
+        new = rows - mean if counted is None else (rows - mean) * counted
+        squares = before + count * offset**2 + (new * new).sum(0)
+        variance = squares / total
+        has_varied = variance > 1e-16 + 1e-14 * mean**2  # by more than float32's rounding
+        variance += 1e-8
+        scale = variance**-0.5 * has_varied
         if higher:
-            offset, new = -shift * len(rows) / total, rows - mean
             cubes, fourths = higher
             fourths = fourths + offset * (4 * cubes + offset * (6 * before + count * offset**2))
             cubes = cubes + offset * (3 * before + count * offset**2)
             higher = [cubes + (new * new * new).sum(0), fourths + np.square(new * new).sum(0)]
             kurtosis = higher[1] / total / variance**2
             scale = scale * np.maximum(3 / np.maximum(kurtosis, 3), _LEAST_DAMPED_SCALE)
-        self.moments.copy_(torch.from_numpy(np.stack([total, mean, squares, *higher])))
+        self.moments.copy_(torch.from_numpy(np.stack([count + added, mean, squares, *higher])))
         self.mean.copy_(torch.from_numpy(mean).float())
         self.scale.copy_(torch.from_numpy(scale).float())
+
+
+def _edges(extremes: np.ndarray, steps: int) -> np.ndarray:
+    """The highest ordinary value of each feature and of its negative, [2, size]."""
+    extremes = extremes[:steps]
+    # Distances count from well inside the other end, so that an offset does not matter.
+    sizes = extremes.astype(np.float64) + extremes[min(steps // 4, _KEPT - 1), ::-1]
+    is_ordinary = sizes <= largest_ordinary(sizes, support=3)
+    edges: np.ndarray = np.where(is_ordinary, extremes, _NONE).max(0)
+    return edges
 
 
 def normalize_batch(

@@ -37,9 +37,9 @@ from tdrl.modules.structure import structure
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"
-# Version 2 may hold a program, a TorchRL policy, masks, privileged entries, stacks of frames or
-# the moments that damp spikes. Whatever has none of these is still written as 1.
-_FORMAT, _VERSION = "tdrl policy", 2
+# Version 2 added programs, TorchRL policies, masks, privileged entries, stacks of frames and the
+# moments that damp spikes; version 3, the normaliser's extremes and the brightness of images.
+_FORMAT, _VERSION = "tdrl policy", 3
 # The only classes that a policy file can name. The names are part of the format.
 _ACTORS: dict[str, type[Actor]] = {
     "gaussian": GaussianActor,
@@ -152,10 +152,13 @@ class Policy(TensorDictModule):
         """Add a batch's observations to the statistics, unless `keeps_statistics` is set."""
         if self.keeps_statistics:
             return
+        network, time_dim = self.module, max(batch.ndim - 1, 0)
         if self.normalizes and self.spaces.observation_size:
-            self.module.normalizer.update(batch.get("observation"))
+            network.normalizer.update(batch.get("observation"), time_dim)
         if self.normalizes and self.spaces.privileged:
-            self.module.privileged_normalizer.update(batch.get(PRIVILEGED))
+            network.privileged_normalizer.update(batch.get(PRIVILEGED), time_dim)
+        for key, brightness in network.encoder.brightness.items() if network.encoder else ():
+            brightness.update(batch.get(key))
 
     def normalize(self, batch: TensorDictBase) -> TensorDictBase:
         """Return a shallow copy of a batch of raw transitions, with its vectors normalised.
@@ -236,13 +239,7 @@ class Policy(TensorDictModule):
         content |= self.describe()
         if content["custom"] and (program := self._program.of(self.module, content["weights"])):
             content["program"] = program
-        is_new = (
-            content["actor"] in ("torchrl", "squashed-mean")
-            or content.keys() & {"program", "net_gives_actions", "damp_spikes"}
-            or self.spaces.extra_keys
-            or any(feature.axes for feature in self.spaces.features)
-        )
-        save_tree(_policy_file(path), content, _FORMAT, _VERSION if is_new else 1)
+        save_tree(_policy_file(path), content, _FORMAT, _VERSION)
 
     def _custom_parts(self, description: dict[str, Any]) -> list[str]:
         network = self.module

@@ -74,6 +74,10 @@ class Constraint:
         if len(self._recent):
             self._steer(self._recent.mean(0), frames / self._period)
 
+    def clip_costs(self, sample: TensorDictBase) -> TensorDictBase:
+        """Bring a replayed sample's wild costs down, if there is a `scale` to tell them by."""
+        return sample if self._scale is None else self._scale.clip(sample, rewards=False)
+
     def holds(self, costs: Sequence[float]) -> bool:
         """Tell whether each of an episode's mean `costs` is within its limit."""
         return bool((np.array(costs) <= self.limits).all())

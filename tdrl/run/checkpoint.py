@@ -9,7 +9,7 @@ from tdrl.files import load_tree, save_tree
 from tdrl.protocols import Stateful
 from tdrl.run.states import from_plain, to_plain
 
-_FORMAT, _VERSION = "tdrl checkpoint", 2
+_FORMAT, _VERSION = "tdrl checkpoint", 3
 _REMEDY = "Resume with the script and the env that started the run."
 
 

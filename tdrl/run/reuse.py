@@ -109,7 +109,8 @@ class Reuse(Observer):
 
     def observe_earlier_data(self) -> None:
         """Start the policy's observation statistics from the episodes that the run starts with."""
-        for steps in self.blocks() if self._run.policy.normalizes else ():
+        has_statistics = self._run.policy.normalizes or self._run.spaces.images
+        for steps in self.blocks() if has_statistics else ():
             self._run.policy.observe(steps)
             self._observe_goals(steps)
 

@@ -254,7 +254,7 @@ def test_nan_from_the_env_is_reported_never_stored_and_resumable(tmp_path, glitc
 
 def test_a_diverged_run_names_step_and_term_and_keeps_its_checkpoint(tmp_path, glitch):
     glitch.write_text("huge")
-    settings = GLITCH | {"checkpoint_every": 120}
+    settings = GLITCH | {"checkpoint_every": 120, "scale_rewards": False}
     with pytest.raises(DivergedError, match=r"(?s)at step 200\. loss_qvalue became inf.*step 120"):
         small_run("sac", tmp_path / "run", **settings)
     assert np.isfinite(tdrl.load_policy(tmp_path / "run").act([1000.0])).all()

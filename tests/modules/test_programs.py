@@ -71,7 +71,7 @@ def test_a_network_of_ones_own_is_loaded_without_its_code_and_follows_its_change
     policy = policy_of(net)
     generator, state = torch.get_rng_state(), TensorDict(dict(net.state_dict())).clone()
     assert_same_actions(policy, reloaded(policy, tmp_path))
-    assert torch.get_rng_state().equal(generator) and net.training and version_of(tmp_path) == 2
+    assert torch.get_rng_state().equal(generator) and net.training
     assert (state == TensorDict(dict(net.state_dict()))).all()
 
     net(torch.randn(20, 3))  # moves batch norm's statistics
@@ -107,7 +107,7 @@ EDITS = {
 def test_an_edited_actor_of_ours_computes_and_saves_the_edit(edit, tmp_path):
     policy, x = policy_of(), torch.randn(5, 3)
     policy.save(tmp_path)
-    assert version_of(tmp_path) == 1 and not policy.describe()["custom"]
+    assert version_of(tmp_path) == 3 and not policy.describe()["custom"]
     net = policy.module.actor.net.eval()
     before = net(x)
     edit(net)

@@ -109,11 +109,11 @@ def test_the_same_algorithm_keeps_critics_and_statistics(algorithm, earlier, tmp
     if algorithm.endswith("-lag"):
         assert after["constraint"]["multipliers"] == before["constraint"]["multipliers"] != [0]
     if "rollouts" in before:
-        assert after["rollouts"]["scale"]["moments"] == before["rollouts"]["scale"]["moments"]
+        assert after["rollouts"]["scale"]["inherited"] == before["rollouts"]["scale"]["moments"]
     if algorithm == "sac-lag":
         assert torch.equal(weights(run, "target_critic_params"), weights(run, "critic_params"))
-        units = [each["reward scale"]["_extra_state"]["largest"] for each in (before, after)]
-        assert units[0] == units[1] > 0
+        earlier_scale, scale = (each["reward scale"]["_extra_state"] for each in (before, after))
+        assert scale["inherited"] == earlier_scale["largest"] > 0
     if algorithm == "dqn":
         assert json.loads((run / "config.json").read_text())["epsilon_start"] == 0.05
 
@@ -142,6 +142,23 @@ def test_critics_catch_up_before_the_actor_moves(algorithm, learner, earlier, tm
     assert not torch.equal(actor(resume(algorithm, run, steps=100)), actor(source))
     means = [load_policy(path).module.normalizer.mean for path in (run, source)]
     assert not torch.equal(*means)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "learner"), [("sac", "traced"), ("td3", "eager"), ("ppo", "eager")]
+)
+def test_batch_norm_stays_while_the_critics_catch_up(algorithm, learner, tmp_path):
+    def actor():
+        outputs = 2 if algorithm == "sac" else 1
+        return nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Linear(8, outputs))
+
+    source = train(algorithm, tmp_path / "source", env="Pendulum-v1", actor=actor())
+    settings = {"init": source, "catch_up": 80, "learner": learner}
+    run = train(algorithm, tmp_path / "run", actor=actor(), **settings)
+    assert (load_policy(run).act(SEEN) == load_policy(source).act(SEEN)).all()
+    train(algorithm, tmp_path / "longer", actor=(later := actor()), steps=160, **settings)
+    before = load_policy(source, actor=(first := actor()))
+    assert before and not torch.equal(later[1].running_mean, first[1].running_mean)
 
 
 def test_a_warmup_does_not_change_the_policy(earlier, tmp_path):
