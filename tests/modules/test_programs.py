@@ -204,9 +204,9 @@ def test_a_graph_names_only_allowed_operators_and_earlier_values(data):
 
 def test_a_file_with_a_forbidden_operator_is_refused(tmp_path):
     policy_of(nn.Linear(3, 4)).save(path := tmp_path / "policy.safetensors")
-    content = load_tree(path, "tdrl policy", 2)
+    content = load_tree(path, "tdrl policy", 3)
     content["program"]["graph"]["steps"][0][0] = "aten.from_file.default"
-    save_tree(path, content, "tdrl policy", 2)
+    save_tree(path, content, "tdrl policy", 3)
     with pytest.raises(TdrlError, match=r"from_file\.default is not among the operators"):
         load_policy(path)
 
