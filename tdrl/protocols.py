@@ -17,7 +17,11 @@ Schedule = Callable[[float], None]
 """A loop calls it before each batch with the share of the run that is done. It keeps no state."""
 
 AUTORESET = "is_autoreset"
-"""The key that marks the steps that a vector env spends on resets, which are no transitions."""
+"""Marks a batch's steps that are no transitions, since the env reset itself in them.
+
+One that begins an episode was spent on the reset. Any other was played and ends its episode, but
+the observation that it led to is unknown.
+"""
 
 
 @runtime_checkable

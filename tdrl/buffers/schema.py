@@ -25,7 +25,7 @@ class Steps:
         arrays: The entries to store, by key. Each has shape [envs, time, ...].
         terminated: Shape [envs, time]. Whether the task ended with that step.
         truncated: Shape [envs, time]. Whether the episode was cut off after that step.
-        skipped: Shape [envs, time], if some steps were spent on a reset. Those are not stored.
+        skipped: Shape [envs, time], if some steps are no transitions. Those are not stored.
     """
 
     arrays: dict[Key, np.ndarray]
@@ -71,7 +71,9 @@ class Steps:
                 key: array.reshape(shape + array.shape[dims:]) for key, array in arrays.items()
             }
         marks = batch.get(AUTORESET, None)
-        skipped = None if marks is None else marks.numpy(force=True).reshape(shape)
+        skipped = (
+            marks.numpy(force=True).reshape(shape) if marks is not None and marks.any() else None
+        )
         return cls(arrays, terminated, truncated, skipped)
 
     def infer_fields(self) -> list[Field]:

@@ -81,6 +81,8 @@ class EpisodeWriter(Writer):
         continues = np.empty(done.shape, bool)
         continues[:, 0] = open_episodes["number"] >= 0
         continues[:, 1:] = ~done[:, :-1]
+        if steps.skipped is not None:
+            continues &= ~steps.skipped
         newest = open_episodes["last"] % manifest.ring
         jumped = False
         for key in observed:
@@ -108,6 +110,7 @@ class EpisodeWriter(Writer):
             index = write(slots, steps, values, starts, continues)
         if steps.skipped is not None:
             index = index[~steps.skipped]
+            journal.truncate(slots[steps.skipped[:, -1]])
         self._write_count += index.size
         return torch.from_numpy(index.reshape(-1))
 

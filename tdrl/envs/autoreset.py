@@ -19,10 +19,16 @@ def autoreset_mode(env: Any) -> AutoresetMode:
     size = base.config["batch_size"] if is_pool(base) else vars(base).get("batch_size")
     if isinstance(size, int) and 0 < size < env.num_envs:
         raise EnvError("The vector env answers for some envs at a time. Leave out its batch_size.")
-    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    if env.metadata is vector.VectorEnv.metadata:  # all share that dict, and ALE writes to it
+    declared = env.metadata.get("autoreset_mode")
+    if not declared or env.metadata is vector.VectorEnv.metadata:  # ALE writes to that shared dict
         declared = getattr(base, "autoreset_mode", None) or declared
-    return AutoresetMode(declared)
+    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+
+
+def declares_mode(env: Any) -> bool:
+    """Tell whether `autoreset_mode` is what the env itself says, and no guess."""
+    in_metadata = env.metadata is not vector.VectorEnv.metadata and "autoreset_mode" in env.metadata
+    return in_metadata or is_pool(env.unwrapped) or hasattr(env.unwrapped, "autoreset_mode")
 
 
 def can_reset_some(env: Any) -> bool:

@@ -12,7 +12,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdrl.envs.info import InfoTotals
-from tdrl.errors import EnvError
+from tdrl.errors import EnvError, log
 from tdrl.spaces import MASK, Spaces
 
 FLAGS = ("done", "terminated", "truncated")
@@ -51,6 +51,8 @@ class FlatEnv(EnvBase):
         self.reward_spec = Unbounded(per_agent)
         self.done_spec = Composite({name: flag.clone() for name in FLAGS}, shape=batch)
         self.is_closed = False
+        self.expected_length = 0
+        """The frames that episodes are meant to last. It warns once if the env cuts one shorter."""
 
     @property
     def time_limit(self) -> int | None:
@@ -88,12 +90,26 @@ class FlatEnv(EnvBase):
         """Return `success` and the values of `--info` for the episode that an env ended last."""
         return {}
 
+    def _note_time_limit(self, frames: int) -> None:
+        if frames < self.expected_length:
+            warn_of_own_limit(self.expected_length, frames)
+            self.expected_length = 0
+
     def _checked_actions(self, action: torch.Tensor) -> np.ndarray:
         """Return a copy of the actions, with shape [envs, ...]."""
         actions = action.numpy(force=True).reshape(self._action_shape).copy()
         if actions.dtype.kind == "f" and not all_finite(actions):
             raise EnvError("The policy gave the env an action that is not finite.")
         return actions
+
+
+def warn_of_own_limit(asked: int, own: int) -> None:
+    """Say that an env's own time limit comes before `--max-episode-steps`."""
+    log.warning(
+        f"--max-episode-steps {asked} only shortens episodes, and the env ends one by itself after "
+        f"{own} frames. For longer ones, raise its own limit: for a Gymnasium id, with "
+        f"--env-kwargs max_episode_steps={asked}; for dm_control, with time_limit=SECONDS."
+    )
 
 
 def raised(when: str) -> EnvError:

@@ -81,8 +81,11 @@ class SimulatorEnv(FlatEnv):
             terminated.append(outcome[1])
             truncated.append(outcome[2])
             done.append(outcome[1] or outcome[2])
-        for stream in compress(streams, done) if True in done else ():
-            self.finished_info.add(1, stream.final_info)
+        if True in done:
+            for stream, cut in compress(zip(streams, truncated, strict=True), done):
+                self.finished_info.add(1, stream.final_info)
+                if cut:
+                    self._note_time_limit(stream.frames)
         after = self._observe()
         after["reward"] = self._tensor(np.array(rewards, np.float32)[..., None])
         after["done"] = self._flag(done)

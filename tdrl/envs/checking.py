@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 
-from tdrl.envs.lasting import lasting_state
+from tdrl.envs.lasting import lasting_state, remembering_wrapper
 from tdrl.envs.lockstep import LockstepEnv
 from tdrl.envs.making import make_env
 from tdrl.envs.pool import is_pool
@@ -40,7 +41,8 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
     trial, native = Trial(env.spaces), isinstance(env, LockstepEnv)
     stream: Any = _FirstEnv(env) if native else env.streams[0]
     spares = SimulatorFactory(source, options.get("kwargs"), copies_only=True)
-    if lasting := lasting_state(env, lambda: spares.take_any(0)):
+    make_spare = partial(spares.take_any, 0)
+    if lasting := lasting_state(env, make_spare) or remembering_wrapper(env, make_spare):
         trial.problems["wrapper"] = lasting
     if not native:
         _watch(stream.simulator, trial)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import gymnasium
 import numpy as np
@@ -15,12 +15,16 @@ from gymnasium.utils import EzPickle
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
+from tdrl.envs.foreign_batches import is_dummy_vec_env, is_vec_env
 from tdrl.envs.nesting import nested
 from tdrl.envs.pool import is_pool, reseeded
-from tdrl.errors import log
+from tdrl.errors import EnvError
+from tdrl.randomness import GlobalRandomState
 
 _FOR_RENDERING = re.compile("screen|clock|surf|viewer|window|render")
 _settings_of_workers: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()
+_compared: WeakSet[Any] = WeakSet()  # only once, since by a later copy it may be in training
+_SAMPLE_STEPS = 50
 
 
 def copy_env(env: Any) -> Any:
@@ -36,10 +40,62 @@ def members_of(env: vector.AsyncVectorEnv[Any, Any]) -> list[Callable[[], Any]]:
     return [partial(_build, *pair) for pair in zip(env.env_fns, settings, strict=True)]
 
 
+def checked_members_of(env: vector.AsyncVectorEnv[Any, Any]) -> list[Callable[[], Any]]:
+    """Return `members_of(env)`, unless they lack a change. The trial may end its workers."""
+    members = members_of(env)
+    if not env.closed:
+        _require_alike(
+            env, lambda: vector.SyncVectorEnv(members, autoreset_mode=env.autoreset_mode)
+        )
+    return members
+
+
+def sample_episode(env: Any) -> list[float]:
+    """Return the observations and rewards at the start of a fixed episode of a Gymnasium env."""
+    actions = copy.deepcopy(env.action_space)
+    actions.seed(0)
+
+    def flat(observation: Any) -> list[float]:
+        numbers = np.asarray(gymnasium.spaces.flatten(env.observation_space, observation), float)
+        return [float(part.sum()) for part in np.array_split(numbers, min(numbers.size, 64))]
+
+    with GlobalRandomState().forked(0):
+        seen = flat(env.reset(seed=0)[0])
+        for _ in range(_SAMPLE_STEPS):
+            observation, reward, *_, terminated, truncated, _ = env.step(actions.sample())
+            seen += [*flat(observation), *np.ravel(reward).tolist(), float(np.sum(terminated))]
+            if np.any(terminated) or np.any(truncated):
+                break
+    return seen
+
+
+def _require_alike(env: Any, rebuild: Callable[[], Any]) -> None:
+    """Refuse an env that plays otherwise than the copies which its constructor gives."""
+    if env in _compared:
+        return
+
+    def alike(first: list[float], second: list[float]) -> bool:
+        return len(first) == len(second) and np.allclose(first, second, 1e-5, 1e-5)
+
+    twin, differs = rebuild(), False
+    with suppress(Exception):  # the env's faults are reported where it is really used
+        theirs, own = sample_episode(twin), sample_episode(env)
+        differs = not alike(own, theirs) and alike(own, sample_episode(env))
+    twin.close()
+    if differs:
+        raise EnvError(
+            f"This {type(env).__name__} was changed after it was built, in a way that its copies "
+            "would lack. Make the change inside the function that builds each single env"
+        )
+    _compared.add(env)
+
+
 def _copies_of_parts(env: Any) -> dict[int, Any]:
     """Copy the parts that `deepcopy` refuses or gets wrong, as its memo."""
     memo: dict[int, Any] = {}
     for layer in nested(env):
+        if is_vec_env(layer):
+            return memo | {id(layer): _copy_vec_env(layer)}
         if isinstance(layer, EnvBase):  # before a first reset, CatFrames has such buffers
             lazy: Any = filter(is_lazy, layer.buffers())
             memo |= {id(old): type(old)(device=old.device, dtype=old.dtype) for old in lazy}
@@ -52,6 +108,18 @@ def _copies_of_parts(env: Any) -> dict[int, Any]:
     return memo
 
 
+def _copy_vec_env(env: Any) -> Any:
+    """`VecNormalize` leaves its env out of a copy, and a copy of a pipe would close the pipe."""
+    state, twin = dict(vars(env)), object.__new__(type(env))
+    if "remotes" in state:
+        raise EnvError("its members are in other processes")
+    if "class_attributes" in state:  # a wrapper, which cannot look up anything without them
+        vars(twin)["class_attributes"] = state.pop("class_attributes")
+    inner = env.envs if is_dummy_vec_env(env) else [state["venv"]] if "venv" in state else []
+    vars(twin).update(copy.deepcopy(state, {id(part): copy_env(part) for part in inner}))
+    return twin
+
+
 def _copy_vector(env: Any) -> Any:
     if is_pool(env):
         return reseeded(env)
@@ -62,7 +130,7 @@ def _copy_vector(env: Any) -> Any:
     except Exception:
         if env.spec is None:
             raise
-    return _with_settings_of(env, gymnasium.make_vec(env.spec).unwrapped)
+    return _rebuilt(env, lambda: gymnasium.make_vec(env.spec).unwrapped)
 
 
 def _copy_attributes(env: Any) -> Any:
@@ -71,11 +139,13 @@ def _copy_attributes(env: Any) -> Any:
     with suppress(Exception):
         vars(twin).update(copy.deepcopy(vars(env), {id(env): twin}))
         return twin
-    log.warning(
-        f"A {type(env).__name__} can be copied only by building it again. The copies get its "
-        "numbers and arrays, but no change inside its simulator: make those in a factory."
-    )
-    return _with_settings_of(env, copy.deepcopy(env))
+    return _rebuilt(env, lambda: copy.deepcopy(env))
+
+
+def _rebuilt(env: Any, build: Callable[[], Any]) -> Any:
+    """Build it again and give it the plain attributes, which must be all that was changed."""
+    _require_alike(env, lambda: _with_settings_of(env, build()))
+    return _with_settings_of(env, build())
 
 
 def _with_settings_of(env: Any, twin: Any) -> Any:

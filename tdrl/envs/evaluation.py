@@ -137,9 +137,9 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
         done = torch.cat([after.get(key).reshape(envs, -1) for key in ends], 1).any(1).cpu().numpy()
         unplayed, reached = rows(step, AUTORESET), rows(after, REACHED)
         for index in np.flatnonzero(left).tolist():
-            if unplayed[index]:
-                continue
             episode = current[index]
+            if unplayed[index] and not episode.rewards:  # a step that was spent on a reset
+                continue
             episode.observations.append(before[index])
             episode.actions.append(actions[index])
             episode.rewards.append(sum(float(np.sum(reward[index])) for reward in paid))

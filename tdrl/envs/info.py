@@ -1,6 +1,6 @@
 """What an env tells in `info`: whether an episode succeeded, and the entries of `--info`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,6 +29,41 @@ def lookup(info: Any, key: str) -> np.ndarray | None:
         return np.asarray(value.numpy(force=True) if torch.is_tensor(value) else value, float)
     except (TypeError, ValueError):
         raise EnvError(f"info[{key!r}] is {value!r:.80}, and only numbers can be logged.") from None
+
+
+class InfoRows(Mapping[str, Any]):
+    """An `info` for each env, read as that of a Gymnasium vector env.
+
+    Args:
+        rows: The envs' own. A key's values are stacked when it is read, with zeros for the envs
+            that lack it, and `_key` marks the others.
+        shared: Entries of the whole batch.
+    """
+
+    def __init__(self, rows: Sequence[Any], shared: Mapping[str, Any] | None = None) -> None:
+        self._rows = [row if isinstance(row, Mapping) else {} for row in rows]
+        self._shared = shared or {}
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._shared or any(key in row for row in self._rows)
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._shared:
+            return self._shared[key]
+        if key not in self:
+            if key.startswith("_") and key[1:] in self:
+                return np.array([key[1:] in row for row in self._rows])
+            raise KeyError(key)
+        example = next(row[key] for row in self._rows if key in row)
+        if isinstance(example, Mapping):
+            return InfoRows([row.get(key) for row in self._rows])
+        return np.array([row.get(key, np.zeros_like(example)) for row in self._rows])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(key for row in (self._shared, *self._rows) for key in row))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def vector_lookup(info: Any, key: str, envs: int) -> np.ndarray | None:

@@ -1,7 +1,7 @@
-"""Finding wrappers whose state outlives `reset`, so that no two copies of the env agree."""
+"""Finding wrappers whose state outlives `reset`, which no evaluation or saved policy has."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,80 +9,143 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import vector
+from torchrl.envs import (
+    ObservationNorm,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
 
+from tdrl.envs.copying import copy_env, sample_episode
+from tdrl.envs.foreign_batches import is_vec_env, members_have
 from tdrl.envs.nesting import nested, share_a_simulator
+from tdrl.envs.progress import own_transforms
 from tdrl.randomness import GlobalRandomState
 
-_TRIAL_STEPS, _MAX_DEPTH = 20, 4
-_NORMALIZING = ("NormalizeObservation", "NormalizeReward")
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+_KNOWN = "gymnasium.", "safety_gymnasium.", "stable_baselines3."
+_LEAVE_OUT = "Leave it out, since tdrl normalises by itself, or give it fixed statistics"
+
+
+def parts_of(env: Any) -> Iterator[Any]:
+    """Yield an env and its wrappers and transforms. Of a batch, those of its first member."""
+    for layer in nested(env):
+        yield layer
+        if isinstance(layer, TransformedEnv):
+            yield from own_transforms(layer)
+        elif isinstance(layer, SerialEnv | ParallelEnv):  # its own members are out of sight
+            member = layer.create_env_fn[0](**layer.create_env_kwargs[0])
+            yield from parts_of(member)
+            member.close(raise_if_closed=False)
 
 
 def lasting_state(env: Any, make_spare: Callable[[], Any] | None = None) -> str | None:
-    """Say which of an env's Gymnasium wrappers remembers earlier episodes, if one does.
+    """Say which normaliser of an env has statistics that its copies lack, if one does.
 
     Args:
         env: Any env. It is only looked at.
-        make_spare: Builds another like it, on which wrappers from outside Gymnasium are tried out.
+        make_spare: Builds another like it, whose frozen statistics must be the same.
     """
-    wrappers = _wrappers(env)
-    names = [
-        type(wrapper).__name__
-        for wrapper in wrappers
-        if type(wrapper).__name__ in _NORMALIZING and getattr(wrapper, "update_running_mean", True)
-    ]
-    if not names and make_spare is not None and any(map(_is_unknown, wrappers)):
-        # The env's faults are reported where it is really used.
-        with suppress(Exception), GlobalRandomState().forked(0):
-            spare = make_spare()
-            if not share_a_simulator(env, spare):
-                names = _try_out(_wrappers(spare))
-                spare.close()
-    if not names:
+    parts = list(parts_of(env))
+    for part in parts:
+        if running := _running_normalizer(part):
+            return (
+                f"The env's {running[0]} changes its statistics as it goes, and evaluation and the "
+                f"saved policy would not have them. {_LEAVE_OUT}, with {running[1]}."
+            )
+    if make_spare is None or not (own := _statistics(parts)):
         return None
-    return (
-        f"The env's {names[0]} keeps state from one episode to the next. Each copy of the env has "
-        "its own, and no checkpoint or policy holds it. If it changes observations or rewards, one "
-        "policy will evaluate to different returns. Freeze it, or leave it out: tdrl normalises "
-        "by itself."
+    with GlobalRandomState().forked(0), suppress(Exception):  # there may be only one
+        spare = make_spare()
+        theirs = _statistics(list(parts_of(spare)))
+        if not share_a_simulator(env, spare):
+            spare.close()
+        for (name, first), (_, second) in zip(own, theirs, strict=True):
+            if first != second:
+                return (
+                    f"The env's {name} has other statistics in each copy, so evaluation would see "
+                    f"other numbers than training. {_LEAVE_OUT}, measured once and stored."
+                )
+    return None
+
+
+def remembering_wrapper(env: Any, make_spare: Callable[[], Any]) -> str | None:
+    """Say which of the user's wrappers makes an episode depend on earlier ones, if one does."""
+    if not _users_wrappers(env):
+        return None
+    name = None
+    with GlobalRandomState().forked(0), suppress(Exception):  # its faults are reported in use
+        spare = make_spare()
+        if not share_a_simulator(env, spare):
+            wrappers = _users_wrappers(spare)
+            varies = sample_episode(wrappers[0]) != sample_episode(wrappers[0])  # needs no copies
+            if varies and _remembers(wrappers[0]) and not _remembers(wrappers[-1].env):
+                name = type(next(filter(_remembers, reversed(wrappers)))).__name__
+            spare.close()
+    return name and (
+        f"The env's {name} keeps state from one episode to the next, which evaluation and the "
+        "saved policy would not have. Clear it in reset, or leave the wrapper out. If it is only "
+        "for training, as a curriculum is, give --eval-env without it."
     )
 
 
-def _wrappers(env: Any) -> list[Any]:
+def _running_normalizer(part: Any) -> tuple[str, str] | None:
+    """Return the name of a normaliser that is not frozen, and what freezes it."""
+    name, switch = type(part).__name__, "update_running_mean"
+    if isinstance(part, VecNorm | VecNormV2):
+        return None if part.frozen else (name, "freeze()")
+    if is_vec_env(part) and "ret_rms" in vars(part):
+        acts = part.training and (part.norm_obs or part.norm_reward)
+        return (name, "training=False") if acts else None
+    if isinstance(part, gymnasium.Wrapper | vector.VectorWrapper):
+        runs = hasattr(type(part), switch) and getattr(part, switch)
+        return (name, f"{switch} = False") if runs else None
+    if isinstance(part, vector.AsyncVectorEnv):
+        is_in_members = not part.closed and all(part.call("has_wrapper_attr", switch))
+    else:
+        is_in_members = is_vec_env(part) and "remotes" in vars(part) and members_have(part, switch)
+    if is_in_members and any(part.get_attr(switch)):
+        return "NormalizeObservation or NormalizeReward", f"{switch} = False"
+    return None
+
+
+def _statistics(parts: list[Any]) -> list[tuple[str, Any]]:
+    """Return the name of each normaliser, and its numbers."""
+    found = []
+    for part in parts:
+        if isinstance(part, ObservationNorm | VecNorm | VecNormV2):
+            with suppress(Exception):  # it has none yet
+                found.append((type(part).__name__, _numbers([part.loc, part.scale])))
+        for name in ("obs_rms", "return_rms", "ret_rms"):
+            if name in vars(part):
+                found.append((type(part).__name__, _numbers(vars(part)[name])))
+    return found
+
+
+def _numbers(value: Any) -> Any:
+    if hasattr(value, "items"):
+        return [_numbers(part) for _, part in value.items()]
+    if isinstance(value, list):
+        return [_numbers(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else _numbers([value.mean, value.var])
+
+
+def _users_wrappers(env: Any) -> list[Any]:
+    """One with a generator of its own is left out, as no seed would repeat its episodes."""
     return [
-        each for each in nested(env) if isinstance(each, gymnasium.Wrapper | vector.VectorWrapper)
+        each
+        for each in nested(env)
+        if isinstance(each, gymnasium.Wrapper | vector.VectorWrapper)
+        if not type(each).__module__.startswith(_KNOWN)
+        if not any(isinstance(value, _GENERATORS) for value in vars(each).values())
     ]
 
 
-def _is_unknown(wrapper: Any) -> bool:
-    return not type(wrapper).__module__.startswith(("gymnasium.", "safety_gymnasium."))
-
-
-def _try_out(wrappers: list[Any]) -> list[str]:
-    """Name the wrappers that differ between two resets with one seed, with steps in between."""
-    env, unknown = wrappers[0], list(filter(_is_unknown, wrappers))
-
-    def states() -> list[Any]:
-        env.reset(seed=0)
-        return [_numbers({**vars(wrapper), "env": None}) for wrapper in unknown]
-
-    before = states()
-    env.action_space.seed(0)
-    for _ in range(_TRIAL_STEPS):
-        if np.any(env.step(env.action_space.sample())[-3:-1]):
-            break
-    pairs = zip(unknown, before, states(), strict=True)
-    return [type(wrapper).__name__ for wrapper, old, new in pairs if old != new]
-
-
-def _numbers(value: Any, depth: int = _MAX_DEPTH) -> Any:
-    """Return the numbers that an object holds, in a form that can be compared."""
-    if isinstance(value, int | float | np.generic | np.ndarray | torch.Tensor):
-        return repr(
-            torch.as_tensor(value).tolist() if torch.is_tensor(value) else np.ravel(value).tolist()
-        )
-    if not depth or isinstance(value, gymnasium.Env | vector.VectorEnv | gymnasium.Space):
-        return None
-    if isinstance(value, list | tuple | deque | set):
-        return [_numbers(part, depth - 1) for part in value]
-    parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    return {key: _numbers(part, depth - 1) for key, part in parts.items()} or None
+def _remembers(env: Any) -> bool:
+    """Whether a seed's episode changes with the steps before it, and with nothing else."""
+    played, idle = copy_env(env), copy_env(env)
+    first = sample_episode(played)
+    idle.reset(seed=0)
+    return first == sample_episode(copy_env(env)) and sample_episode(played) != sample_episode(idle)

@@ -103,7 +103,7 @@ class LockstepEnv(FlatEnv):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if "_step" in tensordict and not tensordict.get("_step").all():
             raise EnvError("A native batch steps all of its envs at once, and takes no `_step`.")
-        return unchecked_tensordict(self._advance(tensordict.get("action"))[0], self._batch)
+        return unchecked_tensordict(self._advance(tensordict)[0], self._batch)
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
@@ -114,7 +114,7 @@ class LockstepEnv(FlatEnv):
             generic: tuple[TensorDictBase, TensorDictBase]
             generic = super().step_and_maybe_reset(tensordict)
             return generic
-        after, done = self._advance(entries["action"])
+        after, done = self._advance(tensordict)
         set_unchecked(tensordict, "next", unchecked_tensordict(after, self._batch))
         if not any_of(done):
             del after["reward"]
@@ -134,8 +134,9 @@ class LockstepEnv(FlatEnv):
         self._episodes.begin(fresh[:, 0])
         self._keep(merge(fresh, first | self.spaces.stack(first, {}), self._entries))
 
-    def _advance(self, action: torch.Tensor) -> tuple[dict[str, torch.Tensor], np.ndarray]:
+    def _advance(self, tensordict: TensorDictBase) -> tuple[dict[str, torch.Tensor], np.ndarray]:
         """Take one step. Return the entries of `next`, and which envs are done."""
+        action = tensordict.get("action")
         try:
             played = self._repeat(self.spaces.action.to_env(self._checked_actions(action)))
         except TdrlError:
@@ -145,6 +146,8 @@ class LockstepEnv(FlatEnv):
         last, reward, terminated, truncated, cost = played
         done, reward = terminated | truncated, reward.astype(np.float32)
         self._check("reward", reward)
+        if self.expected_length and any_of(cut := truncated & ~self._unplayed):
+            self._note_time_limit(int(self._frames[cut].min()))
         if self.spaces.costs:
             self._check("cost", cost)
         self._keep(

@@ -8,6 +8,7 @@ from gymnasium import vector
 from torchrl.envs import EnvBase, TransformedEnv
 
 from tdrl.envs.base import FlatEnv
+from tdrl.envs.foreign_batches import ForeignBatch, is_dummy_vec_env, is_vec_env
 from tdrl.envs.simulators import Simulator
 from tdrl.internals.envs import wrapped_env
 
@@ -38,10 +39,12 @@ def share_a_simulator(*envs: Any) -> bool:
 
 
 def _parts(env: Any) -> list[Any]:
-    if isinstance(env, Simulator | gymnasium.Wrapper | vector.VectorWrapper):
+    if isinstance(env, Simulator | gymnasium.Wrapper | vector.VectorWrapper | ForeignBatch):
         return [env.env]
-    if isinstance(env, vector.SyncVectorEnv):
-        return env.envs
+    if isinstance(env, vector.SyncVectorEnv) or is_dummy_vec_env(env):
+        return list(env.envs)
+    if is_vec_env(env) and "venv" in vars(env):
+        return [env.venv]
     if isinstance(env, TransformedEnv):
         return [env.base_env]
     if isinstance(env, FlatEnv):

@@ -31,13 +31,18 @@ def layers(env: EnvBase) -> list[EnvBase]:
 
 def transforms(env: EnvBase) -> list[Transform]:
     """Return all transforms around `env`, with every `Compose` taken apart."""
+    return [part for layer in layers(env)[:-1] for part in own_transforms(layer)]
+
+
+def own_transforms(env: TransformedEnv) -> list[Transform]:
+    """Return those that `env` itself adds to its base env."""
 
     def parts(transform: Transform) -> list[Transform]:
         if type(transform) is not Compose:
             return [transform]
         return [part for member in transform for part in parts(member)]
 
-    return [part for layer in layers(env)[:-1] for part in parts(layer.transform)]
+    return parts(env.transform)
 
 
 def transform_state(env: EnvBase) -> list[Any]:

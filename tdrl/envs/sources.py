@@ -11,7 +11,8 @@ from gymnasium import vector
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from tdrl.envs.agents import ParallelSimulator
-from tdrl.envs.copying import copy_env, members_of
+from tdrl.envs.copying import checked_members_of, copy_env
+from tdrl.envs.foreign_batches import as_vector_env, is_dummy_vec_env, is_gym_batch, is_vec_env
 from tdrl.envs.mujoco_setup import mend_robotics, refuse_without_labmaze
 from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.registry import factory_of
@@ -43,8 +44,9 @@ class OnlyOneError(EnvError):
 def is_env(source: object) -> bool:
     """Tell whether `source` is an env that is already built, and not a name or a factory."""
     kinds = gymnasium.Env | vector.VectorEnv | dm_env.Environment | EnvBase | Simulator
-    is_class = isinstance(source, type)
-    return isinstance(source, kinds) or (not is_class and hasattr(source, "possible_agents"))
+    if isinstance(source, kinds) or is_vec_env(source):
+        return True
+    return not isinstance(source, type) and hasattr(source, "possible_agents")
 
 
 def name_of(source: EnvSource) -> str:
@@ -124,7 +126,7 @@ class SimulatorFactory:
             return _adapt(env)
         if self._ready:
             raise EnvError("The env is a batch of batches. Give one batch, or single envs.")
-        return env
+        return as_vector_env(env)
 
     def _build(self, seed: int) -> Any:
         accepted = inspect.signature(self._source).parameters
@@ -155,7 +157,7 @@ class Supply(SimulatorFactory):
 def is_batch(env: object) -> bool:
     """Tell whether an env is a batch that is stepped as it is given."""
     batched = isinstance(env, vector.VectorEnv) or (isinstance(env, EnvBase) and env.batch_size)
-    return bool(batched) and not _has_members(env)
+    return bool(batched or is_gym_batch(env) or is_vec_env(env)) and not _has_members(env)
 
 
 def _has_members(env: Any) -> bool:
@@ -163,19 +165,19 @@ def _has_members(env: Any) -> bool:
     for loop in (vector.SyncVectorEnv, vector.AsyncVectorEnv):
         if isinstance(env, loop):
             return type(env).step is loop.step and type(env).reset is loop.reset
-    return isinstance(env, SerialEnv | ParallelEnv)
+    return isinstance(env, SerialEnv | ParallelEnv) or is_dummy_vec_env(env)
 
 
 def _members(env: Any, copies: bool) -> list[Callable[[], Any]]:
     """The loop's own stepping is left out, and with it every autoreset mode."""
-    if isinstance(env, vector.SyncVectorEnv) or not _has_members(env):
+    if isinstance(env, vector.SyncVectorEnv) or is_dummy_vec_env(env) or not _has_members(env):
         singles = env.envs if _has_members(env) else [env]
         if len(singles) > 1 and share_a_simulator(env):
             raise EnvError("The vector env's members share one simulator. Build one for each.")
         only = singles[0] if len(singles) == 1 else None
         return [lambda e=e: _copy(e, only) if copies else e for e in singles]  # type: ignore[misc]
     if isinstance(env, vector.AsyncVectorEnv):
-        members = members_of(env)
+        members = checked_members_of(env)
         env.close()
         return members
     pairs = zip(env.create_env_fn, env.create_env_kwargs, strict=True)
@@ -216,5 +218,5 @@ def _adapt(env: object) -> Simulator:
         return ParallelSimulator(env)
     raise EnvError(
         f"The factory returned a {type(env).__name__}. It must return a Gymnasium env, a dm_env, "
-        "a TorchRL EnvBase or a PettingZoo parallel env."
+        "a TorchRL EnvBase, a PettingZoo parallel env or a Stable-Baselines3 VecEnv."
     )

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from tensordict import TensorDictBase
 
-from tdrl.envs.autoreset import autoreset_mode, can_reset_some, reset_some
+from tdrl.envs.autoreset import autoreset_mode, can_reset_some, declares_mode, reset_some
 from tdrl.envs.base import LATE_COST
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tdrl.envs.info import vector_lookup
+from tdrl.envs.info import InfoRows, vector_lookup
 from tdrl.envs.lockstep import Arrays, LockstepEnv, any_of, merge
 from tdrl.envs.masks import vector_mask, with_vector_masks
 from tdrl.envs.nesting import nested
@@ -26,9 +27,11 @@ from tdrl.spaces import MASK, Spaces
 class GymVectorEnv(LockstepEnv):
     """Steps a Gymnasium vector env as it is given, in any autoreset mode and under any wrappers.
 
-    Every step is a true transition of each env, with one exception. An env in next-step mode that
-    cannot reset only some of its members spends a step on each reset. That step is an episode of
-    its own, is marked `is_autoreset`, and is left out of buffers, losses and metrics.
+    Every step is a true transition of each env, or else it is marked `is_autoreset`, and is left
+    out of buffers and losses. Two kinds are. An env in next-step mode that cannot reset only some
+    of its members spends a step on each reset, which is an episode of its own. And an env that
+    resets in the same step may hide the final observation, without which the step that reaches a
+    time limit cannot be learned from. A termination needs none, and repeats the one before.
 
     Args:
         env: The vector env.
@@ -74,14 +77,22 @@ class GymVectorEnv(LockstepEnv):
         self._mode, self._selective, self._may_hide_costs = mode, selective, may_hide_costs
         self.time_limit = getattr(env.unwrapped.spec, "max_episode_steps", None)
         self._spends_steps = mode is AutoresetMode.NEXT_STEP and not selective
-        if self._spends_steps:
+        self._guessed = mode is AutoresetMode.NEXT_STEP and not declares_mode(env)
+        is_loop = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        may_hide_ends = self._guessed or (mode is AutoresetMode.SAME_STEP and not is_loop)
+        self._marks = self._spends_steps or may_hide_ends
+        self.needs_final_observations = False
+        """Whether to refuse a termination whose final observation is hidden."""
+        if self._marks:
             self.observation_spec[AUTORESET] = self.observation_spec["is_init"].clone()
             self._usual_inputs.add(AUTORESET)
         self._raw: Any = None  # the env's latest observations
         self._info: Mapping[str, Any] = {}
         self._ended = self._none  # the envs whose episode ended with the last frame
+        self._terminated = self._none  # those of them that did not merely reach a time limit
         self._fresh = self._none  # those that have reset themselves, and have not moved since
         self._waiting = self._none  # those that will spend the next step on a reset
+        self._unseen = self._none  # those whose step reached a time limit, and showed no end
         self._tensors_on: torch.device | None = None
         self._set_seed(seed)
 
@@ -110,12 +121,25 @@ class GymVectorEnv(LockstepEnv):
         seeded = seed is not None and not is_pool(self.env.unwrapped)  # a pool's seed is fixed
         self._raw, self._info = self.env.reset(seed=seed) if seeded else self.env.reset()
         self._tensors_on = _device_of(self._raw)
-        self._ended = self._fresh = self._waiting = self._none
+        self._ended = self._fresh = self._waiting = self._unseen = self._none
         return self._read(self._raw, self._info)
 
     def _reset_some(self, chosen: np.ndarray) -> Any:
         self._ended = self._ended & ~chosen
         return reset_some(self.env, chosen[:, 0].copy())
+
+    def _advance(self, tensordict: TensorDictBase) -> tuple[dict[str, torch.Tensor], np.ndarray]:
+        before, self._unseen = self._unseen, self._none
+        result = super()._advance(tensordict)
+        if self._unseen is not self._none:
+            if any_of(before & self._unseen):
+                raise EnvError(
+                    "The batch reached its time limit in two steps in a row, and gave no final "
+                    "observation, so it does not seem to reset itself. Wrap it in a vector env "
+                    "that does."
+                )
+            tensordict.set(AUTORESET, torch.from_numpy(self._unseen.copy()))
+        return result
 
     def _take_frame(self, action: Any, playing: np.ndarray) -> tuple[np.ndarray, ...]:
         if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats
@@ -130,6 +154,11 @@ class GymVectorEnv(LockstepEnv):
         terminated = self._column("terminated", result[2], bool)
         truncated = self._column("truncated", result[3], bool)
         ended_before, self._ended = self._ended, terminated | truncated
+        self._terminated = terminated
+        if self._guessed:
+            self._check_guess(reward)
+        if isinstance(final := self._info.get("final_info"), np.ndarray | list | tuple):
+            self._info = {**self._info, "final_info": InfoRows(list(final))}  # as before version 1
         if self._mode is not AutoresetMode.DISABLED:
             self._fresh = ended_before if self._mode is AutoresetMode.NEXT_STEP else self._ended
         cost, self._unplayed = self._costs(), self._waiting
@@ -139,27 +168,48 @@ class GymVectorEnv(LockstepEnv):
             truncated = truncated | waiting
         return reward, terminated, truncated, cost
 
+    def _check_guess(self, reward: np.ndarray) -> None:
+        """An env that declares no mode is taken to be in next-step mode, until it shows another."""
+        if self._final_observations() is not None:
+            self._mode, self._guessed, self._spends_steps = AutoresetMode.SAME_STEP, False, False
+        elif self._waiting is not self._none and reward[self._waiting].any():
+            raise EnvError(
+                "The vector env paid a reward in the step after an episode's end, which by "
+                'default is a reset. Say how it resets: metadata = {"autoreset_mode": '
+                "AutoresetMode.SAME_STEP}, or NEXT_STEP."
+            )
+
+    def _final_observations(self) -> Any:
+        return self._info.get("final_obs", self._info.get("final_observation"))
+
     def _observe(self) -> Arrays:
         entries = self._read(self._raw, self._info)
         if self._mode is not AutoresetMode.SAME_STEP or not any_of(self._ended):
             return entries
-        final = self._info.get("final_obs", self._info.get("final_observation"))
-        if final is None:
-            raise EnvError(
-                'The vector env resets in the same step, and gives no info["final_obs"], which '
-                "learning needs at a time limit."
-            )
         if self.spaces.mask_source in ("info", "method"):  # those at hand are the new episodes'
             given = _on_host(self._info.get("final_info", {}).get(MASK))
             entries[MASK] = np.where(
                 self._ended, True if given is None else given != 0, entries[MASK]
             )
+        if (final := self._final_observations()) is None:
+            return self._without_final(entries)
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
             ended = np.flatnonzero(self._ended)
             for key, rows in self._encode(_stack([final[index] for index in ended]), ended).items():
                 entries[key][ended] = rows
             return entries
         return entries | merge(self._ended, self._encode(final), entries)
+
+    def _without_final(self, entries: Arrays) -> Arrays:
+        """Repeat the last observation of the envs that have ended, and note their time limits."""
+        if not self._marks or (self.needs_final_observations and any_of(self._terminated)):
+            raise EnvError(
+                'The batch resets in the same step, and gives no info["final_obs"], which this run '
+                "needs. Have it give that, or train without --her and a dynamics model."
+            )
+        self._unseen = self._unseen | (self._ended & ~self._terminated)
+        newest = {key: self._entries[key][:, -rows.shape[1] :] for key, rows in entries.items()}
+        return merge(self._ended, newest, entries)
 
     def _has_info(self, key: str) -> bool:
         return key in self._info or key in self._info.get("final_info", ())
@@ -219,7 +269,7 @@ class GymVectorEnv(LockstepEnv):
         return entries
 
     def _pack(self, arrays: Arrays, cost: np.ndarray) -> dict[str, torch.Tensor]:
-        marks = {AUTORESET: self._waiting.copy()} if self._spends_steps else {}
+        marks = {AUTORESET: self._waiting.copy()} if self._marks else {}
         return super()._pack(arrays | marks, cost)
 
     def snapshot(self) -> list[dict[str, Any]]:

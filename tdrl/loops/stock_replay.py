@@ -42,11 +42,11 @@ class StockReplay:
                 "A MultiStepTransform would sum the rewards of different envs here. Give the "
                 "storage ndim=2, or use an EpisodicBuffer with n_step."
             )
-        if AUTORESET in batch:
+        if AUTORESET in batch and batch[AUTORESET].any():
             if self.buffer.storage.ndim > 1:
                 raise TdrlError(
-                    "This vector env spends steps on resets, which a storage with ndim=2 cannot "
-                    "leave out. Use ndim=1, or an EpisodicBuffer."
+                    "This vector env resets itself in some steps, which a storage with ndim=2 "
+                    "cannot leave out. Use ndim=1, or an EpisodicBuffer."
                 )
             batch, surplus = batch[~batch[AUTORESET][..., 0]], 0
         self.buffer.extend(batch.clone().flatten(0, surplus) if surplus > 0 else batch.clone())

@@ -46,13 +46,17 @@ class Advantages:
             steps = self.encoder.rollout(batch) if self.encoder else batch
             after = steps["next"]
             value, next_value = self.critic(steps["observation"]), self.critic(after["observation"])
+        done = after["done"]
+        if AUTORESET in batch:  # the step before a marked one is the last to be learned from
+            done = done.clone()
+            done[..., :-1, :] |= batch[AUTORESET][..., 1:, :]
         advantage, target = generalized_advantage_estimate(
             self.discount,
             self.gae_lambda,
             value,
             next_value,
             signals(steps, costs=value.shape[-1] - 1),
-            after["done"].expand_as(value),
+            done.expand_as(value),
             after["terminated"].expand_as(value),
             time_dim=batch.ndim - 1,
         )

@@ -67,7 +67,8 @@ class EpisodeTracker(Observer):
         episodes = at_ends - np.where(is_first[:, None], counted[envs], np.roll(at_ends, 1, 0))
         counted[envs[is_last]] = at_ends[is_last]
         if AUTORESET in batch:
-            episodes = episodes[~batch[AUTORESET].numpy(force=True).reshape(shape)[envs, ends]]
+            marked = batch[AUTORESET].numpy(force=True).reshape(shape)[envs, ends]
+            episodes = episodes[~marked | (episodes[:, 1] > 1)]  # a reset by itself is no episode
         self._running[source] = sums[:, -1] - counted
         self._record(episodes)
         costs: list[list[float]] = episodes[:, 2:].tolist()

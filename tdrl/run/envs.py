@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import torch
-from torchrl.envs import EnvBase, ObservationNorm, Transform, VecNorm, VecNormV2
+from torchrl.envs import EnvBase
 
 from tdrl.config.run_config import RunConfig
-from tdrl.envs import FlatEnv, SimulatorEnv, make_env
+from tdrl.envs import FlatEnv, GymVectorEnv, SimulatorEnv, make_env
+from tdrl.envs.base import warn_of_own_limit
 from tdrl.envs.episodes import EpisodeStream, derive_seed
-from tdrl.envs.lasting import lasting_state
+from tdrl.envs.lasting import lasting_state, remembering_wrapper
 from tdrl.envs.lockstep import LockstepEnv
-from tdrl.envs.nesting import nested, share_a_simulator
-from tdrl.envs.progress import layers, transforms
+from tdrl.envs.nesting import share_a_simulator
+from tdrl.envs.progress import layers
+from tdrl.envs.registry import is_registered_by_user
 from tdrl.envs.sources import ONLY_ONE, OnlyOneError, SimulatorFactory, is_batch, is_env
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.modules.policy import stored_spaces
@@ -47,8 +49,20 @@ class RunEnvs:
         is_sized = config.eval_env is None and config.simulator == "default"
         self.vector_size = self.evaluation.members if is_sized else 0
         """The size of the training env, if that is known to be a batch already; or else 0."""
-        if config.distributed:
-            self._warn_of_wrappers(config, self.evaluation)
+        asked, own = config.max_episode_steps or 0, self.spaces.time_limit
+        self._told_of_limit = own is not None and own < asked
+        if own is not None and self._told_of_limit:
+            warn_of_own_limit(asked, own)
+        if (config.frame_stack or 1) > 1 and not self.spaces.images and config.resume is None:
+            raise EnvError(
+                f"--frame-stack {config.frame_stack} stacks images, and this env shows none. Leave "
+                "it out. For a policy with a memory, give --recurrent gru, or wrap the env in "
+                "Gymnasium's FrameStackObservation."
+            )
+        evaluated = config.env if config.eval_env is None else config.eval_env
+        self._check_wrappers(config, evaluated, self.evaluation)
+        if config.distributed and config.eval_env is not None:
+            self._check_wrappers(config, config.env, None)
 
     def training(self, config: RunConfig) -> FlatEnv:
         """Build the env to train on, with the batch size [config.num_envs]."""
@@ -61,15 +75,13 @@ class RunEnvs:
                 f"--num-envs {env.members}."
             )
         self.admit(env)
-        self._warn_of_wrappers(config, env)
-        pairs = zip(_transforms(env), _transforms(self.evaluation), strict=False)
-        names = [type(own).__name__ for own, other in pairs if _differ(own, other)]
-        if names and not self.shared:
-            log.warning(
-                f"The env's {names[0]} has other statistics in each copy of the env, so "
-                "evaluations see other numbers than training, and a saved policy does not include "
-                "them. Give it fixed statistics, or leave it out: tdrl can normalise by itself."
-            )
+        if config.eval_env is not None:
+            self._check_wrappers(config, config.env, env)
+        if config.resume is None and not self._told_of_limit:
+            env.expected_length = config.max_episode_steps or 0
+        if isinstance(env, GymVectorEnv):
+            learns_dynamics = config.algorithm == "mbpo"
+            env.needs_final_observations = learns_dynamics or bool(getattr(config, "her", False))
         return env
 
     def admit(self, env: EnvBase) -> None:
@@ -150,25 +162,23 @@ class RunEnvs:
         self._costs = env.spaces.costs
         return env
 
-    def _warn_of_wrappers(self, config: RunConfig, env: FlatEnv) -> None:
-        def make_spare() -> Any:
-            return SimulatorFactory(config.env, config.env_kwargs, copies_only=True).take_any(0)
+    def _check_wrappers(self, config: RunConfig, source: Any, env: FlatEnv | None) -> None:
+        """Refuse wrappers that would give a policy other returns in each copy of the env.
 
-        is_named = isinstance(config.env, str) and ":" not in config.env
-        seen = make_spare() if config.subprocess_envs and not is_named else env  # else out of sight
-        if problem := lasting_state(seen, None if self.shared else make_spare):
-            log.warning(problem)
+        Args:
+            config: The run's settings.
+            source: Its `env` or its `eval_env`.
+            env: What was built from that, if anything.
+        """
+        if isinstance(source, str) and ":" not in source and not is_registered_by_user(source):
+            return  # one of the suites' own tasks
+        spares = SimulatorFactory(source, config.env_kwargs, copies_only=True)
+        make_spare = partial(spares.take_any, 0)
+        seen = make_spare() if env is None or config.subprocess_envs else env  # else out of sight
+        problem = lasting_state(seen, make_spare)
+        if env is self.evaluation:  # for training alone, a wrapper may be a curriculum
+            problem = problem or remembering_wrapper(seen, make_spare)
         if seen is not env:
             seen.close()
-
-
-def _transforms(env: FlatEnv) -> list[Transform]:
-    """Return the transforms of the user's `EnvBase` inside `env`, or of its first member."""
-    inner = next((each for each in list(nested(env))[1:] if isinstance(each, EnvBase)), None)
-    return [] if inner is None else transforms(inner)
-
-
-def _differ(first: Transform, second: Transform) -> bool:
-    if isinstance(first, ObservationNorm) and isinstance(second, ObservationNorm):
-        return not (torch.equal(first.loc, second.loc) and torch.equal(first.scale, second.scale))
-    return isinstance(first, VecNorm | VecNormV2) and not first.frozen
+        if problem:
+            raise EnvError(problem)

@@ -6,15 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector, MultiCollector, MultiSyncCollector
-from torchrl.envs import (
-    Compose,
-    DTypeCastTransform,
-    InitTracker,
-    RewardSum,
-    StepCounter,
-    Transform,
-    TransformedEnv,
-)
+from torchrl.envs import EnvBase
 
 from tdrl.collectors import NoCollection, RabbitMQCollector
 from tdrl.collectors.local import CollectorState
@@ -23,6 +15,7 @@ from tdrl.errors import EnvError, TdrlError, log
 from tdrl.modules import Explorer
 from tdrl.parallel.workers import stop_workers
 from tdrl.protocols import Observer, Stateful
+from tdrl.run.transforms import require_same_transforms
 
 if TYPE_CHECKING:
     from tdrl.run.run import Run
@@ -102,10 +95,11 @@ class LocalDriver(SourceDriver):
     def __init__(self, source: Any, run: "Run[Any]") -> None:
         super().__init__(source, run)
         run.envs.admit(source.env)
+        acting = getattr(source, "policy", None)
+        require_same_transforms(source.env, acting, run.envs.evaluation, run.config)
         # A shared simulator is evaluated on during collection, which the learner must not overlap.
         self.can_overlap = isinstance(source, Collector) and not run.envs.shared
         self._state = CollectorState(source, run.buffer)
-        acting = getattr(source, "policy", None)
         self._has_copy = isinstance(acting, nn.Module) and not (
             _addresses(acting) & _addresses(run.policy)
         )
@@ -120,20 +114,6 @@ class LocalDriver(SourceDriver):
     def share_policy(self) -> None:
         if self._has_copy:  # as when it acts on another device
             super().share_policy()
-
-    def on_start(self, run: "Run[Any]") -> None:
-        env, config = self.source.env, run.config
-        if not isinstance(env, TransformedEnv) or config.eval_env is not None:
-            return
-        is_factory = not isinstance(config.env, str) or ":" in config.env
-        if is_factory and not any(env.base_env is own for own in run.training_envs):
-            return  # the collector's env is taken to be the factory's
-        transforms = env.transform if isinstance(env.transform, Compose) else [env.transform]
-        if names := [type(each).__name__ for each in transforms if _changes_task(each)]:
-            log.warning(
-                f"Evaluation, video and export know the env by --env, and so lack the collector's "
-                f"{', '.join(names)}. Give a function that builds it all, as --env module:factory."
-            )
 
     def is_stateful(self) -> bool:
         return True
@@ -157,15 +137,18 @@ class ProcessDriver(SourceDriver):
                 f"This {type(source).__name__} would splice its workers' episodes. Use a "
                 'MultiSyncCollector with cat_results="stack", or a RabbitMQCollector.'
             )
-
-    def on_start(self, run: "Run[Any]") -> None:
-        super().on_start(run)
-        policy = self.source.policy
-        if isinstance(policy, Explorer) and list(policy.strategy.buffers()):
-            log.warning(
-                f"The workers of a MultiSyncCollector share their policy's buffers, and so the "
-                f"state of its {type(policy.strategy).__name__}. With --workers each has its own."
-            )
+        make = source.create_env_fn[0]
+        env = make if isinstance(make, EnvBase) else make(**source.create_env_kwargs[0])
+        try:
+            require_same_transforms(env, source.policy, run.envs.evaluation, run.config)
+        finally:
+            if env is not make:
+                env.close(raise_if_closed=False)
+        if isinstance(source.policy, Explorer):  # its workers would all write to the same noise
+            for path, value in source.policy.strategy.named_buffers("policy.strategy"):
+                owner, _, name = path.rpartition(".")
+                own = [(name, value.clone()) for _ in range(source.num_workers)]
+                source.map_fn(f"{owner}.__setattr__", own)
 
     def share_policy(self) -> None:
         super().share_policy()
@@ -219,14 +202,6 @@ def drive(source: Any, run: "Run[Any]") -> SourceDriver:
         if isinstance(source, kind):
             return driver(source, run)
     return (LocalDriver if hasattr(source, "env") else SourceDriver)(source, run)
-
-
-def _changes_task(transform: Transform) -> bool:
-    """Whether a policy may see or do something else for it. Other transforms only keep books."""
-    if isinstance(transform, DTypeCastTransform | RewardSum | StepCounter | InitTracker):
-        return False
-    changed = [*(transform.out_keys or ()), *(transform.in_keys_inv or ())]
-    return any(key not in ("reward", ("reward",)) for key in changed)
 
 
 def _addresses(module: nn.Module) -> set[int]:

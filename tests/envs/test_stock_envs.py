@@ -155,13 +155,20 @@ def test_ours_keeps_its_spaces_through_a_transform(kind):
     assert same(expected, found)
 
 
-@pytest.mark.filterwarnings("ignore:.*VecNorm")
-def test_running_statistics_resume_exactly_and_are_told(tmp_path, caplog):
+def test_a_transforms_state_resumes_exactly(tmp_path):
+    class Counting(envs.Transform):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()))
+
+        def _step(self, tensordict, after):
+            self.steps += 1
+            return after.set("reward", after["reward"] + self.steps)
+
     def factory():
-        return TransformedEnv(stock_envs.gym_pendulum(), envs.VecNormV2(["observation"]))
+        return TransformedEnv(stock_envs.gym_pendulum(), Counting())
 
     whole = small_run("sac", tmp_path / "whole", env=factory, **SHORT)
-    assert "VecNormV2 has other statistics" in caplog.text
     small_run("sac", tmp_path / "parts", env=factory, **SHORT | {"steps": 32})
     resume("sac", tmp_path / "parts", env=factory, steps=48)
     # The first part ended with an evaluation, which may stay the best.

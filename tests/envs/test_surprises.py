@@ -2,23 +2,24 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces, wrappers
+from gymnasium.utils import EzPickle
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from torchrl.envs import GymWrapper
 
 from tdrl import EpisodicBuffer, TdrlError, make_env
 from tdrl.builders import choose_termination
-from tdrl.envs.checking import try_out
 from tdrl.envs.registry import canonical_name
 from tdrl.envs.sources import make_simulator
 from tests import toys
 from tests.envs.test_native import SHORT, collect
-from tests.envs.test_vector import Plain
+from tests.envs.test_vector import Masked, Plain
 from tests.helpers import metrics, resume, same, small_config, small_run
 
 ALONE = SHORT | {"num_envs": 1, "eval_every": 12, "log_every": 4}
@@ -91,44 +92,90 @@ def test_members_in_other_processes_keep_what_was_set_on_them():
         assert [stream.simulator.env.unwrapped.g for stream in env.streams] == [1, 2]
 
 
-class Curriculum(gymnasium.Wrapper):
-    def __init__(self, env, forgets=False):
-        super().__init__(env)
-        self.forgets, self.seen = forgets, {"steps": np.zeros(1)}
+class Engine(toys.Reach, EzPickle):
+    """Like Box2D's envs, it has a part that cannot be copied."""
 
-    def reset(self, **options):
-        self.seen["steps"] *= not self.forgets
-        return super().reset(**options)
+    class World:
+        wind = 0.0
+
+        def __reduce__(self):
+            raise TypeError("cannot pickle the world")
+
+    def __init__(self):
+        toys.Reach.__init__(self)
+        EzPickle.__init__(self)
+        self.world, self.bonus = self.World(), 0.0
 
     def step(self, action):
-        self.seen["steps"] += 1
-        return super().step(action)
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.bonus + self.world.wind, *rest
 
 
-def frozen(env):
-    env = wrappers.NormalizeReward(env)
-    env.update_running_mean = False
-    return env
+def test_a_copy_that_would_lose_a_change_inside_the_simulator_is_refused(tmp_path, caplog):
+    plain, windy = Engine(), Engine()
+    plain.bonus = windy.world.wind = 100
+    assert (collect(make_env(plain, num_envs=3))["next", "reward"] > 90).all()
+    assert not caplog.text
+    with pytest.raises(TdrlError, match=r"Engine was changed after it was built.*--num-envs 1"):
+        small_run("sac", tmp_path / "a", env=windy, num_envs=2, **SHORT)
+    small_run("sac", tmp_path / "b", env=windy, **ALONE)
+    assert metrics(tmp_path / "b")[-1]["eval/return"] > 700
+
+
+def test_an_atari_game_is_copied_unless_its_emulator_was_changed():
+    plain, slow = (gymnasium.make("ale_py:ALE/Pong-v5") for _ in range(2))
+    assert make_env(plain, num_envs=2).reset().shape == (2,)
+    slow.unwrapped.ale.setInt("frame_skip", 3)
+    with pytest.raises(TdrlError, match="AtariEnv was changed"):
+        make_env(slow, num_envs=2)
+
+
+def test_members_in_other_processes_are_refused_if_a_change_cannot_be_read():
+    class Windy(toys.Reach):
+        def __init__(self):
+            super().__init__()
+            self.world = SimpleNamespace(wind=0)
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + self.world.wind, *rest
+
+    batch = AsyncVectorEnv([Windy] * 2, context="fork")
+    batch.set_attr("world", SimpleNamespace(wind=5))
+    with pytest.raises(TdrlError, match="AsyncVectorEnv was changed"):
+        make_env(batch)
+    batch.close()
+
+
+def test_a_frame_stack_needs_images(tmp_path):
+    with pytest.raises(TdrlError, match="--frame-stack 8 stacks images"):
+        small_run("sac", tmp_path / "a", env="Pendulum-v1", frame_stack=8, **SHORT)
+
+    def stacked():
+        return wrappers.FrameStackObservation(toys.Counter(), 8)
+
+    small_run("sac", tmp_path / "b", env=stacked, **SHORT)
+    assert EpisodicBuffer.open(tmp_path / "b")[:]["observation"].shape == (48, 24)
+
+
+@pytest.mark.parametrize(("env", "own"), [("Pendulum-v1", 200), (toys.Counter, 5), (Masked, 2)])
+def test_a_limit_beyond_the_envs_own_is_told_once(env, own, tmp_path, caplog):
+    small_run("sac", tmp_path / "a", env=env, max_episode_steps=300, **SHORT)
+    assert caplog.text.count(f"by itself after {own} frames") == 1
+    caplog.clear()
+    small_run("sac", tmp_path / "b", env=env, max_episode_steps=2, **SHORT)
+    assert "by itself" not in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("wrap", "told"),
+    ("env", "kwargs", "limit"),
     [
-        (wrappers.NormalizeReward, "NormalizeReward"),
-        (lambda env: GymWrapper(wrappers.NormalizeObservation(env)), "NormalizeObservation"),
-        (lambda env: wrappers.vector.NormalizeReward(Plain()), "NormalizeReward"),
-        (Curriculum, "Curriculum"),
-        (partial(Curriculum, forgets=True), None),
-        (lambda env: wrappers.RecordEpisodeStatistics(frozen(env)), None),
+        ("Pendulum-v1", {"max_episode_steps": 300}, 300),
+        ("cartpole-swingup", {"time_limit": 11}, 1100),
     ],
 )
-def test_a_wrapper_whose_state_outlives_reset_is_told(wrap, told, tmp_path, caplog):
-    def factory():
-        return wrap(toys.Reach())
-
-    small_run("sac", tmp_path, env=factory, **SHORT | {"steps": 16})
-    assert (f"{told} keeps state" in caplog.text) if told else "keeps state" not in caplog.text
-    assert ("wrapper" in try_out(factory, 5).problems) == bool(told)
+def test_the_envs_own_limit_is_raised_as_advised(env, kwargs, limit):
+    assert len(make_env(env, kwargs=kwargs, max_episode_steps=limit).rollout(2000)) == limit
 
 
 def test_a_wrapped_goal_env_keeps_its_goal():

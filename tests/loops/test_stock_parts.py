@@ -19,7 +19,6 @@ from torchrl.envs import (
     ExplorationType,
     GymEnv,
     MultiStepTransform,
-    ObservationNorm,
     SerialEnv,
     TransformedEnv,
     set_exploration_type,
@@ -254,14 +253,6 @@ def test_a_collector_that_reshapes_or_keeps_its_batches_is_refused(tmp_path, opt
         source = Collector(run.make_env(), policy, frames_per_batch=20, **options)
         train_off_policy(run, source, Latest(), Watching(), policy, warmup=0, batch_size=2)
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize("changes_the_task", [False, True])
-def test_a_transform_that_evaluation_lacks_is_told(tmp_path, caplog, changes_the_task):
-    transform = ObservationNorm(1.0, 2.0, ["observation"]) if changes_the_task else DoubleToFloat()
-    make_env = lambda: TransformedEnv(GymEnv("Pendulum-v1"), transform)  # noqa: E731
-    stock_run(tmp_path, make_env=make_env, env="Pendulum-v1", steps=20)
-    assert ("lack the collector's" in caplog.text) == changes_the_task
 
 
 class Clock(nn.Module):
