@@ -13,7 +13,13 @@ from tdrl.errors import TdrlError
 from tdrl.files import read_text
 
 MAX_BYTES, MAX_DEPTH = 2**16, 16
-_BARE_COUNT = re.compile(r"^(\s*[\w-]+\s*=\s*)(\d[\d_.]*[kKmM])(?=\s*(?:#|$))", re.MULTILINE)
+_BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmM])(?=[ \t]*(?:#|$))")
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*"?'
+    r"|'{3}.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
 _WORDS = {
     **dict.fromkeys(("", "~", "null")),
     **dict.fromkeys(("true", "yes", "on"), True),
@@ -41,6 +47,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _toml(text: str) -> Any:
+    # The parser's memory grows with the square of a dotted key's length.
+    if _LONG_KEY.search(_STRING_OR_COMMENT.sub("", text)):
+        raise _too_deep()
     try:
         table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
     except RecursionError:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tdrl.cli.reporting import Parser
 from tdrl.cli.values import read_kwargs, read_value
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError
 
 _RUNS = "a run, or a folder of runs"
 _RUNS_OR_SUMMARY = "a run, a folder of runs, or a .jsonl summary from tdrl report"
@@ -46,11 +46,10 @@ def eval_command(arguments: list[str]) -> None:
 
     torch.set_num_threads(1)
     for run in find_runs(options.runs):
-        if not run.finished:
-            log.warning(f"{run.path} is unfinished; its policy is that of its last checkpoint.")
         estimates = evaluate_run(run, episodes, seed, options.best, options.env, **changes)
         which = ("best" if options.best else "last") + ", sampled" * options.stochastic
-        print(f"{run.path}: the {which} policy's means over {episodes} episodes (95% interval)")
+        where = run.path if run.finished or run.stopped else f"{run.path} (unfinished)"
+        print(f"{where}: the {which} policy's means over {episodes} episodes (95% interval)")
         print(*(f"  {name:7} {estimate}" for name, estimate in estimates.items()), sep="\n")
 
 
@@ -67,7 +66,7 @@ def plot_command(arguments: list[str]) -> None:
 
     from tdrl.pictures import check_picture, save_picture
     from tdrl.results.curves import plot_experiments
-    from tdrl.results.runs import experiments
+    from tdrl.results.experiments import experiments
     from tdrl.results.summaries import read_runs
 
     check_picture(options.out)
@@ -89,31 +88,41 @@ def report_command(arguments: list[str]) -> None:
     )
     files: dict[str, Any] = {"type": Path, "metavar": "CSV", "action": "append", "default": []}
     parser.add_argument("--beside", help="others' scores, by env", **files)
+    parser.add_argument(
+        "--normalize", type=Path, metavar="CSV", help="env,low,high: the returns for 0 and for 1"
+    )
     parser.add_argument("--table", help="a further table", **files)
     options = parser.parse_args(arguments)
     _check_suffix(options.out, ".html", ".md", ".jsonl")
-    if options.out.suffix.lower() == ".jsonl" and (options.table or options.beside):
-        log.warning("A summary holds runs only, so --table and --beside are left out of it.")
+    out, kind = options.out, options.out.suffix.lower()
+    if kind == ".jsonl" and (options.table or options.beside or options.normalize):
+        raise TdrlError(
+            "A summary holds runs only. Give --table, --beside and --normalize when you report it."
+        )
 
-    from tdrl.results.references import beside, read_references, read_table
-    from tdrl.results.report import fill_page, is_ours, write_report
-    from tdrl.results.runs import experiments, unused
+    from tdrl.results.experiments import experiments, unused, without_copies
+    from tdrl.results.references import beside, read_references, read_scales, read_table
+    from tdrl.results.report import fill_page, is_ours, score_sections, write_report
     from tdrl.results.summaries import read_runs, write_summary
 
-    runs, out, kind = read_runs(options.runs), options.out, options.out.suffix.lower()
+    runs = read_runs(options.runs)
+    if kind == ".jsonl":
+        write_summary(without_copies(runs), _with_folder(out))
+        return print(f"Wrote {out}")
     group = experiments(runs)
+    scales = options.normalize and read_scales(options.normalize, (each.env for each in group))
     more: dict[str, Any] = {}
     found = [(path.stem.replace("_", " ").capitalize(), read_table(path)) for path in options.table]
     for path in options.beside:
         found += beside(group, read_references(path)).items()
     for title, table in found:
         more[unused(title, more)] = table
-    if kind == ".jsonl":
-        write_summary(runs, _with_folder(out))
-    elif kind == ".md":
-        fill_page(group, _with_folder(out), more)
+    if kind == ".html":
+        print(write_report(group, _with_folder(out), more, scales), end="\n\n")
+    elif scales:
+        fill_page(_with_folder(out), score_sections(group, scales) | more)
     else:
-        print(write_report(group, _with_folder(out), more), end="\n\n")
+        fill_page(_with_folder(out), more or {"Scores": score_sections(group, None)["Scores"]})
     markdown = out.with_suffix(".md")
     print(f"Wrote {out}" + f" and {markdown}" * (kind == ".html" and is_ours(markdown)))
 

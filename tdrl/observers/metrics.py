@@ -4,7 +4,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 Callback = Callable[[Mapping[str, Any]], object]
 """It gets each row of metrics.jsonl. If it returns true, the run ends early, in good order."""
+Point = tuple[int, float, float]
+"""A step, the seconds until then, and a metric's value."""
+MAX_POINTS = 2_000
 
 
 class MetricsLog:
@@ -92,9 +96,13 @@ class MetricsLog:
         self._sums, self.latest = state["sums"], state["latest"]
         self._started -= state["seconds"]
         with self.path.open("a+b") as file:
+            whole = 0  # never in mid-line, as it would be if the file had been cut since
             file.seek(0)
-            # Never in mid-line, as it would be if the file had been cut since.
-            self._size = file.truncate(file.read(state["size"]).rfind(b"\n") + 1)
+            for line in file:
+                if not line.endswith(b"\n") or whole + len(line) > state["size"]:
+                    break
+                whole += len(line)
+            self._size = file.truncate(whole)
 
 
 class RowWriter(Observer):
@@ -125,14 +133,57 @@ class RowWriter(Observer):
             run.notify("on_row", row)
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Return the rows of a `metrics.jsonl`, without a last line that is still being written."""
+class Outline:
+    """A log of any length in bounded memory: each metric's last value, and its thinned curve.
+
+    Attributes:
+        step: That of the last row, or 0.
+        seconds: That row's time.
+    """
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.step, self.seconds = 0, 0.0
+        self._last: dict[str, Point] = {}
+        self._curves: dict[str, list[Point]] = defaultdict(list)
+        counts, strides = dict[str, int](), dict[str, int]()
+        for row in rows:
+            self.step, self.seconds = row["step"], row["time"]
+            for key, value in row.items():
+                if key in ("step", "time") or not isinstance(value, int | float):
+                    continue
+                self._last[key] = point = (self.step, self.seconds, value)
+                counts[key] = count = counts.get(key, -1) + 1
+                if count % strides.get(key, 1) == 0:
+                    (curve := self._curves[key]).append(point)
+                    if len(curve) > MAX_POINTS:
+                        del curve[1::2]
+                        strides[key] = 2 * strides.get(key, 1)
+
+    @property
+    def names(self) -> list[str]:
+        """The metrics that have a value."""
+        return list(self._last)
+
+    def points(self, key: str) -> list[Point]:
+        """Return a metric's values, evenly thinned past `MAX_POINTS`, with the first and last."""
+        curve = self._curves.get(key, [])
+        return curve if not curve or curve[-1] is self._last[key] else [*curve, self._last[key]]
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a `metrics.jsonl`, without a last line that is still being written."""
     try:
-        lines = [line for line in path.read_bytes().split(b"\n")[:-1] if line.strip()]
-        # A row may follow the stump of one that was cut short.
-        rows = [json.loads(line[max(line.rfind(b'{"step": '), 0) :]) for line in lines]
-        if not all(isinstance(row, dict) and {"step", "time"} <= row.keys() for row in rows):
-            raise ValueError("a line has no step or no time")
+        with path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n") and not line.isspace():
+                    # A row may follow the stump of one that was cut short.
+                    row = json.loads(line[max(line.rfind(b'{"step": '), 0) :])
+                    if not (isinstance(row, dict) and _has_place(row)):
+                        raise ValueError("a line has no step or no time")
+                    yield row
     except (OSError, ValueError, RecursionError) as error:
         raise StorageError(f"{path} is damaged: {error}.") from error
-    return rows
+
+
+def _has_place(row: dict[str, Any]) -> bool:
+    return isinstance(row.get("step"), int) and isinstance(row.get("time"), int | float)

@@ -38,7 +38,7 @@ class Summary(Observer):
 
 def draw_curves(config: RunConfig, folder: RunFolder, unit: str) -> None:
     """Write the run's `curves.png`, with `unit` as the name of its steps."""
-    title = f"{config.algorithm} on {config.env_name}, seed {config.seed}"
+    title = f"{config.name or config.algorithm} on {config.env_name}, seed {config.seed}"
     plot_curves(read_metrics(folder.metrics), title, unit, folder.curves)
 
 

@@ -1,8 +1,10 @@
 """`curves.png`."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tdrl.observers.metrics import Outline
 from tdrl.pictures import save_picture
 
 _PANELS = {
@@ -13,20 +15,20 @@ _PANELS = {
 }
 
 
-def plot_curves(rows: list[dict[str, Any]], title: str, unit: str, path: Path) -> None:
+def plot_curves(rows: Iterable[Mapping[str, Any]], title: str, unit: str, path: Path) -> None:
     """Draw the rows of a log to `path`, against steps that are labelled `unit`."""
     from matplotlib.figure import Figure  # slow to import, and needed only at the end
     from matplotlib.ticker import EngFormatter
 
-    logged = {key for row in rows for key in row}
-    panels = {name: lines for name, lines in _PANELS.items() if logged & lines.keys()}
+    outline = Outline(rows)
+    panels = {name: lines for name, lines in _PANELS.items() if lines.keys() & outline.names}
     panels = panels or {"Return": {}}
     figure = Figure(figsize=(4.2 * len(panels), 3.4), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)
     for index, (name, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), index, title=name, xlabel=unit)
         for key, label in lines.items():
-            points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+            points = [(step, value) for step, _, value in outline.points(key)]
             if points:
                 marker = "." if len(points) < 40 else None
                 axes.plot(*zip(*points, strict=True), label=label, marker=marker)

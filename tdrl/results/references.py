@@ -6,20 +6,24 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError, log, suggest
 from tdrl.files import read_text
-from tdrl.results.runs import Experiment
+from tdrl.results.experiments import Experiment
 from tdrl.results.statistics import number
-from tdrl.results.tables import Table
+from tdrl.results.tables import Scales, Table
 
 _MAX_BYTES = 2**20
 _NO_SCORE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "#n/a", "na", "none", "null"}
 _NO_ENV = {"", "total", "totals", "sum", "mean", "average", "median"}
+_ENDS = (
+    {"0", "zero", "low", "min", "worst", "random"},
+    {"1", "one", "high", "max", "best", "expert", "human"},
+)
 
 
 @dataclass
@@ -83,6 +87,29 @@ def read_references(path: Path) -> list[Reference]:
     return list(found.values())
 
 
+def read_scales(path: Path, envs: Iterable[str]) -> Scales:
+    """Read the returns that count as 0 and as 1 on each of `envs`, from a CSV file."""
+    rows = {reference.env.lower(): reference.scores for reference in read_references(path)}
+    titles = list(next(iter(rows.values())))
+    ends = [title for words in _ENDS for title in titles if title.lower() in words]
+    kinds = [title.lower() in _ENDS[1] for title in ends]
+    ends = ends if kinds == [False, True] else titles
+    if len(ends) != 2:
+        raise TdrlError(f"{path} needs the columns env, low and high: the returns for 0 and for 1.")
+    scales: Scales = {}
+    for env in envs:
+        if env.lower() not in rows:
+            raise TdrlError(f"{path} has no row for {env}. Add one.{suggest(env.lower(), rows)}")
+        low, high = (rows[env.lower()][title] for title in ends)
+        if low is None or high is None or low >= high:
+            raise TdrlError(
+                f"In {path}, {env} needs a number under {ends[0]}, which counts as 0, and a higher "
+                f"one under {ends[1]}, which counts as 1."
+            )
+        scales[env] = low, high
+    return scales
+
+
 def beside(experiments: list[Experiment], references: list[Reference]) -> dict[str, Table]:
     """Return tables, by their titles, that set the experiments' returns beside the references.
 
@@ -90,7 +117,7 @@ def beside(experiments: list[Experiment], references: list[Reference]) -> dict[s
     """
     by_env = {reference.env.lower(): reference for reference in references}
     names, labels = list(references[0].scores), list(dict.fromkeys(e.label for e in experiments))
-    ours = {(each.env.lower(), each.label): _returns(each) for each in experiments}
+    ours = {(each.env.lower(), each.label): each.finals() for each in experiments}
     for env in dict.fromkeys(each.env for each in experiments if each.env.lower() not in by_env):
         log.warning(f"There is no reference score for {env}.")
         by_env[env.lower()] = Reference(env, ["Without a reference"], dict.fromkeys(names))
@@ -109,11 +136,6 @@ def beside(experiments: list[Experiment], references: list[Reference]) -> dict[s
         row = [reference.env, *(_mean([score]) for score in scores(reference)), *seeds]
         sections.setdefault(reference.groups[0], [header]).append(row)
     return {"Mean returns": means, **sections}
-
-
-def _returns(experiment: Experiment) -> list[float]:
-    runs = sorted(experiment.finished, key=lambda run: run.config["seed"])
-    return [run.eval_return for run in runs if run.eval_return is not None]
 
 
 def _mean(scores: Sequence[float | None]) -> str:

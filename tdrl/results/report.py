@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
+from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError, log
 from tdrl.files import require_own, write_atomically
 from tdrl.results import tables
 from tdrl.results.curves import band, plot_experiments
-from tdrl.results.runs import Experiment, unused
+from tdrl.results.experiments import Experiment, unused
 
 _MAX_VIDEO_BYTES = 10 * 2**20
 _TITLE = "<title>tdrl report</title>"
@@ -34,8 +35,20 @@ _BEGIN, _END = "<!-- made by tdrl report -->", "<!-- end of tdrl report -->"
 Sections = Mapping[str, tables.Table]
 
 
-def fill_page(group: list[Experiment], page: Path, more: Sections) -> None:
-    """Put `more`, or else the scores, between the two marks of a Markdown page, new or not."""
+def score_sections(
+    group: list[Experiment], scales: tables.Scales | None
+) -> dict[str, tables.Table]:
+    """Return the tables of scores by their titles: on each env, across envs, and their scales."""
+    sections = {
+        "Scores": tables.scores(group, scales),
+        "Across envs": tables.across_envs(group, scales),
+        "Normalization": tables.normalization(scales),
+    }
+    return {title: table for title, table in sections.items() if table}
+
+
+def fill_page(page: Path, sections: Sections) -> None:
+    """Put tables between the two marks of a Markdown page, new or not."""
     try:
         content = page.read_bytes() if page.exists() else f"{_BEGIN}{_END}\n".encode()
         # Stray bytes and line ends come back as they were, so nothing outside the marks changes.
@@ -49,35 +62,39 @@ def fill_page(group: list[Experiment], page: Path, more: Sections) -> None:
     _, found, after = rest.partition(_END)
     if not found:
         raise TdrlError(f"{page} is left as it is. Mark the report's place: {_BEGIN} {_END}")
-    filling = f"\n\n{_markdown(more or {'Scores': tables.scores(group)})}\n\n"
+    filling = f"\n\n{_markdown(sections)}\n\n"
     filling = filling.encode(errors="replace").decode()
     filling = filling.replace("\n", "\r\n" if "\r\n" in text else "\n")
     write_atomically(page.resolve(), (before + _BEGIN + filling + _END + after).encode(*codec))
 
 
-def write_report(group: list[Experiment], page: Path, more: Sections | None = None) -> str:
-    """Write `page`, and a Markdown file beside it. Returns the table of scores in Markdown.
+def write_report(
+    group: list[Experiment], page: Path, more: Sections, scales: tables.Scales | None
+) -> str:
+    """Write `page`, and a Markdown file beside it. Returns the tables of scores in Markdown.
 
     Only an earlier report is overwritten. Another page is refused, and other Markdown left alone.
     """
     require_own(page, _TITLE, "report")
+    scores = score_sections(group, scales)
     sections = {
-        "Scores": tables.scores(group),
-        "Across envs": tables.across_envs(group),
+        **scores,
         "Settings that differ": tables.settings(group),
         "Runs": tables.runs(group),
     }
-    for title, table in (more or {}).items():
+    for title, table in more.items():
         sections[unused(title, sections)] = table
     sections = {title: table for title, table in sections.items() if table}
     parts = [f"<h2>{escape(title)}</h2>{_table(table)}" for title, table in sections.items()]
     parts[0] += f"<p>{_METHOD}</p>"
+    if not scales and len(envs := {e.env for e in group}) > 1 and not all(map(is_suite_task, envs)):
+        parts[0] += "<p>For one score across all envs, give <code>--normalize FILE.csv</code>.</p>"
     if any(band(each, "return", "frames") for each in group):
         picture = io.BytesIO()
         plot_experiments(group).savefig(picture, format="png")
         image = f'<img alt="Learning curves" src="{_inline(picture.getvalue(), "image/png")}">'
         caption = "<p>Lines are means over seeds, and bands go from the lowest to the highest.</p>"
-        parts.insert(1 + ("Across envs" in sections), f"<h2>Curves</h2>{image}{caption}")
+        parts.insert(len(scores), f"<h2>Curves</h2>{image}{caption}")
     if videos := "".join(map(_video, group)):
         parts.append(f"<h2>Videos</h2>{videos}")
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -89,7 +106,7 @@ def write_report(group: list[Experiment], page: Path, more: Sections | None = No
         write_atomically(beside.resolve(), f"{text}\n\n{_METHOD}\n".encode(errors="replace"))
     else:
         log.warning(f"{beside} is not a tdrl report, so it is left as it is.")
-    return tables.markdown(sections["Scores"])
+    return "\n\n".join(tables.markdown(scores[t]) for t in ("Scores", "Across envs") if t in scores)
 
 
 def is_ours(markdown: Path) -> bool:

@@ -50,7 +50,8 @@ def interquartile_mean(tasks: Sequence[Sequence[float]]) -> Estimate:
     if min(map(len, tasks)) < 2:
         return Estimate(value)
     generator = np.random.default_rng(0)
-    drawn = np.hstack([generator.choice(scores, (_RESAMPLES, len(scores))) for scores in tasks])
+    ordered = sorted(map(sorted, tasks))  # so that the order of the runs changes nothing
+    drawn = np.hstack([generator.choice(scores, (_RESAMPLES, len(scores))) for scores in ordered])
     return Estimate(
         value, *np.percentile(stats.trim_mean(drawn, 0.25, axis=1), [2.5, 97.5]).tolist()
     )

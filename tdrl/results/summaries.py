@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +13,7 @@ from tdrl.errors import StorageError
 from tdrl.files import check_format, read_text, require_own, write_atomically
 from tdrl.results.runs import Result, find_runs
 
-_FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 1, 2**26
+_FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 2, 2**26  # version 1 had no in_group
 _CURVES = {f"{kind}/{what}" for kind in ("eval", "train") for what in ("return", "cost", "success")}
 _OF_THE_MACHINE = ("command", "run_dir", "resume", "broker")
 
@@ -22,7 +23,8 @@ class SummarizedRun(Result):
 
     def __init__(self, path: Path, entry: Any) -> None:
         self.path, self._name = path, str(entry["name"])
-        self.config, self.metrics = check_config(path, entry["config"]), entry["metrics"]
+        self.config, self._rows = check_config(path, entry["config"]), list(entry["metrics"])
+        self.in_group = bool(entry.get("in_group"))
         for row in self.metrics:
             numbers = all(isinstance(value, int | float) for value in row.values())
             if not (numbers and {"step", "time"} <= row.keys()):
@@ -34,18 +36,28 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
     require_own(path, json.dumps(_FORMAT), "summary")
     lines: list[Any] = [{"format": _FORMAT, "version": _VERSION}]
     for run in runs:
-        config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
-        if run.origin or "made_by" in config:
-            config["made_by"] = asdict(run.origin.without_paths())
-        kept = sorted({*_CURVES, *(f"eval/{name}" for name in run.info_names)})
-        rows = [
-            {key: _short(row[key]) for key in ("step", "time", *kept) if _has(row, key)}
-            for row in run.metrics
-            if row is run.metrics[-1] or _CURVES & row.keys()
-        ]
-        lines.append({"name": run.name, "config": config, "metrics": rows})
-    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-    write_atomically(path.resolve(), text.encode())
+        entry = {"name": run.name, "in_group": run.in_group, "config": published_config(run)}
+        lines.append(entry | {"metrics": _rows(run)})
+    content = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+    if len(content) > _MAX_BYTES:
+        raise StorageError(
+            f"A summary holds {_MAX_BYTES >> 20} MiB at most, and these runs need "
+            f"{len(content) >> 20}. Write several: plot and report take any number."
+        )
+    write_atomically(path.resolve(), content)
+
+
+def published_config(run: Result) -> dict[str, Any]:
+    """Return a run's config as a summary holds it. That of a `SummarizedRun` comes back equal."""
+    config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
+    if run.origin or "made_by" in config:
+        config["made_by"] = asdict(run.origin.without_paths())
+    return config
+
+
+def rounded(value: float) -> float:
+    """Return a number as a summary holds it."""
+    return value if isinstance(value, int) else float(f"{value:.6g}")
 
 
 def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
@@ -69,9 +81,10 @@ def _read_summary(path: Path) -> list[Result]:
         raise StorageError(f"{path} is damaged: {error}.") from error
 
 
-def _has(row: dict[str, Any], key: str) -> bool:
-    return row.get(key) is not None
-
-
-def _short(value: float) -> float:
-    return value if isinstance(value, int) else float(f"{value:.6g}")
+def _rows(run: Result) -> list[dict[str, float]]:
+    rows: dict[tuple[int, float], dict[str, float]] = defaultdict(dict)
+    rows[run.step, run.outline.seconds] = {}
+    for key in sorted({*_CURVES, *(f"eval/{name}" for name in run.info_names)}):
+        for step, seconds, value in run.outline.points(key):
+            rows[step, seconds][key] = rounded(value)
+    return [{"step": step, "time": rounded(at), **rows[step, at]} for step, at in sorted(rows)]

@@ -5,69 +5,61 @@ import statistics
 from collections import defaultdict
 
 from tdrl.envs.registry import is_suite_task
-from tdrl.results.runs import Experiment, differing
+from tdrl.results.experiments import Experiment, differing
 from tdrl.results.statistics import interquartile_mean, number
 
 Table = list[list[str]]
 """Its first row is the header."""
+Scales = dict[str, tuple[float, float]]
+"""For each env, the returns that count as 0 and as 1."""
+_IQM = "IQM (95% interval)"
 
 
-def scores(group: list[Experiment]) -> Table:
-    """Return a row for each experiment, with the final return and cost of its finished runs."""
+def scores(group: list[Experiment], scales: Scales | None = None) -> Table:
+    """Return a row for each experiment, with the final return and cost of its scored runs."""
     told = _info_names(group)
-    rows = [
-        [
-            "Env",
-            "Experiment",
-            "Seeds",
-            "Steps",
-            "Return: IQM (95% interval)",
-            "Mean",
-            "Cost",
-            *map(_info_title, told),
-            "Minutes",
-        ]
-    ]
+    titles = [f"Return: {_IQM}", "Mean", f"Normalized: {_IQM}", "Cost", *map(_info_title, told)]
+    rows = [["Env", "Experiment", "Seeds", "Steps", *titles, "Minutes"]]
     for each in group:
-        runs, figures = each.finished, [""] * (4 + len(told))
+        runs, figures = each.scored, [""] * (len(titles) + 1)
         if runs:
-            returns = _finals(each)
-            minutes = statistics.median(run.metrics[-1]["time"] for run in runs) / 60
+            returns = each.finals()
+            minutes = statistics.median(run.outline.seconds for run in runs) / 60
             figures = [str(interquartile_mean([returns])), number(statistics.mean(returns))]
-            others = (_finals(each, f"eval/{name}") for name in ("cost", *told))
-            figures += [number(statistics.mean(values)) if values else "" for values in others]
+            figures.append(str(interquartile_mean([_normalized(each, scales)])) if scales else "")
+            others = (each.finals(f"eval/{name}") for name in ("cost", *told))
+            figures += [_mean(values, len(runs)) for values in others]
             figures.append(f"{minutes:.1f}")
-        left_out = f", and {len(each.runs) - len(runs)} left out" * (len(each.runs) > len(runs))
-        rows.append(
-            [
-                each.env,
-                each.label,
-                f"{len(runs)}{left_out}",
-                f"{each.settings['steps']:,}",
-                *figures,
-            ]
-        )
+        left_out = len(each.runs) - len(runs)
+        seeds = f"{len(runs)}, and {left_out} left out" if left_out else str(len(runs))
+        rows.append([each.env, each.label, seeds, _steps(each), *figures])
     return _without_empty_columns(rows)
 
 
-def across_envs(group: list[Experiment]) -> Table:
-    """Return a row for each label that has finished on all of several envs, or else no table."""
+def across_envs(group: list[Experiment], scales: Scales | None = None) -> Table:
+    """Return a row for each label that has scores on several envs, or else no table.
+
+    Without `scales` only dm_control's tasks count, whose returns all go from 0 to 1,000.
+    """
+    group = [each for each in group if each.scored and (scales or is_suite_task(each.env))]
     by_label: dict[str, dict[str, list[float]]] = defaultdict(dict)
-    pooled: dict[str, list[float]] = defaultdict(list)
     for each in group:
-        pooled[each.env] += _finals(each)
-        if each.finished:
-            by_label[each.label][each.env] = _finals(each)
-    same_scale = all(map(is_suite_task, pooled))
-    title = "Return" if same_scale else "Score, from each env's worst run (0) to its best (1)"
-    rows = [["Experiment", "Envs", f"{title}: IQM (95% interval)"]]
+        by_label[each.label][each.env] = _normalized(each, scales) if scales else each.finals()
+    envs = dict.fromkeys(each.env for each in group)
+    title = "Normalized" if scales else "Return on dm_control"
+    rows = [["Experiment", "Envs", f"{title}: {_IQM}", "Has no score on"]]
     for label, tasks in by_label.items():
-        if len(tasks) == len(pooled) > 1:
-            scaled = [
-                own if same_scale else _rescale(own, pooled[env]) for env, own in tasks.items()
-            ]
-            rows.append([label, str(len(tasks)), str(interquartile_mean(scaled))])
-    return rows if len(rows) > 1 else []
+        if len(tasks) > 1:
+            score = interquartile_mean(list(tasks.values()))
+            lacking = ", ".join(env for env in envs if env not in tasks)
+            rows.append([label, str(len(tasks)), str(score), lacking])
+    return _without_empty_columns(rows)
+
+
+def normalization(scales: Scales | None) -> Table:
+    """Return a row for each env with the returns that count as 0 and as 1, or else no table."""
+    rows = [[env, f"{low:g}", f"{high:g}"] for env, (low, high) in (scales or {}).items()]
+    return [["Env", "Return for 0", "Return for 1"], *rows] if rows else []
 
 
 def settings(group: list[Experiment]) -> Table:
@@ -77,14 +69,14 @@ def settings(group: list[Experiment]) -> Table:
 
 
 def runs(group: list[Experiment]) -> Table:
-    """Return a row for each run, with a note on any that does not count in the scores."""
+    """Return a row for each run, with a note on any that was stopped or does not count."""
     told = _info_names(group)
     figures = ["Return", "Cost", *map(_info_title, told)]
     rows = [["Run", "Env", "Experiment", "Seed", "Step", *figures, "Note"]]
     for each in group:
         for run in each.runs:
             finals = (run.last(f"eval/{key}") for key in ("return", "cost", *told))
-            note = "" if run in each.finished else "no evaluation" if run.finished else "unfinished"
+            note = each.why_left_out(run) or ("stopped early" if run.stopped else "")
             rows.append([run.name, each.env, each.label, str(run.config["seed"]), f"{run.step:,}"])
             rows[-1] += [*("" if value is None else number(value) for value in finals), note]
     return _without_empty_columns(rows)
@@ -110,13 +102,23 @@ def _info_title(name: str) -> str:
     return "Success" if name == "success" else name.removeprefix("info/")
 
 
-def _finals(experiment: Experiment, key: str = "eval/return") -> list[float]:
-    return [value for run in experiment.finished if (value := run.last(key)) is not None]
+def _steps(experiment: Experiment) -> str:
+    planned = experiment.settings["steps"]
+    steps = sorted({min(run.step, planned) for run in experiment.scored} or {planned})
+    span = f"{steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"{steps[0]:,}"
+    return span if steps == [planned] else f"{span} of {planned:,}"
 
 
-def _rescale(values: list[float], everyone: list[float]) -> list[float]:
-    low, high = min(everyone), max(everyone)
-    return [(value - low) / (high - low) if high > low else 1.0 for value in values]
+def _mean(values: list[float], seeds: int) -> str:
+    if not values:
+        return ""
+    mean = number(statistics.mean(values))
+    return mean if len(values) == seeds else f"{mean} ({len(values)} of {seeds} seeds)"
+
+
+def _normalized(experiment: Experiment, scales: Scales) -> list[float]:
+    low, high = scales[experiment.env]
+    return [(value - low) / (high - low) for value in experiment.finals()]
 
 
 def _without_empty_columns(rows: Table) -> Table:

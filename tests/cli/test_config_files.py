@@ -1,6 +1,7 @@
 """Config files as people type them."""
 
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from tdrl import TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
+from tdrl.cli.config_files import read_config_file
 from tdrl.cli.flags import make_config, read_settings
 from tdrl.cli.values import read_value
 from tests.helpers import differences, small_run
@@ -73,6 +75,38 @@ def test_mistakes_are_named(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(TdrlError, match=message):
         config_from(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", "a" + ".a" * 20_000 + " = 1"),
+        ("a.toml", "[a" + ' . "#"' * 9_000 + "]"),
+        ("a.toml", "x = {s = '\"', a" + ".''" * 15_000 + " = 1}"),
+        ("a.toml", 's = """\\"""#"""\n[[a' + ".a" * 20_000 + "]]"),
+        ("a.yaml", "- " * 20_000),
+        ("a.yaml", "{a: " * 10_000),
+        ("a.yaml", "a: {b: " + "a." * 20_000 + "a, c: [" * 20),
+        ("a.json", '{"a": ' * 9_000),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_deep_nesting_is_refused_in_little_memory(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    tracemalloc.start()
+    try:
+        with pytest.raises(TdrlError, match="16 levels"):
+            read_config_file(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def test_dots_in_text_and_numbers_are_not_keys(tmp_path):
+    dots = "a." * 40
+    text = f'# {dots}\na = \'{dots}\'\nb = """\n{dots}"""\nc.d = {[0.5] * 40}'
+    (tmp_path / "a.toml").write_text(text)
+    assert read_config_file(tmp_path / "a.toml") == {"a": dots, "b": dots, "c": {"d": [0.5] * 40}}
 
 
 def test_a_runs_own_config_repeats_it(tmp_path):

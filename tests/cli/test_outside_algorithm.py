@@ -13,7 +13,8 @@ import pytest
 import tdrl
 from tdrl.algorithms import ALGORITHMS
 from tdrl.cli import main
-from tdrl.results.runs import experiments, find_runs
+from tdrl.results.experiments import experiments
+from tdrl.results.runs import find_runs
 from tests.distributed import url_of, wait_until
 from tests.helpers import ROOT, differences, metrics, python, small_flags, start_python
 

@@ -19,7 +19,7 @@ from tdrl import TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
 from tdrl.config.origin import OtherCodeError
-from tdrl.results.runs import experiments
+from tdrl.results.experiments import experiments
 from tdrl.results.summaries import read_runs
 from tdrl.training import Run, RunConfig
 from tests.helpers import ROOT, SMALL, differences, fingerprint, small_flags

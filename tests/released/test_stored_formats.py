@@ -7,7 +7,7 @@ import pytest
 from tdrl import EpisodicBuffer, load_policy
 from tdrl.algorithms import D4PGConfig, TRPOLagConfig
 from tdrl.config.settings import values_if_absent
-from tdrl.results.runs import experiments
+from tdrl.results.experiments import experiments
 from tdrl.results.summaries import read_runs
 from tests.helpers import ROOT, metrics, resume
 

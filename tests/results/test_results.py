@@ -14,8 +14,9 @@ from tdrl.algorithms import ALGORITHMS
 from tdrl.cli import main
 from tdrl.envs.sources import make_simulator
 from tdrl.results.curves import band
+from tdrl.results.experiments import experiments
 from tdrl.results.exporting import export_policy
-from tdrl.results.runs import experiments, find_runs
+from tdrl.results.runs import find_runs
 from tdrl.results.statistics import interquartile_mean, mean_with_interval
 from tests import toys
 from tests.helpers import fingerprint, python, small_run
@@ -49,7 +50,7 @@ def test_seeds_are_pooled_and_other_settings_are_not(tmp_path, caplog):
         "sac lr=0.001",
         "sac lr=0.5",
     ) and "unfinished" in caplog.text
-    places, values = band(first, "return", "minutes")
+    places, values, _ = band(first, "return", "minutes")
     assert places.tolist() == [1, 2, 3] and values.mean(0).tolist() == [1, 20, 30]
 
 
@@ -130,7 +131,7 @@ def test_a_page_is_filled_from_a_summary_beside_reference_scores(tmp_path, monke
         ("a.csv", "env,A\nx,1\nX,2", "lists X twice"),
         ("a.csv", "env,A\nx,1,000", "more cells"),
         ("a.jsonl", '{"step": 1}', "not a tdrl summary"),
-        ("a.jsonl", '{"format": "tdrl summary", "version": 2}', "Upgrade"),
+        ("a.jsonl", '{"format": "tdrl summary", "version": 3}', "Upgrade"),
         ("a.jsonl", '{"format": "tdrl summary", "version": 1}\n[]', "damaged"),
     ],
 )
