@@ -245,8 +245,8 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             state["prefetched"] = self._reader.state_dict()
         if self._generator is not None:
             state["generator"] = {"state": self._generator.get_state()}
-        transforms = self._transforms.state_dict()
-        # A lazy tensor has nothing to save yet.
+        # A lazy tensor, as in `CatFrames`, has nothing to save yet and cannot be detached.
+        transforms = self._transforms.state_dict(keep_vars=True)
         if transforms := {k: v for k, v in transforms.items() if not torch.nn.parameter.is_lazy(v)}:
             state["transform"] = transforms
         for part, value in state.items():
@@ -270,7 +270,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         if "generator" in state and self._generator is not None:
             self._generator.set_state(state["generator"]["state"])
         if "transform" in state:
-            self._transforms.load_state_dict(self._transforms.state_dict() | state["transform"])
+            self._transforms.load_state_dict(state["transform"], strict=False)
 
 
 def _is_plain(value: Any) -> bool:

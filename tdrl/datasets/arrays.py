@@ -25,7 +25,7 @@ _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, 
 @contextmanager
 def read_npz(path: Path, columns: Columns, scratch: Path) -> Iterator[Log]:
     """Open an NPZ file, whose arrays are unpacked into the folder `scratch` and mapped there."""
-    arrays, origin = {}, None
+    arrays: dict[str, Any] = {}
     with _explained(path), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         titles = _choose(path, [name for name in members if name != _ORIGIN], columns)

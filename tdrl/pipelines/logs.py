@@ -197,6 +197,6 @@ def _as_rows(
     for key, name in (scalars | ({"costs": "cost"} if "cost" in after else {})).items():
         rows[key] = after[name].reshape(len(block), -1).squeeze(1)
     for field in others:
-        for key in [field.key, *[("next", *field.key)] * (field.kind == "observation")]:
-            rows["/".join(("infos", *key))] = block[key]
+        for path in [field.key, *[("next", *field.key)] * (field.kind == "observation")]:
+            rows["/".join(("infos", *path))] = block[path]
     return {key: value.numpy() for key, value in rows.items()}

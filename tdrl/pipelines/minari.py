@@ -186,7 +186,7 @@ def _task_of(spec: EnvSpec) -> DataOrigin:
 
 def _with_infos(spaces: Spaces, infos: dict[str, Any]) -> Spaces:
     """Return the spaces with those masks, privileged entries and costs that `infos` has."""
-    is_mask = np.shape(infos.get(MASK))[1:] == (spaces.action.size,)
+    is_mask = np.shape(infos.get(MASK, ()))[1:] == (spaces.action.size,)
     if not is_mask or spaces.action.kind == "continuous":
         spaces = replace(spaces, masks=(), mask_source="")
     elif not spaces.masks:
