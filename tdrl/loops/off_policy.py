@@ -17,6 +17,8 @@ from tdrl.run.capacity import check_room
 from tdrl.run.init import catch_up_schedules
 from tdrl.run.run import Run
 
+_BLOCK_BYTES = 64 << 20  # of the observations that are sampled at once
+
 
 def train_off_policy(
     run: Run[Any],
@@ -63,6 +65,7 @@ def train_off_policy(
     # Only a local collector's batch size is known beforehand, and ranks must keep in step.
     overlap = overlap and run.source.can_overlap and run.team.size == 1 and updater.can_start()
     batches, has_data, has_learned = iter(source), run.step > 0 and "replay" in parts, False
+    block = _updates_per_block(run, batch_size)
 
     def report(sample: TensorDictBase, metrics: Mapping[str, float]) -> None:
         sampler.update_priorities(sample)
@@ -71,6 +74,13 @@ def train_off_policy(
 
     def complete(sample: TensorDictBase, finish: Callable[[], Mapping[str, float]]) -> None:
         report(sample, finish())
+
+    def last_block(updates: int) -> TensorDictBase:
+        """Make all updates but those of the last block, and return its rows."""
+        for _ in range((updates - 1) // block):
+            sample = rewards(sampler.sample(block, batch_size))
+            report(sample, updater.update_many(sample))
+        return rewards(sampler.sample((updates - 1) % block + 1, batch_size))
 
     while not run.done:
         learning = run.step + run.reused_frames >= warmup
@@ -87,7 +97,7 @@ def train_off_policy(
         with run.signals.at_once() if compiling else nullcontext():
             ahead = run.source.batch_steps * (overlap and learning and has_data)
             if early := _updates_earned(run, ahead, updates_per_step):
-                sample = rewards(sampler.sample(early, batch_size))
+                sample = last_block(early)
                 with ExitStack() as pending:  # if the env fails, a whole learner is saved
                     pending.callback(complete, sample, updater.start(sample))
                     # An observer that changed the loss would undo what was learned meanwhile.
@@ -101,11 +111,18 @@ def train_off_policy(
             rewards.observe(run)
             updates = _updates_earned(run, batch.numel() * learning, updates_per_step)
             if updates and not early:
-                sample = rewards(sampler.sample(updates, batch_size))
+                sample = last_block(updates)
                 report(sample, updater.update_many(sample))
             has_data, has_learned = True, has_learned or updates > 0
         run.advance(batch)
     run.finish()
+
+
+def _updates_per_block(run: Run[Any], batch_size: int) -> int:
+    sampler = getattr(run.buffer, "sampler", None)
+    steps = batch_size * (getattr(sampler, "length", 1) + getattr(sampler, "burn_in", 0))
+    observation = run.spaces.observation_spec().zero().bytes()
+    return int(max(_BLOCK_BYTES // (2 * steps * observation), 1))  # with the next one
 
 
 def _updates_earned(run: Run[Any], decisions: int, updates_per_step: float) -> int:
