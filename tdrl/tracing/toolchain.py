@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import shutil
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,8 +51,8 @@ def _library(code: str, options: tuple[str, ...]) -> ctypes.CDLL:
     name = hashlib.sha256(repr((code, flags, system.processor())).encode()).hexdigest()[:32]
     path = cache_folder() / f"{name}.so"
     try:
+        _make_private(path.parent)
         if not _is_whole(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):  # parallel seeds build it once
                 if not _is_whole(path):
                     _compile(code, flags, path)
@@ -71,15 +72,35 @@ def _compile(code: str, flags: tuple[str, ...], path: Path) -> None:
         lines = errors.splitlines() or ["no message"]
         cause = next((line for line in lines if "error" in line), lines[0])
         raise CompileError(f"the compiler failed ({cause[:200]})")
+    partial.chmod(0o700)
     path.with_suffix(".sha256").write_text(_digest(partial))
     partial.replace(path)
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a library that was cut short would crash the process."""
+    """A library that was cut short would crash the process, and another's could do anything."""
     with suppress(OSError, ValueError):
-        return path.with_suffix(".sha256").read_text() == _digest(path)
+        is_own = _is_private(path.lstat())
+        return is_own and path.with_suffix(".sha256").read_text() == _digest(path)
     return False
+
+
+def _make_private(folder: Path) -> None:
+    """Make the cache, or close one that others could write to and drop its entries."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    is_shared = status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX
+    if not (_is_private(status) or is_shared):
+        for entry in folder.glob("[0-9a-f]" * 32 + ".*"):
+            if entry.suffix in (".so", ".sha256", ".lock", ".partial"):
+                entry.unlink(missing_ok=True)
+        folder.chmod(0o700)
+    if not _is_private(folder.stat()):
+        raise CompileError(f"others may write to {folder} (set TDRL_CACHE to a folder of your own)")
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _digest(path: Path) -> str:
