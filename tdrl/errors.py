@@ -3,12 +3,19 @@
 import difflib
 import importlib.util
 import logging
-import re
 from collections.abc import Iterable, Iterator
 
 from tdrl.global_state import shared_context, without_warnings
+from tdrl.secrecy import without_secrets
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), ()
+    return True
+
 
 log = logging.getLogger("tdrl")
+log.addFilter(_hide_secrets)
 
 
 class TdrlError(Exception):
@@ -29,6 +36,10 @@ class DivergedError(TdrlError):
 
 class BrokerError(TdrlError):
     """The broker, the learner or the workers cannot be reached, or do not match."""
+
+
+class RankError(TdrlError):
+    """Another of a run's learners is gone."""
 
 
 class MessageError(TdrlError):
@@ -53,15 +64,6 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def without_passwords(text: str, one_url: bool = False) -> str:
-    """Return `text` without the passwords of its AMQP URLs.
-
-    In prose a URL ends at a space. If the text is `one_url`, its password may have spaces too.
-    """
-    password = ".*" if one_url else r"\S*"
-    return re.sub(rf"(?is)(amqps?://[^:/]*):{password}@", r"\1@", text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

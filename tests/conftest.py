@@ -35,6 +35,12 @@ def seeded():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state(tmp_path_factory):
+    """Runs leave their marks here, and not in the user's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """A plot takes longer than most small runs. Those in child processes still draw theirs."""

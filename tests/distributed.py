@@ -30,6 +30,7 @@ TAGGED = "tests.toys:Tagged"
 def install_rabbitmq():
     """Debian's package as root, or else conda-forge's. Tells whether it is there now."""
     conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    os.environ["PATH"] += f"{os.pathsep}{cache_folder() / 'rabbitmq' / 'bin'}"
     if not find_server() and shutil.which("apt-get") and os.geteuid() == 0:
         subprocess.run(["apt-get", "update", "-qq"])
         subprocess.run(["apt-get", "install", "-y", "-qq", "rabbitmq-server"])

@@ -202,7 +202,10 @@ def test_without_fork_workers_are_programs_with_no_password_in_their_words(on, m
     assert options["env"]["TDRL_BROKER_PASSWORD"] == "secret"
     monkeypatch.setattr("tdrl.cli.worker._work", work := mock.Mock())
     main(command[3:])
-    assert (work.call_args.args[0].env_kwargs, work.call_args.args[0].patience) == (["g=1"], 600)
+    assert (work.call_args.args[0].env_kwargs, work.call_args.args[0].patience) == (
+        ['{"g": 1}'],
+        600,
+    )
 
 
 def test_an_arrow_dataset_without_pyarrow_is_told(monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, get_args
 import gymnasium
 
 from tdrl.errors import StorageError, TdrlError, log
+from tdrl.secrecy import hidden
 from tdrl.spaces import Spaces
 
 Aspect = Literal["env", "env-kwargs", "max-episode-steps", "action-repeat", "reset-cost", "rewards"]
@@ -44,6 +45,10 @@ class DataOrigin:
     spaces: Spaces | None = None
     wrappers: tuple[str, ...] = ()
     evaluation: "DataOrigin | None" = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.env_kwargs, dict):
+            object.__setattr__(self, "env_kwargs", hidden(self.env_kwargs))
 
     def __str__(self) -> str:
         parts = [self.env or "unknown", f"action repeat {self.action_repeat}"]

@@ -1,8 +1,12 @@
 """`tdrl`: choosing the sub-command. Each imports torch only when it runs."""
 
+import json
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from tdrl import system
 from tdrl.cli.buffer import buffer_command
 from tdrl.cli.check import check_command
 from tdrl.cli.reporting import short_errors
@@ -10,7 +14,9 @@ from tdrl.cli.results import eval_command, export_command, plot_command, report_
 from tdrl.cli.train import train_command
 from tdrl.cli.worker import worker_command
 from tdrl.errors import TdrlError, suggest
+from tdrl.secrecy import hidden_words
 
+_ARGUMENTS_VARIABLE = "TDRL_ARGUMENTS"
 _USAGE = """\
 usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more
 
@@ -35,7 +41,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the `tdrl` command with `arguments`, or else with those of the process."""
-    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    command, *rest = list(_own_arguments() if arguments is None else arguments) or ["--help"]
     with short_errors():
         if command in ("-h", "--help"):
             print(_USAGE)
@@ -43,3 +49,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _COMMANDS[command](rest)
         else:
             raise TdrlError(f"Unknown command {command!r}.{suggest(command, _COMMANDS)}\n{_USAGE}")
+
+
+def _own_arguments() -> list[str]:
+    """Anyone can read a command line, and forks inherit it. So one with secrets starts anew."""
+    if handed := os.environ.pop(_ARGUMENTS_VARIABLE, None):
+        return list(json.loads(handed))
+    words, program = sys.argv[1:], Path(sys.argv[0])
+    is_command = program.name == "tdrl" or program.parts[-2:] == ("tdrl", "__main__.py")
+    if is_command and system.current().posix and (shown := hidden_words(words)) != words:
+        python, typed = sys.orig_argv[: -len(words)], sys.orig_argv[-len(words) :]
+        if typed == words:
+            environment = os.environ | {_ARGUMENTS_VARIABLE: json.dumps(words)}
+            os.execve(sys.executable, [*python, *shown], environment)
+    return words

@@ -13,9 +13,11 @@ from tdrl.cli.settings_parser import SettingsParser, field_help
 from tdrl.cli.values import read_value
 from tdrl.config.origin import Origin, present_origin, printable, tdrl_program
 from tdrl.config.presets import defaults_of, presets_of
-from tdrl.config.run_config import RECORD_KEYS, RunConfig
+from tdrl.config.run_config import CONFIG_FILE, RECORD_KEYS, RunConfig
 from tdrl.config.settings import flag, values_if_absent
+from tdrl.config.trust import require_named
 from tdrl.errors import TdrlError, log, suggest
+from tdrl.modules.policy import POLICY_FILE
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
 _OF_THE_COMMAND = {
@@ -62,7 +64,12 @@ def read_settings(
     from_files: dict[str, Any] = {}
     for file in given.pop("config", ()):
         path = Path(file).expanduser()
-        from_files = _over(from_files, _from_file(path, kind, hints, given.get("preset")))
+        settings = _from_file(path, kind, hints, given.get("preset"))
+        if _is_of_a_run(path):
+            for env in settings.get("env") or [None]:
+                own = given | ({"env": " ".join(given["env"] or ())} if "env" in given else {})
+                require_named(path, settings | {"env": env}, own)
+        from_files = _over(from_files, settings)
     return _over(from_files, given)
 
 
@@ -153,6 +160,12 @@ def _from_file(path: Path, kind: Any, hints: dict[str, Any], preset: str | None)
             raise TdrlError(f"In {path}, {name} is set twice, once as {key}.")
         settings[name] = read_value(f"In {path}, {key}", hints[name], value)
     return settings
+
+
+def _is_of_a_run(path: Path) -> bool:
+    """Such a file came with a run, and the user has not written it."""
+    in_run = path.name == CONFIG_FILE and path.with_name(POLICY_FILE).exists()
+    return in_run or "format" in read_config_file(path)
 
 
 def _check_algorithm(path: Path, named: str, kind: Any) -> None:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,13 @@ from tdrl.config.init import with_init
 from tdrl.config.origin import Code, noting, present_origin
 from tdrl.config.run_config import FREE_ON_RESUME, is_first_limit
 from tdrl.config.settings import flag, values_if_absent
-from tdrl.envs.registry import canonical_name
+from tdrl.config.trust import require_named, with_secrets
+from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import TdrlError, log
 from tdrl.observers.loggers import require_loggers
 from tdrl.pipelines import train
+from tdrl.run.envs import RunEnvs
+from tdrl.secrecy import hidden
 
 
 def run_if_group(
@@ -53,6 +57,13 @@ def run_if_group(
         _require_same_runs(group, seeds, envs)
         if Path(given.pop("run_dir", None) or folder).expanduser() != folder:
             raise TdrlError("A resumed group stays in its folder: give --resume or --run-dir.")
+        for own in group["runs"].values():
+            require_named(
+                folder, group["settings"] | own, given | ({"env": own["env"]} if envs else {})
+            )
+        if "env_kwargs" in given:
+            given["env_kwargs"] = group["settings"].get("env_kwargs", {}) | given["env_kwargs"]
+        settings = with_secrets(group["settings"] | given)
         changes = _changes(group, {k: v for k, v in given.items() if k != "resume"})
         for run in record.started_runs(folder)[:1]:  # those yet to start are to match this one
             stored = record.read_config(run)
@@ -73,13 +84,23 @@ def run_if_group(
         ]
         config, changes, names = each[0], {}, list(dict.fromkeys(c.env_name for c in each))
         require_loggers(config.logger)
+        for one in each:
+            _try_settings(one)
+        settings = with_secrets(kept | given)
         numbers = range(config.seed, config.seed + (seeds or 1))
         with noting(config=origin.config, wiring=origin.wiring):
             folder = groups.create_group(kind.algorithm, names, numbers, config.steps, kept | given)
     launcher = [sys.executable, *(["-m", "tdrl"] if command[0] == "tdrl" else []), *command[1:]]
     jobs = jobs or max(groups.cores() // (config.thread_count + config.workers), 1)
-    groups.run_group(folder, launcher, changes, jobs)
+    groups.run_group(folder, launcher, changes, settings, jobs)
     return True
+
+
+def _try_settings(config: Any) -> None:
+    """Refuse once, and before anything is written, what each seed's run would refuse."""
+    if config.env_name != NO_ENV:
+        with ExitStack() as cleanup:
+            config.with_spaces(RunEnvs(replace(config, eval_episodes=1), cleanup).spaces)
 
 
 def _require_same_runs(group: dict[str, Any], seeds: int | None, envs: tuple[str, ...]) -> None:
@@ -96,7 +117,7 @@ def _changes(group: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     limits = (each.get("max_episode_steps") for each in (group["settings"], given))
     free = FREE_ON_RESUME | ({"max_episode_steps"} if is_first_limit(*limits) else set())
     for name in sorted(given.keys() - free):
-        if groups.plain(given[name]) != group["settings"].get(name):
+        if hidden(groups.plain(given[name]), name) != group["settings"].get(name):
             raise TdrlError(f"Resuming a group cannot change {flag(name)}.")
     if given.get("steps", steps := group["settings"]["steps"]) < steps:
         raise TdrlError(f"The group has {steps:,} steps: --steps cannot be fewer.")

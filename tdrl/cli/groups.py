@@ -18,11 +18,13 @@ from tdrl.children import Family
 from tdrl.cli.values import spelling
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.config.origin import Origin, present_origin
-from tdrl.config.record import CONFIG_FILE
+from tdrl.config.record import CONFIG_FILE, check_choices
+from tdrl.config.trust import remember
 from tdrl.errors import StorageError, TdrlError
 from tdrl.files import check_format, write_atomically
 from tdrl.observers.progress import Progress
 from tdrl.run.signals import StopSignals
+from tdrl.secrecy import for_child, hidden
 from tdrl.system import cores as cores
 from tdrl.training import Interrupted
 
@@ -85,6 +87,8 @@ def create_group(
     _write(
         path, {**header, "made_by": asdict(present_origin()), "settings": settings, "runs": runs}
     )
+    for own in runs.values():
+        remember(plain(settings | own))
     return path
 
 
@@ -95,19 +99,26 @@ def read_group(path: Path) -> dict[str, Any]:
         check_format(path / GROUP_FILE, group, _FORMAT, _VERSION)
         if not {"algorithm", "settings", "runs"} <= group.keys():
             raise ValueError("it lacks an entry")
+        for name, own in group["runs"].items():
+            if own.keys() != {"env", "seed"} or not re.fullmatch(r"[\w-]+", name):
+                raise ValueError("each run has a folder's name, an env and a seed")
+            check_choices(group["settings"] | own)
         if group["version"] > 1 or "made_by" in group:
             Origin.from_json(group.get("made_by"))
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise StorageError(f"{path / GROUP_FILE} is damaged: {error}.") from error
-    return group
+    return group | {"settings": hidden(group["settings"])}
 
 
-def run_group(path: Path, command: list[str], changes: dict[str, Any], jobs: int) -> None:
+def run_group(
+    path: Path, command: list[str], changes: dict[str, Any], secrets: dict[str, Any], jobs: int
+) -> None:
     """Start or resume every run, `jobs` at a time. A failure is reported when all have ended.
 
     Args:
         command: The words before the flags of the command that starts one run.
         changes: Settings that replace the group's from now on.
+        secrets: The settings as they were given, whose secrets the runs get.
     """
     try:
         lock = FileLock(path / ".lock", timeout=0).acquire()
@@ -117,9 +128,9 @@ def run_group(path: Path, command: list[str], changes: dict[str, Any], jobs: int
         group, changes = read_group(path), _without_password(changes)
         group["settings"] |= changes
         _write(path, group)
-        members = [_Member(path / Path(name).name, own) for name, own in group["runs"].items()]
+        members = [_Member(path / name, own) for name, own in group["runs"].items()]
         print(f"{len(members)} runs in {path}, {min(jobs, len(members))} at a time.", flush=True)
-        _supervise(path, members, command, group["settings"], jobs)
+        _supervise(path, members, command, group["settings"], for_child(secrets), jobs)
     failed = [member for member in members if member.process and member.process.returncode]
     for member in members:
         figures = [(key, member.latest.get(f"eval/{key}")) for key in ("return", "cost")]
@@ -136,12 +147,17 @@ def run_group(path: Path, command: list[str], changes: dict[str, Any], jobs: int
 
 
 def plain(value: Any) -> Any:
-    """Return a setting's value as the group's file holds it."""
+    """Return a setting's value as JSON values."""
     return json.loads(json.dumps(value, default=spelling))
 
 
 def _supervise(
-    path: Path, members: list[_Member], command: list[str], settings: dict[str, Any], jobs: int
+    path: Path,
+    members: list[_Member],
+    command: list[str],
+    settings: dict[str, Any],
+    secrets: dict[str, str],
+    jobs: int,
 ) -> None:
     steps, waiting, running = settings["steps"], list(members), dict[Any, Family]()
     for member in members:
@@ -157,7 +173,7 @@ def _supervise(
             while (waiting or running) and not signals.received:
                 while waiting and len(running) < jobs:
                     family = stack.enter_context(Family())
-                    running[_start(waiting.pop(0), command, settings, family)] = family
+                    running[_start(waiting.pop(0), command, settings, secrets, family)] = family
                 time.sleep(0.2)
                 for process in [process for process in running if process.poll() is not None]:
                     running.pop(process).end()
@@ -175,17 +191,21 @@ def _supervise(
 
 
 def _start(
-    member: _Member, command: list[str], settings: dict[str, Any], family: Family
+    member: _Member,
+    command: list[str],
+    settings: dict[str, Any],
+    secrets: dict[str, str],
+    family: Family,
 ) -> "subprocess.Popen[bytes]":
     place = "--resume" if (member.folder / CONFIG_FILE).exists() else "--run-dir"
     own = member.folder.with_name(f".{member.folder.name}.json")
-    write_atomically(own, json.dumps(plain(settings | member.settings)).encode())
+    write_atomically(own, json.dumps(hidden(plain(settings | member.settings))).encode())
     with member.log.open("ab") as log:
         member.process = family.start(
             [*command, f"--config={own}", f"{place}={member.folder}"],
             stdout=log,
             stderr=log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={**os.environ, **secrets, "PYTHONPATH": os.pathsep.join(sys.path)},
         )
     return member.process
 
@@ -208,4 +228,5 @@ def _without_password(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write(path: Path, group: dict[str, Any]) -> None:
-    write_atomically(path / GROUP_FILE, json.dumps(plain(group), indent=2).encode())
+    group = plain(group) | {"settings": hidden(plain(group["settings"]))}
+    write_atomically(path / GROUP_FILE, json.dumps(group, indent=2).encode())

@@ -2,11 +2,13 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from tdrl.errors import TdrlError, log, without_passwords
+from tdrl.errors import TdrlError, log
+from tdrl.secrecy import hidden, hidden_words, without_secrets
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,7 +42,8 @@ class _StoreLast(argparse.Action):
 def warn_of_repeat(name: str, value: Any) -> None:
     """Say that `name` was given with several values, of which only `value` counts."""
     shown = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
-    log.warning(without_passwords(f"{name} is given more than once. The last counts: {shown}"))
+    shown = hidden(without_secrets(str(shown)), name.partition(" ")[0])
+    log.warning(f"{name} is given more than once. The last counts: {shown}")
 
 
 def _with_hyphens(word: str) -> str:
@@ -51,10 +54,16 @@ def _with_hyphens(word: str) -> str:
 @contextmanager
 def short_errors() -> Iterator[None]:
     """Turn a `TdrlError` or Ctrl-C into a message on stderr and an exit status."""
+    hidden_words(sys.argv)  # so that no message repeats a secret in them
     try:
         yield
     except TdrlError as error:
-        print(without_passwords(f"error: {error}"), file=sys.stderr)
+        print(without_secrets(f"error: {error}"), file=sys.stderr)
+        raise SystemExit(1) from None
+    except Exception:  # an env's own error may quote its arguments
+        if (text := traceback.format_exc()) == without_secrets(text):
+            raise
+        print(without_secrets(text), end="", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)

@@ -44,13 +44,15 @@ def worker_command(arguments: list[str]) -> None:
 
 def _work(options: argparse.Namespace) -> None:
     from tdrl.collectors import work
+    from tdrl.config.trust import with_secrets
 
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.ERROR if options.attached else logging.INFO)  # the learner reports
     log.propagate = False
     with short_errors():
         own = {name: getattr(options, name) for name in ("env", "policy", "patience")}
-        work(options.broker, options.run, env_kwargs=read_kwargs(options.env_kwargs), **own)
+        own |= with_secrets({"env_kwargs": read_kwargs(options.env_kwargs)})
+        work(options.broker, options.run, **own)
 
 
 def _supervise(options: argparse.Namespace) -> None:
@@ -77,7 +79,9 @@ def _start_all(options: argparse.Namespace, family: Family) -> list[int | None]:
     from tdrl.collectors.rabbitmq.local_workers import start_worker
 
     flags: dict[str, Any] = {n: getattr(options, n) for n in ("run", "env", "policy", "patience")}
-    more = ["--attached"] * options.attached + ["--env-kwargs", *options.env_kwargs]
-    address = Address.parse(options.broker)
-    workers = [start_worker(family, address, flags, more) for _ in range(options.processes)]
+    address, kwargs = Address.parse(options.broker), read_kwargs(options.env_kwargs)
+    workers = [
+        start_worker(family, address, flags, kwargs, options.attached)
+        for _ in range(options.processes)
+    ]
     return [worker.wait() for worker in workers]

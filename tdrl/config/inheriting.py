@@ -1,13 +1,12 @@
 """Between a run's settings and the origin of data: what a run records, and what it inherits."""
 
-import re
-import shlex
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tdrl.buffers.origin import DataOrigin, spell_kwargs, task_id
+from tdrl.buffers.origin import DataOrigin, task_id
 from tdrl.config.origin import printable
 from tdrl.config.run_config import RunConfig
+from tdrl.config.trust import require_named, unnamed_kwargs
 from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.spaces import Spaces
@@ -79,17 +78,13 @@ def inherit(config: Config, data: DataOrigin, name: object) -> Config:
             taken[setting] = getattr(data, setting)
     kwargs = {k: v for k, v in (data.env_kwargs or {}).items() if k != "render_mode"}
     kwargs = {k: v for k, v in kwargs.items() if k not in config.env_kwargs}
+    stored = {"env": data.env, "env_kwargs": data.env_kwargs}
+    given = {"env": config.env_name, "env_kwargs": config.env_kwargs | {"render_mode": None}}
     if "env-kwargs" in accepted:
-        kwargs = {k: v for k, v in kwargs.items() if config.env_kwargs and is_plain(v)}
-    if doubtful := [
-        shlex.quote(spell_kwargs({k: v})) for k, v in kwargs.items() if not is_plain(v)
-    ]:
-        raise TdrlError(
-            printable(
-                f"{name} was collected with env arguments that could name code or files, so they "
-                f"are not inherited. If you trust them, add --env-kwargs {' '.join(doubtful)}"
-            )
-        )
+        unnamed = unnamed_kwargs(stored, given)
+        kwargs = {k: v for k, v in kwargs.items() if config.env_kwargs and k not in unnamed}
+    else:
+        require_named(name, stored, given)
     if kwargs:
         taken["env_kwargs"] = kwargs | config.env_kwargs
     return replace(config, **taken)
@@ -119,12 +114,3 @@ def _inherited_env(config: RunConfig, data: DataOrigin, name: object) -> str:
 def _is_same_env(config: RunConfig, data: DataOrigin) -> bool:
     name = canonical_name(config.env) if isinstance(config.env, str) else config.env_name
     return data.env is None or task_id(name) == task_id(data.env)
-
-
-def is_plain(value: Any) -> bool:
-    """Tell whether a JSON value has only numbers and single words: no path or dotted name."""
-    if isinstance(value, dict):
-        return all(map(is_plain, [*value, *value.values()]))
-    if isinstance(value, list):
-        return all(map(is_plain, value))
-    return not isinstance(value, str) or bool(re.fullmatch(r"[\w -]*", value))

@@ -5,12 +5,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tdrl.config.inheriting import is_plain
 from tdrl.config.origin import printable
 from tdrl.config.presets import defaults_of
 from tdrl.config.record import read_config
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import values_if_absent
+from tdrl.config.trust import require_named
 from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import TdrlError
 from tdrl.modules.policy import stored_spaces
@@ -94,12 +94,8 @@ def _task(config: RunConfig, stored: Mapping[str, Any], source: Path) -> dict[st
         return {}
     given = vars(config).get("_given", ())
     taken = {k: stored[k] for k in _OF_THE_TASK if k in stored and k not in given}
-    kwargs = {k: v for k, v in stored.get("env_kwargs", {}).items() if k not in config.env_kwargs}
-    for key in (key for key, value in kwargs.items() if not is_plain(value)):
-        raise TdrlError(
-            printable(
-                f"The env of {source} has the argument {key}={kwargs[key]!r:.200}, which could "
-                "name code or files. If you trust it, give it again with --env-kwargs."
-            )
-        )
+    kwargs = stored.get("env_kwargs") or {}
+    require_named(
+        source, {"env": env, "env_kwargs": kwargs}, {"env": env, "env_kwargs": config.env_kwargs}
+    )
     return taken | {"env": env, "env_kwargs": kwargs | config.env_kwargs}

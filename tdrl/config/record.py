@@ -18,8 +18,9 @@ from tdrl.config.origin import (
     tell_changes,
 )
 from tdrl.config.provenance import git
-from tdrl.errors import StorageError, TdrlError, log, without_passwords
+from tdrl.errors import StorageError, TdrlError, log
 from tdrl.files import check_format, write_atomically
+from tdrl.secrecy import hidden, hidden_words
 
 CONFIG_FILE = "config.json"
 RECORD_KEYS = (
@@ -59,7 +60,7 @@ def write_config(
         "own_code": own_code,
         "packages": versions,
         "git_commit": commit and commit.decode().strip(),
-        "command": [without_passwords(word, one_url=True) for word in sys.orig_argv],
+        "command": hidden_words(sys.orig_argv),
     }
     write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
 
@@ -82,7 +83,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
 
 
 def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
-    """Return `document` if it is a run's config. `path` is where it came from, for the errors."""
+    """Return a run's config without secrets, which older ones hold. `path` is for the errors."""
     check_format(path, document, _FORMAT, _VERSION)
     kinds: dict[str, type] = {"algorithm": str, "env": str, "steps": int, "seed": int}
     kinds |= {"made_by": dict, "not_default": list} if document["version"] > 1 else {}
@@ -94,7 +95,16 @@ def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
     own = document.get("own_code", {})
     if not (isinstance(own, dict) and all(isinstance(part, list) for part in own.values())):
         raise StorageError(f"{path} is damaged: its own_code is unreadable.")
-    return document
+    check_choices(document)
+    return dict(hidden(document))
+
+
+def check_choices(settings: dict[str, Any]) -> None:
+    """Raise ValueError unless the stored settings that choose code have their plain form."""
+    kinds = dict.fromkeys(("env", "eval_env", "broker"), str) | {"env_kwargs": dict}
+    for name, kind in kinds.items():
+        if settings.get(name) is not None and not isinstance(settings[name], kind):
+            raise ValueError(f"its {name} is not valid")
 
 
 def origin_of(folder: Path, document: dict[str, Any]) -> Origin:

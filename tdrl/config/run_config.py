@@ -29,11 +29,13 @@ from tdrl.config.settings import (
     flag,
     values_if_absent,
 )
+from tdrl.config.trust import remember, require_named, with_secrets
 from tdrl.envs.evaluation import MAX_DECISIONS
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
 from tdrl.envs.sources import name_of
-from tdrl.errors import TdrlError, log, without_passwords
+from tdrl.errors import TdrlError, log
+from tdrl.secrecy import hidden, without_passwords
 from tdrl.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -203,8 +205,11 @@ class RunConfig(metaclass=Presets):
             enable_rendering()  # looking a name up loads MuJoCo
         sources = self.default_env if self.env is None else self.env, self.eval_env
         env, eval_env = (canonical_name(s) if isinstance(s, str) else s for s in sources)
+        own = self._settings()
+        secrets = {k: v for k, v in with_secrets(own).items() if v is not own[k]}
         return replace(
             self,
+            **secrets,
             env=env,
             eval_env=eval_env,
             frame_stack=self.frame_stack or (3 if self.pixels else 1),
@@ -222,8 +227,10 @@ class RunConfig(metaclass=Presets):
 
         Args:
             **changes: Settings that replace the stored ones, such as a larger `steps`.
+                `env_kwargs` join the stored ones.
         """
         config = cls._stored(Path(run_dir).expanduser(), changes | {"resume": os.fspath(run_dir)})
+        require_named(run_dir, read_config(Path(run_dir).expanduser()), changes)
         for name, value in config._settings().items():
             if _is_label(value) and name not in ("env", "eval_env"):
                 raise TdrlError(
@@ -242,7 +249,8 @@ class RunConfig(metaclass=Presets):
             name: _from_json(hints[name], saved[name], defaults.get(name)) for name in names
         }
         settings["run_dir"] = None
-        return cls(**values_if_absent(cls) | settings | changes)
+        kwargs = {**(settings.get("env_kwargs") or {}), **(changes.get("env_kwargs") or {})}
+        return cls(**values_if_absent(cls) | settings | changes | {"env_kwargs": kwargs})
 
     def check_resumes(self, run_dir: Path) -> None:
         """Refuse to go on with a run if this config or the running code would change its course."""
@@ -276,11 +284,11 @@ class RunConfig(metaclass=Presets):
         record.tell_other_code(run_dir, document, origin)
 
     def as_json(self) -> dict[str, Any]:
-        """Return the settings without passwords, and with a label for whatever is an object."""
+        """Return the settings without secrets, and with a label for whatever is an object."""
         envs = {n: name_of(v) for n in ("env", "eval_env") if (v := getattr(self, n)) is not None}
         broker = self.broker and without_passwords(self.broker, one_url=True)
         settings = self._settings() | envs | {"broker": broker}
-        return {name: _as_json(value) for name, value in settings.items()}
+        return {name: hidden(_as_json(value), name) for name, value in settings.items()}
 
     def write(self, run_dir: Path, has_masks: bool = True, objects: Sequence[str] = ()) -> None:
         """Write the run's config.json: these settings, and the running code and its versions.
@@ -298,6 +306,7 @@ class RunConfig(metaclass=Presets):
         before = read_config(run_dir) if (run_dir / CONFIG_FILE).exists() else {}
         own = own_code(self, objects, before.get("own_code", {}))
         record.write_config(run_dir, kind, settings, changed, own)
+        remember(settings)
 
     def _settings(self) -> dict[str, Any]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}

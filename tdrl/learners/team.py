@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import ClassVar
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from tdrl import system
-from tdrl.errors import TdrlError
+from tdrl.errors import RankError, TdrlError
 
 
 class Team:
@@ -81,11 +81,11 @@ class Team:
         if self.size == 1:
             return [payload]
         lengths = [torch.zeros((), dtype=torch.long) for _ in range(self.size)]
-        dist.all_gather(lengths, torch.tensor(len(payload)))
+        _exchange(dist.all_gather, lengths, torch.tensor(len(payload)))
         padded = bytearray(payload.ljust(int(max(lengths)) + 1))
         own = torch.frombuffer(padded, dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(parts, own)
+        _exchange(dist.all_gather, parts, own)
         return [
             part[:length].numpy().tobytes() for part, length in zip(parts, lengths, strict=True)
         ]
@@ -94,12 +94,23 @@ class Team:
 Team.current = Team()
 
 
+def _exchange(collective: Callable[..., object], *tensors: object) -> None:
+    try:
+        collective(*tensors)
+    except RuntimeError as error:
+        raise RankError(
+            f"Rank {Team.current.rank} has lost another rank, which was killed, has failed or "
+            f"cannot be reached ({str(error).rpartition('] ')[2].partition('. ')[0]:.120}). To go "
+            "on from the last checkpoint, start all ranks again with --resume."
+        ) from None
+
+
 @torch.library.custom_op("tdrl::mean_over_ranks", mutates_args=())
 def _mean_over_ranks(tensor: Tensor) -> Tensor:
     total = tensor.clone()
     if Team.current.rehearsing:
         return total
-    dist.all_reduce(total)
+    _exchange(dist.all_reduce, total)
     return total / Team.current.size
 
 

@@ -20,9 +20,17 @@ from tdrl.files import write_atomically
 from tdrl.observers.metrics import read_metrics
 from tdrl.protocols import Observer
 from tdrl.randomness import GlobalRandomState
+from tdrl.secrecy import without_paths
 
 if TYPE_CHECKING:
     from tdrl.run.run import Run
+
+# W&B's own records tell of the machine, and the command line or the console could hold a secret.
+_PRIVATE: dict[str, Any] = {
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    **{"disable_git": True, "save_code": False, "x_save_requirements": False},
+    **{"console": "off", "host": ""},
+}
 
 
 class TensorBoard:
@@ -81,8 +89,6 @@ class WeightsAndBiases:
         identity = folder / "id"  # a resumed run goes on in the same W&B run
         if not (identity.exists() and identity.stat().st_size):
             write_atomically(identity, secrets.token_hex(4).encode())
-        # Its own record of the command line and the console could hold a broker's password.
-        private = {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
         try:
             theirs = wandb.setup().settings
             offline = _is_offline(wandb)
@@ -96,9 +102,9 @@ class WeightsAndBiases:
                 tags=[*(theirs.run_tags or ()), *config.get("wandb_tags", ())] or None,
                 config=dict(config),
                 mode="offline" if offline else None,
-                resume=None if offline else "allow",
+                resume="allow",  # offline too: `wandb sync` then joins the segments
                 reinit="create_new",
-                settings=wandb.Settings(console="off", silent=True, **private),
+                settings=wandb.Settings(silent=True, **_PRIVATE),
             ).experiment
         except (wandb.Error, ValueError) as error:
             raise TdrlError(
@@ -237,7 +243,7 @@ class TorchRLLogger(Observer):
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:
-    return {"algorithm": config.algorithm, **config.as_json()}
+    return {"algorithm": config.algorithm, **without_paths(config.as_json())}
 
 
 def _is_offline(wandb: Any) -> bool:

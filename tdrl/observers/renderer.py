@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDict
 
 from tdrl.config.run_config import read_config
+from tdrl.config.trust import with_secrets
 from tdrl.envs.episodes import EpisodeStream
 from tdrl.envs.simulators import DmEnvSimulator
 from tdrl.envs.sources import make_simulator
@@ -35,7 +36,8 @@ class Renderer:
         name, spaces = config.get("eval_env") or config["env"], load_policy(run_dir).spaces
         if name.startswith("object:"):
             raise TdrlError("the renderer's process needs the env by name, as module:factory")
-        simulator = make_simulator(name, seed, True, config.get("env_kwargs"))
+        kwargs = with_secrets({"env_kwargs": config.get("env_kwargs") or {}})["env_kwargs"]
+        simulator = make_simulator(name, seed, True, kwargs)
         limits = config["action_repeat"], config["max_episode_steps"], config.get("reset_cost")
         self._stream = EpisodeStream(simulator, seed, *limits, spaces, config.get("pixels", False))
         self._decisions_per_second = simulator.frames_per_second / config["action_repeat"]

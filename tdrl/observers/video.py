@@ -20,6 +20,7 @@ from tdrl.envs.mujoco_setup import NO_GL, working_backend
 from tdrl.envs.registry import is_registered_by_user
 from tdrl.errors import log
 from tdrl.protocols import Observer
+from tdrl.secrecy import for_child, without_secrets
 
 if TYPE_CHECKING:
     from tdrl.run.run import Run
@@ -45,6 +46,7 @@ class VideoObserver(Observer):
     def on_start(self, run: "Run[Any]") -> None:
         name = run.config.env if run.config.eval_env is None else run.config.eval_env
         self.recorder.forks = isinstance(name, str) and is_registered_by_user(name)
+        self.recorder.secrets = for_child({"env_kwargs": run.config.env_kwargs})
         if run.envs.shared:
             self.recorder.problem = "it would take a second env"
         if (every := run.config.video_every) and run.step >= every and not run.done:
@@ -73,7 +75,7 @@ class VideoObserver(Observer):
             with run.signals.at_once():
                 if path := self.record(run.config, "final"):
                     run.notify("on_video", path)
-            self.final = path or f"none: {self.recorder.problem}"
+            self.final = path or without_secrets(f"none: {self.recorder.problem}")
 
     def on_close(self, run: "Run[Any]") -> None:
         self.recorder.close()
@@ -100,6 +102,8 @@ class Recorder:
         self._child: subprocess.Popen[str] | None = None
         self.forks = False
         """Whether each video is made by a fork, which knows the ids that were registered here."""
+        self.secrets: dict[str, str] = {}
+        """The environment that gives the child those arguments of the env which are not stored."""
         self.problem: str | None = None
         """Why there are no videos. Once there is one, it tries no more."""
 
@@ -153,7 +157,7 @@ class Recorder:
             os.environ.update(
                 _FFMPEG_STAYS | {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
             )
-            os.environ["MUJOCO_GL"] = backend or "disable"
+            os.environ.update(self.secrets, MUJOCO_GL=backend or "disable")
             torch.set_num_threads(1)
             try:
                 run_dir, seed = self._arguments
@@ -178,6 +182,7 @@ class Recorder:
 
     def _start(self) -> "subprocess.Popen[str]":
         environment = {**os.environ, **_FFMPEG_STAYS, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment |= self.secrets
         environment.setdefault("SDL_VIDEODRIVER", "dummy")
         environment.setdefault("SDL_AUDIODRIVER", "dummy")
         environment["MUJOCO_GL"] = working_backend() or "disable"  # importing TorchRL reads it

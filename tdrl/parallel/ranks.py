@@ -2,19 +2,20 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 
-from tdrl import codec
+from tdrl import codec, system
 from tdrl.envs.episodes import derive_seed
-from tdrl.files import tree_from_bytes, tree_to_bytes
+from tdrl.files import tree_from_bytes, tree_to_bytes, write_atomically
 from tdrl.learners.team import Team
 from tdrl.protocols import Stateful
-from tdrl.run.checkpoint import plain_states, restore
+from tdrl.run.checkpoint import plain_states, read_checkpoint, restore
 from tdrl.run.states import from_plain
 
 _RANK_STREAM = 5  # a branch of the run's seed
@@ -38,13 +39,39 @@ def exchange(team: Team, value: Any) -> list[Any]:
 
 
 def align(team: Team, parts: Mapping[str, Stateful]) -> None:
-    """Take over rank 0's state: at the start, or if a kill came between two ranks' checkpoints."""
+    """Take over rank 0's state: at the start, or if one rank had saved alone."""
     if team.size > 1:
         shared = {name: part for name, part in parts.items() if name not in _OWN_PARTS}
         states = {} if team.rank else plain_states(shared)
         leaders = tree_from_bytes(team.gather(tree_to_bytes(states, {}))[0])
         if team.rank:
             restore(shared, from_plain(leaders))
+
+
+@contextmanager
+def saving_together(team: Team, checkpoint: Path) -> Iterator[None]:
+    """Keep the checkpoint that is replaced inside, until every rank has replaced its own."""
+    if team.size > 1:
+        write_atomically(_earlier(checkpoint), checkpoint.read_bytes())
+    yield
+    if team.size > 1:
+        team.gather(b"")
+        _earlier(checkpoint).unlink()
+
+
+def common_checkpoint(team: Team, checkpoint: Path, states: Any) -> Any:
+    """Return the `states` to resume from, or the earlier ones if a kill left some rank at those."""
+    steps = exchange(team, states and states["run"]["step"])
+    if None not in steps and (earlier := _earlier(checkpoint)).exists():
+        if (before := read_checkpoint(earlier))["run"]["step"] == min(steps) < steps[team.rank]:
+            system.replace(earlier, checkpoint)
+            return before
+        earlier.unlink()
+    return states
+
+
+def _earlier(checkpoint: Path) -> Path:
+    return checkpoint.with_name("earlier.safetensors")
 
 
 def batches_of_all(team: Team, batch: TensorDictBase) -> list[TensorDictBase]:

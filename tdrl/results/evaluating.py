@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl.config.run_config import env_options
+from tdrl.config.trust import require_named, with_secrets
 from tdrl.envs import make_env
 from tdrl.envs.costs import per_cost
 from tdrl.envs.episodes import derive_seed
@@ -55,15 +56,16 @@ def evaluate_run(
     policy, config = run.policy(best=best), run.config
     if config.get("pixels"):
         enable_rendering()
-    name, own_seed = (
-        env or config.get("eval_env") or config["env"],
-        derive_seed(seed, _FRESH_STREAM),
-    )
+    stored: dict[str, Any] = {"env": config.get("eval_env") or config["env"]}
+    stored["env_kwargs"] = config.get("env_kwargs")
+    name, own_seed = env or stored["env"], derive_seed(seed, _FRESH_STREAM)
     if name == NO_ENV:
         raise TdrlError(f"{run.path} was trained without an env. Name one to play on with --env.")
+    require_named(run.path, stored, {"env_kwargs": env_kwargs} | ({"env": env} if env else {}))
     acting = _Sampled(policy) if stochastic else policy
     options = env_options(config)
-    options["kwargs"] = {**(options["kwargs"] or {}), **(env_kwargs or {})}
+    kwargs = {**(options["kwargs"] or {}), **(env_kwargs or {})}
+    options["kwargs"] = with_secrets({"env_kwargs": kwargs})["env_kwargs"]
     options["costs"] = None if env else policy.spaces.costs
     options["features"] = () if env else policy.spaces.features
     simulators = make_env(name, own_seed, num_envs=min(episodes, _MAX_ENVS), **options)

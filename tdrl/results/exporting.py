@@ -116,6 +116,9 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     with quiet():
         program = torch.export.export(pure.eval(), examples, dynamic_shapes=shapes)
         if path.suffix == ".pt2":
+            for module in program.graph_module.modules():
+                for node in module.graph.nodes:  # they hold this machine's paths
+                    node.meta.pop("stack_trace", None)
             program.example_inputs = None  # they would be stored as a pickle
             torch.export.save(
                 program, file := io.BytesIO(), extra_files={"tdrl.json": json.dumps(interface)}

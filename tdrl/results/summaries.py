@@ -12,6 +12,7 @@ from tdrl.config.record import check_config
 from tdrl.errors import StorageError
 from tdrl.files import check_format, read_text, require_own, write_atomically
 from tdrl.results.runs import Result, find_runs
+from tdrl.secrecy import without_paths
 
 _FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 2, 2**26  # version 1 had no in_group
 _CURVES = {f"{kind}/{what}" for kind in ("eval", "train") for what in ("return", "cost", "success")}
@@ -36,7 +37,11 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
     require_own(path, json.dumps(_FORMAT), "summary")
     lines: list[Any] = [{"format": _FORMAT, "version": _VERSION}]
     for run in runs:
-        entry = {"name": run.name, "in_group": run.in_group, "config": published_config(run)}
+        entry = {
+            "name": without_paths(run.name),
+            "in_group": run.in_group,
+            "config": published_config(run),
+        }
         lines.append(entry | {"metrics": _rows(run)})
     content = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
     if len(content) > _MAX_BYTES:
@@ -52,7 +57,7 @@ def published_config(run: Result) -> dict[str, Any]:
     config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
     if run.origin or "made_by" in config:
         config["made_by"] = asdict(run.origin.without_paths())
-    return config
+    return dict(without_paths(config))
 
 
 def rounded(value: float) -> float:

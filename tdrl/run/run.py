@@ -115,6 +115,7 @@ class Run(Generic[Config]):
             )
             if self.team.rank:
                 self._open_folder()
+            self._saved = ranks.common_checkpoint(self.team, self.folder.checkpoint, self._saved)
             self._random.seed(derive_seed(self.config.seed, _GLOBAL_STREAM))
             self.cleanup = stack.pop_all()
         return self
@@ -294,9 +295,13 @@ class Run(Generic[Config]):
             self.notify("on_batch", batch)
         return batch
 
-    def advance(self, batch: TensorDictBase) -> None:
-        """Count a batch that has been stored and learned from, and do whatever has come due."""
-        self._step_before, self.step = self.step, self.step + batch.numel() * self.frames_per_row
+    def advance(self, batch: TensorDictBase, counts: bool = True) -> None:
+        """Count a batch that has been stored and learned from, and do whatever has come due.
+
+        One that was left out is given with `counts=False`.
+        """
+        frames = batch.numel() * self.frames_per_row if counts else 0
+        self._step_before, self.step = self.step, self.step + frames
         self.notify("on_step")
         crowded = self.buffer is not None and not self.buffer.can_take(batch.numel())
         wishes = [self.signals.received or 0, self._stopping, self._wants_checkpoint or crowded]
@@ -304,7 +309,8 @@ class Run(Generic[Config]):
         signal, stopping, saving = map(max, zip(*self.team.gather(bytes(wishes)), strict=True))
         self._stopping = bool(stopping)
         if saving or self.due(self.config.checkpoint_every) or self.done:
-            self.save()
+            with ranks.saving_together(self.team, self.folder.checkpoint):
+                self.save()
         if signal:
             self.signals.note(signal)
             self.stop_if_signalled()

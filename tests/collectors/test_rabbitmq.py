@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from tdrl import EpisodicBuffer, TdrlError, codec
-from tdrl.collectors import RabbitMQCollector
+from tdrl.collectors import PrivateBroker, RabbitMQCollector
 from tdrl.collectors.rabbitmq import chunks
+from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.broker import free_ports
 from tdrl.collectors.rabbitmq.link import connect
 from tdrl.errors import BrokerError
@@ -190,6 +191,23 @@ def test_tls(broker):
     with RabbitMQCollector(TAGGED, explorer(), broker=url, total_frames=100) as collector:
         worker_thread(url, collector.name)
         assert [batch.numel() for batch in collector] == [50, 50]
+
+
+@pytest.mark.parametrize("query", ["cacertfile=ca.pem", "certfile=a&keyfile=b", "cacertfile="])
+def test_certificates_without_tls_are_refused(query):
+    with pytest.raises(BrokerError, match="must start with amqps://"):
+        Address.parse(f"amqp://lab@127.0.0.1/?{query}")
+
+
+def test_a_private_node_runs_nothing_from_its_folder(rabbitmq, tmp_path):
+    mark, folder = tmp_path / "ran", tmp_path / "broker"
+    for place in (folder, folder / "home"):
+        place.mkdir()
+        (place / ".erlang").write_text(f'file:write_file("{mark}", "").\n')
+        (place / "advanced.config").write_text("[{rabbit, this would stop the node")
+    with PrivateBroker(folder) as node:
+        connect(node.address).close()
+    assert not mark.exists() and not list(folder.rglob(".erlang.cookie"))
 
 
 def test_an_unreachable_broker_and_a_wrong_password(broker, tmp_path):

@@ -101,6 +101,9 @@ def test_both_loggers_follow_a_run_through_a_crash(tmp_path, monkeypatch):
     assert len(expected) == 5 and both_logs(run_dir, "train/return") == (expected, expected)
     starts = [record.run for record in wandb_records(run_dir) if record.HasField("run")]
     assert len({start.run_id for start in starts}) == 1 and starts[0].run_group == "trial"
+    assert all(start.resume and not start.host and not start.git.commit for start in starts)
+    sent = repr([start.config for start in starts])
+    assert str(tmp_path) not in sent and not list(run_dir.rglob("requirements.txt"))
     assert (starts[-1].display_name, starts[-1].tags) == ("first try", ["new", "sac"])
     assert {item.key: item.value_json for item in starts[0].config.update}["algorithm"] == '"sac"'
     events = EventAccumulator(str(run_dir / "tensorboard")).Reload()

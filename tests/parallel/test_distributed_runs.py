@@ -117,3 +117,31 @@ def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
         assert metrics(folders[0])[-1]["step"] == 480 and metrics(folders[1]) == []
         data = [EpisodicBuffer.open(folder / "buffer")[:]["observation"] for folder in folders]
         assert len(data[0]) == len(data[1]) == 240 and not data[0][0].equal(data[1][0])
+
+
+def test_a_killed_rank_is_named_and_all_resume_from_one_step(tmp_path, children):
+    def start(*arguments):
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
+        children.extend(
+            start_python(*arguments, **place, RANK=str(rank), WORLD_SIZE="2") for rank in (0, 1)
+        )
+        return [child.communicate(timeout=300)[1] for child in children[-2:]]
+
+    dying = """if True:
+        import os, tdrl.cli, tdrl.training
+        save = tdrl.training.Run.save
+        tdrl.training.Run.save = lambda r: os._exit(9) if r.team.rank and r.step > 80 else save(r)
+        tdrl.cli.main()"""
+    settings = QUIET | {"steps": 240, "checkpoint_every": 80, "steps_per_batch": 10}
+    flags = small_flags(**settings, learner="eager", run_dir=tmp_path)
+    error, _ = start("-c", dying, "train", "sac", *flags)
+    assert "Rank 0 has lost another rank" in error and "Traceback" not in error
+    folders = tmp_path, tmp_path / "ranks" / "1"
+    assert list(map(saved_step, folders)) == [160, 80]
+    assert "different steps" not in "".join(start("-m", "tdrl", "train", "--resume", tmp_path))
+    assert list(map(saved_step, folders)) == [240, 240]
+    assert (
+        len(EpisodicBuffer.open(folders[0] / "buffer"))
+        == len(EpisodicBuffer.open(folders[1] / "buffer"))
+        == 120
+    )

@@ -25,7 +25,9 @@ def test_a_version_1_buffer_opens_whole():
 
 
 def test_a_version_1_checkpoint_resumes(tmp_path):
-    run_dir = resume("d4pg", shutil.copytree(V1, tmp_path / "run"), steps=80)
+    run_dir = resume(
+        "d4pg", shutil.copytree(V1, tmp_path / "run"), steps=80, env="tests.toys:Reach"
+    )
     assert [row["step"] for row in metrics(run_dir)] == [60, 80]
     assert EpisodicBuffer.open(run_dir).episodes().lengths.tolist() == [8] * 8 + [4] * 4
 
@@ -39,4 +41,4 @@ def test_a_version_1_summary_opens():
 
 def test_a_setting_that_a_stored_run_lacks_has_the_value_that_it_was_trained_with():
     assert TRPOLagConfig().anneal_kl and not values_if_absent(TRPOLagConfig)["anneal_kl"]
-    assert D4PGConfig().overlap and not D4PGConfig.from_run(V1).overlap
+    assert D4PGConfig().overlap and not D4PGConfig.from_run(V1, env="tests.toys:Reach").overlap

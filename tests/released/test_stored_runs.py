@@ -46,7 +46,9 @@ def assert_ends_as_it_did(name):
 
 @pytest.mark.parametrize("name", ["sac", "ppo", "mbpo", "sac-lag", "dqn"])
 def test_a_run_resumes(name):
-    main(["train", "--resume", name, "--steps", str(RESUMED_TO)])
+    main(
+        ["train", "--resume", name, "--steps", str(RESUMED_TO), "--env", Result(name).config["env"]]
+    )
     assert_ends_as_it_did(name)
 
 

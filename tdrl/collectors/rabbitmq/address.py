@@ -7,7 +7,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pika
 
-from tdrl.errors import BrokerError, suggest, without_passwords
+from tdrl.errors import BrokerError, suggest
+from tdrl.secrecy import without_passwords
 
 PASSWORD_VARIABLE = "TDRL_BROKER_PASSWORD"
 _OPTIONS = ("heartbeat", "cacertfile", "certfile", "keyfile")
@@ -38,11 +39,18 @@ class Address:
         """Return pika's settings for a connection, or raise `BrokerError` at a bad URL."""
         try:
             parts = urlsplit(self.url)
-            options, secure = dict(parse_qsl(parts.query)), parts.scheme == "amqps"
+            options, secure = (
+                dict(parse_qsl(parts.query, keep_blank_values=True)),
+                parts.scheme == "amqps",
+            )
             for name in options.keys() - set(_OPTIONS):
                 raise BrokerError(
                     f"A broker's URL has no option {name!r}.{suggest(name, _OPTIONS)}"
                 )
+            if not secure and options.keys() - {"heartbeat"}:
+                raise ValueError("certificates are for TLS, so it must start with amqps://")
+            if "keyfile" in options and "certfile" not in options:
+                raise ValueError("a keyfile needs its certfile")
             if not parts.hostname:
                 raise ValueError("it names no host")
             return pika.ConnectionParameters(

@@ -22,7 +22,6 @@ from tdrl.children import Family
 from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.link import connect
 from tdrl.errors import BrokerError, log
-from tdrl.files import cache_folder
 
 _SECONDS_TO_START = 120
 
@@ -30,7 +29,7 @@ _SECONDS_TO_START = 120
 def find_server() -> Path | None:
     """Return RabbitMQ's start script, or None. The one on PATH would switch to a system user."""
     prefixes = [Path(found).parent.parent for found in [shutil.which("rabbitmq-server")] if found]
-    prefixes += [Path("/usr"), Path(sys.prefix), cache_folder() / "rabbitmq"]
+    prefixes += [Path("/usr"), Path(sys.prefix)]
     folders = ("lib/rabbitmq/bin", "lib/rabbitmq/sbin", "opt/rabbitmq/sbin")
     scripts = (prefix / folder / "rabbitmq-server" for prefix in prefixes for folder in folders)
     return next((script for script in scripts if script.is_file()), None)
@@ -59,6 +58,7 @@ class PrivateBroker:
         self._server, self._settings = server, settings
         self.keep_data = folder is not None
         self.folder = Path(folder or tempfile.mkdtemp(prefix="tdrl-broker-")).absolute()
+        self._home = self.folder / "home"
         self._ports = free_ports(3)
         self.address = Address(f"amqp://tdrl@127.0.0.1:{self._ports[0]}/", secrets.token_hex(16))
         self._node: subprocess.Popen[bytes] | None = None
@@ -80,21 +80,23 @@ class PrivateBroker:
 
     def start(self) -> None:
         """Start the node, and wait up to two minutes until it takes connections."""
-        environment, output = self._configure(), self.folder / "output.log"
-        epmd = shutil.which("epmd", path=environment["PATH"]) or "epmd"
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = FileLock(self.folder / "node.lock", thread_local=False)
         try:
             self._running.enter_context(lock.acquire(timeout=10))
         except Timeout:
             raise BrokerError(f"Another RabbitMQ node is running in {self.folder}.") from None
+        environment, output = self._configure(), self._home / "output.log"
+        epmd = shutil.which("epmd", path=environment["PATH"]) or "epmd"
         family = self._running.enter_context(Family())
         with output.open("wb") as file:
-            place = {"stdout": file, "stderr": file, "cwd": self.folder, "env": environment}
+            place = {"stdout": file, "stderr": file, "cwd": self._home, "env": environment}
             try:
                 family.start([epmd], **place)
                 self._node = node = family.start([self._server], **place)
             except OSError as error:
                 raise BrokerError(f"The private RabbitMQ node did not start: {error}.") from error
+        (self.folder / "node.pid").unlink(missing_ok=True)
         with suppress(ProcessLookupError):  # its process group, for whoever wants to signal it
             (self.folder / "node.pid").write_text(str(os.getpgid(node.pid)))
         deadline = time.monotonic() + _SECONDS_TO_START
@@ -122,7 +124,13 @@ class PrivateBroker:
 
     def _configure(self) -> dict[str, str]:
         """Write the node's files, and return its environment."""
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Erlang runs what it finds in its home and its working folder, so that starts empty.
+        shutil.rmtree(self._home, ignore_errors=True)
+        try:
+            self._home.mkdir(mode=0o700)
+        except OSError as error:
+            raise BrokerError(f"Cannot make {self._home}: {error.strerror}. Remove it.") from error
+        self._running.callback(shutil.rmtree, self._home, ignore_errors=True)
         (amqp, distribution, mapper), salt = self._ports, secrets.token_bytes(4)
         digest = salt + hashlib.sha256(salt + self.address.password.encode()).digest()
         user = {"name": "tdrl", "password_hash": base64.b64encode(digest).decode(), "tags": ""}
@@ -140,19 +148,21 @@ class PrivateBroker:
             f"load_definitions = accounts.json\n{self._settings}\n",
         }
         for name, text in files.items():
-            (self.folder / name).write_text(text)
+            (self._home / name).write_text(text)
         paths = {
             "HOME": "",
             "RABBITMQ_CONFIG_FILE": "rabbitmq.conf",
             "RABBITMQ_ADVANCED_CONFIG_FILE": "advanced.config",
             "RABBITMQ_CONF_ENV_FILE": "env.conf",
             "RABBITMQ_ENABLED_PLUGINS_FILE": "plugins",
-            "RABBITMQ_MNESIA_BASE": "data",
+            "RABBITMQ_PLUGINS_EXPAND_DIR": "expanded",
+            "RABBITMQ_PID_FILE": "pid",
             "RABBITMQ_LOG_BASE": "log",
         }
         erlang = self._server.parents[3] / "bin"
         return {
-            **{name: str(self.folder / path) for name, path in paths.items()},
+            **{name: str(self._home / path) for name, path in paths.items()},
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "PATH": os.pathsep.join([str(erlang), os.environ.get("PATH", os.defpath)]),
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",

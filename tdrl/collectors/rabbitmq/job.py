@@ -20,6 +20,7 @@ from tdrl.envs.registry import canonical_name
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
 from tdrl.modules.descriptions import describe_explorer, rebuild_explorer
+from tdrl.secrecy import hidden
 from tdrl.spaces import Spaces
 
 UNNAMED = "object:"
@@ -108,8 +109,9 @@ class Job:
         return job
 
     def to_json(self) -> dict[str, Any]:
-        """Return the fields as a JSON object, with `specs` only if there are any."""
-        return {key: value for key, value in asdict(self).items() if key != "specs" or value}
+        """Return the fields as a JSON object, without secrets, and with `specs` only if any."""
+        fields = asdict(self) | {"env_options": hidden(self.env_options)}
+        return {key: value for key, value in fields.items() if key != "specs" or value}
 
     def make_env(
         self, own_name: Factory | None, own_kwargs: Mapping[str, Any], seed: int
@@ -126,7 +128,7 @@ class Job:
                 f"The run's env is {self.env!r:.200}, and a worker imports nothing that a message "
                 "names. If you trust it, give it to the worker as --env."
             )
-        if (theirs := self.env_options.get("kwargs") or {}) != own_kwargs:
+        if (theirs := hidden(self.env_options.get("kwargs") or {})) != hidden(dict(own_kwargs)):
             raise BrokerError(
                 f"The run's env has the arguments {theirs!r:.200}. They could name code to run, so "
                 "give the worker the same as --env-kwargs."

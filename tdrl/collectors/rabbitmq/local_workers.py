@@ -18,6 +18,7 @@ from tdrl.children import Family
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.collectors.rabbitmq.job import Job
 from tdrl.errors import TdrlError, log
+from tdrl.secrecy import for_child, hidden, without_secrets
 
 CAN_FORK = system.current().forks_workers
 
@@ -57,9 +58,8 @@ class LocalWorkers:
         flags = {"run": run, "env": job.env, "policy": policy}
         flags |= {"processes": str(self._count), "patience": "inf"}
         kwargs = job.env_options.get("kwargs") or {}
-        more = ["--env-kwargs", *(f"{key}={json.dumps(value)}" for key, value in kwargs.items())]
         self._family = Family()
-        self._process = start_worker(self._family, address, flags, ["--attached", *more])
+        self._process = start_worker(self._family, address, flags, kwargs, attached=True)
 
     def fork(self, work: Callable[[], object]) -> None:
         """Call `work` in forks of this process, which have its objects without any pickling."""
@@ -81,13 +81,14 @@ class LocalWorkers:
 
 
 def start_worker(
-    family: Family, address: Address, flags: dict[str, Any], more: list[str]
+    family: Family, address: Address, flags: dict[str, Any], kwargs: dict[str, Any], attached: bool
 ) -> "subprocess.Popen[bytes]":
-    """Start `tdrl worker` with the `flags` that are not None, and no password among its words."""
+    """Start `tdrl worker` with the `flags` that are not None, and no secret among its words."""
     given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    given += ["--attached"] * attached + ["--env-kwargs", json.dumps(hidden(kwargs))]
     own = {PASSWORD_VARIABLE: address.password, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "tdrl", "worker", f"--broker={address.url}", *given, *more]
-    return family.start(command, env=os.environ | own)
+    command = [sys.executable, "-m", "tdrl", "worker", f"--broker={address.url}", *given]
+    return family.start(command, env=os.environ | own | for_child({"env_kwargs": kwargs}))
 
 
 def _serve(work: Callable[[], object]) -> NoReturn:
@@ -97,9 +98,9 @@ def _serve(work: Callable[[], object]) -> NoReturn:
         work()
         status = 0
     except TdrlError as error:
-        print(f"A worker has stopped: {error}", file=sys.stderr, flush=True)
+        print(without_secrets(f"A worker has stopped: {error}"), file=sys.stderr, flush=True)
     except BaseException:
-        traceback.print_exc()
+        print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
     finally:
         os._exit(status)  # the learner's exit handlers would commit its buffer
 
