@@ -147,7 +147,7 @@ class Outline:
         self._curves: dict[str, list[Point]] = defaultdict(list)
         counts, strides = dict[str, int](), dict[str, int]()
         for row in rows:
-            self.step, self.seconds = row["step"], row["time"]
+            self.step, self.seconds = int(row["step"]), row["time"]
             for key, value in row.items():
                 if key in ("step", "time") or not isinstance(value, int | float):
                     continue
@@ -186,4 +186,4 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _has_place(row: dict[str, Any]) -> bool:
-    return isinstance(row.get("step"), int) and isinstance(row.get("time"), int | float)
+    return all(isinstance(row.get(key), int | float) for key in ("step", "time"))

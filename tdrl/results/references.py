@@ -65,42 +65,27 @@ def read_table(path: Path) -> Table:
 
 def read_references(path: Path) -> list[Reference]:
     """Read a CSV file with a column `env`, one for each source, and optionally `groups`."""
-    titles, *rows = read_table(path)
-    titles = [title.lower() if title.lower() in ("env", "groups") else title for title in titles]
-    if "env" not in titles or len(set(titles)) < len(titles):
-        raise TdrlError(f"{path} needs a column named env, and no title twice.")
-    found: dict[str, Reference] = {}
-    for cells in (dict(zip(titles, row, strict=True)) for row in rows):
-        env, groups = cells.pop("env"), cells.pop("groups", "").split("|")
-        if env.lower().rstrip(":") in _NO_ENV:
-            log.warning(f"In {path}, the row {env!r} is of no env, and is left out.")
-            continue
-        if env.lower() in found:
-            raise TdrlError(f"{path} lists {env} twice.")
-        if not env.isprintable():
-            raise TdrlError(f"In {path}, the name {env!r} has a character that cannot be printed.")
+    found = []
+    for env, cells in _rows_by_env(path).items():
+        groups = [group.strip() for group in cells.pop("groups", "").split("|") if group.strip()]
         scores = {name: _score(cell, f"In {path}, {name} on {env}") for name, cell in cells.items()}
-        named = [group.strip() for group in groups if group.strip()]
-        found[env.lower()] = Reference(env, named or ["Scores"], scores)
-    if not found:
-        raise TdrlError(f"{path} lists no env.")
-    return list(found.values())
+        found.append(Reference(env, groups or ["Scores"], scores))
+    return found
 
 
 def read_scales(path: Path, envs: Iterable[str]) -> Scales:
     """Read the returns that count as 0 and as 1 on each of `envs`, from a CSV file."""
-    rows = {reference.env.lower(): reference.scores for reference in read_references(path)}
+    rows = {env.lower(): cells for env, cells in _rows_by_env(path).items()}
     titles = list(next(iter(rows.values())))
-    ends = [title for words in _ENDS for title in titles if title.lower() in words]
-    kinds = [title.lower() in _ENDS[1] for title in ends]
-    ends = ends if kinds == [False, True] else titles
+    lows, highs = ([title for title in titles if title.lower() in words] for words in _ENDS)
+    ends = [*lows, *highs] if len(lows) == len(highs) == 1 else titles
     if len(ends) != 2:
         raise TdrlError(f"{path} needs the columns env, low and high: the returns for 0 and for 1.")
     scales: Scales = {}
     for env in envs:
         if env.lower() not in rows:
             raise TdrlError(f"{path} has no row for {env}. Add one.{suggest(env.lower(), rows)}")
-        low, high = (rows[env.lower()][title] for title in ends)
+        low, high = (_score(rows[env.lower()][end], f"In {path}, {end} on {env}") for end in ends)
         if low is None or high is None or low >= high:
             raise TdrlError(
                 f"In {path}, {env} needs a number under {ends[0]}, which counts as 0, and a higher "
@@ -138,6 +123,28 @@ def beside(experiments: list[Experiment], references: list[Reference]) -> dict[s
     return {"Mean returns": means, **sections}
 
 
+def _rows_by_env(path: Path) -> dict[str, dict[str, str]]:
+    titles, *rows = read_table(path)
+    titles = [title.lower() if title.lower() in ("env", "groups") else title for title in titles]
+    if "env" not in titles or len(set(titles)) < len(titles):
+        raise TdrlError(f"{path} needs a column named env, and no title twice.")
+    found, seen = dict[str, dict[str, str]](), set[str]()
+    for cells in (dict(zip(titles, row, strict=True)) for row in rows):
+        env = cells.pop("env")
+        if env.lower().rstrip(":") in _NO_ENV:
+            log.warning(f"In {path}, the row {env!r} is of no env, and is left out.")
+            continue
+        if env.lower() in seen:
+            raise TdrlError(f"{path} lists {env} twice.")
+        if not env.isprintable():
+            raise TdrlError(f"In {path}, the name {env!r} has a character that cannot be printed.")
+        seen.add(env.lower())
+        found[env] = cells
+    if not found:
+        raise TdrlError(f"{path} lists no env.")
+    return found
+
+
 def _mean(scores: Sequence[float | None]) -> str:
     known = [score for score in scores if score is not None]
     return number(statistics.mean(known)) if len(known) == len(scores) else ""
@@ -148,6 +155,9 @@ def _score(cell: str, where: str) -> float | None:
         return None
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell):
         raise TdrlError(f"{where} is {cell!r}, whose comma may part thousands or decimals.")
+    # Before a decimal mark of another kind, a mark can only part thousands.
+    if grouped := re.fullmatch(r"\D?\d{1,3}([,. ])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+", cell):
+        cell = cell.replace(grouped[1], "")
     with suppress(ValueError):
         if math.isfinite(score := float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
             return score

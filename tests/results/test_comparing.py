@@ -209,13 +209,19 @@ def test_dm_control_needs_no_scales_and_a_row_says_what_it_lacks(tmp_path):
     "content",
     [
         "env,low,high\nant-v5,-1.5,20",
-        "Expert;Env;Random;Paper\n20;Ant-v5;-1,5;7",
+        "Expert;Env;Random;Paper\n20;Ant-v5;-1,5;none yet",
         "env,untrained,target\nAnt-v5,-1.5,2e1\nother,,",
     ],
 )
 def test_scales_as_people_type_them(content):
     Path("a.csv").write_text(content)
     assert read_scales(Path("a.csv"), ["Ant-v5"]) == {"Ant-v5": (-1.5, 20)}
+
+
+@pytest.mark.parametrize("low", ["-1,200.5", "-1.200,5", "-1 200,5"])
+def test_thousands_before_decimals(low):
+    Path("a.csv").write_text(f"env;low;high\nAnt-v5;{low};1.500")
+    assert read_scales(Path("a.csv"), ["Ant-v5"]) == {"Ant-v5": (-1200.5, 1.5)}
 
 
 @pytest.mark.parametrize(
