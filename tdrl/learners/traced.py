@@ -14,7 +14,6 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl.errors import TdrlError, log
 from tdrl.learners.eager import EagerLearner, Outcomes
-from tdrl.learners.recorded import Phase as Phase
 from tdrl.learners.recorded import RecordedUpdate, Rules
 from tdrl.learners.update_rules import AdamRule, TargetRule
 from tdrl.tracing.rehearsal import Rehearsal

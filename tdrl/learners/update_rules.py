@@ -15,7 +15,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl.internals import compiler as internals
-from tdrl.tracing.tape import UntraceableError as UntraceableError
+from tdrl.tracing.tape import UntraceableError
 
 _OTHER_ADAMS = ("amsgrad", "maximize", "fused", "capturable", "differentiable")
 _entries = itemgetter("step", "exp_avg", "exp_avg_sq")
@@ -181,11 +181,6 @@ class TargetRule:
         """Note in the updater that the steps with these `weights` have been made."""
         for weight in weights if isinstance(self._updater, HardUpdate) else ():
             self._updater.counter = 0 if weight else self._updater.counter + 1
-
-    def next_weight(self) -> float:
-        """Count one step of the updater, and return its weight."""
-        self.count(weights := self.weights(1))
-        return weights[0]
 
     def apply(self, weight: Tensor) -> None:
         """Move each target by `weight`, a tensor of one number."""

@@ -369,12 +369,6 @@ def read_policy_file(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     return load_tree(path, _FORMAT, _VERSION)
 
 
-def stored_costs(run_dir: str) -> int | None:
-    """Return how many costs a run's env has, if the run has saved a policy."""
-    spaces = stored_spaces(run_dir)
-    return None if spaces is None else spaces.costs
-
-
 def stored_spaces(run_dir: str) -> Spaces | None:
     """Return the spaces of a run's env, if the run has saved a policy."""
     with suppress(StorageError):

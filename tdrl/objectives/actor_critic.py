@@ -110,7 +110,7 @@ class ActorCriticLoss(LossContract, LossModule):
     def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return the critics' value, [batch], of actions in the env's range. Nothing is changed."""
         with self.observing():
-            return self._policy_value(observation, self.actor.bounds.to_unit(action))
+            return self.policy_value(observation, self.actor.bounds.to_unit(action))
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
         """Set the discount, as in `make_value_estimator(gamma=0.98)`. Only TD(0) is possible."""
@@ -150,9 +150,9 @@ class ActorCriticLoss(LossContract, LossModule):
         Both are [members, batch, outputs]. No gradient flows through the second.
         """
         with torch.no_grad():
-            targets, members = self.target_critic_params.data, self._target_members()
-            ahead = self._predict(targets, next_observation, next_action, members)
-        return self._predict(self.critic_params, observation, action), ahead
+            targets, members = self.target_critic_params.data, self.target_members()
+            ahead = self.predict(targets, next_observation, next_action, members)
+        return self.predict(self.critic_params, observation, action), ahead
 
     def more_terms(
         self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
@@ -173,8 +173,8 @@ class ActorCriticLoss(LossContract, LossModule):
 
     def policy_value(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return the value that the actor maximises, [batch]. It gives the critics no gradient."""
-        critics, members = self.critic_params.detach(), self._policy_members()
-        return self.values.for_policy(self._predict(critics, observation, action, members))
+        critics, members = self.critic_params.detach(), self.policy_members()
+        return self.values.for_policy(self.predict(critics, observation, action, members))
 
     def predict(
         self, params: TensorDictBase, observation: Tensor, action: Tensor, members: Members = None
@@ -195,7 +195,7 @@ class ActorCriticLoss(LossContract, LossModule):
             discount = self.discount * ~batch["next", "terminated"].reshape(-1, 1)
             if "steps_to_next_obs" in batch:
                 discount = discount ** batch["steps_to_next_obs"].reshape(-1, 1)
-            next_action, bonus = self._next_action(next_observation)
+            next_action, bonus = self.next_action(next_observation)
             reward = batch["next", "reward"].reshape(-1, 1) + discount * bonus
         prediction, ahead = self.predictions(observation, action, next_observation, next_action)
         ahead = ahead.detach() if ahead.requires_grad else ahead
@@ -212,8 +212,8 @@ class ActorCriticLoss(LossContract, LossModule):
             losses = losses * batch["priority_weight"].reshape(-1)
 
         q_value = self.values.for_policy(prediction.detach()).mean()
-        terms = self._policy_terms(observation.detach(), action)  # an encoder learns from critics
-        terms |= self._more_terms(batch, action, next_action, discount)
+        terms = self.policy_terms(observation.detach(), action)  # an encoder learns from critics
+        terms |= self.more_terms(batch, action, next_action, discount)
         terms |= {} if error is None else {"dynamics_error": error.detach().mean()}
         return {"loss_qvalue": losses.mean(), "q_value": q_value, **terms}, priority.detach()
 
@@ -238,33 +238,8 @@ class ActorCriticLoss(LossContract, LossModule):
                     batch.pop(place, None)
         return batch
 
-    # The hooks' former names. Losses call these, so that overriding either name takes effect.
 
-    def _next_action(self, observation: Tensor) -> tuple[Tensor, Tensor | float]:
-        return self.next_action(observation)
-
-    def _policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
-        return self.policy_terms(observation, action_taken)
-
-    def _more_terms(self, *arguments: Any) -> dict[str, Tensor]:
-        return self.more_terms(*arguments)
-
-    def _target_members(self) -> Members:
-        return self.target_members()
-
-    def _policy_members(self) -> Members:
-        return self.policy_members()
-
-    def _policy_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        return self.policy_value(observation, action)
-
-    def _predict(self, *arguments: Any, **options: Any) -> Tensor:
-        return self.predict(*arguments, **options)
-
-
-_PLAIN_HOOKS = {
-    name: getattr(ActorCriticLoss, name) for name in ("predictions", "predict", "_predict")
-}
+_PLAIN_HOOKS = {name: getattr(ActorCriticLoss, name) for name in ("predictions", "predict")}
 
 
 def call_with(params: TensorDictBase, network: nn.Module, *inputs: Tensor) -> Any:

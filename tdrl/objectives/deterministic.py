@@ -32,8 +32,8 @@ class DeterministicLoss(ActorCriticLoss):
     def policy_terms(self, observation: Tensor, action_taken: Tensor) -> dict[str, Tensor]:
         """Return `loss_actor`."""
         action = call_with(self.actor_params, self.actor, observation)
-        value = self._policy_value(observation, action)
-        return {"loss_actor": self._actor_loss(value, action, action_taken)}
+        value = self.policy_value(observation, action)
+        return {"loss_actor": self.actor_loss(value, action, action_taken)}
 
     def actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
         """Return the scalar that the actor minimises: minus the mean value.
@@ -44,9 +44,6 @@ class DeterministicLoss(ActorCriticLoss):
             action_taken: The same for the action in the data.
         """
         return -value.mean()
-
-    def _actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
-        return self.actor_loss(value, action, action_taken)  # under its former name
 
 
 class DDPGLoss(DeterministicLoss):

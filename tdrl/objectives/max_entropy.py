@@ -88,7 +88,7 @@ class MaxEntropyLoss(ActorCriticLoss):
         """Return `loss_actor`, `alpha`, `entropy` and, with a tuned temperature, `loss_alpha`."""
         action, log_prob = call_with(self.actor_params, self.actor, observation)
         alpha, entropy = self.log_alpha.detach().exp(), -log_prob.detach().mean()
-        loss_actor = (alpha * log_prob - self._actor_objective(observation, action)).mean()
+        loss_actor = (alpha * log_prob - self.actor_objective(observation, action)).mean()
         terms = {"loss_actor": loss_actor, "alpha": alpha, "entropy": entropy}
         if self.log_alpha.requires_grad:
             terms["loss_alpha"] = self._temperature_loss(entropy - self.target_entropy)
@@ -102,10 +102,7 @@ class MaxEntropyLoss(ActorCriticLoss):
 
     def actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return what the actor maximises beside its entropy, [batch]: the critics' value."""
-        return self._policy_value(observation, action)
-
-    def _actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
-        return self.actor_objective(observation, action)  # under its former name
+        return self.policy_value(observation, action)
 
 
 class SACLoss(MaxEntropyLoss):

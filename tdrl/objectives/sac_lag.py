@@ -64,7 +64,7 @@ class SACLagLoss(MaxEntropyLoss):
         """Return the constraint's blend of the values, [batch]."""
         critics = self.cost_critic_params.detach()
         costs = call_with(critics, self.cost_critic, observation, action).mean(0)
-        reward = self._policy_value(observation, action)
+        reward = self.policy_value(observation, action)
         return self.constraint.blend(torch.cat([reward[:, None], costs], dim=-1))
 
     def _costs(self, params: TensorDictBase, state: TensorDictBase, action: Tensor) -> Tensor:

@@ -48,11 +48,11 @@ class Reads:
         reflects: Whether the user's code can get at attributes without naming them.
     """
 
-    def __init__(self, reflects: bool = False) -> None:
+    def __init__(self) -> None:
         self.names = {*MODULE_CONTENTS, *MODULE_HOOKS, "training", "forward"}
         self.own_names: set[str] = set()
         self.variables: dict[tuple[int, str], dict[str, Any]] = {}
-        self.reflects = reflects
+        self.reflects = False
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Take in a piece of code that runs with the globals `namespace`."""

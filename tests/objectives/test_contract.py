@@ -349,19 +349,19 @@ class Outsider(objectives.ActorCriticLoss):
         return {"loss_actor": -self.policy_value(observation, self.actor(observation)).mean()}
 
 
-class Former(objectives.SACLoss):
-    def _next_action(self, observation):
-        return super()._next_action(observation)[0], 2.0
+class Tripled(objectives.SACLoss):
+    def next_action(self, observation):
+        return super().next_action(observation)[0], 2.0
 
-    def _actor_objective(self, observation, action):
-        return 3 * super()._actor_objective(observation, action)
+    def actor_objective(self, observation, action):
+        return 3 * super().actor_objective(observation, action)
 
 
-def test_a_subclass_may_use_the_public_hooks_or_their_former_names():
+def test_a_subclass_may_override_the_hooks():
     critic = constant_critic([[4]])
     outsider = Outsider(DeterministicActor(*SPECS), critic)
-    former = with_updater(Former(GaussianActor(*SPECS), critic, **NO_BONUS))
+    tripled = with_updater(Tripled(GaussianActor(*SPECS), critic, **NO_BONUS))
     critic.net[-1].bias.data.fill_(6)  # only the second has a target, which stays at 4
-    found = [TensorDict(terms(loss, one_step(1))) for loss in (outsider, former)]
+    found = [TensorDict(terms(loss, one_step(1))) for loss in (outsider, tripled)]
     assert [one["loss_qvalue"] for one in found] == [(6 - 5) ** 2, (6 - 4) ** 2]
     assert [one["loss_actor"] for one in found] == [-6, -18]
