@@ -20,7 +20,7 @@ from torchrl.data import (
 
 MASK, PRIVILEGED = "action_mask", "privileged"
 # They are stored only where they are used, so that other spaces are stored as they always were.
-_OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit"
+_OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range"
 
 
 @dataclass(frozen=True)
@@ -225,6 +225,8 @@ class Spaces:
     """Where the env gives its masks: in the "observation", in "info" or by a "method"."""
     time_limit: int | None = field(default=None, compare=False, repr=False)
     """The env's own limit on an episode's frames, if known. It is neither stored nor compared."""
+    action_range: ActionSpace | None = field(default=None, compare=False, repr=False)
+    """The box that networks act in, if not the env's. It is stored only among their weights."""
 
     def by_agent(self, features: Sequence[Feature]) -> list[list[Feature]]:
         """Return features as a list for each agent, or for the only one."""
@@ -390,11 +392,14 @@ class Spaces:
 
     def specs(self) -> tuple[Composite, TensorSpec]:
         """Return one env's observation and action specs, a network's first two arguments."""
-        return self.observation_spec(), self.action_spec()
+        acting = replace(self, action=self.action_range or self.action)
+        return self.observation_spec(), acting.action_spec()
 
     def to_json(self) -> dict[str, Any]:
         """Return the spaces as plain values, for `from_json`."""
-        return asdict(replace(self, time_limit=None), dict_factory=_without_unused)
+        return asdict(
+            replace(self, time_limit=None, action_range=None), dict_factory=_without_unused
+        )
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

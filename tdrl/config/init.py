@@ -20,6 +20,7 @@ Config = TypeVar("Config", bound=RunConfig)
 _OF_THE_POLICY = (
     *("hidden", "activation", "dueling", "normalize", "recurrent", "memory_size"),
     *("share_parameters", "pixels", "pixel_size", "frame_stack", "action_repeat", "damp_spikes"),
+    *("action_low", "action_high"),
 )
 _OF_THE_CRITICS = (
     *("critics", "cost_critics", "critic_hidden", "layer_norm", "residual_critics"),

@@ -86,6 +86,10 @@ class RunConfig(metaclass=Presets):
     """Never take what the env forbids by action_mask, in observation or info, or action_masks()."""
     privileged: tuple[str, ...] = ()
     """Keys of the observation that only critics see. The policy acts without them."""
+    action_low: Annotated[tuple[float, ...], Range()] = ()
+    """The least that the policy sets: one number, or one for each action. Unset: the env's."""
+    action_high: Annotated[tuple[float, ...], Range()] = ()
+    """The most that it sets. An env with unbounded actions needs these two."""
     steps: Count = 100_000
     """Simulator frames, summed over envs and counting action repeat; updates when offline."""
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
@@ -165,6 +169,9 @@ class RunConfig(metaclass=Presets):
                 object.__setattr__(self, name, int(value))  # steps=1e6
         for name in ("logger", "accept", "privileged", "info", "wandb_tags"):
             if isinstance(value := getattr(self, name, None), str):
+                object.__setattr__(self, name, (value,))
+        for name in ("action_low", "action_high"):
+            if isinstance(value := getattr(self, name), int | float):
                 object.__setattr__(self, name, (value,))
         if self.distributed and not isinstance(self.env, str | None):
             raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")

@@ -50,7 +50,8 @@ def carry_over(source: Path, policy: Policy) -> None:
         _convert_last_layer(weights, tensors, policy.spaces.action.size)
         weights.pop(_DEVIATION, None)
         weights |= {name: tensors[name] for name in tensors.keys() & {_DEVIATION}}
-    if difference := difference or _other_tensors(weights, tensors):
+    difference = difference or _other_tensors(weights, tensors)
+    if difference := difference or _other_range(weights, tensors):
         raise TdrlError(f"--init {source} does not fit this run: {difference}.")
     policy.module.load_state_dict(weights)
 
@@ -114,6 +115,15 @@ def _other_tensors(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> 
         for each in (theirs, ours)
     )
     return _first_difference(*shapes)
+
+
+def _other_range(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> str | None:
+    names = {f"--action-{side}": f"actor.bounds.{side}" for side in ("low", "high")}
+    ranges = (
+        {flag: each[name].tolist() for flag, name in names.items() if name in each}
+        for each in (theirs, ours)
+    )
+    return _first_difference(*ranges)
 
 
 def _first_difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:

@@ -25,6 +25,7 @@ from tdrl.modules.layers import at_rest, layers_with_modes
 from tdrl.modules.memory import Carry
 from tdrl.modules.normalizer import ObservationNormalizer, normalize_batch
 from tdrl.modules.programs import PolicyProgram, ProgramNetwork
+from tdrl.modules.specs import with_stored_range
 from tdrl.modules.steps import ActorNetwork, PolicyNetwork
 from tdrl.modules.stochastic import (
     CategoricalActor,
@@ -218,7 +219,7 @@ class Policy(TensorDictModule):
         if description["actor"] == "torchrl" and own.actor is not None:
             return cls(spaces, StockNetwork(own.actor, spaces))
         with torch.random.fork_rng(devices=[]):  # the caller's random stream must not move
-            plan = Blueprint(spaces, own, **description.get("blueprint", {}))
+            plan = Blueprint(with_stored_range(spaces), own, **description.get("blueprint", {}))
             actor = plan.own.actor
             if not isinstance(actor, Actor):
                 actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
@@ -247,7 +248,7 @@ class Policy(TensorDictModule):
         parts = ["actor"] if description["actor"] is None or network.actor.is_custom else []
         with torch.random.fork_rng(devices=[]), quiet():
             if not parts:
-                plan = Blueprint(self.spaces, own, **description["blueprint"])
+                plan = Blueprint(with_stored_range(self.spaces), own, **description["blueprint"])
                 actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
                 settings = self.normalizes, network.encoder, self.damps_spikes
                 plain = Policy(self.spaces, actor, *settings).module

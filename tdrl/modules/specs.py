@@ -1,11 +1,15 @@
-"""What networks read off an env's specs, batched or not."""
+"""What networks read off an env's specs, batched or not, and the range that they act in."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, Composite, OneHot, TensorSpec
 
-from tdrl.errors import TdrlError, log
-from tdrl.spaces import PRIVILEGED
+from tdrl.errors import TdrlError
+from tdrl.spaces import PRIVILEGED, Spaces
 
 # MuJoCo writes "no limit" as 1e10.
 _UNBOUNDED = 1e9
@@ -27,6 +31,50 @@ def is_choice(spec: TensorSpec) -> bool:
     return isinstance(spec, Categorical | OneHot)
 
 
+def with_action_range(spaces: Spaces, low: Sequence[float], high: Sequence[float]) -> Spaces:
+    """Return spaces whose networks act between `low` and `high`, where these are not empty.
+
+    Each is one number, or one for each action.
+    """
+    if not low and not high:
+        return spaces
+    action = spaces.action
+    if action.kind != "continuous":
+        raise TdrlError("--action-low and --action-high are for continuous actions.")
+    if {len(low), len(high)} - {0, 1, action.size}:
+        raise TdrlError(
+            f"--action-low and --action-high take one number, or one for each of the env's "
+            f"{action.size} actions."
+        )
+    given = (low or action.low, high or action.high)
+    lows, highs = (np.broadcast_to(np.float32(bound), action.size) for bound in given)
+    is_inside = (lows >= np.float32(action.low)) & (highs <= np.float32(action.high))
+    if not (is_inside & (lows < highs)).all():
+        raise TdrlError(
+            "--action-low must be below --action-high, and both must be within the env's bounds, "
+            f"{list(action.low)} and {list(action.high)}."
+        )
+    return _acting_in(spaces, lows, highs)
+
+
+def with_stored_range(spaces: Spaces) -> Spaces:
+    """Return spaces for networks whose weights, and with them their range, are yet to be loaded.
+
+    An open bound is closed at a width of 2, as it was before a range had to be given.
+    """
+    low, high = np.array(spaces.action.low), np.array(spaces.action.high)
+    no_low, no_high = low < -_UNBOUNDED, high > _UNBOUNDED
+    if spaces.action_range or not (no_low | no_high).any():
+        return spaces
+    low = np.where(no_low, np.where(no_high, -1, high - 2), low)
+    return _acting_in(spaces, low, np.where(no_high, low + 2, high))
+
+
+def _acting_in(spaces: Spaces, low: np.ndarray, high: np.ndarray) -> Spaces:
+    box = replace(spaces.action, low=tuple(low.tolist()), high=tuple(high.tolist()))
+    return replace(spaces, action_range=box)
+
+
 class ActionBounds(nn.Module):
     """Maps between the env's action box and [-1, 1], where networks, noise and entropy live."""
 
@@ -44,15 +92,12 @@ class ActionBounds(nn.Module):
             )
         self.size = int(spec.shape[-1])
         low, high = (b.reshape(-1, self.size)[0].float() for b in (spec.space.low, spec.space.high))
-        no_low, no_high = low < -_UNBOUNDED, high > _UNBOUNDED
-        low = torch.where(no_low, torch.where(no_high, -1, high - 2), low)
-        high = torch.where(no_high, low + 2, high)
-        if (no_low | no_high).any():
-            log.warning(
-                "The env's actions are unbounded, so the policy keeps them between %s and %s. "
-                "Give the action space finite bounds to choose the range.",
-                low.tolist(),
-                high.tolist(),
+        low, high = low.clone(), high.clone()  # loading weights must not change the spec
+        if (low < -_UNBOUNDED).any() or (high > _UNBOUNDED).any():
+            raise TdrlError(
+                f"The env's actions are unbounded, from {low.tolist()!s:.80} to "
+                f"{high.tolist()!s:.80}, and a policy needs a range. Give one, such as "
+                "--action-low -1 --action-high 1. Outside a run, give the network a Bounded spec."
             )
         self.register_buffer("low", low)
         self.register_buffer("high", high)

@@ -22,6 +22,7 @@ from tdrl.envs.episodes import derive_seed
 from tdrl.envs.registry import NO_ENV
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.modules import Policy, as_policy
+from tdrl.modules.specs import with_action_range, with_stored_range
 from tdrl.objectives import Constraint
 from tdrl.observers.loggers import require_loggers
 from tdrl.observers.metrics import Callback, MetricsLog
@@ -103,7 +104,10 @@ class Run(Generic[Config]):
                 self.config = replace(self.config, eval_episodes=0, video=False)
             else:
                 self.envs = RunEnvs(self.config, self.cleanup)
-            self.spaces = self.envs.spaces
+            bounds = self.config.action_low, self.config.action_high
+            self.spaces = with_action_range(self.envs.spaces, *bounds)
+            if self.config.resume or self.config.init:
+                self.spaces = with_stored_range(self.spaces)
             if self.envs.vector_size:
                 self.config = replace(self.config, num_envs=self.envs.vector_size)
             self._resolve_settings()
@@ -183,6 +187,7 @@ class Run(Generic[Config]):
     def make_env(self) -> SimulatorEnv:
         """Build the training env that the config describes. It is closed with the run."""
         self.training_envs.append(env := self.envs.training(self.config))
+        env.spaces = replace(env.spaces, action_range=self.spaces.action_range)
         return env
 
     def make_collector(
