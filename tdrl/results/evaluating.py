@@ -14,6 +14,7 @@ from tdrl.envs.costs import per_cost
 from tdrl.envs.episodes import derive_seed
 from tdrl.envs.evaluation import play
 from tdrl.envs.info import by_name
+from tdrl.envs.lasting import lasting_state
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import NO_ENV
 from tdrl.errors import TdrlError
@@ -75,6 +76,8 @@ def evaluate_run(
             raise TdrlError(
                 f"{name} has other observations or actions than the policy of {run.path}."
             )
+        if problem := lasting_state(simulators):
+            raise TdrlError(problem)
         with GlobalRandomState().forked(own_seed):
             played = play(simulators, acting, episodes)
     finally:

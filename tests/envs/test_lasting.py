@@ -11,8 +11,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMoni
 from torchrl import envs
 from torchrl.envs import GymWrapper, SerialEnv, TransformedEnv
 
-from tdrl import TdrlError
+from tdrl import Result, TdrlError
 from tdrl.envs.checking import try_out
+from tdrl.results import evaluate_run
 from tests import toys
 from tests.envs.test_native import SHORT
 from tests.envs.test_vector import Plain
@@ -116,6 +117,12 @@ def test_it_is_refused_wherever_it_is_stepped(settings, tmp_path):
     with pytest.raises(TdrlError, match="NormalizeReward changes"):
         small_run("sac", tmp_path, **settings, **BRIEF)
     assert "NormalizeReward" in try_out(normalized, 5).problems["wrapper"]
+
+
+def test_a_stored_policy_is_not_evaluated_under_running_statistics(tmp_path):
+    run = Result(small_run("sac", tmp_path, env=f"{__name__}:pendulum", **BRIEF))
+    with pytest.raises(TdrlError, match="NormalizeReward changes"):
+        evaluate_run(run, env=f"{__name__}:normalized")
 
 
 def frozen_vec_norm():
