@@ -88,7 +88,8 @@ class Journal:
             )
         if self.ring.manifest.ring > _MAX_NUMBER:
             raise StorageError(
-                f"A capacity of {capacity:,} is past the limit of 1.9 billion steps."
+                f"A capacity of {capacity:,} is past the limit of 1.9 billion steps. Give a "
+                "lower capacity."
             )
 
     def append(

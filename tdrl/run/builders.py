@@ -82,6 +82,7 @@ def open_buffer(
 
 def note_time_limit(buffer: EpisodicBuffer, limit: int | None) -> None:
     """Record in a resumed run's buffer that its episodes have a new time limit from now on."""
-    if limit not in (None, buffer.origin.max_episode_steps):
+    played = buffer.origin.evaluation or buffer.origin
+    if limit not in (None, buffer.origin.max_episode_steps, played.max_episode_steps):
         origin = replace(buffer.origin, max_episode_steps=limit).accepting("max-episode-steps")
         buffer.storage.ring.manifest.set_origin(origin)

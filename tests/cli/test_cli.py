@@ -68,7 +68,7 @@ def refusal(capsys, command):
         ("train sac --device cuda:99", "'cuda:99' is not available"),
         ("train td3 --env CartPole-v1", "For discrete actions, use: a2c, dqn, ppo"),
         ("train dqn --env Pendulum-v1", "td3"),
-        ("train sac --capacity 1e15", "are free"),
+        ("train sac --capacity 1e15", "past the limit"),
         ("train sac --capacity 100 --steps-per-batch 100", "Raise --capacity"),
         ("train sac --resume nowhere", "nowhere is not a run"),
         ("train sac --buffer nowhere", "nowhere is not a buffer"),

@@ -171,7 +171,8 @@ def test_an_offline_run_is_evaluated_on_minaris_eval_env_spec():
     main(["buffer", "import", "theirs-v0", "data"])
     run = Result(small_run("bc", "run", buffer="data", steps=5, eval_episodes=1, learner="eager"))
     assert run.config["env_kwargs"] == {"g": 3} and run.last("eval/length") == 7
-    assert EpisodicBuffer.open("run").origin.env_kwargs == {"g": 1}
+    origin = EpisodicBuffer.open(resume("bc", "run", steps=200)).origin
+    assert (origin.env_kwargs, origin.max_episode_steps, origin.mixed) == ({"g": 1}, None, ())
     assert TD3Config(buffer="data").with_env().env_kwargs == {"g": 1}
 
 
