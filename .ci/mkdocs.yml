@@ -24,7 +24,7 @@ nav:
   - index.md
   - install.md
   - tutorial.md
-  - Using it: [training.md, composing.md, results.md, envs.md, networks.md, masks.md, distributed.md, buffer.md, logs.md, reuse.md, learner.md]
+  - Using it: [training.md, composing.md, results.md, envs.md, networks.md, masks.md, distributed.md, buffer.md, logs.md, reuse.md, safety.md, learner.md]
   - Algorithms:
       - algorithms/README.md
       - algorithms/parts.md

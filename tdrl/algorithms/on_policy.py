@@ -59,7 +59,7 @@ class OnPolicyConfig(AlgorithmConfig):
     episodes_per_batch: OptionalCount = None
     """Learn from this many whole episodes at a time, in place of rollouts of a fixed length."""
     batches_per_rollout: OptionalCount = None
-    """Batches of --num-envs envs that make up a rollout. Unset: one per local worker."""
+    """Batches of --num-envs envs that a rollout has at least. Unset: one per local worker."""
     max_policy_lag: CountOrZero = 2
     """Leave out a worker's batch if more updates than this were made since its policy."""
     epochs: Count = 10
@@ -169,6 +169,8 @@ class OnPolicyConfig(AlgorithmConfig):
 
     def epoch_learner(self, loss: LossModule, advantages: Advantages) -> EpochLearner:
         """Build a loss's learner by `builders.make_epoch_learner`, with these settings."""
+        # A trace is of one shape. Whole episodes come in many, and remote workers come and go.
+        varies = self.episodes_per_batch or self.broker
         return builders.make_epoch_learner(
             loss.to(self.device),
             advantages,
@@ -177,8 +179,7 @@ class OnPolicyConfig(AlgorithmConfig):
             batch_size=self.batch_size,
             refresh_advantages=self.refresh_advantages,
             sequence_length=self.sequence_length if self.recurrent else None,
-            # A trace is of one shape, and whole episodes come in many.
-            mode="eager" if self.episodes_per_batch and not self.batch_size else self.learner,
+            mode="eager" if varies and not self.batch_size else self.learner,
             max_grad_norm=self.max_grad_norm,
         )
 

@@ -49,11 +49,12 @@ def train_on_policy(
             batch, first = run.collect(batches), False
             if run.buffer is not None:
                 run.buffer.extend(batch)
+            stale = rollouts.stale
             rollout = rollouts(batch, run.latest_batches)
             if rollout is not None:
                 metrics = learner.learn(rollout)
                 run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
                 run.metrics.record({"workers/stale": rollouts.stale} if rollouts.stale else {})
                 run.share_policy()
-        run.advance(batch)
+        run.advance(batch, counts=rollouts.stale == stale)
     run.finish()

@@ -6,7 +6,6 @@ from typing import Any
 from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers.schema import source_of
-from tdrl.errors import log
 from tdrl.modules import Policy
 from tdrl.objectives.return_scale import ReturnScale
 from tdrl.protocols import AUTORESET
@@ -23,8 +22,10 @@ class WholeEpisodes:
         self._unfinished: dict[str, list[TensorDictBase]] = {}
         self._finished: list[TensorDictBase] = []
 
-    def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
-        """Take in [envs, time]; return the episodes end to end, [steps], once there are enough."""
+    def __call__(
+        self, batch: TensorDictBase, source: str = "", wait: bool = False
+    ) -> TensorDictBase | None:
+        """Take in [envs, time]; return enough episodes end to end, [steps], unless told to wait."""
         for env, steps in enumerate(batch.clone().unbind(0)):
             pieces, start = self._unfinished.setdefault(f"{source}/{env}", []), 0
             if steps["is_init"][0]:  # an env that was restarted left its episode unfinished
@@ -36,7 +37,8 @@ class WholeEpisodes:
                 pieces.clear()
                 start = end
             pieces += [steps[start:]] if start < len(steps) else []
-        if len(self._finished) < self._wanted or sum(map(len, self._finished)) < self._min_steps:
+        steps_held = sum(map(len, self._finished))
+        if wait or len(self._finished) < self._wanted or steps_held < self._min_steps:
             return None
         rollout, self._finished = TensorDict.cat(self._finished), []
         return rollout
@@ -67,13 +69,15 @@ class JoinedBatches:
     """Holds batches back until there are `count`, and puts their envs side by side."""
 
     def __init__(self, count: int) -> None:
-        self._count = count
+        self.count = count
         self._held: list[TensorDictBase] = []
 
-    def __call__(self, batch: TensorDictBase, source: str = "") -> TensorDictBase | None:
-        """Take in [envs, time], and return [count x envs, time] once there are enough."""
+    def __call__(
+        self, batch: TensorDictBase, source: str = "", wait: bool = False
+    ) -> TensorDictBase | None:
+        """Take in [envs, time]; return [batches x envs, time] if enough, unless it must `wait`."""
         self._held.append(batch.clone())
-        if len(self._held) < self._count:
+        if wait or len(self._held) < self.count:
             return None
         held, self._held = self._held, []
         rollout = TensorDict.cat(held) if batch.ndim > 1 else TensorDict.stack(held)
@@ -91,6 +95,37 @@ class JoinedBatches:
         self._held = [TensorDict(b, b["next"]["done"].shape[:-1]) for b in state["held"]]
 
 
+class Attendance:
+    """Has a rollout wait for every worker, once there are too many to take turns.
+
+    Args:
+        in_turns: So many workers can take turns without their batches growing stale.
+    """
+
+    def __init__(self, in_turns: int) -> None:
+        self._in_turns = in_turns
+        self._workers: set[str] = set()
+        self._heard: list[str] = []
+        self._patience = 4  # batches for each worker, after which the silent ones count as gone
+
+    def wait_after(self, worker: str) -> bool:
+        """Note a worker's batch, and tell whether the rollout has to wait for others."""
+        self._workers.add(worker)
+        self._heard.append(worker)
+        if len(self._heard) >= self._patience * len(self._workers):
+            self._workers = set(self._heard)
+        return len(self._workers) > self._in_turns and not self._workers.issubset(self._heard)
+
+    def was_late(self, worker: str) -> None:
+        """Wait for a worker whose batch was stale from now on, and for longer."""
+        self._workers.add(worker)
+        self._in_turns, self._patience = 0, min(2 * self._patience, 64)
+
+    def start_rollout(self) -> None:
+        """Begin the next rollout, for which no worker has been heard yet."""
+        self._heard = []
+
+
 class Rollouts:
     """Keeps the running statistics, and hands out rollouts normalised and scaled by them.
 
@@ -99,7 +134,7 @@ class Rollouts:
         scale: Divides the rewards and costs, if it is given.
         gather: Joins batches into a rollout. Without it, each batch is one.
         max_lag: A worker's batch is left out, and counted in `stale`, if more updates than this
-            have been made since its policy.
+            have been made since its policy. To prevent that, a rollout waits for all workers.
     """
 
     def __init__(
@@ -111,6 +146,7 @@ class Rollouts:
     ) -> None:
         self._policy, self._scale, self._max_lag = policy, scale, max_lag
         self._gather = gather or JoinedBatches(1)
+        self._attendance = Attendance(max_lag * getattr(self._gather, "count", 1))
         self.stale = 0
 
     def __call__(
@@ -131,17 +167,15 @@ class Rollouts:
         source = source_of(batch)
         if source and batch["collector", "policy_lag"].max() > self._max_lag:
             self.stale += 1
-            if self.stale == 10:
-                log.warning(
-                    "Workers' batches are being left out for their age. In a new run, raise "
-                    "--batches-per-rollout to the number of workers, or raise --max-policy-lag."
-                )
+            self._attendance.was_late(source)
             self._gather.forget(source)
             return None
         unused = ["action"] if "sample" in batch else []  # our losses read the sample behind it
-        rollout = self._gather(batch.exclude("collector", *unused), source)
+        wait = bool(source) and self._attendance.wait_after(source)
+        rollout = self._gather(batch.exclude("collector", *unused), source, wait)
         if rollout is None:
             return None
+        self._attendance.start_rollout()
         if self._policy is not None:
             rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
         if self._scale is not None:
