@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.nn.functional import softplus
 
 
@@ -22,3 +23,11 @@ def tanh_gaussian_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[
     # log(1 - tanh(u)^2), in a form that stays exact where tanh(u) rounds to 1.
     log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
     return unsquashed.tanh(), (gaussian - log_slope).sum(-1)
+
+
+def entropy(distribution: Distribution) -> Tensor:
+    """Return the entropy, [batch]; or its estimate from one sample, if it has no closed form."""
+    try:
+        return distribution.entropy()
+    except NotImplementedError:
+        return -distribution.log_prob(distribution.rsample())

@@ -10,6 +10,7 @@ from torch.distributions import Distribution, kl_divergence
 
 from tdrl.errors import DivergedError
 from tdrl.functional import conjugate_gradient
+from tdrl.functional.distributions import entropy
 from tdrl.learners.eager import named_tensors
 from tdrl.learners.epochs import EpochLearner
 
@@ -68,7 +69,7 @@ class TrustRegionLearner:
         curvature = float(direction @ fisher_product(direction))
         length = math.sqrt(2 * self.max_kl / curvature) if curvature > 0 else 0.0
         fraction, kl = self._line_search(batch, old, before, length * direction)
-        metrics = {"loss_objective": before, "entropy": old.entropy().mean().item()}
+        metrics = {"loss_objective": before, "entropy": entropy(old).mean().item()}
         return metrics | {"kl": kl, "step_fraction": fraction}
 
     def state_dict(self) -> dict[str, Any]:

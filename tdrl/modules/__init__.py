@@ -2,7 +2,6 @@
 
 from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.blueprint import Blueprint, Networks
-from tdrl.modules.conversion import as_torchrl
 from tdrl.modules.correlated import CorrelatedNoise
 from tdrl.modules.critics import Critic
 from tdrl.modules.dynamics import DynamicsCritic
@@ -27,6 +26,7 @@ from tdrl.modules.stochastic import (
     StateValues,
 )
 from tdrl.modules.stock import as_policy
+from tdrl.modules.to_torchrl import as_torchrl
 
 __all__ = [
     "Actor",

@@ -1,6 +1,5 @@
 """Building an algorithm's networks for an env, around those that the user brings."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,17 +7,23 @@ from typing import Any, TypeVar
 
 import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import nn
 
 from tdrl.errors import TdrlError
 from tdrl.modules.actors import Actor
-from tdrl.modules.adoption import action_value, adopt_actor, adopt_state_value, check_stateless
 from tdrl.modules.agents import Central, PerAgent
 from tdrl.modules.checks import fit_to_extras
 from tdrl.modules.critics import Critic
 from tdrl.modules.dynamics import DynamicsCritic
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.extras import Leading
+from tdrl.modules.from_torchrl import (
+    Members,
+    action_value,
+    adopt_actor,
+    adopt_state_value,
+    check_stateless,
+)
 from tdrl.modules.layers import evaluating
 from tdrl.modules.stochastic import DistributionActor, NormalActor, StateValues
 from tdrl.modules.structure import device_of
@@ -127,22 +132,25 @@ class Blueprint:
             critic.net = PerAgent(critic.net, len(self.spaces.agents))
         return critic
 
-    def own_critic(self, networks: Sequence[nn.Module], outputs: int) -> Critic:
-        """Build a `Critic` whose members are `networks`, each giving [batch, outputs]."""
+    def own_critic(self, networks: Sequence[nn.Module], outputs: int | None = None) -> Critic:
+        """Build a `Critic` whose members are `networks`, each giving [batch, outputs].
+
+        If `outputs` is None, it is the number that the first of them gives.
+        """
         if len(networks) == 1 and isinstance(networks[0], Critic):
-            if networks[0].outputs != outputs:
+            if outputs not in (None, networks[0].outputs):
                 raise TdrlError(f"Here the critic must be a Critic(..., outputs={outputs}).")
             return networks[0]
         sizes = [self.critic_inputs, self.features.action.size]
         if self.features.action.discrete:  # it has an output for each action instead
             sizes, networks = sizes[:1], [adopt_state_value(network) for network in networks]
-        critic: Any = Critic(*self.features.specs(), (), members=len(networks), outputs=outputs)
-        critic.net, critic.is_batched = _Members(networks, sizes), False
+        critic: Any = Critic(*self.features.specs(), (), members=len(networks))
+        critic.net, critic.is_batched = Members(networks, sizes), False
         for index, network in enumerate(networks):
             check_stateless(network, "critic")
             inputs = sizes if critic.net.apart[index] else [sum(sizes)]
-            call = partial(_value, network) if len(sizes) > 1 else None
-            self._check(network, "critic", inputs, outputs, call)
+            call = partial(action_value, network) if critic.net.apart[index] else None
+            critic.outputs = outputs = self._check(network, "critic", inputs, outputs, call)
         return critic
 
     def state_values(
@@ -186,10 +194,16 @@ class Blueprint:
         return actor
 
     def _check(
-        self, network: nn.Module, role: str, inputs: list[int], outputs: int, call: Any = None
-    ) -> None:
+        self,
+        network: nn.Module,
+        role: str,
+        inputs: list[int],
+        outputs: int | None,
+        call: Any = None,
+    ) -> int:
+        """Try a user's network out, and return its number of outputs."""
         shapes = " and ".join(f"[batch, {size}]" for size in inputs)
-        needed = f"Here the {role} must turn {shapes} into [batch, {outputs}]"
+        needed = f"Here the {role} must turn {shapes} into [batch, {outputs or 'outputs'}]"
         call, generator = call or network, torch.Generator()
         rows = [torch.randn(2, size, generator=generator).to(device_of(network)) for size in inputs]
         try:
@@ -201,7 +215,7 @@ class Blueprint:
                     second = call(*(torch.stack([-x[0], x[1]]) for x in rows))
         except (RuntimeError, TypeError, AttributeError, KeyError, ValueError) as error:
             raise TdrlError(f"{needed}, but it failed: {error}") from error
-        if shape != (2, outputs):
+        if len(shape) != 2 or shape != (2, outputs or shape[1]):
             raise TdrlError(f"{needed}, but for a batch of 2 it gave {list(shape)}.")
         # An actor's rows are checked with its policy, and batch norm may mix those of a critic.
         has_norm = any("BatchNorm" in type(layer).__name__ for layer in network.modules())
@@ -212,33 +226,4 @@ class Blueprint:
                 "when a recurrent layer takes the batch for time. Compute each row by itself. For "
                 "a memory, set recurrent='gru'."
             )
-
-
-class _Members(nn.Module):
-    """A user's critics as an ensemble. Each takes observation and action, apart or joined."""
-
-    def __init__(self, networks: Sequence[nn.Module], sizes: list[int]) -> None:
-        super().__init__()
-        self.networks, self.sizes = nn.ModuleList(networks), sizes
-        self.apart = [len(sizes) > 1 and _takes_two(network) for network in networks]
-
-    def forward(self, x: Tensor) -> Tensor:
-        pairs = zip(self.networks, self.apart, strict=True)
-        inputs = x.split(self.sizes, -1)
-        return torch.stack([_value(n, *inputs) if apart else n(x) for n, apart in pairs])
-
-
-def _takes_two(critic: nn.Module) -> bool:
-    if not isinstance(critic, TensorDictModuleBase):
-        return len(inspect.signature(critic.forward).parameters) > 1
-    if len(critic.in_keys) != 2:
-        raise TdrlError(
-            f"Here the critic values actions, but yours reads {critic.in_keys}. Give it "
-            'in_keys=["observation", "action"].'
-        )
-    return True
-
-
-def _value(critic: nn.Module, *inputs: Tensor) -> Tensor:
-    is_stock = isinstance(critic, TensorDictModuleBase)
-    return action_value(critic, *inputs) if is_stock else critic(*inputs)
+        return int(shape[1])

@@ -1,5 +1,6 @@
 """What the continuous off-policy losses share: networks with targets, and the Bellman step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,17 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import log
+from tdrl.modules.actors import DeterministicActor
 from tdrl.modules.dynamics import DynamicsCritic
+from tdrl.modules.loss_networks import as_actor, as_critic
 from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
 from tdrl.objectives.values import Values
 
 Members = Tensor | slice | None
 """Some members of a critic ensemble, or all of them."""
+Critics = nn.Module | Sequence[nn.Module]
+"""A `Critic`, a `ValueOperator`, or a list of networks for an ensemble."""
 
 
 class ActorCriticLoss(LossContract, LossModule):
@@ -33,9 +38,10 @@ class ActorCriticLoss(LossContract, LossModule):
     default keys, and actions lie in [-1, 1].
 
     Args:
-        actor: An `Actor` with `bounds`. Its parameters are `actor_params`.
-        critic: Maps observations and actions to [members, batch, outputs], as `Critic` does. The
-            error of a `DynamicsCritic` joins `loss_qvalue`, and is reported as `dynamics_error`.
+        actor: An `Actor` with `bounds`, or one of TorchRL's. Its parameters are `actor_params`.
+        critic: Maps observations and actions to [members, batch, outputs], as `Critic` does; or a
+            list of `ValueOperator`s. The error of a `DynamicsCritic` joins `loss_qvalue`, and is
+            reported as `dynamics_error`.
         values: What the critic's outputs mean.
         discount: The discount of one step.
         target_actor: Whether `target_actor_params` is a delayed copy, or the actor's own weights.
@@ -56,6 +62,8 @@ class ActorCriticLoss(LossContract, LossModule):
 
     default_keys = _AcceptedKeys
     default_value_estimator = ValueEstimators.TD0
+    actor_class: type = DeterministicActor
+    """The role that a TorchRL actor is given."""
 
     actor: Any
     critic: Any
@@ -68,19 +76,15 @@ class ActorCriticLoss(LossContract, LossModule):
     def __init__(
         self,
         actor: nn.Module,
-        critic: nn.Module,
+        critic: Critics,
         values: Values,
         discount: float,
         target_actor: bool,
         target_critic: bool = True,
     ) -> None:
         super().__init__()
-        if hasattr(actor, "in_keys") or hasattr(critic, "in_keys") or isinstance(critic, list):
-            raise TdrlError(
-                f"{type(self).__name__} takes one of tdrl's actors and a Critic. TorchRL's "
-                "networks become such through Blueprint(spaces, Networks(actor=..., critic=[...])),"
-                " with its `actor` and builders.make_critic; or give them to tdrl.train."
-            )
+        actor = as_actor(actor, self.actor_class)
+        critic = as_critic(critic, actor)
         following = [("next", key) for key in ("observation", "reward", "terminated")]
         self.in_keys = ["observation", "action", *following]
         self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from tensordict.nn import dispatch
+from torch import nn
 from torchrl.objectives import LossModule
 
 from tdrl.modules import DeterministicActor, DistributionActor
+from tdrl.modules.loss_networks import as_actor, as_distribution_actor, is_probabilistic
 from tdrl.objectives.contract import LossContract
 
 
@@ -20,7 +22,8 @@ class BCLoss(LossContract, LossModule):
 
     Args:
         actor: A `DeterministicActor` minimises the mean squared error of actions in [-1, 1]. An
-            actor of discrete actions minimises their negative log-likelihood.
+            actor of discrete actions, or a `ProbabilisticActor`, minimises their negative
+            log-likelihood.
     """
 
     @dataclass
@@ -36,8 +39,11 @@ class BCLoss(LossContract, LossModule):
     actor_params: TensorDictParams
     target_actor_params: TensorDictParams
 
-    def __init__(self, actor: DeterministicActor | DistributionActor) -> None:
+    def __init__(self, actor: nn.Module) -> None:
         super().__init__()
+        if is_probabilistic(actor):
+            actor = as_distribution_actor(actor)
+        actor = as_actor(actor, DeterministicActor)
         self.in_keys, self.out_keys = ["observation", "action"], ["loss_actor"]
         self.convert_to_functional(actor, "actor")
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tdrl.modules import Critic, DeterministicActor
-from tdrl.objectives.actor_critic import ActorCriticLoss, call_with
+from tdrl.objectives.actor_critic import ActorCriticLoss, Critics, call_with
 from tdrl.objectives.values import Reduction, ScalarValues, Values
 
 
@@ -21,7 +20,7 @@ class DeterministicLoss(ActorCriticLoss):
     """
 
     def __init__(
-        self, actor: DeterministicActor, critic: Critic, values: Values, *, discount: float = 0.99
+        self, actor: nn.Module, critic: Critics, values: Values, *, discount: float = 0.99
     ) -> None:
         super().__init__(actor, critic, values, discount, target_actor=True)
 
@@ -49,9 +48,7 @@ class DeterministicLoss(ActorCriticLoss):
 class DDPGLoss(DeterministicLoss):
     """Deep Deterministic Policy Gradient (Lillicrap et al. 2016). Several critics are averaged."""
 
-    def __init__(
-        self, actor: DeterministicActor, critic: Critic, *, discount: float = 0.99
-    ) -> None:
+    def __init__(self, actor: nn.Module, critic: Critics, *, discount: float = 0.99) -> None:
         super().__init__(actor, critic, ScalarValues("mean", "mean"), discount=discount)
 
 
@@ -76,8 +73,8 @@ class SmoothedTwinLoss(DeterministicLoss):
 
     def __init__(
         self,
-        actor: DeterministicActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         *,
         discount: float = 0.99,
         target_noise: float = 0.2,
@@ -112,8 +109,8 @@ class TD3BCLoss(SmoothedTwinLoss):
 
     def __init__(
         self,
-        actor: DeterministicActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         *,
         bc_alpha: float = 2.5,
         **td3_options: Any,

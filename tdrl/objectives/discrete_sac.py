@@ -1,15 +1,16 @@
 """Soft Actor-Critic for discrete actions, where expectations over actions are exact sums."""
 
 import math
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
-from tdrl.modules import CategoricalActor, Critic
+from tdrl.modules import CategoricalActor
 from tdrl.modules.extras import join_extras
-from tdrl.objectives.actor_critic import call_with
+from tdrl.modules.loss_networks import as_actor, as_critic
+from tdrl.objectives.actor_critic import Critics, call_with
 from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss
 from tdrl.objectives.values import Reduction, ScalarValues
 from tdrl.spaces import MASK
@@ -31,16 +32,17 @@ class DiscreteSACLoss(MaxEntropyLoss):
 
     def __init__(
         self,
-        actor: CategoricalActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         *,
         combine: Reduction = "min",
         **options: Unpack[EntropyOptions],
     ) -> None:
+        actor = as_actor(actor, CategoricalActor)
+        ensemble = as_critic(critic, actor)
         if options.get("target_entropy") is None:
-            options["target_entropy"] = 0.98 * math.log(critic.outputs)
-        chooser: Any = actor
-        super().__init__(chooser, critic, ScalarValues(combine, combine), **options)
+            options["target_entropy"] = 0.98 * math.log(ensemble.outputs)
+        super().__init__(actor, ensemble, ScalarValues(combine, combine), **options)
 
     def estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return the critics' value, [batch], of these actions. Nothing is changed."""

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import dispatch
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl import objectives
 from torchrl.modules import QValueActor
 
 from tdrl.modules import QNetwork
 from tdrl.modules.extras import join_extras
+from tdrl.modules.loss_networks import as_actor
 from tdrl.objectives.contract import LossContract, check_multi_step
 from tdrl.spaces import MASK
 
@@ -24,7 +25,7 @@ class DQNLoss(LossContract, objectives.DQNLoss):
     best of the actions that the next state's mask allows.
 
     Args:
-        network: Maps observations to the value of each action.
+        network: A `QNetwork`, or a `QValueActor`.
         discount: The discount of one step.
         double: The network picks the next action that its target values (van Hasselt et al. 2016).
         error: The squared error, or "smooth_l1" for the paper's clipped one.
@@ -39,12 +40,13 @@ class DQNLoss(LossContract, objectives.DQNLoss):
 
     def __init__(
         self,
-        network: QNetwork,
+        network: nn.Module,
         *,
         discount: float = 0.99,
         double: bool = True,
         error: Literal["l2", "smooth_l1"] = "smooth_l1",
     ) -> None:
+        network = as_actor(network, QNetwork)
         actor = QValueActor(network, in_keys=["observation"], action_space="categorical")
         super().__init__(
             actor,

@@ -9,9 +9,11 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, dispatch
 from torch import Tensor, nn
 from torchrl import objectives
-from torchrl.modules import IndependentNormal, ProbabilisticActor
+from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal
 
-from tdrl.modules import Critic, DeterministicActor
+from tdrl.modules import Critic, DeterministicActor, GaussianActor
+from tdrl.modules.from_torchrl import adopt_state_value
+from tdrl.modules.loss_networks import as_actor, as_critic, is_probabilistic
 from tdrl.objectives.contract import KeyedModule, LossContract, check_multi_step
 
 # TorchRL's loss hands its estimator only what lies under "next".
@@ -24,8 +26,9 @@ class IQLLoss(LossContract, objectives.IQLLoss):
     It returns `loss_actor`, `loss_qvalue` and `loss_value`, and writes the absolute `td_error`.
 
     Args:
-        actor: The mean of a Gaussian with a learned deviation that is the same in all states.
-        critics: Critics of one member each.
+        actor: The mean of a Gaussian with a learned deviation that is the same in all states; or
+            a Gaussian that is squashed by tanh.
+        critics: Critics of one member each, or `ValueOperator`s.
         value: Maps observations to [batch, 1].
         discount: The discount of one step.
         expectile: The expectile of the action values that `value` is fitted to.
@@ -40,21 +43,26 @@ class IQLLoss(LossContract, objectives.IQLLoss):
 
     def __init__(
         self,
-        actor: DeterministicActor,
-        critics: Sequence[Critic],
+        actor: Any,
+        critics: Sequence[nn.Module],
         value: nn.Module,
         *,
         discount: float = 0.99,
         expectile: float = 0.7,
         inverse_temperature: float = 3.0,
     ) -> None:
-        gaussian = TensorDictModule(_Gaussian(actor), ["observation"], ["loc", "scale"])
+        actor = as_actor(actor, GaussianActor if is_probabilistic(actor) else DeterministicActor)
+        is_squashed = isinstance(actor, GaussianActor)
+        network = _Squashed(actor) if is_squashed else _Gaussian(actor)
+        gaussian = TensorDictModule(network, ["observation"], ["loc", "scale"])
+        distribution = TanhNormal if is_squashed else IndependentNormal
+        singles = [_OnlyMember(as_critic(critic, actor)) for critic in critics]
         keys, reads = self._AcceptedKeys(), ("observation", "action")
-        members = [KeyedModule(_OnlyMember(c), keys, reads, "state_action_value") for c in critics]
+        members = [KeyedModule(one, keys, reads, "state_action_value") for one in singles]
         super().__init__(
-            ProbabilisticActor(gaussian, ["loc", "scale"], distribution_class=IndependentNormal),
+            ProbabilisticActor(gaussian, ["loc", "scale"], distribution_class=distribution),
             members,
-            KeyedModule(value, keys, ["observation"], "value"),
+            KeyedModule(adopt_state_value(value), keys, ["observation"], "value"),
             num_qvalue_nets=len(critics),
             loss_function="l2",
             temperature=inverse_temperature,
@@ -126,6 +134,16 @@ class _Gaussian(nn.Module):
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.actor(observation)
         return mean, self.log_std.clamp(-5, 2).exp().expand_as(mean)
+
+
+class _Squashed(nn.Module):
+    def __init__(self, actor: GaussianActor) -> None:
+        super().__init__()
+        self.actor = actor
+
+    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.actor.mean_and_log_std(observation)
+        return mean, log_std.exp()
 
 
 class _OnlyMember(nn.Module):

@@ -6,8 +6,8 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from tdrl.modules import Critic, GaussianActor
-from tdrl.objectives.actor_critic import ActorCriticLoss, call_with
+from tdrl.modules import GaussianActor
+from tdrl.objectives.actor_critic import ActorCriticLoss, Critics, call_with
 from tdrl.objectives.values import Reduction, ScalarValues, TruncatedQuantiles, Values
 
 
@@ -40,13 +40,14 @@ class MaxEntropyLoss(ActorCriticLoss):
         target_critic: Whether targets come from a delayed copy of the critic, or from itself.
     """
 
+    actor_class: type = GaussianActor
     log_alpha: Tensor
     target_entropy: Tensor
 
     def __init__(
         self,
-        actor: GaussianActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         values: Values,
         *,
         discount: float = 0.99,
@@ -67,7 +68,7 @@ class MaxEntropyLoss(ActorCriticLoss):
             self.log_alpha = nn.Parameter(log_alpha)
         else:
             self.register_buffer("log_alpha", log_alpha)
-        target = -actor.bounds.size if target_entropy is None else target_entropy
+        target = -self.actor.bounds.size if target_entropy is None else target_entropy
         self.register_buffer("target_entropy", torch.tensor(float(target)))
         self.center_entropy, self.min_temperature = center_entropy, min_temperature
 
@@ -114,8 +115,8 @@ class SACLoss(MaxEntropyLoss):
 
     def __init__(
         self,
-        actor: GaussianActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         *,
         combine: Reduction = "min",
         **options: Unpack[EntropyOptions],
@@ -132,8 +133,8 @@ class TQCLoss(MaxEntropyLoss):
 
     def __init__(
         self,
-        actor: GaussianActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         *,
         drop_per_critic: int = 2,
         **options: Unpack[EntropyOptions],
@@ -149,16 +150,18 @@ class REDQLoss(MaxEntropyLoss):
 
     def __init__(
         self,
-        actor: GaussianActor,
-        critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
         *,
         subset: int = 2,
         combine: Reduction = "min",
         **options: Unpack[EntropyOptions],
     ) -> None:
         super().__init__(actor, critic, ScalarValues(target=combine, policy="mean"), **options)
-        if not 1 <= subset <= critic.members:
-            raise ValueError(f"Cannot draw a subset of {subset} from {critic.members} critics.")
+        if not 1 <= subset <= self.critic.members:
+            raise ValueError(
+                f"Cannot draw a subset of {subset} from {self.critic.members} critics."
+            )
         self.subset = subset
 
     def target_members(self) -> Tensor:

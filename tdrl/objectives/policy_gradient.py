@@ -2,7 +2,8 @@
 
 They read `observation`, the actor's `sample` and its `action_log_prob`, `advantage` [B, 1] and
 `value_target`. `Advantages` writes the last two, and so does TorchRL's `GAE`. A batch of
-consecutive steps that lacks them gets them from the loss's `value_estimator`.
+consecutive steps that lacks them gets them from the loss's `value_estimator`. The sample of a
+`ProbabilisticActor` is its `action`.
 """
 
 from dataclasses import dataclass
@@ -15,8 +16,11 @@ from torch.distributions import Distribution
 from torchrl import objectives
 from torchrl.objectives import ValueEstimators, value
 
+from tdrl.functional.distributions import entropy
 from tdrl.modules import DistributionActor
+from tdrl.modules.from_torchrl import adopt_state_value
 from tdrl.modules.layers import at_rest
+from tdrl.modules.loss_networks import as_distribution_actor, is_probabilistic
 from tdrl.objectives.contract import EstimatorError, KeyedModule, LossContract
 
 _DIAGNOSTICS = "ESS", "max_ratio", "mean_ratio"
@@ -58,13 +62,17 @@ class _Policy(TensorDictModuleBase):
         return self.actor.distribution(batch[self.keys.observation])
 
 
-def _stock_arguments(actor: DistributionActor, critic: nn.Module) -> dict[str, Any]:
+def _stock_arguments(actor: nn.Module, critic: nn.Module) -> dict[str, Any]:
     return {
-        "actor_network": _Policy(actor),
-        "critic_network": KeyedModule(critic, _Keys(), ["observation"], "value"),
+        "actor_network": _Policy(as_distribution_actor(actor)),
+        "critic_network": KeyedModule(adopt_state_value(critic), _Keys(), ["observation"], "value"),
         "loss_critic_type": "l2",
         "functional": False,
     }
+
+
+def _sample_key(actor: nn.Module) -> str:
+    return "action" if is_probabilistic(actor) else "sample"
 
 
 class PPOLoss(LossContract, objectives.ClipPPOLoss):
@@ -83,7 +91,7 @@ class PPOLoss(LossContract, objectives.ClipPPOLoss):
 
     def __init__(
         self,
-        actor: DistributionActor,
+        actor: nn.Module,
         critic: nn.Module,
         *,
         clip: float = 0.2,
@@ -100,6 +108,7 @@ class PPOLoss(LossContract, objectives.ClipPPOLoss):
         self.actor_network.keys = self.critic_network.keys = self.tensor_keys
         self.set_keys(action="sample", sample_log_prob="action_log_prob")
         self.in_keys = ["observation", "sample", "action_log_prob", "advantage", "value_target"]
+        self.set_keys(action=_sample_key(actor))
         self.out_keys = [key for key in self.out_keys if key not in _DIAGNOSTICS]
 
     @dispatch
@@ -109,7 +118,7 @@ class PPOLoss(LossContract, objectives.ClipPPOLoss):
 
     def _get_entropy(self, dist: Distribution, adv_shape: Any) -> Tensor:
         # TorchRL's branches on whether the entropy is finite, which a trace cannot follow.
-        return dist.entropy().unsqueeze(-1)
+        return entropy(dist).unsqueeze(-1)
 
 
 class A2CLoss(LossContract, objectives.A2CLoss):
@@ -119,7 +128,7 @@ class A2CLoss(LossContract, objectives.A2CLoss):
 
     def __init__(
         self,
-        actor: DistributionActor,
+        actor: nn.Module,
         critic: nn.Module,
         *,
         entropy_weight: float = 0.0,
@@ -130,10 +139,11 @@ class A2CLoss(LossContract, objectives.A2CLoss):
         self.actor_network.keys = self.critic_network.keys = self.tensor_keys
         self.set_keys(action="sample")
         self.in_keys = ["observation", "sample", "advantage", "value_target"]
+        self.set_keys(action=_sample_key(actor))
 
     def get_entropy_bonus(self, dist: Distribution) -> Tensor:
-        """Return the distribution's exact entropy, [batch, 1]."""
-        return dist.entropy().unsqueeze(-1)
+        """Return the distribution's entropy, [batch, 1]."""
+        return entropy(dist).unsqueeze(-1)
 
 
 class StateValueLoss(LossContract, objectives.LossModule):
@@ -144,7 +154,7 @@ class StateValueLoss(LossContract, objectives.LossModule):
 
     def __init__(self, critic: nn.Module) -> None:
         super().__init__()
-        self.critic = critic
+        self.critic = adopt_state_value(critic)
         self.in_keys, self.out_keys = ["observation", "value_target"], ["loss_critic"]
 
     @dispatch
@@ -184,15 +194,14 @@ class TRPOLoss(LossContract, objectives.LossModule):
 
     default_keys = _AcceptedKeys = _Keys
 
-    def __init__(
-        self, actor: DistributionActor, critic: nn.Module, *, entropy_weight: float = 0.0
-    ) -> None:
+    def __init__(self, actor: nn.Module, critic: nn.Module, *, entropy_weight: float = 0.0) -> None:
         super().__init__()
-        self.actor = actor
+        self.actor = as_distribution_actor(actor)
         self.critic_loss = StateValueLoss(critic)
         self.entropy_weight = entropy_weight
         self.in_keys = ["observation", "sample", "action_log_prob", "advantage", "value_target"]
         self.out_keys = ["loss_critic", "loss_objective"]
+        self.set_keys(action=_sample_key(actor))
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -228,5 +237,5 @@ class TRPOLoss(LossContract, objectives.LossModule):
         keys = self.tensor_keys
         ratio = (distribution.log_prob(batch[keys.action]) - batch[keys.sample_log_prob]).exp()
         gain = ratio * batch[keys.advantage].squeeze(-1)
-        loss: Tensor = -(gain + self.entropy_weight * distribution.entropy()).mean()
+        loss: Tensor = -(gain + self.entropy_weight * entropy(distribution)).mean()
         return loss

@@ -4,10 +4,11 @@ from typing import Unpack
 
 import torch
 from tensordict import TensorDictBase, TensorDictParams
-from torch import Tensor
+from torch import Tensor, nn
 
-from tdrl.modules import Critic, GaussianActor
-from tdrl.objectives.actor_critic import call_with
+from tdrl.modules import Critic
+from tdrl.modules.loss_networks import as_critic
+from tdrl.objectives.actor_critic import Critics, call_with
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss
 from tdrl.objectives.values import Reduction, ScalarValues
@@ -30,9 +31,9 @@ class SACLagLoss(MaxEntropyLoss):
 
     def __init__(
         self,
-        actor: GaussianActor,
-        critic: Critic,
-        cost_critic: Critic,
+        actor: nn.Module,
+        critic: Critics,
+        cost_critic: Critics,
         constraint: Constraint,
         *,
         combine: Reduction = "min",
@@ -41,7 +42,8 @@ class SACLagLoss(MaxEntropyLoss):
         super().__init__(actor, critic, ScalarValues(combine, combine), **options)
         self.in_keys.append(("next", "cost"))
         self.out_keys = [*self.out_keys, "loss_cost", "cost_value"]
-        self.convert_to_functional(cost_critic, "cost_critic", create_target_params=True)
+        costs = as_critic(cost_critic, self.actor)
+        self.convert_to_functional(costs, "cost_critic", create_target_params=True)
         self.constraint = constraint
 
     def more_terms(

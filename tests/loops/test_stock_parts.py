@@ -28,9 +28,8 @@ from torchrl.objectives.value import GAE
 from torchrl.record.loggers import CSVLogger
 
 import tdrl
-from tdrl.builders import make_critic
 from tdrl.learners import EpochLearner
-from tdrl.modules import Blueprint, DeterministicActor, Explorer, GaussianActor, Networks, Policy
+from tdrl.modules import DeterministicActor, Explorer, Policy
 from tdrl.modules.layers import evaluating
 from tdrl.objectives import SACLoss
 from tdrl.results import evaluate_run, export_policy
@@ -330,12 +329,15 @@ def test_a_buffer_that_prefetches_is_told_to_be_inexact(tmp_path, caplog):
     assert caplog.text.count("prefetches") == 1
 
 
-def test_stock_networks_in_our_loss_are_refused_with_the_way_to_adapt_them():
-    spaces = tdrl.make_env("Pendulum-v1").spaces
-    actor = stock_losses.build("sac", 3, spaces.action_spec()).actor
-    critics = [ValueOperator(MLP(4, 1), ["observation", "action"]) for _ in range(2)]
-    with pytest.raises(tdrl.TdrlError, match="through Blueprint"):
-        SACLoss(actor, critics)
-    plan = Blueprint(spaces, Networks(actor=actor, critic=critics))
-    loss = SACLoss(plan.actor(GaussianActor), make_critic(plan, ()))
-    assert {*actor.parameters(), *critics[1].parameters()} <= {*loss.parameters()}
+def test_stock_networks_train_compiled_in_our_loss_and_are_saved_as_they_act(tmp_path):
+    with Run(config_for(tmp_path, env="Pendulum-v1", steps=80)) as run:
+        actor = stock_losses.build("sac", 3, run.spaces.action_spec()).actor
+        critics = [ValueOperator(MLP(4, 1), ["observation", "action"]) for _ in range(2)]
+        loss = SACLoss(actor, critics)
+        learner = tdrl.TracedLearner(loss, torch.optim.Adam(loss.parameters(), 0.01))
+        source = Collector(run.make_env(), actor, frames_per_batch=20)
+        train_off_policy(run, source, uniform(), learner, actor, warmup=0, batch_size=8)
+    assert learner.mode == "compiled", learner.reason
+    observation = torch.randn(5, 3)
+    trained = loss.actor.best_action(observation).detach()
+    np.testing.assert_allclose(tdrl.load_policy(tmp_path).act(observation), trained, atol=1e-5)

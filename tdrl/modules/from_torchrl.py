@@ -1,7 +1,8 @@
 """TorchRL's actors and critics in the roles that tdrl's algorithms have for them."""
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torchrl import modules as stock
 from tdrl.errors import TdrlError, log
 from tdrl.modules.actors import DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.layers import evaluating
-from tdrl.modules.stochastic import CategoricalActor, NormalActor
+from tdrl.modules.stochastic import CategoricalActor, DistributionActor, NormalActor
 from tdrl.modules.structure import device_of
 
 _EXPLORERS = stock.EGreedyModule, stock.AdditiveGaussianModule, stock.OrnsteinUhlenbeckProcessModule
@@ -29,7 +30,7 @@ class Unwrapped(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [..., features] to the output."""
-        return self.module(_entries(self.module, x))[self.key]
+        return self.module(entries_for(self.module, x))[self.key]
 
 
 class DistributionParameters(nn.Module):
@@ -42,7 +43,7 @@ class DistributionParameters(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [..., features] to [..., choices], or to [..., 2 * actions]."""
-        after = self.module.get_dist_params(_entries(self.module, x))
+        after = self.module.get_dist_params(entries_for(self.module, x))
         found: dict[str, Tensor] = {name: after[key] for name, key in self.keys.items()}
         if "loc" in found:
             return torch.cat([found["loc"], found["scale"].log().expand_as(found["loc"])], -1)
@@ -83,6 +84,33 @@ class AdoptedNormalActor(NormalActor):
         return self.to_action(self._outputs(observation).chunk(2, dim=-1)[0])
 
 
+class StockDistribution(DistributionActor):
+    """A `ProbabilisticActor` with its own distribution, for data that it has collected itself."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    def distribution(self, observation: Tensor) -> distributions.Distribution:
+        """Return the distribution over the env's actions."""
+        return self.module.get_dist(entries_for(self.module, observation))
+
+
+class Members(nn.Module):
+    """A user's critics as an ensemble. Each takes observation and action, apart or joined."""
+
+    def __init__(self, networks: Sequence[nn.Module], sizes: list[int]) -> None:
+        super().__init__()
+        self.networks, self.sizes = nn.ModuleList(networks), sizes
+        self.apart = [len(sizes) > 1 and _takes_two(network) for network in networks]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map the joined inputs, [batch, inputs], to [members, batch, outputs]."""
+        pairs = zip(self.networks, self.apart, strict=True)
+        inputs = x.split(self.sizes, -1)
+        return torch.stack([action_value(n, *inputs) if apart else n(x) for n, apart in pairs])
+
+
 def adopt_actor(actor: Any, module: Any, features: int) -> tuple[Any, int]:
     """Put a TorchRL actor in the place of `actor.net`, so that it means what it means there.
 
@@ -92,13 +120,7 @@ def adopt_actor(actor: Any, module: Any, features: int) -> tuple[Any, int]:
     Raises:
         TdrlError: The algorithm cannot train this kind of actor.
     """
-    check_stateless(module, "actor")
-    if len(module.in_keys) != 1:
-        raise TdrlError(f"An actor gets one vector, but yours reads {module.in_keys}. {_ELSE}")
-    if any(isinstance(layer, _EXPLORERS) for layer in module.modules()):
-        raise TdrlError(
-            "The algorithm explores by its own flags: leave out the exploration module."
-        )
+    check_actor(module)
     outputs, x = actor.net[-1].out_features, torch.randn(2, features, generator=torch.Generator())
     x, writes = x.to(device_of(module)), module.out_keys
     if isinstance(module, ProbabilisticTensorDictSequential):
@@ -121,6 +143,17 @@ def adopt_actor(actor: Any, module: Any, features: int) -> tuple[Any, int]:
     return actor, outputs
 
 
+def check_actor(module: Any) -> None:
+    """Raise a `TdrlError` unless a TorchRL actor is a function of one vector."""
+    check_stateless(module, "actor")
+    if len(module.in_keys) != 1:
+        raise TdrlError(f"An actor gets one vector, but yours reads {module.in_keys}. {_ELSE}")
+    if any(isinstance(layer, _EXPLORERS) for layer in module.modules()):
+        raise TdrlError(
+            "The algorithm explores by its own flags: leave out the exploration module."
+        )
+
+
 def check_stateless(module: nn.Module, role: str) -> None:
     """Raise a `TdrlError` if a module has a TorchRL recurrent layer, whose state would be lost."""
     for layer in module.modules():
@@ -141,13 +174,26 @@ def adopt_state_value(module: nn.Module) -> nn.Module:
     return Unwrapped(module, module.out_keys[-1])
 
 
-def action_value(module: Any, observation: Tensor, action: Tensor) -> Tensor:
-    """Return the last output of a TorchRL critic, which may read its two inputs in any order."""
-    first, second = module.in_keys
+def action_value(critic: Any, observation: Tensor, action: Tensor) -> Tensor:
+    """Return a critic's output. One of TorchRL's may read its two inputs in any order."""
+    if not isinstance(critic, TensorDictModuleBase):
+        return critic(observation, action)
+    first, second = critic.in_keys
     if (first if isinstance(first, str) else first[-1]) == "action":
         first, second = second, first
     entries: Mapping[Any, Tensor] = {first: observation, second: action}
-    return module(TensorDict(entries, action.shape[:-1]))[module.out_keys[-1]]
+    return critic(TensorDict(entries, action.shape[:-1]))[critic.out_keys[-1]]
+
+
+def _takes_two(critic: nn.Module) -> bool:
+    if not isinstance(critic, TensorDictModuleBase):
+        return len(inspect.signature(critic.forward).parameters) > 1
+    if len(critic.in_keys) != 2:
+        raise TdrlError(
+            f"Here the critic values actions, but yours reads {critic.in_keys}. Give it "
+            'in_keys=["observation", "action"].'
+        )
+    return True
 
 
 def _adopt_distribution(actor: Any, module: Any, x: Tensor) -> tuple[Any, int]:
@@ -155,7 +201,7 @@ def _adopt_distribution(actor: Any, module: Any, x: Tensor) -> tuple[Any, int]:
     outputs = actor.net[-1].out_features
     try:
         with evaluating(module):
-            found, numbers = module.get_dist(_entries(module, x)), net(x)
+            found, numbers = module.get_dist(entries_for(module, x)), net(x)
     except (RuntimeError, KeyError) as error:
         raise TdrlError(
             f"The actor must turn [batch, {x.shape[1]}] into `loc` and `scale`, or `logits`, but "
@@ -205,5 +251,6 @@ def _is_bounded(actor: DeterministicActor, x: Tensor) -> bool:
     return math.isfinite(largest) and bool(largest <= 1.001 * reach)
 
 
-def _entries(module: Any, x: Tensor) -> TensorDictBase:
+def entries_for(module: Any, x: Tensor) -> TensorDictBase:
+    """Return `x`, [..., features], under the one key that a TensorDictModule reads."""
     return TensorDict({module.in_keys[0]: x}, x.shape[:-1])
