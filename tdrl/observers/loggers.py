@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -160,13 +160,13 @@ class RowFeed:
         """Pass on the rows so far, for a logger that was added on resuming."""
         self._pass_on(read_metrics(run_dir / "metrics.jsonl"))
 
-    def _pass_on(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        new = [row for row in rows if row["step"] > self._repeats_until]
-        for row in new:
+    def _pass_on(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        last = None
+        for row in (row for row in rows if row["step"] > self._repeats_until):
             values = {k: value for k, value in row.items() if k != "step" and value is not None}
-            self.logger.log(row["step"], values)
-        if new:
-            write_atomically(self._bookmark, str(new[-1]["step"]).encode())
+            self.logger.log(last := row["step"], values)
+        if last is not None:
+            write_atomically(self._bookmark, str(last).encode())
 
 
 def open_logger(name: str, config: RunConfig, run_dir: Path) -> RowFeed:

@@ -15,6 +15,7 @@ from tdrl.errors import log
 from tdrl.results.labels import shortened, telling_words
 from tdrl.results.runs import Result
 from tdrl.results.summaries import published_config, rounded
+from tdrl.secrecy import without_paths
 
 
 @dataclass
@@ -56,8 +57,9 @@ def experiments(runs: list[Result]) -> list[Experiment]:
     """Sort runs into experiments, and label each by its name and what tells it apart."""
     runs, found = without_copies(runs), dict[Hashable, Experiment]()
     for run, settings in zip(runs, _comparable_settings(runs), strict=True):
-        env, text = run.config["env"], json.dumps(settings, sort_keys=True)
-        key = env, text, _code(run), run if _stands_alone(run) else None
+        env = run.config["env"]
+        text = json.dumps(without_paths([env, settings]), sort_keys=True)  # as in a summary
+        key = text, _code(run), run if _stands_alone(run) else None
         found.setdefault(key, Experiment(env, settings, [])).runs.append(run)
     every = list(found.values())
     _label(every)

@@ -155,6 +155,13 @@ def test_a_copy_is_one_run_and_a_seed_counts_once(tmp_path):
     assert tables.runs(experiments(read_runs(["runs"])))[2][-1] == "repeats the seed of a"
 
 
+def test_a_summarized_run_is_a_seed_beside_a_folder(tmp_path):
+    for seed, (folder, start) in enumerate([("old", "a"), ("runs/same", "a"), ("runs/other", "b")]):
+        fake_run(tmp_path / folder, [1, 2, 3], seed=seed, init=str(tmp_path / start / "run"))
+    main(["report", "old", "-o", "old.jsonl"])
+    assert [count for _, count in seeds("old.jsonl", "runs")] == [1, 2]
+
+
 def test_a_run_that_a_callback_stopped_has_its_score():
     run = train(0, steps=400, log_every=20, callbacks=[lambda _: True])
     assert run.stopped and not run.finished
