@@ -30,8 +30,11 @@ def own_code(config: Any, objects: Sequence[str], before: dict[str, Any]) -> dic
     envs = [_module_of(env) for env in (config.env, config.eval_env) if isinstance(env, str)]
     in_main = ["env"] if "__main__" in envs else []
     imports = list(before.get("imports", ()))
-    if present_origin(type(config)) or any(_is_own(name) for name in envs if name):
-        digest = _digest(name for name in list(sys.modules) if not name.startswith("__"))
+    origin = present_origin(type(config))
+    # A script that takes flags is part of its runs if it makes their objects.
+    script = ["__main__"] if origin.launcher and (objects or origin.networks) else []
+    if origin or script or any(_is_own(name) for name in envs if name):
+        digest = _digest([*script, *(name for name in list(sys.modules) if name[:2] != "__")])
         imports += [] if imports[-1:] == [digest] else [digest]
     return {"objects": sorted({*before.get("objects", ()), *objects, *in_main}), "imports": imports}
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 from tdrl.config.origin import printable
@@ -59,7 +60,7 @@ def experiments(runs: list[Result]) -> list[Experiment]:
     for run, settings in zip(runs, _comparable_settings(runs), strict=True):
         env = run.config["env"]
         text = json.dumps(without_paths([env, settings]), sort_keys=True)  # as in a summary
-        key = text, _code(run), run if _stands_alone(run) else None
+        key = text, _code(run), _owner(run)
         found.setdefault(key, Experiment(env, settings, [])).runs.append(run)
     every = list(found.values())
     _label(every)
@@ -135,10 +136,13 @@ def _code(run: Result) -> Hashable:
     return tuple(files), networks
 
 
-def _stands_alone(run: Result) -> bool:
+def _owner(run: Result) -> Result | str:
+    """What a run with objects and no name is known to be like: its group, or else only itself."""
+    return run.group or run if _has_objects(run) and not run.config.get("name") else ""
+
+
+def _has_objects(run: Result) -> bool:
     """Whether anything but its settings and its files may have shaped the run."""
-    if run.config.get("name") or run.in_group:
-        return False
     origin, settings = run.origin, {k: v for k, v in run.config.items() if k not in RECORD_KEYS}
     kind = origin.config.name if origin.config else ""
     is_in_script = origin.wiring or kind.startswith("__main__:")
@@ -171,12 +175,16 @@ def _label(every: list[Experiment]) -> None:
         told = telling_words([each.env for each in same], [each.settings for each in same])
         for each, words in zip(same, told, strict=True):
             each.label = " ".join([title, *words])
-    counts = Counter(each.label for each in every)
+    owners: dict[str, set[Result | str]] = defaultdict(set)
+    for each in every:
+        owners[each.label].add(_owner(each.runs[0]))
+    tags: dict[Result | str, str] = {}
     taken: dict[str, set[str]] = defaultdict(set)
     for each in every:
-        alone = _stands_alone(each.runs[0])
-        if alone and counts[each.label] > 1:
-            each.label += f" [{shortened(each.runs[0].name, 40)}]"
-        others = taken["" if alone else each.env]
-        others.add(label := unused(printable(each.label), others))
-        each.label = label
+        if (owner := _owner(each.runs[0])) and len(owners[each.label]) > 1:
+            if owner not in tags:
+                name = owner.name if isinstance(owner, Result) else PurePath(owner).name
+                tags[owner] = unused(shortened(name, 40), tags.values())
+            each.label += f" [{tags[owner]}]"
+        each.label = unused(printable(each.label), taken[each.env])
+        taken[each.env].add(each.label)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tdrl.config.record import CONFIG_FILE, origin_of, read_config
 from tdrl.errors import StorageError
 from tdrl.modules import Policy, load_policy
 from tdrl.observers.metrics import Outline, read_metrics
+from tdrl.secrecy import without_paths
 
 _SHORT_LOG_BYTES = 2**20
 
@@ -60,13 +62,13 @@ class Result(os.PathLike[str]):
         return Outline(self._each_row())
 
     @cached_property
-    def in_group(self) -> bool:
-        """Whether `--seeds` or several envs started the run, in a process of its own."""
+    def group(self) -> str:
+        """The folder of the group that started the run, or "" if none did."""
         folder = self.path.resolve()
-        try:
-            return folder.name in json.loads((folder.parent / "group.json").read_bytes())["runs"]
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            return False
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            if folder.name in json.loads((folder.parent / "group.json").read_bytes())["runs"]:
+                return str(without_paths(str(folder.parent)))
+        return ""
 
     @property
     def name(self) -> str:

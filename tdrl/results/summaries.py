@@ -14,7 +14,7 @@ from tdrl.files import check_format, read_text, require_own, write_atomically
 from tdrl.results.runs import Result, find_runs
 from tdrl.secrecy import without_paths
 
-_FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 2, 2**26  # version 1 had no in_group
+_FORMAT, _VERSION, _MAX_BYTES = "tdrl summary", 2, 2**26  # version 1 had no group
 _CURVES = {f"{kind}/{what}" for kind in ("eval", "train") for what in ("return", "cost", "success")}
 _OF_THE_MACHINE = ("command", "run_dir", "resume", "broker")
 
@@ -25,7 +25,7 @@ class SummarizedRun(Result):
     def __init__(self, path: Path, entry: Any) -> None:
         self.path, self._name = path, str(entry["name"])
         self.config, self._rows = check_config(path, entry["config"]), list(entry["metrics"])
-        self.in_group = bool(entry.get("in_group"))
+        self.group = str(entry.get("group", ""))
         for row in self.metrics:
             numbers = all(isinstance(value, int | float) for value in row.values())
             if not (numbers and {"step", "time"} <= row.keys()):
@@ -39,7 +39,7 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
     for run in runs:
         entry = {
             "name": without_paths(run.name),
-            "in_group": run.in_group,
+            "group": run.group,
             "config": published_config(run),
         }
         lines.append(entry | {"metrics": _rows(run)})

@@ -113,12 +113,12 @@ def test_resuming_remembers_an_observer_and_can_give_a_name():
     assert seeds() == [("sac", 1), ("shrunk", 1)]
 
 
-def test_the_runs_of_a_group_are_alike(tmp_path):
-    for seed in range(3):
-        fake_run(tmp_path / "runs" / str(seed), [1, 2, 3], seed=seed, env_kwargs={"f": print})
-    Path("runs/group.json").write_text('{"runs": {"0": {}, "1": {}}}')
+def test_runs_with_objects_are_alike_within_their_group(tmp_path):
+    for seed, name in enumerate(["g/a", "g/b", "g/stray", "h/a"]):
+        fake_run(tmp_path / "runs" / name, [1, 2, 3], seed=seed, env_kwargs={"f": print})
+        Path("runs", name).with_name("group.json").write_text('{"runs": {"a": {}, "b": {}}}')
     main(["report", "runs", "-o", "all.jsonl"])
-    assert seeds() == seeds("all.jsonl") == [("sac", 2), ("sac [2]", 1)]
+    assert seeds() == seeds("all.jsonl") == [("sac [g]", 2), ("sac [g/stray]", 1), ("sac [h]", 1)]
 
 
 @pytest.mark.parametrize("env", ["swing:make", "Swing-v0"])
