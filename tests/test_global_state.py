@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from tdrl.errors import log, quiet
 from tdrl.global_state import shared_context, without_warnings
 from tdrl.internals.compiler import validates_distributions
-from tdrl.modules.graphs import GraphError, export_graph
+from tdrl.modules.saving.graphs import GraphError, export_graph
 from tdrl.tracing.tape import record
 
 

@@ -17,7 +17,7 @@ from tdrl.config.run_config import CONFIG_FILE, RECORD_KEYS, RunConfig
 from tdrl.config.settings import flag, values_if_absent
 from tdrl.config.trust import require_named
 from tdrl.errors import TdrlError, log, suggest
-from tdrl.modules.policy import POLICY_FILE
+from tdrl.modules.saving.form import POLICY_FILE
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
 _OF_THE_COMMAND = {

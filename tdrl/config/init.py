@@ -13,7 +13,7 @@ from tdrl.config.settings import values_if_absent
 from tdrl.config.trust import require_named
 from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import TdrlError
-from tdrl.modules.policy import stored_spaces
+from tdrl.modules.saving.form import stored_spaces
 
 Config = TypeVar("Config", bound=RunConfig)
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tdrl.errors import TdrlError
-from tdrl.modules.policy import Policy, read_policy_file
+from tdrl.modules.policy import Policy
+from tdrl.modules.saving.form import read_policy_file
 from tdrl.spaces import Spaces
 
 _FIRST_STD = 0.1  # of an actor that had none, before its tanh

@@ -61,7 +61,9 @@ class Explorer(TensorDictModuleBase):
             self.carry = Carry(value.module.state_size) if value.module.state_size else None
         if name in ("policy", "strategy") and hasattr(self, "strategy"):
             self._action_keys = ["action", *getattr(self.strategy, "extra_keys", ())]
-            self.out_keys = self._action_keys + ["recurrent_state"] * bool(self.policy.memory)
+            self.out_keys = list(self._action_keys)
+            if self.policy.module.memory_size:
+                self.out_keys.append("recurrent_state")
 
     def use_compiler(self) -> None:
         """Act through compiled code where that is possible, and follow any change all the same.

@@ -1,9 +1,7 @@
 """The trained product: raw observation in, the env's own action out."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,45 +10,21 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from tdrl.errors import StorageError, TdrlError, quiet
-from tdrl.files import load_tree, save_tree
-from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.agents import PerAgent
-from tdrl.modules.blueprint import Blueprint, Networks
+from tdrl.errors import StorageError, TdrlError, log
+from tdrl.modules.actors import Actor
+from tdrl.modules.blueprint import Networks
 from tdrl.modules.checks import check_policy, fit_to_extras
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.extras import join_extras
-from tdrl.modules.graphs import GraphError
 from tdrl.modules.layers import at_rest, layers_with_modes
 from tdrl.modules.memory import Carry
-from tdrl.modules.normalizer import ObservationNormalizer, normalize_batch
-from tdrl.modules.programs import PolicyProgram, ProgramNetwork
-from tdrl.modules.specs import with_stored_range
+from tdrl.modules.normalizer import normalize_batch
+from tdrl.modules.saving import form
+from tdrl.modules.saving.graphs import GraphError
+from tdrl.modules.saving.programs import ProgramNetwork, ProgramWriter
 from tdrl.modules.steps import ActorNetwork, PolicyNetwork
-from tdrl.modules.stochastic import (
-    CategoricalActor,
-    MultiCategoricalActor,
-    NormalActor,
-    SquashedMeanActor,
-)
-from tdrl.modules.stock_network import StockNetwork
 from tdrl.modules.structure import structure
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
-
-POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"
-# Version 2 added programs, TorchRL policies, masks, privileged entries, stacks of frames and the
-# moments that damp spikes; version 3, the normaliser's extremes and the brightness of images.
-_FORMAT, _VERSION = "tdrl policy", 3
-# The only classes that a policy file can name. The names are part of the format.
-_ACTORS: dict[str, type[Actor]] = {
-    "gaussian": GaussianActor,
-    "deterministic": DeterministicActor,
-    "q-network": QNetwork,
-    "normal": NormalActor,
-    "squashed-mean": SquashedMeanActor,
-    "categorical": CategoricalActor,
-    "multi-categorical": MultiCategoricalActor,
-}
 
 
 class Policy(TensorDictModule):
@@ -76,28 +50,27 @@ class Policy(TensorDictModule):
         encoder: Encoder | None = None,
         damp_spikes: bool = False,
     ) -> None:
-        size = spaces.observation_size
-        normalize = normalize and size + spaces.privileged_size > 0
-        normalizer = (
-            ObservationNormalizer(size, damp_spikes) if normalize and size else nn.Identity()
-        )
         if not isinstance(actor, PolicyNetwork):
             fit_to_extras(actor, encoder.output_spaces if encoder else spaces)
-            actor = ActorNetwork(normalizer, encoder, actor)
-        if normalize and spaces.privileged:
-            actor.privileged_normalizer = ObservationNormalizer(spaces.privileged_size, damp_spikes)
+            actor = ActorNetwork(spaces, actor, normalize, encoder, damp_spikes)
         super().__init__(actor, list(spaces.keys), ["action"])
-        self.spaces, self.normalizes = spaces, normalize
-        self.damps_spikes = normalize and damp_spikes
-        self._program = PolicyProgram(spaces, actor.state_size)
+        self.spaces = spaces
+        self.normalizes, self.damps_spikes = actor.normalizes, actor.damps_spikes
         self.keeps_statistics = False
+        self._writer = ProgramWriter(spaces)
         self._checked: list[Any] | None = None
+        self._has_warned = False
         self.reset()
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """What turns images, agents and memory into the actor's features, if anything does."""
+        return self.module.encoder if isinstance(self.module, ActorNetwork) else None
 
     @property
     def memory(self) -> Any:
         """The encoder's recurrent cell, or None."""
-        return self.module.encoder and self.module.encoder.memory
+        return self.encoder and self.encoder.memory
 
     def reset(self) -> None:
         """Forget the episode so far: the state, and the frames that `act` has stacked."""
@@ -158,7 +131,7 @@ class Policy(TensorDictModule):
             network.normalizer.update(batch.get("observation"), time_dim)
         if self.normalizes and self.spaces.privileged:
             network.privileged_normalizer.update(batch.get(PRIVILEGED), time_dim)
-        for key, brightness in network.encoder.brightness.items() if network.encoder else ():
+        for key, brightness in self.encoder.brightness.items() if self.encoder else ():
             brightness.update(batch.get(key))
 
     def normalize(self, batch: TensorDictBase) -> TensorDictBase:
@@ -182,52 +155,39 @@ class Policy(TensorDictModule):
             shift: Images are moved at random by up to this many pixels.
             burn_in: This many steps of each sequence only warm the memory up.
         """
-        encoder, batch = self.module.encoder, self.normalize(batch)
+        encoder, batch = self.encoder, self.normalize(batch)
         return encoder.transitions(batch, shift, burn_in) if encoder else batch
 
     def describe(self) -> dict[str, Any]:
-        """Return what `from_description` needs, as JSON values.
+        """Return the kinds and sizes of the networks, and under `custom` which are the user's."""
+        return form.describe(self.module, self.spaces)
 
-        Its entry `custom` names the parts that the description alone would not bring back: the
-        user's own networks, and ours if their layers, attributes or hooks have been edited.
+    def saved_form(self, methods: Sequence[str] = ()) -> dict[str, Any]:
+        """Return the policy as JSON values and tensors, which `from_saved_form` takes.
+
+        Args:
+            methods: What the program of a user's network is to compute beside the best action.
+
+        Raises:
+            GraphError: A network of the user's cannot be turned into a program.
         """
-        network = self.module
-        if not isinstance(network, ActorNetwork):
-            return {"actor": "torchrl", "custom": ["actor"]}
-        actor, encoder = network.actor, network.encoder
-        role = getattr(actor, "stands_for", type(actor))
-        kind = next((name for name, cls in _ACTORS.items() if role is cls), None)
-        separate = isinstance(getattr(actor, "net", None), PerAgent)
-        description = {
-            "normalize": self.normalizes,
-            "actor": kind,
-            "settings": actor.settings if kind else {},
-            "blueprint": {"separate": separate, **(encoder.settings if encoder else {})},
-        }
-        if getattr(actor, "net_gives_actions", False):
-            description["net_gives_actions"] = True
-        if self.damps_spikes:
-            description["damp_spikes"] = True
-        return description | {"custom": self._custom_parts(description)}
+        network, weights = self.module, self.module.state_dict()
+        if isinstance(network, ProgramNetwork):
+            return network.saved | {"weights": network.saved["weights"] | weights}
+        self.check()
+        saved = self.describe() | {"weights": weights}
+        if saved["custom"]:
+            saved["program"] = self._writer.program(network, methods)
+        return saved
 
     @classmethod
-    def from_description(
-        cls, description: dict[str, Any], spaces: Spaces, own: Networks | None = None
+    def from_saved_form(
+        cls, saved: dict[str, Any], spaces: Spaces, own: Networks | None = None
     ) -> "Policy":
-        """Build a policy like the one described, with new weights and around `own` networks."""
-        own = own or Networks()
-        if description["actor"] == "torchrl" and own.actor is not None:
-            return cls(spaces, StockNetwork(own.actor, spaces))
-        with torch.random.fork_rng(devices=[]):  # the caller's random stream must not move
-            plan = Blueprint(with_stored_range(spaces), own, **description.get("blueprint", {}))
-            actor = plan.own.actor
-            if not isinstance(actor, Actor):
-                actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
-            if getattr(actor, "net_gives_actions", False) and actor is not own.actor:
-                # An older file may hold such a network that was trained before a tanh.
-                actor.net_gives_actions = description.get("net_gives_actions", False)
-            damps = description.get("damp_spikes", False)
-            return cls(spaces, actor, description["normalize"], plan.encoder, damps)
+        """Build a saved policy for acting. With `own` networks, its weights fill those."""
+        policy = cls(spaces, form.restore(saved, spaces, own or Networks()))
+        policy.requires_grad_(False).eval()
+        return policy
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy to a file, or to `policy.safetensors` in a folder.
@@ -235,31 +195,19 @@ class Policy(TensorDictModule):
         With networks of your own, the file also holds their computation as a graph of torch's
         operators, so that `load_policy` needs none of your code.
         """
-        self.check()
-        content = {"spaces": self.spaces.to_json(), "weights": self.module.state_dict()}
-        content |= self.describe()
-        if content["custom"] and (program := self._program.of(self.module, content["weights"])):
-            content["program"] = program
-        save_tree(_policy_file(path), content, _FORMAT, _VERSION)
-
-    def _custom_parts(self, description: dict[str, Any]) -> list[str]:
-        network = self.module
-        own = Networks(encoder=network.encoder)
-        parts = ["actor"] if description["actor"] is None or network.actor.is_custom else []
-        with torch.random.fork_rng(devices=[]), quiet():
-            if not parts:
-                plan = Blueprint(with_stored_range(self.spaces), own, **description["blueprint"])
-                actor = plan.actor(_ACTORS[description["actor"]], **description["settings"])
-                settings = self.normalizes, network.encoder, self.damps_spikes
-                plain = Policy(self.spaces, actor, *settings).module
-                parts += ["actor"] if structure(plain) != structure(network) else []
-            if (encoder := network.encoder) is not None and (
-                encoder.own is not None
-                or structure(Blueprint(self.spaces, **encoder.settings).encoder)
-                != structure(encoder)
-            ):
-                parts.append("encoder")
-        return parts
+        try:
+            saved = self.saved_form()
+        except GraphError as error:
+            saved = self.describe() | {"weights": self.module.state_dict()}
+            if not self._has_warned:
+                log.warning(
+                    "Your network cannot be saved as a program, so there will be no video, "
+                    "`tdrl eval` or `tdrl export`. Its weights are saved, and "
+                    "load_policy(run, actor=..., encoder=...) fills your modules with them. %s",
+                    error,
+                )
+            self._has_warned = True
+        form.write_policy_file(path, saved, self.spaces)
 
     def _mask(self, observation: Any, given: Any, entries: dict[str, np.ndarray]) -> np.ndarray:
         spaces = self.spaces
@@ -318,65 +266,15 @@ def load_policy(
         encoder: The same for an encoder. If the run had both, give both or neither.
         best: Open the policy that did best in evaluation within any cost limit, not the last.
     """
-    path = _policy_file(run_dir)
+    path = form.policy_file(run_dir)
     if best and path.is_file():
-        path = path.with_name(BEST_POLICY_FILE)
+        path = path.with_name(form.BEST_POLICY_FILE)
         if not path.is_file():
             raise StorageError(
                 f"{path.parent} has no best policy: it had no evaluation, or none within its limit."
             )
-    if not path.is_file():
-        raise StorageError(f"There is no policy at {path}. Give the folder of a run.")
-    content = load_tree(path, _FORMAT, _VERSION)
-    if "program" in content and actor is None and encoder is None:
-        policy = _from_program(path, content)
-    else:
-        policy = _from_weights(path, content, Networks(encoder, actor))
-    policy.requires_grad_(False).eval()
-    return policy
-
-
-def _from_program(path: Path, content: dict[str, Any]) -> Policy:
-    spaces = Spaces.from_json(content["spaces"])
+    saved, own = form.read_policy_file(path), Networks(encoder, actor)
     try:
-        return Policy(spaces, ProgramNetwork(spaces, content["program"], content["weights"]))
-    except (GraphError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise StorageError(
-            f"The program in {path} cannot be run: {error!s:.300} Its weights may still fill "
-            "your own module, as load_policy(actor=...)."
-        ) from error
-
-
-def _from_weights(path: Path, content: dict[str, Any], own: Networks) -> Policy:
-    for part in content.get("custom", [] if content["actor"] in _ACTORS else ["actor"]):
-        if getattr(own, part) is None:
-            raise StorageError(
-                f"{path} holds a custom {part}: pass one as load_policy({part}=...)."
-            )
-    if content["actor"] is None and not isinstance(own.actor, Actor):
-        raise StorageError(f"{path} holds a subclass of Actor: pass one as load_policy(actor=...).")
-    policy = Policy.from_description(content, Spaces.from_json(content["spaces"]), own)
-    try:
-        policy.module.load_state_dict(content["weights"])
-    except RuntimeError as error:
-        raise StorageError(f"The weights in {path} do not fit: {error!s:.400}") from error
-    return policy
-
-
-def read_policy_file(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return what a run's policy file holds: `spaces`, `weights`, and the policy's description."""
-    if not (path := _policy_file(run_dir)).is_file():
-        raise StorageError(f"There is no policy at {path}. Give the folder of a run.")
-    return load_tree(path, _FORMAT, _VERSION)
-
-
-def stored_spaces(run_dir: str) -> Spaces | None:
-    """Return the spaces of a run's env, if the run has saved a policy."""
-    with suppress(StorageError):
-        content = load_tree(_policy_file(Path(run_dir).expanduser()), _FORMAT, _VERSION)
-        return Spaces.from_json(content["spaces"])
-    return None
-
-
-def _policy_file(path: str | os.PathLike[str]) -> Path:
-    return Path(path) / POLICY_FILE if Path(path).is_dir() else Path(path)
+        return Policy.from_saved_form(saved, Spaces.from_json(saved["spaces"]), own)
+    except StorageError as error:
+        raise StorageError(f"The policy in {path} cannot be opened. {error}") from error

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tdrl.modules.actors import Actor
 from tdrl.modules.encoder import Encoder
 from tdrl.modules.extras import joined
+from tdrl.modules.normalizer import ObservationNormalizer
 from tdrl.modules.structure import device_of
 from tdrl.spaces import MASK, Spaces
 
@@ -19,17 +20,15 @@ class PolicyNetwork(nn.Module):
         normalizer: The running standardisation of observations, or the identity.
         encoder: The features that actors and critics share, if there are any.
         state_size: The length of the state that each env carries from step to step, or 0.
+        memory_size: How much of that belongs to the encoder's memory.
     """
 
-    normalizer: nn.Module
-    encoder: Encoder | None
-    state_size: int
-
-    def __init__(self, normalizer: nn.Module | None = None, encoder: Encoder | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.normalizer = nn.Identity() if normalizer is None else normalizer
-        self.encoder = encoder
-        self.state_size = 0
+        self.normalizer: nn.Module = nn.Identity()
+        self.encoder: Encoder | None = None
+        self.normalizes = self.damps_spikes = False
+        self.state_size = self.memory_size = 0
 
     def step(
         self, entries: Mapping[str, Tensor], state: Tensor | None
@@ -50,15 +49,29 @@ class PolicyNetwork(nn.Module):
 class ActorNetwork(PolicyNetwork):
     """A normalizer, an optional encoder and an `Actor`, one after the other.
 
-    Its state is that of the encoder's memory, followed by the actor's own for each agent.
+    Its state is that of the encoder's memory, followed by the actor's own for each agent. The
+    arguments are those of `Policy`.
     """
 
-    def __init__(self, normalizer: nn.Module, encoder: Encoder | None, actor: Actor) -> None:
-        super().__init__(normalizer, encoder)
-        self.actor = actor
+    def __init__(
+        self,
+        spaces: Spaces,
+        actor: Actor,
+        normalize: bool,
+        encoder: Encoder | None,
+        damp_spikes: bool,
+    ) -> None:
+        super().__init__()
+        size = spaces.observation_size
+        self.normalizes = normalize and size + spaces.privileged_size > 0
+        self.damps_spikes = self.normalizes and damp_spikes
+        if normalize and size:
+            self.normalizer = ObservationNormalizer(size, damp_spikes)
+        self.encoder, self.actor = encoder, actor
+        if normalize and spaces.privileged:
+            self.privileged_normalizer = ObservationNormalizer(spaces.privileged_size, damp_spikes)
         self.memory_size = encoder.memory.state_size if encoder and encoder.memory else 0
-        agents = len(encoder.spaces.agents) if encoder else 0
-        self.state_size = self.memory_size + actor.state_size * max(agents, 1)
+        self.state_size = self.memory_size + actor.state_size * max(len(spaces.agents), 1)
 
     def perceive(
         self, entries: Mapping[str, Tensor], state: Tensor | None

@@ -32,7 +32,7 @@ def device_of(module: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
-def detached_copy(module: nn.Module) -> nn.Module:
+def _detached_copy(module: nn.Module) -> nn.Module:
     """Return a deep copy, also of a module that holds results with gradients, as attributes."""
     held = [value for layer in module.modules() for value in vars(layer).values()]
     results = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
@@ -46,7 +46,7 @@ def scratch_copy(module: nn.Module) -> Iterator[Any]:
     A module that cannot be copied, because it holds a lock or a file, is given itself.
     """
     with suppress(TypeError, RuntimeError, ValueError):
-        module = detached_copy(module)
+        module = _detached_copy(module)
     with GlobalRandomState().forked(0), evaluating(module):
         yield module
 

@@ -10,7 +10,7 @@ from tdrl.envs.costs import costs_in
 from tdrl.envs.evaluation import evaluate
 from tdrl.modules import Policy
 from tdrl.modules.layers import evaluating
-from tdrl.modules.policy import BEST_POLICY_FILE
+from tdrl.modules.saving.form import BEST_POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.protocols import Observer
 from tdrl.randomness import GlobalRandomState

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tdrl.config.run_config import RunConfig
-from tdrl.modules.policy import BEST_POLICY_FILE, POLICY_FILE
+from tdrl.modules.saving.form import BEST_POLICY_FILE, POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.observers.costs import verdict
 from tdrl.observers.evaluation import Evaluator

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from tdrl.errors import TdrlError, quiet, require_package
 from tdrl.files import require_own, write_atomically
 from tdrl.modules import Policy
-from tdrl.modules.graphs import GraphError
-from tdrl.modules.programs import PolicyProgram
-from tdrl.modules.structure import detached_copy
+from tdrl.modules.saving.graphs import GraphError
 from tdrl.spaces import MASK, Feature
 
 _FORMAT = {"format": "tdrl export", "version": 1}
@@ -34,7 +32,11 @@ class PurePolicy(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network: Any = detached_copy(_network(policy)).cpu().eval().requires_grad_(False)
+        try:
+            saved = policy.saved_form()
+        except GraphError as error:
+            raise TdrlError(f"The policy's network cannot be exported. {error}") from error
+        self.network = Policy.from_saved_form(saved, policy.spaces).module.cpu()
         self.spaces = spaces = policy.spaces
         self._features = tuple(dict.fromkeys((*spaces.features, *spaces.masks)))
         beside = spaces.masks if spaces.mask_source != "observation" else ()
@@ -135,16 +137,6 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
             content = converted.model_proto.SerializeToString()
     write_atomically(path.resolve(), content)
     return interface
-
-
-def _network(policy: Policy) -> nn.Module:
-    """A user's network goes by way of its program, which is known to take any batch size."""
-    if not policy.describe()["custom"]:
-        return policy.module
-    try:
-        return PolicyProgram(policy.spaces, policy.module.state_size).network(policy.module)
-    except GraphError as error:
-        raise TdrlError(f"The policy's network cannot be exported. {error}") from error
 
 
 def _input_name(

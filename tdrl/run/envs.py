@@ -18,7 +18,7 @@ from tdrl.envs.progress import layers
 from tdrl.envs.registry import is_registered_by_user
 from tdrl.envs.sources import ONLY_ONE, OnlyOneError, SimulatorFactory, is_batch, is_env
 from tdrl.errors import EnvError, TdrlError, log
-from tdrl.modules.policy import stored_spaces
+from tdrl.modules.saving.form import stored_spaces
 
 _EVALUATION_STREAM = 3  # a branch of the run's seed
 _MAX_EVALUATION_ENVS = 10

@@ -10,7 +10,7 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.overview import spaces_of_data, widest
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log
-from tdrl.modules.policy import stored_spaces
+from tdrl.modules.saving.form import stored_spaces
 from tdrl.spaces import Spaces
 
 _NEEDS_ENV = "Only offline training from --buffer does without an env. Name one with --env."

@@ -20,7 +20,7 @@ from tdrl.modules import (
     GaussianActor,
     Policy,
 )
-from tdrl.modules.descriptions import describe_explorer, rebuild_explorer
+from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
 from tdrl.results import export_policy
 from tdrl.spaces import Feature, Spaces
 from tests.helpers import differences, small_config

@@ -9,7 +9,7 @@ from torchrl.collectors import Collector
 
 from tdrl import TdrlError, make_env
 from tdrl.modules import CorrelatedNoise, DeterministicActor, Explorer, GaussianActor, Policy
-from tdrl.modules.descriptions import describe_explorer, rebuild_explorer
+from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
 
 SPACES = make_env("tests.toys:Reach").spaces
 

@@ -14,8 +14,9 @@ from torchrl import modules as stock
 
 from tdrl import TdrlError, load_policy
 from tdrl.files import load_tree, save_tree
-from tdrl.modules import Blueprint, GaussianActor, Networks, Policy, programs
-from tdrl.modules.graphs import Graph, GraphError
+from tdrl.modules import Blueprint, GaussianActor, Networks, Policy
+from tdrl.modules.saving import programs
+from tdrl.modules.saving.graphs import Graph, GraphError
 from tdrl.results import export_policy
 from tdrl.spaces import ActionSpace, Feature, Spaces
 
@@ -125,7 +126,6 @@ class Mirrored(GaussianActor):
 def test_a_subclass_of_actor_is_saved_and_a_loaded_program_can_be_saved_again(tmp_path):
     policy = Policy(SPACES, Mirrored(*SPACES.specs(), (8,)))
     assert_same_actions(policy, reloaded(reloaded(policy, tmp_path), tmp_path))
-    policy.save(tmp_path)
     assert_same_actions(policy, load_policy(tmp_path, Mirrored(*SPACES.specs(), (8,))))
 
 

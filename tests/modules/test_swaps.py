@@ -16,9 +16,11 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl import TdrlError, load_policy, modules, objectives, train
 from tdrl.cli import main
+from tdrl.collectors.rabbitmq.weights import shared_weights
 from tdrl.errors import MessageError
 from tdrl.modules import Blueprint, Critic, Networks, as_torchrl
-from tdrl.modules.descriptions import describe_explorer, rebuild_explorer
+from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
+from tdrl.spaces import Feature, Spaces
 from tests.helpers import differences, small_config
 from tests.modules.test_programs import Busy
 from tests.modules.test_stock_policies import (
@@ -271,9 +273,23 @@ def test_a_worker_acts_as_the_users_actor_would(name):
     for explorer.warming_up in (False, name != "subclass"):
         remote.warming_up = explorer.warming_up
         assert_close(act(remote, x), act(explorer, x))
-    description["policy"]["graphs"]["weights"]["more"] = ["torch.float32", [2**20, 2**20]]
+    description["policy"]["weights"]["more"] = ["torch.float32", [2**20, 2**20]]
     with pytest.raises(MessageError, match="weights"):
         rebuild_explorer(description, spaces)
+
+
+@pytest.mark.parametrize("name", ["encoder", "agents"])
+def test_a_worker_takes_ones_own_encoder_and_an_actor_for_several_agents(name):
+    features = Feature(("a",), (3,)), Feature(("b",), (3,))
+    spaces = BOX if name == "encoder" else Spaces(features, BOX.action, agents=("a", "b"))
+    own = Networks(encoder=Busy()) if name == "encoder" else Networks(actor=nn.Linear(5, 4))
+    plan, x = Blueprint(spaces, own), torch.randn(5, *spaces.agent_shape, 3)
+    policy = modules.Policy(spaces, plan.actor(modules.GaussianActor, HIDDEN), True, plan.encoder)
+    policy.observe(TensorDict({"observation": 3 * x}, [5]))
+    explorer = modules.Explorer(policy, modules.PolicySampling())
+    remote = rebuild_explorer(json.loads(json.dumps(describe_explorer(explorer))), spaces)
+    shared_weights(remote).update_(shared_weights(explorer))
+    assert_close(act(remote, x), act(explorer, x))
 
 
 def test_a_run_with_ones_own_actor_is_filmed_evaluated_and_exported(tmp_path, capsys):

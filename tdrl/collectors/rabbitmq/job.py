@@ -19,7 +19,7 @@ from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
-from tdrl.modules.descriptions import describe_explorer, rebuild_explorer
+from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
 from tdrl.secrecy import hidden
 from tdrl.spaces import Spaces
 

@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 
 from tdrl.errors import TdrlError, quiet
 from tdrl.global_state import shared_context
-from tdrl.modules.operators import find_operator, name_of
+from tdrl.modules.saving.operators import find_operator, name_of
 
 MAX_STEPS, MAX_NESTING = 100_000, 8
 _PRIME = 211
