@@ -145,7 +145,7 @@ class EagerLearner:
                 if name.startswith("loss") and not math.isfinite(value):
                     raise DivergedError(f"{name} became {value} in update {number}.")
         means = mean_metrics(terms)
-        self._term_check(self.loss, self.parameters, means)
+        self._term_check(self.loss, self.optimizer, means)
         return means
 
     def _run(self, batches: TensorDictBase) -> Outcomes:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from tdrl.errors import TdrlError
 
@@ -20,9 +21,7 @@ class TermCheck:
         self._checked: object = None
         self._detached: list[str] = []
 
-    def __call__(
-        self, loss: nn.Module, parameters: Sequence[Tensor], values: dict[str, float]
-    ) -> None:
+    def __call__(self, loss: nn.Module, optimizer: Optimizer, values: dict[str, float]) -> None:
         """Raise a `TdrlError` if a term has no effect. `values` are the means of the outputs."""
         outputs, self.outputs = self.outputs, None
         if outputs is not None:
@@ -31,6 +30,7 @@ class TermCheck:
             tensors = {key: x for key, x in items if isinstance(x, Tensor)}
             layout = [(key, x.requires_grad) for key, x in tensors.items()]
             if layout != self._checked:
+                parameters = [p for group in optimizer.param_groups for p in group["params"]]
                 self._detached = _check(tensors, loss, parameters)
                 self._checked = layout
         for name in self._detached:

@@ -144,7 +144,9 @@ class Blueprint:
         sizes = [self.critic_inputs, self.features.action.size]
         if self.features.action.discrete:  # it has an output for each action instead
             sizes, networks = sizes[:1], [adopt_state_value(network) for network in networks]
-        critic: Any = Critic(*self.features.specs(), (), members=len(networks))
+        critic: Any = Critic(
+            *self.features.specs(), (), members=len(networks), outputs=outputs or 1
+        )
         critic.net, critic.is_batched = Members(networks, sizes), False
         for index, network in enumerate(networks):
             check_stateless(network, "critic")

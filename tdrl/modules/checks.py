@@ -16,7 +16,7 @@ from tdrl.modules.stochastic import DistributionActor
 from tdrl.modules.structure import device_of, scratch_copy
 from tdrl.spaces import MASK, Spaces
 
-_ROWS = 16
+_ROWS = 17  # unlike any usual number of envs, so that actions kept for those show
 
 
 def check_policy(network: PolicyNetwork, spaces: Spaces) -> None:
@@ -26,7 +26,7 @@ def check_policy(network: PolicyNetwork, spaces: Spaces) -> None:
         action = _act(fresh, entries)
     with scratch_copy(network) as used:
         _act(used, others)
-        if not _agree(_act(used, entries), action):
+        if len(action) != _ROWS or not _agree(_act(used, entries), action):
             raise TdrlError(
                 "The policy's action depends on its earlier calls, as with a queue of actions. "
                 "That state would be shared by episodes, and lost in checkpoints and exports. "
@@ -89,7 +89,13 @@ def fit_to_extras(actor: Actor, features: Spaces) -> None:
 def _act(network: PolicyNetwork, entries: Mapping[str, Tensor]) -> Tensor:
     torch.manual_seed(0)
     state = torch.zeros(_ROWS, network.state_size) if network.state_size else None
-    return network.step({key: x.clone() for key, x in entries.items()}, state)[0].clone()
+    try:
+        return network.step({key: x.clone() for key, x in entries.items()}, state)[0].clone()
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise TdrlError(
+            f"The policy must act for any number of envs, but for {_ROWS} it failed: {error!s:.300}"
+            "\nIf it keeps something for each env, do that in an Actor's `state_size` and `step`."
+        ) from error
 
 
 def _check_forward(actor: Any, features: int) -> None:

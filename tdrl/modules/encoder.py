@@ -40,12 +40,12 @@ class Encoder(nn.Module):
         own: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.settings = {"recurrent": recurrent, "memory_size": memory_size}
+        self.settings: dict[str, Any] = {"recurrent": recurrent, "memory_size": memory_size}
         self.spaces, self.own = spaces, own
         specs = spaces.observation_spec()
         images = {key: image_network(*specs[key].shape) for key in spaces.images if own is None}
         self.images = nn.ModuleDict(images)
-        self.brightness = nn.ModuleDict({key: Brightness() for key in images})
+        self.brightness: Any = nn.ModuleDict({key: Brightness() for key in images})
         self.size = self._measure(specs.zero([2]))
         self.memory = Memory(recurrent, self.size, memory_size) if recurrent else None
         self.size += memory_size if recurrent else 0

@@ -16,8 +16,13 @@ from tdrl.modules.actors import DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.layers import evaluating
 from tdrl.modules.stochastic import CategoricalActor, DistributionActor, NormalActor
 from tdrl.modules.structure import device_of
+from tdrl.spaces import MASK
 
 _EXPLORERS = stock.EGreedyModule, stock.AdditiveGaussianModule, stock.OrnsteinUhlenbeckProcessModule
+_CHOICES = (
+    *(distributions.Categorical, distributions.OneHotCategorical, stock.OneHotCategorical),
+    *(stock.MaskedCategorical, stock.MaskedOneHotCategorical),
+)
 _ELSE = "Give the plain network inside it, or train it with a TorchRL loss in tdrl's loop."
 
 
@@ -144,9 +149,9 @@ def adopt_actor(actor: Any, module: Any, features: int) -> tuple[Any, int]:
 
 
 def check_actor(module: Any) -> None:
-    """Raise a `TdrlError` unless a TorchRL actor is a function of one vector."""
+    """Raise a `TdrlError` unless a TorchRL actor is a function of one vector, and of any mask."""
     check_stateless(module, "actor")
-    if len(module.in_keys) != 1:
+    if len({*module.in_keys} - {MASK}) != 1:
         raise TdrlError(f"An actor gets one vector, but yours reads {module.in_keys}. {_ELSE}")
     if any(isinstance(layer, _EXPLORERS) for layer in module.modules()):
         raise TdrlError(
@@ -208,8 +213,7 @@ def _adopt_distribution(actor: Any, module: Any, x: Tensor) -> tuple[Any, int]:
             f"it failed: {error}"
         ) from error
     kind = type(found)
-    choices = distributions.Categorical, distributions.OneHotCategorical, stock.OneHotCategorical
-    if isinstance(actor, CategoricalActor) and kind in choices:
+    if isinstance(actor, CategoricalActor) and kind in _CHOICES:
         actor.net = net
         return actor, outputs
     squashed, plain = kind is stock.TanhNormal, (stock.IndependentNormal, distributions.Normal)
@@ -252,5 +256,10 @@ def _is_bounded(actor: DeterministicActor, x: Tensor) -> bool:
 
 
 def entries_for(module: Any, x: Tensor) -> TensorDictBase:
-    """Return `x`, [..., features], under the one key that a TensorDictModule reads."""
-    return TensorDict({module.in_keys[0]: x}, x.shape[:-1])
+    """Return `x`, [..., features], under the key that a TensorDictModule reads.
+
+    If that also reads a mask, it gets one that allows everything: our actors apply the true one.
+    """
+    batch = x.shape[:-1]
+    allowed = x.new_ones(*batch, 1, dtype=torch.bool)
+    return TensorDict({key: allowed if key == MASK else x for key in module.in_keys}, batch)

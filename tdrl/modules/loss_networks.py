@@ -18,7 +18,7 @@ from tdrl.modules.critics import Critic
 from tdrl.modules.from_torchrl import StockDistribution, check_actor, entries_for
 from tdrl.modules.layers import evaluating
 from tdrl.modules.structure import device_of
-from tdrl.spaces import ActionSpace, Feature, Spaces
+from tdrl.spaces import MASK, ActionSpace, Feature, Spaces
 
 
 def as_actor(actor: Any, kind: type) -> Any:
@@ -36,7 +36,7 @@ def as_actor(actor: Any, kind: type) -> Any:
             raise TdrlError(f"This loss is not for an actor of {spaces.action.kind} actions.")
         if kind is GaussianActor and not is_probabilistic(actor):
             raise TdrlError("This loss needs a ProbabilisticActor with a TanhNormal.")
-        adopted = Blueprint(spaces, Networks(actor=actor)).actor(kind, ())
+        adopted: Any = Blueprint(spaces, Networks(actor=actor)).actor(kind, ())
     if isinstance(adopted, DeterministicActor) and not adopted.net_gives_actions:
         raise TdrlError(
             f"The actor's `action` must stay between {list(spaces.action.low)} and "
@@ -52,6 +52,11 @@ def as_distribution_actor(actor: Any) -> Any:
     check_actor(actor)
     if not is_probabilistic(actor):
         raise TdrlError("This loss needs a distribution over actions: give a ProbabilisticActor.")
+    if MASK in actor.in_keys:
+        raise TdrlError(
+            "This loss cannot give a TorchRL actor its action mask. Give the actor to tdrl.train, "
+            "or train it with TorchRL's loss."
+        )
     return StockDistribution(actor)
 
 
@@ -75,10 +80,12 @@ def is_probabilistic(actor: Any) -> bool:
 
 
 def _spaces(actor: nn.Module, action: ActionSpace) -> Spaces:
-    return Spaces((Feature((), (_inputs_of(actor),)),), action)
+    has_masks = MASK in getattr(actor, "in_keys", ()) or getattr(actor, "mask_size", 0) > 0
+    masks = (Feature((MASK,), (action.size,)),) if has_masks else ()
+    return Spaces((Feature((), (_inputs_of(actor),)),), action, masks=masks)
 
 
-def _inputs_of(actor: nn.Module) -> int:
+def _inputs_of(actor: Any) -> int:
     sizes = [layer.in_features for layer in actor.modules() if hasattr(layer, "in_features")]
     if not sizes or not sizes[0]:
         raise TdrlError(
@@ -109,7 +116,7 @@ def _actions_of(actor: Any) -> ActionSpace:
     for layer in actor.modules():
         if isinstance(layer, TanhModule) and "action" in layer.out_keys:
             return _box(layer.action_low, layer.action_high, size)
-    spec = (getattr(actor, "spec", None) or {}).get("action", None)
+    spec: Any = (getattr(actor, "spec", None) or {}).get("action", None)
     is_bounded = isinstance(spec, Bounded)
     return _box(spec.space.low, spec.space.high, size) if is_bounded else _box(-1, 1, size)
 

@@ -47,8 +47,9 @@ def with_action_range(spaces: Spaces, low: Sequence[float], high: Sequence[float
             f"{action.size} actions."
         )
     given = (low or action.low, high or action.high)
-    lows, highs = (np.broadcast_to(np.float32(bound), action.size) for bound in given)
-    is_inside = (lows >= np.float32(action.low)) & (highs <= np.float32(action.high))
+    lows, highs = (np.broadcast_to(np.array(bound, np.float32), action.size) for bound in given)
+    least, most = np.array([action.low, action.high], np.float32)
+    is_inside = (lows >= least) & (highs <= most)
     if not (is_inside & (lows < highs)).all():
         raise TdrlError(
             "--action-low must be below --action-high, and both must be within the env's bounds, "

@@ -38,8 +38,9 @@ _ATOMS = (NoneType, EllipsisType, int, str, bytes, range, Enum, torch.dtype, tor
 _NUMBERS = (float, complex, slice)  # their text tells -0 from 0, and NaN equals NaN
 _ARRAYS = (np.ndarray, bytearray, memoryview, array, ctypes.Array, ctypes.c_double.__mro__[1])
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 # What these hold shows only to the garbage collector: an lru_cache, and views of a dict.
-_CLOSED = (type(cache(len)), MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_CLOSED = (type(cache(len)), MappingProxyType, *_DICT_VIEWS)
 # The parts of objects that are not in their `__dict__`.
 _PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__"),

@@ -32,7 +32,7 @@ class Queued(DeterministicActor):
     queue = ()
 
     def best_action(self, observation):
-        self.queue = self.queue or [super().best_action(observation)] * 3
+        self.queue = self.queue or [super().best_action(observation)] * 8
         action, *self.queue = self.queue
         return action
 
@@ -70,7 +70,13 @@ def around(**own):
     return Policy(BOX, plan.actor(DeterministicActor), False, plan.encoder)
 
 
+def in_mid_chunk():
+    (actor := Queued(*BOX.specs())).best_action(torch.zeros(4, 3)).detach_()
+    return actor
+
+
 REFUSED = {
+    "filled queue": (in_mid_chunk, "queue of actions"),
     "queue": (lambda: Queued(*BOX.specs()), "`state_size` and `step`"),
     "plain network": (lambda: around(actor=Counting(3, 2)), "earlier calls"),
     "encoder": (lambda: around(encoder=Counting(3, 2)), "earlier calls"),

@@ -140,3 +140,28 @@ def test_ours_and_torchrls_networks_mix_and_the_range_is_the_actors():
 def test_an_actor_that_does_not_fit_the_loss_is_refused(kind, own, message):
     with pytest.raises(TdrlError, match=message):
         kind(own(), critics())
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_an_actor_that_reads_the_mask_bootstraps_from_allowed_actions_only(name):
+    scores, batch = nn.Linear(3, 4), transitions()
+    scores.weight.data.zero_()
+    scores.bias.data = torch.arange(4.0)
+    allowed = (torch.arange(4) == 1).expand(32, 4)
+    batch.update({"action": torch.zeros(32).long(), "action_mask": torch.ones(32, 4).bool()})
+    batch["next"].update({"action_mask": allowed, "reward": torch.zeros(32, 1)})
+    batch["next", "terminated"].zero_()
+    if name == "dqn":
+        network = stock.QValueActor(scores, spec=OneHot(4), action_mask_key="action_mask")
+        loss = objectives.DQNLoss(network, discount=0.5)
+    else:
+        network = stock.ProbabilisticActor(
+            TensorDictModule(nn.Linear(3, 4), ["observation"], ["logits"]),
+            {"logits": "logits", "mask": "action_mask"},
+            distribution_class=stock.MaskedCategorical,
+        )
+        loss = objectives.DiscreteSACLoss(network, stock.ValueOperator(scores), discount=0.5)
+        with pytest.raises(TdrlError, match="action mask"):
+            objectives.PPOLoss(network, value())
+    loss(batch)
+    assert_close(batch["td_error"], torch.full((32,), 0.5))
