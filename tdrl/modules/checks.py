@@ -13,10 +13,16 @@ from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor
 from tdrl.modules.layers import evaluating
 from tdrl.modules.steps import ActorNetwork, PolicyNetwork, random_entries
 from tdrl.modules.stochastic import DistributionActor
+from tdrl.modules.stock_network import StockNetwork
 from tdrl.modules.structure import device_of, scratch_copy
 from tdrl.spaces import MASK, Spaces
 
 _ROWS = 17  # unlike any usual number of envs, so that actions kept for those show
+_HIDDEN_STATE = (
+    "The policy's action depends on its earlier calls, as with a queue of actions. That state "
+    "would be lost in checkpoints, evaluations and exports. Subclass one of tdrl's actors, and "
+    "keep it in `state_size` and `step`; see docs/networks.md. For a memory, set recurrent='gru'."
+)
 
 
 def check_policy(network: PolicyNetwork, spaces: Spaces) -> None:
@@ -27,12 +33,9 @@ def check_policy(network: PolicyNetwork, spaces: Spaces) -> None:
     with scratch_copy(network) as used:
         _act(used, others)
         if len(action) != _ROWS or not _agree(_act(used, entries), action):
-            raise TdrlError(
-                "The policy's action depends on its earlier calls, as with a queue of actions. "
-                "That state would be shared by episodes, and lost in checkpoints and exports. "
-                "Subclass the algorithm's Actor, and keep it in `state_size` and `step`; see "
-                "docs/networks.md. For a memory, set recurrent='gru'."
-            )
+            raise TdrlError(_HIDDEN_STATE)
+        if isinstance(used, StockNetwork) and used.rereads_its_outputs():
+            raise TdrlError(_HIDDEN_STATE)
         mixed = {key: torch.cat([x[:1], others[key][1:]]) for key, x in entries.items()}
         if not _agree(_act(used, mixed)[0], action[0]):
             raise TdrlError(

@@ -64,6 +64,26 @@ class StockNetwork(PolicyNetwork):
             state = torch.cat(parts, dim=-1).float()
         return self._action(after), state
 
+    def rereads_its_outputs(self) -> bool:
+        """Tell whether its action depends on entries that it left behind at the step before.
+
+        A collector would hand those back to it, and `step` does not.
+        """
+        first, second = (
+            self._inputs(random_entries(self.spaces, _TRIAL_ROWS)) | self._first_states()
+            for _ in range(2)
+        )
+        second["is_init",] = ~first["is_init",]
+        after = self._run(first).exclude("next")
+        left = {_keys([key])[0]: value for key, value in after.items(True, True)}
+        torch.manual_seed(0)
+        continued = self._action(self._run(left | second))
+        torch.manual_seed(0)
+        try:
+            return not continued.allclose(self._action(self._run(second)), equal_nan=True)
+        except (RuntimeError, KeyError):
+            return True
+
     def _choose_inputs(self, reads: list[Key]) -> TensorDictBase:
         """Settle on the first form of the observation that the module takes, and return its run."""
         own_keys = [_path(feature) for feature in self.spaces.features]

@@ -75,7 +75,15 @@ def in_mid_chunk():
     return actor
 
 
+def stock_chunks():
+    net = nn.Sequential(nn.Linear(3, 6), nn.Unflatten(-1, (3, 2)))
+    return stock.MultiStepActorWrapper(
+        TensorDictModule(net, ["observation"], ["action"]), n_steps=3
+    )
+
+
 REFUSED = {
+    "stock queue": (stock_chunks, "queue of actions"),
     "filled queue": (in_mid_chunk, "queue of actions"),
     "queue": (lambda: Queued(*BOX.specs()), "`state_size` and `step`"),
     "plain network": (lambda: around(actor=Counting(3, 2)), "earlier calls"),
