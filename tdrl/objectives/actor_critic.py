@@ -101,7 +101,7 @@ class ActorCriticLoss(LossContract, LossModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the scalars of `out_keys` for transitions of any batch shape."""
         self.check_networks()
-        check_multi_step(tensordict, self.tensor_keys)
+        check_multi_step(tensordict, self)
         batch, counted = self._with_default_keys(tensordict), self.counted_rows(tensordict)
         if counted is not None:
             batch = batch[counted]

@@ -149,16 +149,17 @@ class KeyedModule(TensorDictModuleBase):
         return tensordict.set(self.out_keys[0], self.module(*map(tensordict.get, self.in_keys)))
 
 
-def check_multi_step(batch: TensorDictBase, keys: Any) -> None:
-    """Refuse rows of TorchRL's `MultiStep` that bootstrap from a termination.
+def check_multi_step(batch: TensorDictBase, loss: Any) -> None:
+    """Refuse rows of TorchRL's `MultiStep` with another discount, or that bootstrap past an end.
 
     By default it moves the next observation, but not `terminated`. That shows in a batch where a
     longer row goes on from the very observation at which another terminates.
     """
-    if "nonterminal" not in batch or "steps_to_next_obs" not in batch:
+    if not all(key in batch for key in ("nonterminal", "steps_to_next_obs", "gamma")):
         return
+    keys, steps = loss.tensor_keys, batch["steps_to_next_obs"].reshape(-1)
     ends = batch["next", keys.terminated].reshape(-1)
-    is_long = batch["steps_to_next_obs"].reshape(-1) > 1
+    is_long = steps > 1
     following = batch["next", keys.observation].detach().reshape(len(ends), -1).float()
     weights = torch.arange(4.0 * following.shape[1], device=ends.device).square().sin()
     digests = following @ weights.reshape(-1, 4)  # so that large observations cost little more
@@ -168,6 +169,11 @@ def check_multi_step(batch: TensorDictBase, keys: Any) -> None:
             "These rows of TorchRL's MultiStep bootstrap from a termination, since it does not "
             "move `terminated` along with the next observation. Set multi_step.done_keys = "
             '("done",) before collecting, or use the n_step of an EpisodicBuffer.'
+        )
+    if ((batch["gamma"].reshape(-1) - loss.discount**steps).abs() > 1e-4).any():
+        raise TdrlError(
+            "These rows of TorchRL's MultiStep sum their rewards with another gamma than the "
+            f"loss's discount, {float(loss.discount):.6g}. Give both the same."
         )
 
 

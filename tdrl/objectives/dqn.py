@@ -64,7 +64,7 @@ class DQNLoss(LossContract, objectives.DQNLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return `loss_qvalue` for transitions of any batch shape."""
         self.check_networks()
-        check_multi_step(tensordict, self.tensor_keys)
+        check_multi_step(tensordict, self)
         keys, online = self.tensor_keys, self.value_network_params
         # A batch that no policy has prepared still has its masks as entries.
         apart = self.network.mask_size and MASK in tensordict

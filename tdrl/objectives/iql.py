@@ -81,7 +81,7 @@ class IQLLoss(LossContract, objectives.IQLLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the three terms for transitions whose actions are in the env's range."""
         self.check_networks()
-        check_multi_step(tensordict, self.tensor_keys)
+        check_multi_step(tensordict, self)
         keys, batch = self.tensor_keys, tensordict.copy()
         for key in (keys.observation, ("next", keys.observation), ("next", keys.reward)):
             if batch[key].dtype == torch.float64:  # as some of TorchRL's envs give it

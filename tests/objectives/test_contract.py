@@ -16,7 +16,7 @@ from torchrl.data import (
 )
 from torchrl.objectives import ValueEstimators
 
-from tdrl import TdrlError, objectives
+from tdrl import TdrlError, TracedLearner, objectives
 from tdrl.model_based import DynamicsLoss, ProbabilisticEnsemble
 from tdrl.modules import (
     Blueprint,
@@ -203,8 +203,13 @@ def test_multi_step_rows_are_discounted_by_their_length():
     multi_step.done_keys = ("done",)
     rows = multi_step(steps_to_a_termination())
     loss = objectives.DDPGLoss(DeterministicActor(*SPECS), constant_critic([[8]]), discount=0.5)
-    loss(rows)
+    learner = TracedLearner(loss, torch.optim.Adam(loss.parameters()))
+    learner.update(rows)
     assert (8 - rows["td_error"]).tolist() == [1.75 + 8 / 8, 1.75, 1.5, 1]
+    assert learner.mode == "compiled", learner.reason
+    loss.make_value_estimator(gamma=0.9)
+    with pytest.raises(TdrlError, match="another gamma"):
+        learner.update(rows)
 
 
 @pytest.mark.parametrize("name", ["ddpg", "dqn", "iql"])
