@@ -4,19 +4,32 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
+from tdrl.buffers.episodes import RewardFunction
 from tdrl.buffers.hindsight import Hindsight, Relabelling
+from tdrl.buffers.journal import REWARD
 from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.errors import StorageError
 
-Batch = tuple[TensorDictBase, list[NestedKey]]
-"""The steps, and the keys of the entries that the sampler added to them."""
+
+class Batch(NamedTuple):
+    """A sample as it was read.
+
+    Attributes:
+        transitions: What the sample holds.
+        added: The keys of the entries that the sampler added.
+        single_steps: The steps that the transitions reach over, if a reward function needs them.
+    """
+
+    transitions: TensorDictBase
+    added: list[NestedKey]
+    single_steps: TensorDictBase | None
 
 
 @dataclass(frozen=True)
@@ -61,17 +74,20 @@ class BatchReader:
         """The number of batches that were drawn ahead and not yet taken."""
         return len(self._ahead)
 
-    def take(self, shape: Shape) -> Batch:
-        """Return the next batch of this shape. Those drawn ahead in another shape are dropped."""
+    def take(self, shape: Shape, singles: bool) -> Batch:
+        """Return the next batch of this shape, and with `singles` its single steps.
+
+        Batches that were drawn ahead are dropped if they have another shape, or lack those.
+        """
         if self._thread is None:
-            return self._read(self._draw(shape), shape)
-        if shape != self._shape:
+            return self._read(self._draw(shape), shape, singles)
+        ahead = self._ahead
+        if shape != self._shape or (singles and ahead and ahead[0].result().single_steps is None):
             self.discard()
             self._shape = shape
-        ahead = self._ahead
-        batch = ahead.popleft().result() if ahead else self._read(self._draw(shape), shape)
+        batch = ahead.popleft().result() if ahead else self._read(self._draw(shape), shape, singles)
         while len(ahead) < self._reading.prefetch and not self.sampler.ran_out:
-            ahead.append(self._thread.submit(self._read, self._draw(shape), shape))
+            ahead.append(self._thread.submit(self._read, self._draw(shape), shape, singles))
         return batch
 
     def finish_reading(self) -> None:
@@ -88,8 +104,8 @@ class BatchReader:
         """Return the batches that were drawn ahead, as tensors and JSON values."""
         batches = [future.result() for future in self._ahead if future.exception() is None]
         ahead = [
-            {"entries": batch.clone().to_dict(), "shape": list(batch.shape), "added": added}
-            for batch, added in batches
+            {**_saved(batch), "added": added, "steps": None if steps is None else _saved(steps)}
+            for batch, added, steps in batches
         ]
         return {"shape": list(self._shape), "ahead": ahead}
 
@@ -98,10 +114,13 @@ class BatchReader:
         self.discard()
         self._shape = tuple(state["shape"])
         for saved in state["ahead"]:
-            batch = TensorDict(saved["entries"], saved["shape"], self._reading.device).clone()
             added = [key if isinstance(key, str) else tuple(key) for key in saved["added"]]
+            steps = self._restored(saved["steps"]) if saved.get("steps") else None
             self._ahead.append(Future())
-            self._ahead[-1].set_result((batch, added))
+            self._ahead[-1].set_result(Batch(self._restored(saved), added, steps))
+
+    def _restored(self, saved: dict[str, Any]) -> TensorDictBase:
+        return TensorDict(saved["entries"], saved["shape"], self._reading.device).clone()
 
     def _draw(self, shape: Shape) -> tuple[Draw, Relabelling | None]:
         ring, hindsight = self._storage.ring, self._reading.hindsight
@@ -115,28 +134,85 @@ class BatchReader:
         except IndexError as error:
             raise ring.damage("its links") from error
 
-    def _read(self, draw: tuple[Draw, Relabelling | None], shape: Shape) -> Batch:
-        ((rows, extras), chosen), reading, ring = draw, self._reading, self._storage.ring
-        index, read = ring.index_of(rows), self._storage.read
-        if reading.hindsight and chosen:
-            read = partial(reading.hindsight.read, self._storage, chosen=chosen)
-        try:
-            batch = read(
-                rows,
-                n_step=reading.n_step,
-                discount=reading.discount,
-                frame_stack=reading.frame_stack,
-                with_episode=rows.shape != shape or ("next", "done") in extras,
-                device=reading.device,
-                index=index,
-            )
-        except IndexError as error:
-            raise ring.damage("its links") from error
+    def _read(self, draw: tuple[Draw, Relabelling | None], shape: Shape, singles: bool) -> Batch:
+        (rows, extras), chosen = draw
+        in_sequences = rows.shape != shape or ("next", "done") in extras
+        batch = self._transitions(rows, chosen, self._reading.n_step, in_sequences)
+        steps = self._single_steps(batch, rows, chosen, in_sequences) if singles else None
         for key, array in extras.items():
             value = torch.from_numpy(np.ascontiguousarray(array))
             if key[0] == "next" and value.dtype == torch.bool and key in batch:
                 value = value | batch.get(key)  # a slice ends here, or an n-step row's episode does
             batch.set(key, value)
-        if reading.device is not None:
-            batch = batch.to(reading.device)
-        return batch, ["row", "index", *extras]
+        if (device := self._reading.device) is not None:
+            batch = batch.to(device)
+            steps = None if steps is None else steps.to(device)
+        return Batch(batch, ["row", "index", *extras], steps)
+
+    def _transitions(
+        self, rows: np.ndarray, chosen: Relabelling | None, n_step: int, with_episode: bool
+    ) -> TensorDictBase:
+        reading, ring, read = self._reading, self._storage.ring, self._storage.read
+        if reading.hindsight and chosen:
+            read = partial(reading.hindsight.read, self._storage, chosen=chosen)
+        try:
+            return read(
+                rows,
+                n_step=n_step,
+                discount=reading.discount,
+                frame_stack=reading.frame_stack,
+                with_episode=with_episode,
+                device=reading.device,
+                index=ring.index_of(rows),
+            )
+        except IndexError as error:
+            raise ring.damage("its links") from error
+
+    def _single_steps(
+        self, batch: TensorDictBase, rows: np.ndarray, chosen: Relabelling | None, episodes: bool
+    ) -> TensorDictBase:
+        """Read the steps that each transition reaches over, one transition's after another's."""
+        if self._reading.n_step == 1:
+            return batch.copy()
+        line = [rows.reshape(-1)]
+        for _ in range(self._reading.n_step - 1):
+            # Past an episode's end the links are negative, and what follows is left out.
+            line.append(self._storage.ring.link.array.take(line[-1], mode="clip"))
+        reached = _reached(batch, self._reading.n_step).numpy()
+        if chosen:
+            goal_rows = np.full(rows.size, -1)
+            goal_rows[chosen.places] = chosen.goal_rows
+            goal_rows = goal_rows.repeat(reached.sum(1))
+            chosen = Relabelling(np.flatnonzero(goal_rows >= 0), goal_rows[goal_rows >= 0])
+        return self._transitions(np.stack(line, axis=1)[reached], chosen, 1, episodes)
+
+
+@torch.no_grad()
+def replace_rewards(batch: Batch, function: RewardFunction, reading: Reading) -> None:
+    """Give each transition the discounted sum of what `function` pays for its single steps."""
+    assert batch.single_steps is not None
+    old = batch.single_steps.get(REWARD)
+    rewards = torch.as_tensor(function(batch.single_steps), device=old.device)
+    if rewards.shape not in (old.shape, old.squeeze(-1).shape):
+        raise StorageError(
+            f"The reward function returned the shape {list(rewards.shape)}. It must return "
+            f"{list(old.shape)}, the shape of the rewards of the steps that it was given."
+        )
+    rewards = rewards.detach().to(torch.promote_types(old.dtype, torch.float32)).reshape(old.shape)
+    if reading.n_step > 1:
+        reached = _reached(batch.transitions, reading.n_step)
+        terms = rewards.new_zeros((*reached.shape, *rewards.shape[1:]))
+        terms[reached] = rewards
+        discounts = rewards.new_tensor([reading.discount**t for t in range(reading.n_step)])
+        rewards = (terms.movedim(1, -1) * discounts).sum(-1)
+    batch.transitions.set(REWARD, rewards.reshape(batch.transitions.get(REWARD).shape))
+
+
+def _saved(steps: TensorDictBase) -> dict[str, Any]:
+    return {"entries": steps.clone().to_dict(), "shape": list(steps.shape)}
+
+
+def _reached(transitions: TensorDictBase, n_step: int) -> torch.Tensor:
+    """Tell which of its `n_step` steps each transition has, shape [transitions, n_step]."""
+    counts: torch.Tensor = transitions.get("steps_to_next_obs").reshape(-1, 1)
+    return torch.arange(n_step, device=counts.device) < counts

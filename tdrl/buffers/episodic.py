@@ -50,6 +50,8 @@ class EpisodicBuffer(SampledBuffer):
         stacked_input (bool): Whether the images that are added are such stacks already.
         device (torch.device): Where to keep a copy of the data, and to sample from it.
         hindsight (Hindsight): Relabels the goals of sampled steps.
+        reward (Callable): Maps single steps to the rewards that samples have in place of the
+            stored ones, before n-step sums and transforms. It is also the attribute `reward`.
         prefetch (int): How many batches a thread reads ahead.
         transform (Transform): Applied to what is read, and inverted on what is added.
         priority_key (str): The entry that priorities are taken from, `td_error` unless given.

@@ -8,7 +8,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import replay_buffers as stock
 
-from tdrl.buffers.batches import BatchReader, Reading
+from tdrl.buffers.batches import BatchReader, Reading, replace_rewards
+from tdrl.buffers.episodes import RewardFunction
 from tdrl.buffers.manifest import Manifest
 from tdrl.buffers.order import plain_selection
 from tdrl.buffers.prioritized import PrioritizedSampler
@@ -44,6 +45,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         sampler: SamplerOrFactory | None = None,
         generator: torch.Generator | None = None,
         batch_size: int | None = None,
+        reward: RewardFunction | None = None,
         transform: Any = None,
         priority_key: str = "td_error",
     ) -> None:
@@ -57,10 +59,17 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             transform=transform,
             priority_key=priority_key,
         )
+        self.reward = reward
         self._transforms, self._hindsight = self.transform, reading.hindsight
+        self._reading = reading
         self._reader = BatchReader(storage, UniformSampler(seed=0), reading)
         self._sample_calls = self._samples_returned = 0
         self.set_sampler(sampler)
+
+    @property
+    def n_step(self) -> int:
+        """Over how many steps, at most, a sampled transition reaches."""
+        return self._reading.n_step
 
     def set_sampler(self, sampler: SamplerOrFactory) -> stock.Sampler:
         """Sample with another sampler, tdrl's or TorchRL's, and return the previous one."""
@@ -114,10 +123,13 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             raise TimeoutError(f"The buffer cannot give a batch of {shape[-1]} yet.")
         with self._lock:
             try:
-                batch, added = self._reader.take(shape)
+                taken = self._reader.take(shape, singles=self.reward is not None)
             except OverwrittenError:
                 self.refresh()
-                batch, added = self._reader.take(shape)
+                taken = self._reader.take(shape, singles=self.reward is not None)
+            if self.reward is not None:
+                replace_rewards(taken, self.reward, self._reading)
+            batch, added, _ = taken
             if isinstance(sampler := self._reader.sampler, StockSampler):
                 batch = internals.name_dimensions(sampler.sampler, batch)
             self._sample_calls += 1

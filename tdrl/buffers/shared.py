@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from tdrl.buffers.episodes import RewardFunction
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.mixed import MixedReplay
 from tdrl.buffers.transfer import check_compatible, conform
@@ -89,6 +90,17 @@ class SharedReplay(MixedReplay):
     In all but sampling and its state, it stands for `main`.
     """
 
+    @property
+    def reward(self) -> RewardFunction | None:
+        """The function that gives the rewards of samples, those from the earlier buffers too."""
+        function: RewardFunction | None = self.main.reward
+        return function
+
+    @reward.setter
+    def reward(self, function: RewardFunction | None) -> None:
+        for buffer in (self.main, *self.other.buffers):
+            buffer.reward = function
+
     def __getattr__(self, name: str) -> Any:
         if "main" not in vars(self):  # as while it is copied
             raise AttributeError(name)
@@ -100,7 +112,7 @@ def reading_like(sampling: dict[str, Any]) -> dict[str, Any]:
 
     Its steps have equal chances, whatever their age or priority, and its random streams are new.
     """
-    names = ("n_step", "discount", "frame_stack", "device", "transform")
+    names = ("n_step", "discount", "frame_stack", "device", "reward", "transform")
     reading = {name: sampling[name] for name in names if name in sampling}
     in_sequences = hasattr(sampling.get("sampler"), "length")
     for name in ["sampler"] * in_sequences + ["hindsight"] * ("hindsight" in sampling):
