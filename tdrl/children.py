@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,14 @@ from tdrl import system
 _GUARD = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 _LAUNCHERS = {os.getpid(): os.getppid()}  # noted early, since an orphan gets a new parent
 _groups: set["_ProcessGroup"] = set()
+
+
+def python_environment() -> dict[str, str]:
+    """Return the environment of a Python child that finds the modules which this process finds.
+
+    It would otherwise look in the working folder first, and that may be someone else's run.
+    """
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
 
 
 class Family:

@@ -62,6 +62,7 @@ def write_atomically(path: Path, content: bytes) -> None:
     """Write a file so that after a crash it holds either its old content or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)  # in a folder from elsewhere, it could be a link
         with partial.open("wb") as file:
             file.write(content)
             file.flush()

@@ -73,7 +73,7 @@ def test_a_groups_runs_end_with_it(tmp_path, stubborn, number):
 
     def supervise():
         with pytest.raises(Interrupted):
-            groups.run_group(group, [stubborn], {}, jobs=2)
+            groups.run_group(group, [stubborn], {}, {}, jobs=2)
 
     with forked(supervise, tmp_path) as run:
         wait_for_hung(tmp_path, 2)

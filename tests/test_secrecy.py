@@ -5,14 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
 import tdrl
 from tdrl.cli import main
+from tdrl.collectors import RabbitMQCollector
 from tdrl.config.provenance import keep_source
 from tdrl.secrecy import HIDDEN, hidden, hidden_words, without_paths, without_secrets
-from tests.helpers import python, small_flags
+from tests.distributed import explorer, url_of, wait_until
+from tests.helpers import python, small_flags, start_python
 from tests.toys import Reach
 
 KEY = "hunter2hunter2"
@@ -28,6 +31,11 @@ def plant(size=0, **kwargs):
     family = [psutil.Process(), psutil.Process().parent()]
     assert not any(KEY in word for process in family for word in process.cmdline())
     return Reach()
+
+
+def filmed(password, render_mode=None):
+    assert password == KEY
+    return gymnasium.make("Pendulum-v1", render_mode=render_mode)
 
 
 def failing(api_token):
@@ -116,6 +124,27 @@ def test_a_groups_runs_get_the_secret_and_show_it_nowhere(tmp_path, capsys):
 def test_workers_get_the_secret_and_show_it_nowhere(rabbitmq, tmp_path):
     tdrl.train("sac", **TINY, env_kwargs=KWARGS, workers=2, video=False, run_dir=tmp_path)
     assert tdrl.Result(tmp_path).step >= 10 and leaks(tmp_path) == []
+
+
+def test_a_workers_forks_do_not_show_the_brokers_password(broker):
+    worker = start_python("-m", "tdrl", "worker", "--broker", url_of(broker), "--processes", 2)
+    try:
+        wait_until(lambda: len(psutil.Process(worker.pid).children()) == 3)  # one is their guard
+        family = [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
+        assert not any(broker.address.password in str(each.cmdline()) for each in family)
+        with RabbitMQCollector(
+            "Pendulum-v1", explorer("Pendulum-v1"), broker=url_of(broker)
+        ) as run:
+            assert run.next().numel() == 50
+    finally:
+        worker.kill()
+        worker.communicate()
+
+
+def test_the_renderer_gets_the_secret(tmp_path):
+    settings = TINY | {"env": f"{__name__}:filmed", "max_episode_steps": 2, "video_format": "gif"}
+    tdrl.train("sac", **settings, env_kwargs={"password": KEY}, run_dir=tmp_path)
+    assert (tmp_path / "videos" / "final.gif").exists() and leaks(tmp_path) == []
 
 
 def test_an_envs_error_does_not_repeat_its_secret(capsys):

@@ -16,7 +16,7 @@ from tdrl.config.presets import defaults_of, presets_of
 from tdrl.config.run_config import CONFIG_FILE, RECORD_KEYS, RunConfig
 from tdrl.config.settings import flag, values_if_absent
 from tdrl.config.trust import require_named
-from tdrl.errors import TdrlError, log, suggest
+from tdrl.errors import TdrlError, suggest
 from tdrl.modules.saving.form import POLICY_FILE
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
@@ -144,8 +144,10 @@ def _from_file(path: Path, kind: Any, hints: dict[str, Any], preset: str | None)
             )
         origin, present = _origin_in(path, table), present_origin(kind)
         if origin and not (present or present.launcher):
-            log.warning(
-                f"The run of {path} was made by {origin}. This one is plain {kind.algorithm}."
+            raise TdrlError(
+                f"The run of {path} was made by {origin}, and this one would be plain "
+                f"{kind.algorithm}. Give the file to that code; or, to train plain "
+                f"{kind.algorithm} with its settings, take made_by out of a copy."
             )
         table = {k: v for k, v in table.items() if k not in (*RECORD_KEYS, "run_dir", "resume")}
         table = values_if_absent(kind) | table  # an older run lacks the newer settings

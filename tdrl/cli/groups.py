@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tdrl.children import Family
+from tdrl.children import Family, python_environment
 from tdrl.cli.values import spelling
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.config.origin import Origin, present_origin
@@ -205,7 +204,7 @@ def _start(
             [*command, f"--config={own}", f"{place}={member.folder}"],
             stdout=log,
             stderr=log,
-            env={**os.environ, **secrets, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env=python_environment() | secrets,
         )
     return member.process
 

@@ -45,7 +45,15 @@ def require_named(source: object, stored: Mapping[str, Any], given: Mapping[str,
         stored: The settings in the file.
         given: The user's own, which replace those. Their `env_kwargs` join the stored ones.
     """
-    words = []
+    own, words = given.get("env_kwargs") or {}, []
+    for key, value in (stored.get("env_kwargs") or {}).items():
+        if key not in own and _has(_LABEL, value):
+            raise TdrlError(
+                printable(
+                    f"In {source}, the env's argument {key} was an object, which is not stored. "
+                    f"Give it again, from Python: env_kwargs={{{key!r}: ...}}."
+                )
+            )
     for name in _CHOICES:
         value = stored.get(name) or ""
         if name not in given and _is_reference(value) and not _is_remembered(name, stored):
@@ -69,7 +77,7 @@ def unnamed_kwargs(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     own = given.get("env_kwargs") or {}
     kwargs = {k: v for k, v in (stored.get("env_kwargs") or {}).items() if k not in own}
     if not kwargs or _is_remembered("env", stored):
-        return {}
+        return {key: value for key, value in kwargs.items() if _has(_LABEL, value)}
     envs = (given.get(name, stored.get(name)) or "" for name in _ENVS)
     is_registered = all(isinstance(env, str) and ":" not in task_id(env) for env in envs)
     return {k: v for k, v in kwargs.items() if not (is_registered and _is_plain({k: v}))}
@@ -82,11 +90,11 @@ def with_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     for table, known in ((kwargs, handed.get("env_kwargs", {})), (own, handed)):
         table |= {key: known[key] for key in table if key in known and _has(HIDDEN, table[key])}
     words = [f"{flag(name)} ..." for name, value in own.items() if _has(HIDDEN, value)]
-    if keys := [key for key, value in kwargs.items() if _has(HIDDEN, value) or _has(_LABEL, value)]:
+    if keys := [key for key, value in kwargs.items() if _has(HIDDEN, value)]:
         words += ["--env-kwargs", *(f"{key}=..." for key in keys)]
     if words:
         raise TdrlError(
-            printable(f"Secrets and objects are not stored, so give these again: {' '.join(words)}")
+            printable(f"Secrets are not stored, so give these again: {' '.join(words)}")
         )
     filled = {**settings, **own} | ({"env_kwargs": kwargs} if handed else {})
     hidden(filled)  # so that messages leave them out
@@ -103,7 +111,9 @@ def _mark(name: str, settings: Mapping[str, Any]) -> Path:
     value = settings.get(name) or ""
     kwargs = hidden(settings.get("env_kwargs") or {}) if name in _ENVS else name
     place = _place(value.rpartition(":")[0]) if name != "broker" and _is_reference(value) else []
-    digest = hashlib.sha256(json.dumps([value, place, kwargs], sort_keys=True).encode())
+    digest = hashlib.sha256(
+        json.dumps([value, place, kwargs], sort_keys=True, default=str).encode()
+    )
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "tdrl", digest.hexdigest())
 

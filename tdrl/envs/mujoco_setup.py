@@ -55,7 +55,7 @@ def working_backend() -> str | None:
 def _renders(backend: str) -> bool:
     environment = {**os.environ, "MUJOCO_GL": backend}
     environment.pop("PYOPENGL_PLATFORM", None)
-    return children.run([sys.executable, "-c", _PROBE], env=environment)[0] == 0
+    return children.run([sys.executable, "-P", "-c", _PROBE], env=environment)[0] == 0
 
 
 @functools.cache

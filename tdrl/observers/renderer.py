@@ -37,6 +37,8 @@ class Renderer:
         if name.startswith("object:"):
             raise TdrlError("the renderer's process needs the env by name, as module:factory")
         kwargs = with_secrets({"env_kwargs": config.get("env_kwargs") or {}})["env_kwargs"]
+        if '"object:' in json.dumps(kwargs):
+            raise TdrlError("the renderer's process cannot get the objects among env_kwargs")
         simulator = make_simulator(name, seed, True, kwargs)
         limits = config["action_repeat"], config["max_episode_steps"], config.get("reset_cost")
         self._stream = EpisodeStream(simulator, seed, *limits, spaces, config.get("pixels", False))

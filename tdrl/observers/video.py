@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tdrl import system
-from tdrl.children import Family
+from tdrl.children import Family, python_environment
 from tdrl.config.run_config import RunConfig
 from tdrl.envs.mujoco_setup import NO_GL, working_backend
 from tdrl.envs.registry import is_registered_by_user
@@ -181,8 +181,7 @@ class Recorder:
             child.join()
 
     def _start(self) -> "subprocess.Popen[str]":
-        environment = {**os.environ, **_FFMPEG_STAYS, "PYTHONPATH": os.pathsep.join(sys.path)}
-        environment |= self.secrets
+        environment = python_environment() | _FFMPEG_STAYS | self.secrets
         environment.setdefault("SDL_VIDEODRIVER", "dummy")
         environment.setdefault("SDL_AUDIODRIVER", "dummy")
         environment["MUJOCO_GL"] = working_backend() or "disable"  # importing TorchRL reads it

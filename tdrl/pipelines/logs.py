@@ -16,6 +16,7 @@ from tdrl.buffers.manifest import Field
 from tdrl.buffers.origin import task_id
 from tdrl.buffers.scratch import scratch_beside
 from tdrl.buffers.transfer import new_buffer, open_all
+from tdrl.config.trust import remember
 from tdrl.datasets import arrays, tables
 from tdrl.datasets.rows import IMAGES, KEYS, Columns, Log, Rows
 from tdrl.envs import make_env
@@ -144,6 +145,7 @@ def declared_origin(origin: DataOrigin, env: str | None = None, **settings: Any)
         origin = replace(origin, wrappers=(), evaluation=None)  # they were another env's
     if env and origin.env and task_id(given["env"]) != task_id(origin.env):
         log.warning(f"The data says that it is from {origin.env!r}; {env} is recorded instead.")
+    remember({name: given.get(name) for name in ("env", "env_kwargs")})
     if given.keys() - {"action_repeat"}:
         given["env_kwargs"] = (origin.env_kwargs or {}) | given.get("env_kwargs", {})
     return DataOrigin.from_json(replace(origin, **given).to_json())

@@ -3,11 +3,14 @@
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import tdrl
+from tdrl.children import python_environment
 from tdrl.cli import main
 from tdrl.config.trust import remember, require_named
 from tests.helpers import small_flags
@@ -125,6 +128,34 @@ def test_a_namesake_in_another_folder_is_other_code(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path / "theirs")
         with pytest.raises(tdrl.TdrlError, match="--env dinghy"):
             require_named("run", stored, {})
+
+
+def test_an_object_among_the_arguments_is_given_again(tmp_path):
+    settings = {"env": OTHER, "env_kwargs": {"scale": abs}, "video": False}
+    run = tdrl.train("sac", **TINY, **settings, run_dir=tmp_path)
+    with pytest.raises(tdrl.TdrlError, match="argument scale was an object"):
+        tdrl.train("sac", resume=run)
+    assert tdrl.train("sac", resume=run, steps=20, env_kwargs={"scale": abs}).step == 20
+
+
+def test_a_custom_runs_config_does_not_train_the_plain_algorithm(run, capsys):
+    made_by = {"config": None, "wiring": None, "networks": {"actor": "Mine"}, "launcher": []}
+    edit(run / "config.json", made_by=made_by)
+    remedy(command := commands(run)["config"], capsys)
+    assert not run.with_name("new").exists()
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(
+        json.dumps({k: config[k] for k in config.keys() - {"made_by"}})
+    )
+    main(command)
+    assert tdrl.Result(run.with_name("new")).step == 10
+
+
+def test_a_child_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "json.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr(sys, "path", [place for place in sys.path if place])
+    command = [sys.executable, "-c", "import json"]
+    assert subprocess.run(command, cwd=tmp_path, env=python_environment()).returncode == 0
 
 
 def test_a_group_chooses_nothing_either(tmp_path, capsys, monkeypatch):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from tdrl import system
-from tdrl.children import Family
+from tdrl.children import Family, python_environment
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.collectors.rabbitmq.job import Job
 from tdrl.errors import TdrlError, log
@@ -86,9 +86,9 @@ def start_worker(
     """Start `tdrl worker` with the `flags` that are not None, and no secret among its words."""
     given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     given += ["--attached"] * attached + ["--env-kwargs", json.dumps(hidden(kwargs))]
-    own = {PASSWORD_VARIABLE: address.password, "PYTHONPATH": os.pathsep.join(sys.path)}
+    own = {PASSWORD_VARIABLE: address.password} | for_child({"env_kwargs": kwargs})
     command = [sys.executable, "-m", "tdrl", "worker", f"--broker={address.url}", *given]
-    return family.start(command, env=os.environ | own | for_child({"env_kwargs": kwargs}))
+    return family.start(command, env=python_environment() | own)
 
 
 def _serve(work: Callable[[], object]) -> NoReturn:
