@@ -18,10 +18,10 @@ import tdrl
 from tdrl import children, system
 from tdrl.cli import main
 from tdrl.collectors import PrivateBroker
+from tdrl.datasets.minari import import_minari
 from tdrl.envs.mujoco_setup import working_backend
 from tdrl.files import write_atomically
 from tdrl.learners.team import Team
-from tdrl.pipelines.minari import import_minari
 from tdrl.run.signals import StopSignals
 from tdrl.tracing import toolchain
 from tdrl.tracing.program import Program

@@ -12,8 +12,8 @@ from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from tdrl import builders
 from tdrl.algorithms.base import AlgorithmConfig
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.folders import buffer_folders
-from tdrl.buffers.origin import Aspect
+from tdrl.buffers.storage.folders import buffer_folders
+from tdrl.buffers.storage.origin import Aspect
 from tdrl.builders import Agent
 from tdrl.config.data_roles import inherit_roles
 from tdrl.config.inheriting import inherit

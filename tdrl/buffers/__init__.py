@@ -2,19 +2,23 @@
 
 from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
-from tdrl.buffers.goals import Goals
-from tdrl.buffers.hindsight import Hindsight
-from tdrl.buffers.keys import POLICY_KEYS
+from tdrl.buffers.hindsight import Goals, Hindsight
 from tdrl.buffers.mixed import MixedReplay
-from tdrl.buffers.novelty import NoveltyBonus
-from tdrl.buffers.origin import DataOrigin
 from tdrl.buffers.overview import plot_episodes
-from tdrl.buffers.prioritized import PrioritizedSampler
-from tdrl.buffers.recent import RecentSampler
-from tdrl.buffers.reward_scale import RewardScale
-from tdrl.buffers.samplers import EpisodeSampler, SequenceSampler, SliceSampler, UniformSampler
+from tdrl.buffers.samplers import (
+    EpisodeSampler,
+    PrioritizedSampler,
+    RecentSampler,
+    SequenceSampler,
+    SliceSampler,
+    UniformSampler,
+)
 from tdrl.buffers.shared import PooledBuffers
+from tdrl.buffers.storage.keys import POLICY_KEYS
+from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.buffers.transfer import merge_buffers
+from tdrl.buffers.transforms.novelty import NoveltyBonus
+from tdrl.buffers.transforms.reward_scale import RewardScale
 
 __all__ = [
     "POLICY_KEYS",

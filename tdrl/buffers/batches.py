@@ -12,9 +12,9 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from tdrl.buffers.episodes import RewardFunction
 from tdrl.buffers.hindsight import Hindsight, Relabelling
-from tdrl.buffers.journal import REWARD
 from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
+from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import StorageError
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tdrl.buffers.manifest import Field
-from tdrl.buffers.origin import DataOrigin, with_run_settings
 from tdrl.buffers.storage import EpisodeStorage
+from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.origin import DataOrigin, with_run_settings
 from tdrl.errors import StorageError
 
 if TYPE_CHECKING:

@@ -11,17 +11,17 @@ from tensordict import NestedKey, TensorDictBase
 
 from tdrl.buffers.batches import Reading
 from tdrl.buffers.episodes import Episodes
-from tdrl.buffers.folders import buffer_folders, require_vacant
 from tdrl.buffers.hindsight import Hindsight
-from tdrl.buffers.journal import Journal, lock, ring_size
-from tdrl.buffers.keys import KeyFilter
-from tdrl.buffers.manifest import Field, Manifest
-from tdrl.buffers.origin import DataOrigin, with_run_settings
-from tdrl.buffers.ring import Ring
 from tdrl.buffers.sampling import SampledBuffer
-from tdrl.buffers.schema import Steps, source_of
 from tdrl.buffers.storage import EpisodeStorage
-from tdrl.buffers.writer import EpisodeWriter
+from tdrl.buffers.storage.folders import buffer_folders, require_vacant
+from tdrl.buffers.storage.journal import Journal, lock, ring_size
+from tdrl.buffers.storage.keys import KeyFilter
+from tdrl.buffers.storage.manifest import Field, Manifest
+from tdrl.buffers.storage.origin import DataOrigin, with_run_settings
+from tdrl.buffers.storage.ring import Ring
+from tdrl.buffers.storage.schema import Steps, source_of
+from tdrl.buffers.storage.writer import EpisodeWriter
 from tdrl.errors import StorageError, log
 
 _WHOLE_EPISODE = "(whole episode)"

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers.episodes import RewardFunction
-from tdrl.buffers.journal import REWARD
+from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import StorageError
 
 

@@ -10,14 +10,14 @@ from torchrl.data import replay_buffers as stock
 
 from tdrl.buffers.batches import BatchReader, Reading, replace_rewards
 from tdrl.buffers.episodes import RewardFunction
-from tdrl.buffers.manifest import Manifest
-from tdrl.buffers.order import plain_selection
-from tdrl.buffers.prioritized import PrioritizedSampler
-from tdrl.buffers.ring import OverwrittenError
 from tdrl.buffers.samplers import EpisodeSampler, UniformSampler
-from tdrl.buffers.stock_samplers import StockSampler
+from tdrl.buffers.samplers.prioritized import PrioritizedSampler
+from tdrl.buffers.samplers.stock import StockSampler
 from tdrl.buffers.storage import EpisodeStorage
-from tdrl.buffers.writer import EpisodeWriter
+from tdrl.buffers.storage.manifest import Manifest
+from tdrl.buffers.storage.order import plain_selection
+from tdrl.buffers.storage.ring import OverwrittenError
+from tdrl.buffers.storage.writer import EpisodeWriter
 from tdrl.errors import StorageError
 from tdrl.internals import samplers as internals
 

@@ -13,12 +13,12 @@ from tensordict import TensorDictBase
 from tdrl import system
 from tdrl.buffers.episodes import Episodes, RewardFunction
 from tdrl.buffers.episodic import EpisodicBuffer
-from tdrl.buffers.folders import buffer_folders
-from tdrl.buffers.manifest import Field
-from tdrl.buffers.origin import DataOrigin, require_same_origin
 from tdrl.buffers.overview import ranges, widest
 from tdrl.buffers.rewards import name_of_function, with_rewards
 from tdrl.buffers.scratch import scratch_beside
+from tdrl.buffers.storage.folders import buffer_folders
+from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.origin import DataOrigin, require_same_origin
 from tdrl.errors import StorageError
 
 _COPY = "(copy)"

@@ -66,8 +66,8 @@ def _plot(path: Path, out: Path) -> None:
 
 
 def _export(options: argparse.Namespace) -> Path:
-    from tdrl.pipelines.logs import export_log, is_log
-    from tdrl.pipelines.minari import export_minari
+    from tdrl.datasets.logs import export_log, is_log
+    from tdrl.datasets.minari import export_minari
 
     if not is_log(options.dataset):
         return export_minari(options.buffer, options.dataset, options.env)
@@ -77,8 +77,8 @@ def _export(options: argparse.Namespace) -> Path:
 
 
 def _import(options: argparse.Namespace) -> "EpisodicBuffer":
-    from tdrl.pipelines.logs import import_log, is_log
-    from tdrl.pipelines.minari import import_minari
+    from tdrl.datasets.logs import import_log, is_log
+    from tdrl.datasets.minari import import_minari
 
     given = {name: value for name, value in vars(options).items() if value is not None}
     origin: dict[str, Any] = {

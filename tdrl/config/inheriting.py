@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tdrl.buffers.origin import DataOrigin, task_id
+from tdrl.buffers.storage.origin import DataOrigin, task_id
 from tdrl.config.origin import printable
 from tdrl.config.run_config import RunConfig
 from tdrl.config.trust import require_named, unnamed_kwargs

@@ -16,7 +16,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from tdrl.buffers.origin import task_id
+from tdrl.buffers.storage.origin import task_id
 from tdrl.config.origin import printable
 from tdrl.config.settings import flag
 from tdrl.errors import TdrlError

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from tdrl.buffers.schema import source_of
+from tdrl.buffers.storage.schema import source_of
 from tdrl.modules import Policy
 from tdrl.objectives.return_scale import ReturnScale
 from tdrl.protocols import AUTORESET

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl.buffers import EpisodicBuffer, MixedReplay
-from tdrl.buffers.ceiling import Ceiling
+from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.errors import DivergedError, TdrlError
 from tdrl.functional.outliers import wild_entries
 from tdrl.model_based.ensemble import ProbabilisticEnsemble

@@ -7,8 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from tdrl.buffers.ceiling import Ceiling
-from tdrl.buffers.schema import source_of
+from tdrl.buffers.storage.schema import source_of
+from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.functional.outliers import GAP
 from tdrl.protocols import AUTORESET
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from tdrl.buffers.schema import source_of
+from tdrl.buffers.storage.schema import source_of
 from tdrl.envs.costs import per_cost
 from tdrl.observers.metrics import MetricsLog
 from tdrl.parallel import ranks

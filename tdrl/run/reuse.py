@@ -8,10 +8,10 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.folders import buffer_folders
-from tdrl.buffers.goals import Goals
 from tdrl.buffers.hindsight import Hindsight
+from tdrl.buffers.hindsight.goals import Goals
 from tdrl.buffers.shared import PooledBuffers, SharedReplay, reading_like
+from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.transfer import check_compatible, copy_episodes
 from tdrl.envs.goals import goal_functions
 from tdrl.envs.registry import NO_ENV

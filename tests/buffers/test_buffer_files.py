@@ -169,7 +169,7 @@ def test_a_disk_that_fills_up_loses_nothing(stored, monkeypatch):
     with EpisodicBuffer.open(stored, write=True) as buffer:
         before = fingerprint(stored)
         with monkeypatch.context() as patch:
-            patch.setattr("tdrl.buffers.columns._allocate", full)
+            patch.setattr("tdrl.buffers.storage.columns._allocate", full)
             with pytest.raises(TdrlError, match="No space left"):
                 buffer.extend(episode(2, 5))
             assert fingerprint(stored) == before

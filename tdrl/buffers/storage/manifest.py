@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from tdrl.buffers.open_episodes import OpenEpisode, OpenEpisodes
-from tdrl.buffers.origin import DataOrigin
+from tdrl.buffers.storage.open_episodes import OpenEpisode, OpenEpisodes
+from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.errors import StorageError
 from tdrl.files import check_format, write_atomically
 

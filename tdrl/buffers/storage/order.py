@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.buffers.ring import Ring
+from tdrl.buffers.storage.ring import Ring
 
 
 class StepOrder:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape, draw_until
+from tdrl.buffers.samplers.base import Draw, EpisodeSampler, Shape, draw_until
 from tdrl.buffers.storage import EpisodeStorage
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torchrl.data.replay_buffers import Sampler
 
-from tdrl.buffers.ring import Ring
 from tdrl.buffers.storage import EpisodeStorage
+from tdrl.buffers.storage.ring import Ring
 from tdrl.errors import StorageError
 
 Shape = tuple[int, ...]

@@ -8,10 +8,10 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import LazyMemmapStorage
 
-from tdrl.buffers.device_copy import DeviceCopy
-from tdrl.buffers.manifest import Key
-from tdrl.buffers.order import StepOrder, are_indices
-from tdrl.buffers.ring import Ending, Ring
+from tdrl.buffers.storage.device_copy import DeviceCopy
+from tdrl.buffers.storage.manifest import Key
+from tdrl.buffers.storage.order import StepOrder, are_indices
+from tdrl.buffers.storage.ring import Ending, Ring
 from tdrl.errors import StorageError
 from tdrl.internals.samplers import unchecked_tensordict
 

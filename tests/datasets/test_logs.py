@@ -13,8 +13,8 @@ import pytest
 from tdrl import EpisodicBuffer, Result, TdrlError, load_policy
 from tdrl.buffers import merge_buffers
 from tdrl.cli import main
+from tdrl.datasets.minari import import_minari
 from tdrl.pipelines import export_log, import_log
-from tdrl.pipelines.minari import import_minari
 from tests.helpers import differences, metrics, python, resume, same, small_run
 
 

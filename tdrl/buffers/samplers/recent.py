@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape, draw_until
+from tdrl.buffers.samplers.base import Draw, EpisodeSampler, Shape, draw_until
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.errors import TdrlError
 

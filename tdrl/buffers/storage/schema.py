@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tdrl.buffers.journal import REWARD
-from tdrl.buffers.keys import POLICY_KEYS, KeyFilter
-from tdrl.buffers.manifest import Field, Key, Kind
+from tdrl.buffers.storage.journal import REWARD
+from tdrl.buffers.storage.keys import POLICY_KEYS, KeyFilter
+from tdrl.buffers.storage.manifest import Field, Key, Kind
 from tdrl.errors import StorageError
 from tdrl.protocols import AUTORESET
 

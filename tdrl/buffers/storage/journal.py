@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from tdrl.buffers.manifest import Field, Key, Manifest
-from tdrl.buffers.open_episodes import OpenEpisodes
-from tdrl.buffers.ring import Ending, Ring
+from tdrl.buffers.storage.manifest import Field, Key, Manifest
+from tdrl.buffers.storage.open_episodes import OpenEpisodes
+from tdrl.buffers.storage.ring import Ending, Ring
 from tdrl.errors import StorageError
 
 LOCK_FILE = "writer.lock"

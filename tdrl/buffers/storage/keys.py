@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tensordict import NestedKey, unravel_key
 
-from tdrl.buffers.manifest import Field, Key
+from tdrl.buffers.storage.manifest import Field, Key
 from tdrl.errors import StorageError
 from tdrl.protocols import AUTORESET
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from tdrl.buffers.goals import Goals
-from tdrl.buffers.ring import Ending, Ring
+from tdrl.buffers.hindsight.goals import Goals
 from tdrl.buffers.storage import EpisodeStorage
+from tdrl.buffers.storage.ring import Ending, Ring
 from tdrl.errors import TdrlError
 
 _MOST_CANDIDATES = 1 << 20  # rows that are looked at in one round

@@ -9,11 +9,11 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import Writer
 
-from tdrl.buffers.journal import Journal, too_long
-from tdrl.buffers.keys import KeyFilter
-from tdrl.buffers.manifest import Field
-from tdrl.buffers.ring import Ending
-from tdrl.buffers.schema import Steps
+from tdrl.buffers.storage.journal import Journal, too_long
+from tdrl.buffers.storage.keys import KeyFilter
+from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.ring import Ending
+from tdrl.buffers.storage.schema import Steps
 from tdrl.errors import StorageError
 
 _MANY_ENVS = 64

@@ -14,17 +14,17 @@ from gymnasium.envs.registration import EnvSpec
 from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers import DataOrigin, EpisodicBuffer
-from tdrl.buffers.manifest import Field
-from tdrl.buffers.origin import task_id
 from tdrl.buffers.scratch import unwinding_on_sigterm
+from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.origin import task_id
 from tdrl.buffers.transfer import new_buffer, open_all
 from tdrl.datasets.hdf5 import dataset_names, import_h5py, own_dataset
+from tdrl.datasets.logs import declared_origin
 from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.envs.sources import make_simulator
 from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.files import write_atomically
 from tdrl.global_state import without_warnings
-from tdrl.pipelines.logs import declared_origin
 from tdrl.spaces import MASK, Feature, Spaces
 
 _EXPORTED = {("observation",), ("action",), ("next", "reward")}

@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torchrl.data import replay_buffers as stock
 
-from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
+from tdrl.buffers.samplers.base import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.errors import StorageError
 from tdrl.internals import samplers as internals

@@ -6,8 +6,8 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import Transform
 
-from tdrl.buffers.ceiling import Ceiling
-from tdrl.buffers.schema import source_of
+from tdrl.buffers.storage.schema import source_of
+from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.errors import TdrlError
 
 _REWARD = ("next", "reward")

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdrl.buffers.manifest import Key
-from tdrl.buffers.ring import Ring
+from tdrl.buffers.storage.manifest import Key
+from tdrl.buffers.storage.ring import Ring
 from tdrl.errors import StorageError
 
 _ROWS_PER_COPY = 4096

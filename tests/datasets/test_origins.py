@@ -15,7 +15,7 @@ import torch
 from tdrl import EpisodicBuffer, Result, TdrlError
 from tdrl.algorithms import IQLConfig, TD3Config
 from tdrl.buffers import DataOrigin, MixedReplay
-from tdrl.buffers.manifest import Manifest
+from tdrl.buffers.storage.manifest import Manifest
 from tdrl.cli import main
 from tdrl.results.evaluating import evaluate_run
 from tests.helpers import ROOT, differences, episode, resume, small_flags, small_run

@@ -12,18 +12,18 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers import DataOrigin, EpisodicBuffer
-from tdrl.buffers.manifest import Field
-from tdrl.buffers.origin import task_id
 from tdrl.buffers.scratch import scratch_beside
+from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.origin import task_id
 from tdrl.buffers.transfer import new_buffer, open_all
 from tdrl.config.trust import remember
 from tdrl.datasets import arrays, tables
+from tdrl.datasets.filling import Bound, LogFiller, log_keys
 from tdrl.datasets.rows import IMAGES, KEYS, Columns, Log, Rows
 from tdrl.envs import make_env
 from tdrl.envs.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError, log, suggest
 from tdrl.files import require_own
-from tdrl.pipelines.filling import Bound, LogFiller, log_keys
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 _WRITERS = {

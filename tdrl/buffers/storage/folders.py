@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tdrl.buffers.journal import LOCK_FILE
-from tdrl.buffers.manifest import MANIFEST_FILE, Manifest
-from tdrl.buffers.ring import Ring
+from tdrl.buffers.storage.journal import LOCK_FILE
+from tdrl.buffers.storage.manifest import MANIFEST_FILE, Manifest
+from tdrl.buffers.storage.ring import Ring
 from tdrl.errors import StorageError
 
 

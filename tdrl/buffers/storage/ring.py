@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.buffers.columns import Column
-from tdrl.buffers.manifest import Key, Manifest
-from tdrl.buffers.open_episodes import OpenEpisode
+from tdrl.buffers.storage.columns import Column
+from tdrl.buffers.storage.manifest import Key, Manifest
+from tdrl.buffers.storage.open_episodes import OpenEpisode
 from tdrl.errors import StorageError
 
 EPISODE_RECORD = np.dtype(

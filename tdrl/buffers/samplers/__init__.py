@@ -1,0 +1,23 @@
+"""Choosing which stored steps a batch has."""
+
+from tdrl.buffers.samplers.base import (
+    Draw,
+    EpisodeSampler,
+    SequenceSampler,
+    Shape,
+    SliceSampler,
+    UniformSampler,
+)
+from tdrl.buffers.samplers.prioritized import PrioritizedSampler
+from tdrl.buffers.samplers.recent import RecentSampler
+
+__all__ = [
+    "Draw",
+    "EpisodeSampler",
+    "PrioritizedSampler",
+    "RecentSampler",
+    "SequenceSampler",
+    "Shape",
+    "SliceSampler",
+    "UniformSampler",
+]
