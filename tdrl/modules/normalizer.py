@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdrl.functional.outliers import largest_ordinary
+from tdrl.functional.outliers import GAP, largest_ordinary
 
 # Keeps a feature that has hardly varied so far from swamping the others when it first moves.
 _CLIP = 10.0
@@ -85,11 +85,12 @@ class ObservationNormalizer(nn.Module):
         window_ends = counter // _WINDOW > before // _WINDOW
         if not window_ends and (new <= extremes[-1]).all():
             return None
-        passed = _edges(extremes, before) if before else _NONE
-        extremes[:] = np.sort(np.concatenate([extremes, new]), axis=0)[::-1][:_KEPT]
-        edges = _edges(extremes, int(counter))
-        # A wild value passes while there is nothing to compare it with. Then start again.
-        self.moments.numpy()[:, (edges < passed).any(0)] = 0
+        latest = np.sort(np.concatenate([extremes, new]), axis=0)[: -_KEPT - 1 : -1]
+        edges = _edges(latest, int(counter))
+        if before and (edges < extremes[0]).any():
+            # A wild value passes while there is nothing to compare it with. Then start again.
+            self.moments.numpy()[:, (edges < _edges(extremes, before)).any(0)] = 0
+        extremes[:] = latest
         if window_ends:
             np.minimum(extremes, edges, out=extremes)
         if (new <= edges).all():
@@ -127,6 +128,8 @@ def _edges(extremes: np.ndarray, steps: int) -> np.ndarray:
     extremes = extremes[:steps]
     # Distances count from well inside the other end, so that an offset does not matter.
     sizes = extremes.astype(np.float64) + extremes[min(steps // 4, _KEPT - 1), ::-1]
+    if (sizes[0] <= GAP * sizes[len(sizes) // 2]).all():  # as is usual, there is no room for a gap
+        return extremes[0].copy()  # type: ignore[no-any-return]
     is_ordinary = sizes <= largest_ordinary(sizes, support=3)
     edges: np.ndarray = np.where(is_ordinary, extremes, _NONE).max(0)
     return edges

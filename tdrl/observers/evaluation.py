@@ -49,6 +49,10 @@ class Evaluator(Observer):
         self.best: dict[str, float] | None = None
         self.step = -1
 
+    def on_start(self, run: "Run[Any]") -> None:
+        if run.config.init is not None and self.step < 0 == run.step:  # the start may be the best
+            self._record(run)
+
     def on_step(self, run: "Run[Any]") -> None:
         if run.done:
             self._record(run)

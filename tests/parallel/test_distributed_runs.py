@@ -112,7 +112,7 @@ def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
     assert out.count("Trained for") == 3 and out.count("equals one learner") == 2
     for name in ("sac-lag", "trpo"):
         folders = tmp_path / name, tmp_path / name / "ranks" / "1"
-        first, second = (load_tree(f / "policy.safetensors", "tdrl policy", 1) for f in folders)
+        first, second = (load_tree(f / "policy.safetensors", "tdrl policy", 3) for f in folders)
         torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
         assert metrics(folders[0])[-1]["step"] == 480 and metrics(folders[1]) == []
         data = [EpisodicBuffer.open(folder / "buffer")[:]["observation"] for folder in folders]
