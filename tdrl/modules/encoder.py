@@ -45,7 +45,7 @@ class Encoder(nn.Module):
         specs = spaces.observation_spec()
         images = {key: image_network(*specs[key].shape) for key in spaces.images if own is None}
         self.images = nn.ModuleDict(images)
-        self.brightness: Any = nn.ModuleDict({key: Brightness() for key in images})
+        self.brightness: Any = nn.ModuleDict({key: Brightness(specs[key].shape) for key in images})
         self.size = self._measure(specs.zero([2]))
         self.memory = Memory(recurrent, self.size, memory_size) if recurrent else None
         self.size += memory_size if recurrent else 0
@@ -68,8 +68,8 @@ class Encoder(nn.Module):
             for key in self.spaces.seen_keys
         }
         for key in self.spaces.images:
-            white = self.brightness[key].white if key in self.brightness else 255
-            rows[key] = (random_shift(rows[key], shift) if shift else rows[key]) / white - 0.5
+            images = random_shift(rows[key], shift) if shift else rows[key]
+            rows[key] = self.brightness[key](images) if self.own is None else images / 255 - 0.5
         if isinstance(self.own, TensorDictModuleBase):
             named = rows if len(rows) > 1 else dict.fromkeys(self.own.in_keys, *rows.values())
             count = next(iter(rows.values())).shape[:1]

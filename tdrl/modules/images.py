@@ -1,5 +1,6 @@
 """Features from images."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,51 @@ from torch import Tensor, nn
 _CHANNELS, _LARGEST_MAP = 32, 8
 IMAGE_FEATURES = 64
 _SETTLED = 10_000  # frames
+_GREY, _CODES, _PHOTOGRAPH = 127.5, 24, 64  # bytes
 
 
 class Brightness(nn.Module):
-    """Finds what an image's bytes are divided by: 255, or less for small codes, as in a grid world.
+    """Scales images of `shape`: photographs from -0.5 to 0.5, and small codes about their means.
 
-    It follows the mean of the first 10,000 frames' largest bytes, and is 255 if that is 64 or more.
+    The first 10,000 frames decide. They are photographs if their largest bytes average 64 or
+    more, and codes, as in a grid world, up to 24. Between the two is a blend.
     """
 
+    center: Tensor
     white: Tensor
     totals: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
+        self.register_buffer("center", torch.full(tuple(shape), _GREY))
         self.register_buffer("white", torch.tensor(255.0))
         self.register_buffer("totals", torch.zeros(2, dtype=torch.int64))  # frames, largest bytes
 
+    def forward(self, images: Tensor) -> Tensor:
+        """Turn bytes, [..., *shape], into floats."""
+        return (images - self.center) / self.white
+
     def update(self, images: Tensor) -> None:
-        """Take in [..., channels, height, width]. Blank frames do not count."""
+        """Take in [..., *shape]. Blank frames do not count."""
         frames, total = self.totals.tolist()
         if frames >= _SETTLED:
             return
         largest = images.amax((-3, -2, -1))
-        frames, total = frames + int(largest.count_nonzero()), total + int(largest.sum())
+        if not (added := int(largest.count_nonzero())):
+            return
+        frames, total = frames + added, total + int(largest.sum())
         self.totals.copy_(torch.tensor([frames, total]))
-        if frames:  # codes then span about 4, as standardised numbers do
-            self.white.fill_(np.interp(total / frames, (1, 24, 64), (0.25, 6, 255)))
+        # Codes then span about 4, as standardised numbers do.
+        self.white.fill_(np.interp(total / frames, (1, _CODES, _PHOTOGRAPH), (0.25, 6, 255)))
+        center = torch.full_like(self.center, _GREY)
+        if like_codes := float(np.interp(total / frames, (_CODES, _PHOTOGRAPH), (1, 0))):
+            mean = images.reshape(-1, *center.shape).sum(0) / added
+            center.lerp_(mean.to(center), like_codes)
+        self.center.lerp_(center, added / frames)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Before version 3, networks were trained on bytes over 255.
+        # Before version 3, all images were photographs.
+        state.setdefault(f"{prefix}center", torch.full_like(self.center, _GREY))
         state.setdefault(f"{prefix}white", torch.tensor(255.0))
         state.setdefault(f"{prefix}totals", torch.tensor([_SETTLED, 255 * _SETTLED]))
         super()._load_from_state_dict(state, prefix, *rest)

@@ -129,7 +129,7 @@ def _edges(extremes: np.ndarray, steps: int) -> np.ndarray:
     # Distances count from well inside the other end, so that an offset does not matter.
     sizes = extremes.astype(np.float64) + extremes[min(steps // 4, _KEPT - 1), ::-1]
     if (sizes[0] <= GAP * sizes[len(sizes) // 2]).all():  # as is usual, there is no room for a gap
-        return extremes[0].copy()  # type: ignore[no-any-return]
+        return np.array(extremes[0])
     is_ordinary = sizes <= largest_ordinary(sizes, support=3)
     edges: np.ndarray = np.where(is_ordinary, extremes, _NONE).max(0)
     return edges

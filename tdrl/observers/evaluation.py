@@ -12,6 +12,7 @@ from tdrl.modules import Policy
 from tdrl.modules.layers import evaluating
 from tdrl.modules.saving.form import BEST_POLICY_FILE
 from tdrl.objectives import Constraint
+from tdrl.observers.metrics import RowWriter
 from tdrl.protocols import Observer
 from tdrl.randomness import GlobalRandomState
 
@@ -49,19 +50,15 @@ class Evaluator(Observer):
         self.best: dict[str, float] | None = None
         self.step = -1
 
-    def on_start(self, run: "Run[Any]") -> None:
-        if run.config.init is not None and self.step < 0 == run.step:  # the start may be the best
-            self._record(run)
-
     def on_step(self, run: "Run[Any]") -> None:
         if run.done:
-            self._record(run)
+            self.record(run)
         elif run.due(run.config.eval_every):
-            run.envs.when_free(lambda: self._record(run))
+            run.envs.when_free(lambda: self.record(run))
 
     def on_finish(self, run: "Run[Any]") -> None:
         if self.step != run.step:  # it was stopped early, or resumed at its end
-            self._record(run)
+            self.record(run)
 
     def __call__(self, episodes: int, step: int) -> dict[str, float]:
         """Return the mean results of `episodes` episodes, and save the policy if it is the best."""
@@ -88,7 +85,8 @@ class Evaluator(Observer):
         """Take over what `state_dict` returned."""
         self.step, self.best = state["step"], state["best"]
 
-    def _record(self, run: "Run[Any]") -> None:
+    def record(self, run: "Run[Any]") -> None:
+        """Evaluate the policy now, for the run's next row of metrics."""
         if run.config.eval_episodes:
             results = self(run.config.eval_episodes, run.step)
             run.metrics.record({f"eval/{name}": value for name, value in results.items()})
@@ -99,3 +97,19 @@ class Evaluator(Observer):
         normalized = self._policy.module.normalizer(observation.to(device))
         value: Tensor = self._loss.estimate_value(normalized, action.to(device))
         return value
+
+
+class StartEvaluation(Observer):
+    """Evaluates the policy that `init` gave a run, which may stay the best, in a row of step 0.
+
+    It comes last, so that all other observers have started.
+    """
+
+    def __init__(self, evaluator: Evaluator, rows: RowWriter) -> None:
+        self._evaluator, self._rows = evaluator, rows
+
+    def on_start(self, run: "Run[Any]") -> None:
+        if run.config.init is not None and run.step == 0 and self._evaluator.step < 0:
+            run.envs.when_free(lambda: self._evaluator.record(run))
+            if self._evaluator.step == 0:
+                self._rows.write(run)

@@ -113,7 +113,7 @@ class RowWriter(Observer):
 
     def on_step(self, run: "Run[Any]") -> None:
         if run.due(run.config.log_every) or run.due(run.config.eval_every) or run.done:
-            self._write(run)
+            self.write(run)
 
     def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
         for callback in self._callbacks:
@@ -122,12 +122,13 @@ class RowWriter(Observer):
 
     def on_finish(self, run: "Run[Any]") -> None:
         if run.metrics.has_values:
-            self._write(run)
+            self.write(run)
             run.save()
         if run.step < run.config.steps:
             note_stop(run.path, run.step)
 
-    def _write(self, run: "Run[Any]") -> None:
+    def write(self, run: "Run[Any]") -> None:
+        """Write a row now, if anything was recorded."""
         run.notify("before_row")
         if row := run.metrics.write_row(run.step, discard=run.team.rank > 0):
             run.notify("on_row", row)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
 from tdrl.observers.costs import ConstraintObserver
-from tdrl.observers.evaluation import Evaluator
+from tdrl.observers.evaluation import Evaluator, StartEvaluation
 from tdrl.observers.info import InfoObserver
 from tdrl.observers.loggers import NamedLogger, TorchRLLogger
 from tdrl.observers.metrics import Callback, RowWriter
@@ -27,6 +27,7 @@ def standard_observers(run: "Run[Any]", loss: Any, callbacks: Sequence[Callback]
     evaluator = Evaluator(
         envs.evaluation, envs.evaluation_seed, run.policy, loss, run.path, constraint
     )
+    rows = RowWriter(callbacks)
     video = VideoObserver(run.path, envs.evaluation_seed)
     run.register("episodes", episodes)
     run.register("evaluation", evaluator)
@@ -38,13 +39,14 @@ def standard_observers(run: "Run[Any]", loss: Any, callbacks: Sequence[Callback]
         InfoObserver(),
         *([] if constraint is None else [ConstraintObserver(constraint, episodes)]),
         evaluator,
-        RowWriter(callbacks),
+        rows,
         *(NamedLogger(name) for name in dict.fromkeys(config.logger)),
         ProgressObserver(),
         run.source,
         BufferObserver(),
         video,
         Summary(evaluator, video),
+        StartEvaluation(evaluator, rows),
     ]
 
 

@@ -3,10 +3,13 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 
 from tdrl import load_policy
-from tests.helpers import small_run
+from tdrl.buffers import NoveltyBonus
+from tdrl.run.checkpoint import read_checkpoint
+from tests.helpers import metrics, small_run
 
 SETTINGS = {
     "sac": {"steps": 1600, "warmup": 200, "updates_per_step": 0.5},
@@ -36,7 +39,7 @@ class Bandit(gymnasium.Env):
     def step(self, action):
         reward = self.unit * self.reward(self.x, action)
         reward, self.steps = self.glitches.get(("reward", self.steps), reward), self.steps + 1
-        return np.float32([self.x]), reward, True, False, {"cost": abs(reward) * self.discrete}
+        return np.float32([self.x]), reward, True, False, {}
 
     def reward(self, x, action):
         return -float(np.square(np.ravel(action) / (4 if self.discrete else 1) - x / 2).mean())
@@ -73,3 +76,48 @@ def test_the_task_is_learned_as_well_as_without_wild_values(algorithm, tmp_path)
     for seed in range(3):
         task = {"glitches": glitches(seed)}
         assert learn(algorithm, tmp_path / str(seed), task) > clean - 0.015, task
+
+
+@pytest.mark.parametrize("wild", [65_535, -3e38])
+def test_the_novelty_bonus_is_as_without_a_wild_value(wild):
+    rows = torch.randn(500, 3, generator=torch.Generator().manual_seed(0))
+    (bonus := NoveltyBonus(3)).fit(rows)
+    clean, spoiled = bonus.novelty(rows), rows.clone()
+    spoiled[:4, 0] = wild
+    bonus.fit(spoiled)
+    assert (bonus.novelty(rows) - clean).abs().median() < 0.05
+    assert bonus.novelty(spoiled).max() <= 5
+
+
+def test_a_dynamics_model_is_fitted_without_the_wild_steps(tmp_path):
+    task = {"glitches": [("reward", 0, 1e30), ("observation", 30, -65_535.0)]}
+    learn("mbpo", tmp_path, task, steps=400, warmup=300, updates_per_step=0.5)
+    model = read_checkpoint(tmp_path / "checkpoints" / "latest.safetensors")["replay"]["model"]
+    assert model["loss"]["model.input_std"].tolist() == pytest.approx([0.58, 0.58], abs=0.1)
+    assert model["loss"]["model.target_std"].max() < 1
+
+
+class Lock(gymnasium.Env):
+    """Pays 1 for five right choices in a row. A wrong one ends the episode, at the usual cost."""
+
+    observation_space, action_space = Discrete(6), Discrete(2)
+
+    def __init__(self, step_cost):
+        self.step_cost = step_cost
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        right, self.t = action == self.t % 2, self.t + 1
+        opened = right and self.t == 5
+        return self.t, opened - self.step_cost, opened or not right, False, {}
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+@pytest.mark.parametrize("step_cost", [0, 0.001])
+def test_a_rare_reward_is_still_learned(algorithm, step_cost, tmp_path):
+    settings = SETTINGS[algorithm] | {"num_envs": 4, "lr": 3e-3, "eval_episodes": 1}
+    run = small_run(algorithm, tmp_path, env=Lock, env_kwargs={"step_cost": step_cost}, **settings)
+    assert metrics(run)[-1]["eval/return"] > 0.9

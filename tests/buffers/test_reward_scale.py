@@ -97,3 +97,56 @@ def test_a_new_instance_goes_on_from_a_state():
     assert second.unit == 6
     second.observe(steps(8))
     assert second.unit == 7
+
+
+def observed(*batches, **options):
+    scale = RewardScale(**options)
+    for batch in batches:
+        for step in batch.split(1, -1):
+            scale.observe(step)
+    return scale
+
+
+@pytest.mark.parametrize("wild", [65_535, -65_535, 1e30, -3e38])
+@pytest.mark.parametrize("at", [[0], [1], [150], [0, 1, 2], [10, 90, 170, 250]])
+@pytest.mark.parametrize("envs", [1, 16])
+def test_wild_rewards_leave_the_unit_alone_and_are_clipped(wild, at, envs):
+    rewards = torch.rand(300, generator=torch.Generator().manual_seed(0))
+    clean = observed(steps(*rewards.tolist()))
+    rewards[at] = wild
+    scale = observed(batch := steps(*rewards.tolist()).expand(envs, -1))
+    assert scale.unit == pytest.approx(clean.unit, rel=0.1)
+    assert scale(batch.clone())["next", "reward"].abs().max() < 5
+    assert scale.unit == pytest.approx(clean.unit, rel=0.1)
+
+
+def test_a_goal_that_ends_its_episode_counts_in_full_at_once():
+    batch = steps(*[-0.001] * 99, 100, ending="terminated")
+    assert observed(batch)(batch)["next", "reward"][-2:].flatten().tolist() == pytest.approx(
+        [-0.0005, 50]
+    )
+
+
+def test_a_rare_reward_among_small_ones_counts_at_once_and_sets_the_unit_when_it_recurs():
+    batch = steps(*[-0.01] * 299, 1)
+    assert observed(batch)(batch.clone())["next", "reward"][-1] == 50
+    assert observed(batch).unit < 0.011 and observed(*[batch] * 4).unit == pytest.approx(1 / 50)
+
+
+def test_a_glitch_in_a_sparse_task_gives_way_to_its_first_real_reward():
+    assert observed(steps(0, 1e30, 0, 0, 1, 0)).unit == pytest.approx(1 / 50)
+
+
+def test_a_wild_reward_that_was_never_observed_does_not_set_the_unit():
+    scale = observed(steps(*[1] * 500))
+    assert scale(steps(*[1] * 99, -65_535))["next", "reward"].min() == -50
+    assert scale.unit == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize(("earlier", "unit"), [(3, 3), (1000, 1), (0.001, 1)])
+def test_an_earlier_unit_is_kept_if_it_is_alike(earlier, unit):
+    scale = RewardScale(horizon=1)
+    scale.start_from(observed(steps(earlier), horizon=1).state_dict())
+    assert scale.unit == pytest.approx(earlier)
+    scale.observe(steps(1))
+    assert scale(steps(1))["next", "reward"].item() == pytest.approx(1 / unit)

@@ -11,7 +11,8 @@ import tdrl
 from tdrl import EpisodicBuffer, TdrlError, load_policy
 from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
 from tdrl.run.checkpoint import read_checkpoint
-from tests.helpers import ROOT, resume
+from tests.algorithms.test_wild_values import Bandit, learn
+from tests.helpers import ROOT, metrics, resume
 from tests.run.test_resume import Crash, assert_identical, crash_at
 
 BRIEF = {"steps": 80, "learner": "eager", "batch_size": 16, "eval_episodes": 0, "video": False}
@@ -159,6 +160,24 @@ def test_batch_norm_stays_while_the_critics_catch_up(algorithm, learner, tmp_pat
     train(algorithm, tmp_path / "longer", actor=(later := actor()), steps=160, **settings)
     before = load_policy(source, actor=(first := actor()))
     assert before and not torch.equal(later[1].running_mean, first[1].running_mean)
+
+
+def test_the_start_is_evaluated_and_may_stay_the_best(tmp_path):
+    task = {"env": Bandit, "eval_episodes": 10}
+    learn("sac", source := tmp_path / "source")
+    run = train("sac", tmp_path / "run", init=source, catch_up=0, lr=1.0, **task)
+    first, *_, last = metrics(run)
+    assert first["step"] == 0 and first["eval/return"] > -0.02 > last["eval/return"]
+    assert torch.equal(actor(run / "best.safetensors"), actor(source))
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "dqn", "ppo"])
+def test_a_source_in_other_units_of_reward_is_as_good(algorithm, tmp_path):
+    returns, untrained = [], {"steps": 160, "lr": 1e-5}
+    for unit in (1, 1000, 0.001):
+        learn(algorithm, source := tmp_path / f"source{unit}", {"unit": unit}, **untrained)
+        returns.append(learn(algorithm, tmp_path / f"run{unit}", init=source, catch_up=200))
+    assert min(returns) > -0.025, returns
 
 
 def test_a_warmup_does_not_change_the_policy(earlier, tmp_path):
