@@ -9,54 +9,54 @@ from torch import Tensor, nn
 
 _CHANNELS, _LARGEST_MAP = 32, 8
 IMAGE_FEATURES = 64
-_SETTLED = 10_000  # frames
+_SETTLED, _BLOCK = 10_000, 64  # frames
 _GREY, _CODES, _PHOTOGRAPH = 127.5, 24, 64  # bytes
+_LEAST_DIVISOR = 0.05
 
 
 class Brightness(nn.Module):
-    """Scales images of `shape`: photographs from -0.5 to 0.5, and small codes about their means.
+    """Scales images of `shape`: photographs from -0.5 to 0.5, and small codes to a deviation of 1.
 
     The first 10,000 frames decide. They are photographs if their largest bytes average 64 or
     more, and codes, as in a grid world, up to 24. Between the two is a blend.
     """
 
     center: Tensor
-    white: Tensor
+    divisor: Tensor
+    mean: Tensor
     totals: Tensor
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.register_buffer("center", torch.full(tuple(shape), _GREY))
-        self.register_buffer("white", torch.tensor(255.0))
-        self.register_buffer("totals", torch.zeros(2, dtype=torch.int64))  # frames, largest bytes
+        self.register_buffer("divisor", torch.tensor(255.0))
+        self.register_buffer("mean", torch.zeros(tuple(shape)))
+        self.register_buffer("totals", torch.zeros(3))  # frames, their largest bytes and deviations
 
     def forward(self, images: Tensor) -> Tensor:
         """Turn bytes, [..., *shape], into floats."""
-        return (images - self.center) / self.white
+        return (images - self.center) / self.divisor
 
     def update(self, images: Tensor) -> None:
         """Take in [..., *shape]. Blank frames do not count."""
-        frames, total = self.totals.tolist()
-        if frames >= _SETTLED:
+        if self.totals[0] >= _SETTLED:
             return
-        largest = images.amax((-3, -2, -1))
-        if not (added := int(largest.count_nonzero())):
-            return
-        frames, total = frames + added, total + int(largest.sum())
-        self.totals.copy_(torch.tensor([frames, total]))
-        # Codes then span about 4, as standardised numbers do.
-        self.white.fill_(np.interp(total / frames, (1, _CODES, _PHOTOGRAPH), (0.25, 6, 255)))
-        center = torch.full_like(self.center, _GREY)
-        if like_codes := float(np.interp(total / frames, (_CODES, _PHOTOGRAPH), (1, 0))):
-            mean = images.reshape(-1, *center.shape).sum(0) / added
-            center.lerp_(mean.to(center), like_codes)
-        self.center.lerp_(center, added / frames)
+        for block in images.reshape(-1, *self.mean.shape)[:_SETTLED].split(_BLOCK):
+            if len(block := block[block.flatten(1).any(1).bool()].to(self.mean)):
+                self.totals[0] += len(block)
+                self.mean.lerp_(block.mean(0), len(block) / self.totals[0])
+                self.totals[1] += block.flatten(1).amax(1).sum()
+                self.totals[2] += (block - self.mean).square().flatten(1).mean(1).sqrt().sum()
+        frames, largest, deviation = self.totals.tolist()
+        if frames:
+            grey = float(np.interp(largest / frames, (_CODES, _PHOTOGRAPH), (0, 1)))
+            self.center.copy_(self.mean * (1 - grey) + _GREY * grey)
+            self.divisor.fill_(max(deviation / frames, _LEAST_DIVISOR) * (1 - grey) + 255 * grey)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Before version 3, all images were photographs.
-        state.setdefault(f"{prefix}center", torch.full_like(self.center, _GREY))
-        state.setdefault(f"{prefix}white", torch.tensor(255.0))
-        state.setdefault(f"{prefix}totals", torch.tensor([_SETTLED, 255 * _SETTLED]))
+        if f"{prefix}totals" not in state:  # before version 3, all images were photographs
+            (settled := Brightness(self.mean.shape)).totals[0] = _SETTLED
+            state.update(settled.state_dict(prefix=prefix))
         super()._load_from_state_dict(state, prefix, *rest)
 
 

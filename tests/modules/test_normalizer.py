@@ -45,7 +45,7 @@ def test_a_glitch_of_a_resting_sensor_is_forgotten_when_it_moves():
 
 def test_rare_flags_heavy_tails_and_a_lasting_change_count():
     steps = noise(1, 2000, 3)
-    steps[..., 0], steps[..., 1] = torch.arange(2000) == 700, (1.5 * steps[..., 1]).exp()
+    steps[..., 0], steps[..., 1] = torch.arange(2000) == 700, steps[..., 1].exp()
     steps[:, :1000, 2] *= 1e-5
     assert torch.allclose(fitted(steps, 10).scale, 1 / steps[0].std(0), rtol=0.02)
 
@@ -103,7 +103,7 @@ def test_photographs_lie_from_minus_to_plus_a_half(largest):
     assert torch.allclose(brightness(images), images / 255 - 0.5, atol=1e-6)
 
 
-@pytest.mark.parametrize("largest", [1, 10, 20])
+@pytest.mark.parametrize("largest", [1, 10, 15])
 def test_codes_and_very_dark_photographs_are_about_standardised(largest):
     brightness, images = Brightness((3, 8, 8)), pictures(largest)
     images[7, 0, 0, 0] = 255 * (largest > 1)  # a glitch

@@ -32,11 +32,11 @@ def crash_at(monkeypatch, step):
     """Nothing is saved on the way out, as with SIGKILL."""
     advance = Run.advance
 
-    def crashing(run, batch):
+    def crashing(run, batch, **options):
         if run.step >= step:
             monkeypatch.setattr(Run, "advance", advance)
             raise Crash
-        advance(run, batch)
+        advance(run, batch, **options)
 
     monkeypatch.setattr(Run, "advance", crashing)
 
