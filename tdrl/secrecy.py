@@ -49,7 +49,7 @@ def is_secret(name: str, value: Any) -> bool:
     if re.search(_TOKEN, name):
         return isinstance(value, str) or len(text) > 5
     # `goal_key="desired_goal"` names an entry, and `openai_key="sk-4f9a"` does not.
-    return bool(re.search(r"(^|_)key$", name) and len(text) > 5 and re.search(r"\d\d|-", text))
+    return bool(re.search(r"(^|_)key$", name) and len(text) > 5 and re.search(r"\d\d|[A-Z-]", text))
 
 
 def hidden(value: Any, name: str = "") -> Any:

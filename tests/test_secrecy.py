@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import tdrl
+from tdrl.buffers import DataOrigin, EpisodicBuffer
+from tdrl.buffers.storage.manifest import Manifest
 from tdrl.cli import main
 from tdrl.collectors import RabbitMQCollector
 from tdrl.config.provenance import keep_source
@@ -145,6 +147,14 @@ def test_the_renderer_gets_the_secret(tmp_path):
     settings = TINY | {"env": f"{__name__}:filmed", "max_episode_steps": 2, "video_format": "gif"}
     tdrl.train("sac", **settings, env_kwargs={"password": KEY}, run_dir=tmp_path)
     assert (tmp_path / "videos" / "final.gif").exists() and leaks(tmp_path) == []
+
+
+def test_a_manifest_from_before_secrets_were_hidden_loses_them(tmp_path):
+    EpisodicBuffer(tmp_path / "data", 10, origin=DataOrigin("plant:make", {})).close()
+    stored = Manifest.read(tmp_path / "data").to_json()
+    stored["origin"]["env_kwargs"] = {"api_token": KEY, "size": 3}
+    kept = Manifest.from_json(stored).to_json()["origin"]["env_kwargs"]
+    assert kept == {"api_token": HIDDEN, "size": 3}
 
 
 def test_an_envs_error_does_not_repeat_its_secret(capsys):

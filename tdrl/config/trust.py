@@ -147,6 +147,8 @@ def _has(mark: str, value: Any) -> bool:
 
 
 def _spelled(key: str, value: Any) -> str:
+    if _has(HIDDEN, value):
+        return f"{key}=..."
     if not key.isidentifier():
         return json.dumps({key: value})
     return f"{key}={json.dumps(value, separators=(',', ':'))}"

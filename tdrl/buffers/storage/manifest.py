@@ -103,7 +103,8 @@ class Manifest:
                 raise ValueError(f"the field in {entry.file!r} is not valid")
         episodes = {stream: OpenEpisode(**entry) for stream, entry in data["open_episodes"].items()}
         manifest = cls(**{**data, "fields": fields, "open_episodes": episodes})
-        manifest.read_origin()
+        if kwargs := manifest.read_origin().env_kwargs:  # an older manifest may hold secrets
+            manifest.origin = manifest.origin | {"env_kwargs": kwargs}
         return manifest
 
     def write(self, folder: Path) -> None:
