@@ -18,6 +18,7 @@ from tdrl.config.settings import flag, values_if_absent
 from tdrl.config.trust import require_named, with_secrets
 from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import TdrlError, log
+from tdrl.system import cores
 from tdrl.observers.loggers import require_loggers
 from tdrl.pipelines import train
 from tdrl.run.envs import RunEnvs
@@ -91,7 +92,7 @@ def run_if_group(
         with noting(config=origin.config, wiring=origin.wiring):
             folder = groups.create_group(kind.algorithm, names, numbers, config.steps, kept | given)
     launcher = [sys.executable, *(["-m", "tdrl"] if command[0] == "tdrl" else []), *command[1:]]
-    jobs = jobs or max(groups.cores() // (config.thread_count + config.workers), 1)
+    jobs = jobs or max(cores() // (config.thread_count + config.workers), 1)
     groups.run_group(folder, launcher, changes, settings, jobs)
     return True
 

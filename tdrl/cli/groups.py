@@ -24,7 +24,6 @@ from tdrl.files import check_format, write_atomically
 from tdrl.observers.progress import Progress
 from tdrl.run.signals import StopSignals
 from tdrl.secrecy import for_child, hidden
-from tdrl.system import cores as cores
 from tdrl.training import Interrupted
 
 GROUP_FILE = "group.json"

@@ -166,13 +166,12 @@ class RabbitMQCollector(BaseCollector):
     def update_policy_weights_(
         self,
         policy_or_weights: Weights | None = None,
-        *_: Any,
+        *,
         weights: Weights | None = None,
         policy: nn.Module | None = None,
         worker_ids: Any = None,
         model_id: str | None = None,
         weights_dict: Mapping[str, Weights] | None = None,
-        **__: Any,
     ) -> None:
         """Have every worker take new weights before its next batch. Those under way keep the old.
 
@@ -188,8 +187,8 @@ class RabbitMQCollector(BaseCollector):
         by_model = dict(weights_dict or {})
         given = [policy_or_weights, weights, policy, by_model.pop("policy", None)]
         given = [each for each in given if each is not None]
-        if len(given) > 1 or _ or __:
-            raise ValueError("Give the weights in one argument only, such as `weights`.")
+        if len(given) > 1:
+            raise ValueError("Give the weights in one argument only.")
         if by_model or model_id not in (None, "policy"):
             raise BrokerError('Workers have one model, "policy", so no other can be updated.')
         if worker_ids is not None or self.weight_updater is not None:

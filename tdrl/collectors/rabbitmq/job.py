@@ -13,7 +13,6 @@ from torchrl.envs import EnvBase
 from tdrl import codec
 from tdrl.collectors.rabbitmq import factories
 from tdrl.collectors.rabbitmq.factories import Factory
-from tdrl.collectors.rabbitmq.weights import shared_weights as shared_weights
 from tdrl.envs import make_env
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.registry import canonical_name
