@@ -18,11 +18,11 @@ from tdrl.config.settings import flag, values_if_absent
 from tdrl.config.trust import require_named, with_secrets
 from tdrl.envs.registry import NO_ENV, canonical_name
 from tdrl.errors import TdrlError, log
-from tdrl.system import cores
 from tdrl.observers.loggers import require_loggers
 from tdrl.pipelines import train
 from tdrl.run.envs import RunEnvs
 from tdrl.secrecy import hidden
+from tdrl.system import cores
 
 
 def run_if_group(

@@ -25,6 +25,7 @@ from tdrl.training import Run, RunConfig
 from tests.helpers import ROOT, SMALL, differences, fingerprint, small_flags
 
 V1 = ROOT / "tests" / "stored" / "v1"
+RECIPES = ROOT / "tests" / "stored" / "v2" / "recipes"
 BRIEF = SMALL | {"env": "tests.toys:Reach", "steps": 40, "warmup": 20, "learner": "eager"}
 FLAGS = shlex.join(small_flags(**BRIEF, eval_every=40))
 SUBCLASS = """
@@ -47,8 +48,8 @@ class Greedy(SACConfig):
 if __name__ == "__main__":
     launch(Greedy, train)
 """
-EDITED = (V1 / "recipes" / "sac_dmc.py").read_text().replace("optim.Adam(", "optim.AdamW(")
-ONE_LINE = (V1 / "recipes" / "td3_dmc.py").read_text().replace("TD3Config", "SACConfig")
+EDITED = (RECIPES / "sac_dmc.py").read_text().replace("import Adam", "import AdamW as Adam")
+ONE_LINE = (RECIPES / "td3_dmc.py").read_text().replace("TD3Config", "SACConfig")
 OWN_ACTOR = """
 import torch, tdrl
 from tdrl.algorithms import SACConfig
@@ -154,7 +155,7 @@ def test_a_plain_run_stays_plain(capsys, caplog):
 def test_an_edit_is_told_and_a_namesake_is_refused(capsys, caplog):
     shell(f"python edited.py {FLAGS} --run-dir runs/a")
     Path("other").mkdir()
-    Path("other/edited.py").write_text(EDITED.replace("AdamW(", "SGD("))
+    Path("other/edited.py").write_text(EDITED.replace("AdamW", "SGD"))
     assert "only that code" in refusal(capsys, "python other/edited.py --resume runs/a")
     shell(f"python other/edited.py {FLAGS} --seed 1 --run-dir runs/b")
     names = [name for name, _ in labels("runs")]

@@ -12,6 +12,7 @@ from tdrl.results.summaries import read_runs
 from tests.helpers import ROOT, metrics, resume
 
 V1 = ROOT / "tests" / "stored" / "v1"
+V2 = ROOT / "tests" / "stored" / "v2"
 
 
 def test_a_version_1_policy_acts_as_it_did():
@@ -37,6 +38,19 @@ def test_a_version_1_summary_opens():
     assert (run.config["env"], run.step) == ("acrobot-swingup", 100_000)
     assert run.eval_return == pytest.approx(37.7, abs=0.05)
     assert [each.label for each in experiments([run])] == ["sac"]
+
+
+def test_a_version_2_buffer_opens_whole():
+    buffer = EpisodicBuffer.open(V2 / "trained" / "buffer")
+    assert [len(steps) for steps in buffer.episodes()] == [20, 20, 10, 10] * 2
+    assert buffer[:]["next", "reward"].sum() == pytest.approx(-887.27104)
+    assert (buffer.origin.env, buffer.origin.max_episode_steps) == ("Pendulum-v1", 20)
+
+
+def test_a_summary_of_version_2_runs_opens():
+    runs = read_runs([V2 / "summary.jsonl"])
+    assert [run.eval_return for run in runs] == pytest.approx([-177.1, -142.8, -178.1], abs=0.05)
+    assert {each.label: len(each.runs) for each in experiments(runs)} == {"td3": 2, "myopic": 1}
 
 
 def test_a_setting_that_a_stored_run_lacks_has_the_value_that_it_was_trained_with():
