@@ -1,8 +1,5 @@
-"""What all envs from `make_env` have in common."""
+"""The `EnvBase` that `make_env` returns, whatever it was given."""
 
-import traceback
-from abc import abstractmethod
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,33 +8,39 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from tdrl.envs.info import InfoTotals
-from tdrl.errors import EnvError, log
-from tdrl.spaces import MASK, Spaces
+from tdrl.envs.episodes import Episodes, all_finite, any_of
+from tdrl.errors import EnvError
+from tdrl.internals.envs import set_unchecked, unchecked_tensordict
+from tdrl.protocols import AUTORESET
+from tdrl.spaces import MASK
 
-FLAGS = ("done", "terminated", "truncated")
-POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
-LATE_COST = (
-    "The env gave a cost that it had not declared. Give it an attribute `num_costs`: the number of "
-    "its costs, to keep them in a new run, or 0 to ignore them."
-)
+_FLAGS = ("done", "terminated", "truncated")
+_POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
+_FLAGS_AT_ONCE = 256
+Tensors = dict[str, torch.Tensor]
 
 
 class FlatEnv(EnvBase):
     """An `EnvBase` with one flat float32 `observation`, uint8 images and flat actions, on the CPU.
 
     Args:
-        spaces: How the simulator's own observations and actions map to those entries.
-        batch: The batch size, which is empty or has one dimension.
+        episodes: What plays its simulators.
+        batched: Whether the batch size is [envs]. If not, it is empty, and there is one env.
         members: The size of the vector env or native batch that it was made from, or else 0.
+
+    Attributes:
+        spaces: How the simulator's own observations and actions map to those entries.
     """
 
-    def __init__(self, spaces: Spaces, batch: tuple[int, ...], members: int = 0) -> None:
+    def __init__(self, episodes: Episodes, batched: bool = True, members: int = 0) -> None:
+        spaces, size = episodes.spaces, episodes.batch.size
+        batch = torch.Size([size] if batched else [])
         super().__init__(batch_size=batch)
-        self.spaces = spaces
-        self.members = members
-        self.finished_info = InfoTotals()
-        self._action_shape = (self.batch_size.numel(), *spaces.action_spec().shape)
+        self.episodes, self.spaces, self.members = episodes, spaces, members
+        self._shape = batch  # the property is slow
+        self._action_shape = (size, *spaces.action_spec().shape)
+        self._just_restored = False
+        self._spare_flags: list[torch.Tensor] = []
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
         observed = spaces.observation_spec(batch).set("is_init", flag.clone())
@@ -46,28 +49,24 @@ class FlatEnv(EnvBase):
         per_agent = (*batch, *spaces.agent_shape, 1)
         for key in ("alive", "agent_terminated") if spaces.agents else ():
             observed[key] = Categorical(2, per_agent, dtype=torch.bool)
+        if episodes.batch.marks:
+            observed[AUTORESET] = flag.clone()
         self.observation_spec = observed
         self.action_spec = spaces.action_spec(batch)
         self.reward_spec = Unbounded(per_agent)
-        self.done_spec = Composite({name: flag.clone() for name in FLAGS}, shape=batch)
+        self.done_spec = Composite({name: flag.clone() for name in _FLAGS}, shape=batch)
+        self._usual_inputs = {*observed.keys(), *_FLAGS, *_POLICY_OUTPUTS}
         self.is_closed = False
-        self.expected_length = 0
-        """The frames that episodes are meant to last. It warns once if the env cuts one shorter."""
 
     @property
     def time_limit(self) -> int | None:
         """The frames after which its simulators end an episode by themselves, if that is known."""
         return self.spaces.time_limit
 
-    @time_limit.setter
-    def time_limit(self, frames: int | None) -> None:
-        self.spaces = replace(self.spaces, time_limit=frames)
-
-    @abstractmethod
     def snapshot(self) -> list[dict[str, Any]]:
         """Return the episodes in progress as tensors and plain values, for `restore`."""
+        return self.episodes.batch.snapshot(self.episodes)
 
-    @abstractmethod
     def restore(self, snapshot: list[dict[str, Any]], replay: bool = True) -> list[int]:
         """Return to the episodes of `snapshot`, which the next `reset` observes without ending.
 
@@ -75,6 +74,9 @@ class FlatEnv(EnvBase):
             The envs that start a new episode instead: those that could not be brought back, or
             all of them if `replay` is false.
         """
+        restarted = self.episodes.batch.restore(self.episodes, snapshot, replay)
+        self._just_restored = True
+        return restarted
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Set a uniformly random action, among those that a mask in `tensordict` allows."""
@@ -88,35 +90,98 @@ class FlatEnv(EnvBase):
 
     def episode_info(self, env: int) -> dict[str, float]:
         """Return `success` and the values of `--info` for the episode that an env ended last."""
-        return {}
+        return self.episodes.info.of_last_episode(env)
 
-    def _note_time_limit(self, frames: int) -> None:
-        if frames < self.expected_length:
-            warn_of_own_limit(self.expected_length, frames)
-            self.expected_length = 0
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """Step, and reset the envs that are done. Return the transition and the next input."""
+        # The collector's hot path. The generic version spends longer on bookkeeping for nested
+        # keys than most simulators spend on physics, so it is kept for unusual inputs.
+        entries = dict(tensordict.items())
+        if not self._usual_inputs.issuperset(entries):
+            generic: tuple[TensorDictBase, TensorDictBase]
+            generic = super().step_and_maybe_reset(tensordict)
+            return generic
+        after, done = self._advance(tensordict, entries["action"], None)
+        set_unchecked(tensordict, "next", unchecked_tensordict(after, self._shape))
+        if not any_of(done):
+            del after["reward"]
+            return tensordict, unchecked_tensordict(after, self._shape)
+        self.episodes.reset(done)
+        return tensordict, self._start_of_step()
 
-    def _checked_actions(self, action: torch.Tensor) -> np.ndarray:
-        """Return a copy of the actions, with shape [envs, ...]."""
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Close the simulators. Closing twice does no harm."""
+        if not self.is_closed:
+            self.episodes.batch.close()
+        self.is_closed = True
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.episodes.batch.seed(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
+        if not self._just_restored:
+            self.episodes.reset(_mask(tensordict, "_reset"))
+        self._just_restored = False
+        return self._start_of_step()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        chosen = _mask(tensordict, "_step")
+        if chosen is not None and chosen.all():
+            chosen = None
+        if chosen is not None and not self.episodes.batch.can_pause:
+            raise EnvError("A native batch steps all of its envs at once, and takes no `_step`.")
+        after, _ = self._advance(tensordict, tensordict.get("action"), chosen)
+        return unchecked_tensordict(after, self._shape)
+
+    def _advance(
+        self, inputs: TensorDictBase, action: torch.Tensor, chosen: np.ndarray | None
+    ) -> tuple[Tensors, np.ndarray]:
+        """Take one step. Return the entries of `next`, and which envs are done."""
         actions = action.numpy(force=True).reshape(self._action_shape).copy()
         if actions.dtype.kind == "f" and not all_finite(actions):
             raise EnvError("The policy gave the env an action that is not finite.")
-        return actions
+        reward, terminated, truncated, done = self.episodes.step(actions, chosen)
+        batch = self.episodes.batch
+        after = self._observe(batch.none if chosen is None else batch.frames == 0)
+        after["reward"] = self._tensor(reward[..., None] if self.spaces.agents else reward)
+        after["done"] = self._flag(done)
+        after["terminated"] = self._flag(terminated)
+        after["truncated"] = self._flag(truncated)
+        if batch.unseen is not batch.none:
+            inputs.set(AUTORESET, self._flag(batch.unseen))
+        return after, done
+
+    def _start_of_step(self) -> TensorDictBase:
+        batch = self.episodes.batch
+        flags = {name: self._flag(batch.none) for name in _FLAGS}
+        return unchecked_tensordict(self._observe(batch.frames == 0) | flags, self._shape)
+
+    def _observe(self, is_init: np.ndarray) -> Tensors:
+        entries = {}
+        for key, rows in self.episodes.entries.items():
+            entries[key] = self._tensor(rows.copy())
+        entries["is_init"] = self._flag(is_init)
+        if self.spaces.costs:
+            entries["cost"] = self._tensor(self.episodes.cost.copy())
+        if self.episodes.batch.marks:
+            entries[AUTORESET] = self._flag(self.episodes.batch.waiting)
+        return entries
+
+    def _flag(self, mask: np.ndarray) -> torch.Tensor:
+        if mask is not self.episodes.batch.none:
+            return self._tensor(mask.copy())
+        if not self._spare_flags:  # most flags are all false, and are cheaper made in bulk
+            block = torch.zeros(_FLAGS_AT_ONCE, *self._shape, 1, dtype=torch.bool, device="cpu")
+            self._spare_flags += block.unbind()
+        return self._spare_flags.pop()
+
+    def _tensor(self, rows: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(rows if self._shape else rows[0])
 
 
-def warn_of_own_limit(asked: int, own: int) -> None:
-    """Say that an env's own time limit comes before `--max-episode-steps`."""
-    log.warning(
-        f"--max-episode-steps {asked} only shortens episodes, and the env ends one by itself after "
-        f"{own} frames. For longer ones, raise its own limit: for a Gymnasium id, with "
-        f"--env-kwargs max_episode_steps={asked}; for dm_control, with time_limit=SECONDS."
-    )
-
-
-def raised(when: str) -> EnvError:
-    """Describe the exception that is being handled as the env's, with its traceback."""
-    return EnvError(f"The env raised an exception {when}:\n{traceback.format_exc().rstrip()}")
-
-
-def all_finite(values: np.ndarray) -> bool:
-    """Tell whether an array is free of NaN and infinity."""
-    return 0 not in np.isfinite(values).tobytes()  # a reduction's set-up takes several times longer
+def _mask(tensordict: TensorDictBase | None, key: str) -> np.ndarray | None:
+    mask = None if tensordict is None else tensordict.get(key, None)
+    return None if mask is None else mask.numpy(force=True).reshape(-1, 1)

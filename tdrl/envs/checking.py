@@ -2,15 +2,13 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
-import torch
 
+from tdrl.envs.episodes import Episodes, any_of
 from tdrl.envs.lasting import lasting_state, remembering_wrapper
-from tdrl.envs.lockstep import LockstepEnv
 from tdrl.envs.making import make_env
 from tdrl.envs.pool import is_pool
 from tdrl.envs.simulators import Simulator
@@ -38,22 +36,20 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
     `source` and `options` are the arguments of `make_env`.
     """
     env = make_env(source, **{"seed": 0, "num_envs": 1, **options})
-    trial, native = Trial(env.spaces), isinstance(env, LockstepEnv)
-    stream: Any = _FirstEnv(env) if native else env.streams[0]
+    trial, (first, *_) = Trial(env.spaces), env.episodes.batch.envs
     spares = SimulatorFactory(source, options.get("kwargs"), copies_only=True)
-    make_spare = partial(spares.take_any, 0)
-    if lasting := lasting_state(env, make_spare) or remembering_wrapper(env, make_spare):
+    if lasting := lasting_state(env, spares) or remembering_wrapper(env, spares):
         trial.problems["wrapper"] = lasting
-    if not native:
-        _watch(stream.simulator, trial)
+    if isinstance(first, Simulator):
+        _watch(first, trial)
     try:
-        _play(stream, trial, steps, seconds)
-        if not trial.lengths and (native or not stream.simulator.time_limit):
+        _play(env.episodes, trial, steps, seconds)
+        if not trial.lengths and not env.time_limit:
             trial.problems["endless"] = (
                 f"No episode ended in {trial.steps:,} steps. If none does, set --max-episode-steps."
             )
-        if not (native and is_pool(env.env)):  # a pool is seeded when it is built
-            _check_seeds(stream, trial)
+        if not is_pool(first):  # a pool is seeded when it is built
+            _check_seeds(env.episodes, trial)
     except EnvError as error:
         trial.problems["failure"] = str(error)
     except Exception as error:
@@ -61,30 +57,6 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
     finally:
         env.close()
     return trial
-
-
-class _FirstEnv:
-    """The first env of a native batch, played like an `EpisodeStream`. The others act alike."""
-
-    def __init__(self, env: LockstepEnv) -> None:
-        self._env, self.reseed = env, env.set_seed
-
-    def reset(self) -> None:
-        self.frames, self._state = 0, self._env.reset()
-
-    def step(self, action: np.ndarray) -> tuple[float, bool]:
-        actions = torch.from_numpy(action).expand(self._env.action_spec.shape)
-        if self._env.spaces.masks:  # what the first env allows, another may forbid
-            generator, masks = np.random.default_rng(self.frames), self._state[MASK].numpy()
-            others = [self._env.spaces.random_action(generator, mask) for mask in masks[1:]]
-            actions = torch.from_numpy(np.stack([action, *others]))
-        step, self._state = self._env.step_and_maybe_reset(self._state.set("action", actions))
-        self.frames += 1
-        return float(step["next", "reward"][0].sum()), bool(step["next", "done"][0])
-
-    @property
-    def entries(self) -> dict[str, np.ndarray]:
-        return {key: self._state[key][0].numpy() for key in self._env.spaces.keys}
 
 
 def _watch(simulator: Simulator, trial: Trial) -> None:
@@ -125,37 +97,46 @@ def _outside(space: Any, value: Any, name: str) -> str | None:
     return None
 
 
-def _random_action(stream: Any, spaces: Spaces, generator: np.random.Generator) -> np.ndarray:
-    return spaces.random_action(generator, stream.entries[MASK] if spaces.masks else None)
+def _random_step(episodes: Episodes, generator: np.random.Generator) -> tuple[float, int]:
+    """Return the first env's reward, and its episode's length if that has ended, or else 0."""
+    spaces, batch = episodes.spaces, episodes.batch
+    if spaces.masks:
+        actions = np.stack([spaces.random_action(generator, m) for m in episodes.entries[MASK]])
+    else:  # the others act like the first
+        actions = spaces.random_action(generator)[None].repeat(batch.size, 0)
+    rewards, *_, done = episodes.step(actions)
+    length = int(batch.frames[0, 0]) if done[0, 0] else 0
+    if any_of(done):
+        episodes.reset(done)
+    return float(rewards[0].sum()), length
 
 
-def _play(stream: Any, trial: Trial, steps: int, seconds: float) -> None:
+def _play(episodes: Episodes, trial: Trial, steps: int, seconds: float) -> None:
     generator, started, total = np.random.default_rng(0), time.perf_counter(), 0.0
-    stream.reset()
+    episodes.reset()
     try:
         while trial.steps < steps and time.perf_counter() < started + seconds:
             trial.steps += 1
-            reward, *flags = stream.step(_random_action(stream, trial.spaces, generator))
-            total += float(np.sum(reward))
-            if any(flags):
-                trial.lengths.append(stream.frames)
+            reward, length = _random_step(episodes, generator)
+            total += reward
+            if length:
+                trial.lengths.append(length)
                 trial.returns.append(total)
                 total = 0.0
-                stream.reset()
     finally:
         trial.seconds += time.perf_counter() - started
 
 
-def _check_seeds(stream: Any, trial: Trial) -> None:
-    def trajectory() -> list[bytes]:
-        generator = np.random.default_rng(1)
-        stream.reseed(1)
-        stream.reset()
-        seen = [value.tobytes() for value in stream.entries.values()]
+def _check_seeds(episodes: Episodes, trial: Trial) -> None:
+    def trajectory() -> list[Any]:
+        generator, seen = np.random.default_rng(1), list[Any]()
+        episodes.batch.seed(1)
+        episodes.reset()
         for _ in range(20):
-            reward, *flags = stream.step(_random_action(stream, trial.spaces, generator))
-            seen += [np.asarray(value).tobytes() for value in (reward, *stream.entries.values())]
-            if any(flags):
+            seen += [rows[0].tobytes() for rows in episodes.entries.values()]
+            reward, length = _random_step(episodes, generator)
+            seen.append(reward)
+            if length:
                 break
         return seen
 

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from tdrl.envs.masks import present_mask
-from tdrl.envs.nesting import share_a_simulator
+from tdrl.envs.roles import usable_mask
 from tdrl.envs.simulators import Simulator
 from tdrl.envs.sources import SimulatorFactory
 from tdrl.spaces import Spaces
@@ -17,34 +17,26 @@ _MAX_STEPS, _MAX_SECONDS = 1_000, 0.5
 
 
 def count_costs(
-    first: Simulator,
-    supply: SimulatorFactory,
-    known: int | None = None,
-    spaces: Spaces | None = None,
+    first: Simulator, supply: SimulatorFactory, known: int | None, spaces: Spaces
 ) -> int:
-    """Return the number of costs: as `first` declares, as is `known`, or as a spare env shows.
-
-    If `spaces` have masks, the spare env is given only actions that they allow.
-    """
+    """Return the number of costs: as `first` declares, as is `known`, or as a spare env shows."""
     if not first.may_hide_costs:
         return first.spaces.costs
     if known is not None:
         return known
-    generator, state, spare = np.random.default_rng(0), np.random.get_state(), None
-    with suppress(Exception):  # the env's faults are reported where it is really used
-        spare = supply.take(0)
-        raw = spare.reset(0)
-        deadline = time.monotonic() + _MAX_SECONDS
-        for _ in range(_MAX_STEPS):
-            mask = present_mask(spare, spaces, raw) if spaces and spaces.masks else None
-            action = spare.spaces.to_env(spare.spaces.random_action(generator, mask))
-            raw, _, *ended = spare.step(action)
-            if any(ended) or spare.cost is not None or time.monotonic() > deadline:
-                break
-        if not share_a_simulator(spare, first):
-            spare.close()
-    np.random.set_state(state)
-    return 0 if spare is None or spare.cost is None else int(np.size(spare.cost))
+    return supply.try_spare(first, partial(_costs_seen, spaces)) or 0
+
+
+def _costs_seen(spaces: Spaces, spare: Simulator) -> int:
+    generator, raw = np.random.default_rng(0), spare.reset(0)
+    mask, deadline = None, time.monotonic() + _MAX_SECONDS
+    for _ in range(_MAX_STEPS):
+        if spaces.masks:
+            mask = usable_mask(present_mask(spare, spaces, raw), spaces.action, acts=False)
+        raw, _, *ended = spare.step(spaces.to_env(spaces.random_action(generator, mask)))
+        if any(ended) or spare.cost is not None or time.monotonic() > deadline:
+            break
+    return 0 if spare.cost is None else int(np.size(spare.cost))
 
 
 def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:

@@ -1,23 +1,28 @@
-"""A simulator run as a stream of seeded, checked and replayable episodes."""
+"""Action repeat, the time limit, the reset cost and frame stacks, over any batch of simulators.
 
-import math
-import random
-import zlib
-from collections.abc import Callable, Sequence
+All masks and flags here have the shape [envs, 1].
+"""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from tdrl.envs.base import LATE_COST, all_finite, raised
-from tdrl.envs.info import REACHED, SUCCESS, EpisodeInfo, row_of
-from tdrl.envs.masks import present_mask
-from tdrl.envs.simulators import Simulator
-from tdrl.errors import EnvError, TdrlError
+from tdrl.envs.info import REACHED, SUCCESS, EpisodeInfo, InfoTotals
+from tdrl.envs.roles import NoActionError, usable_mask
+from tdrl.errors import EnvError, TdrlError, log
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
-# An episode is restored by repeating its actions; past this many, it is given up instead.
-MAX_REPLAYED_DECISIONS = 100_000
+Arrays = dict[str, np.ndarray]
+Outcome = tuple[np.ndarray, ...]
+"""A new float64 reward, terminated, truncated and cost, each [envs, n]."""
+LATE_COST = (
+    "The env gave a cost that it had not declared. Give it an attribute `num_costs`: the number of "
+    "its costs, to keep them in a new run, or 0 to ignore them."
+)
 
 
 def derive_seed(seed: int, *branch: int) -> int:
@@ -25,233 +30,302 @@ def derive_seed(seed: int, *branch: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
 
 
-def env_seeds(seed: int, count: int) -> list[int]:
-    """Return a seed for each of `count` envs. The first is `seed` itself."""
-    return [seed, *(derive_seed(seed, 1, index) for index in range(1, count))]
-
-
-class EpisodeStream:
-    """Adds flat observations, action repeat, a time limit and a reset cost to a simulator.
-
-    Each episode has a seed of its own, so its number and its actions are its whole state. After
-    `reset` and `step`, `entries` holds the observation, and `frames` the episode's length so far.
+class Batch(ABC):
+    """Simulators that take a frame together: single envs in a list, or a batch by itself.
 
     Args:
-        simulator: The env to play.
-        seed: The first episode's seed, from which the others are derived.
-        action_repeat: Frames per step. Their rewards and costs are summed. A step ends early where
-            a mask forbids its action.
-        max_episode_steps: Truncates episodes after this many frames.
+        spaces: Those of one env.
+        size: The number of envs.
+        envs: What it steps in this process.
+
+    Attributes:
+        all: The mask of all envs. It and `none` are never written to, and are known by identity.
+        frames: The length so far of each env's episode, which `Episodes` counts.
+        unplayed: The envs that spent the last frame on a reset.
+        waiting: Those that will spend the next one so.
+        unseen: Those whose step has reached a time limit, and showed no final observation.
+    """
+
+    can_pause = False
+    """Whether an env can sit a frame out, and go on afterwards."""
+    marks = False
+    """Whether any env may ever be `waiting` or `unseen`."""
+
+    def __init__(self, spaces: Spaces, size: int, envs: list[Any]) -> None:
+        self.spaces, self.size, self.envs = spaces, size, envs
+        self.all, self.none = np.ones((size, 1), bool), np.zeros((size, 1), bool)
+        self.no_reward = np.zeros((size, len(spaces.agents) or 1))
+        self.no_cost = np.zeros((size, spaces.costs))
+        self.frames = np.zeros((size, 1), np.int64)
+        self.unplayed = self.waiting = self.unseen = self.none
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Have the next episodes be those of `seed`."""
+
+    @abstractmethod
+    def begin(self, chosen: np.ndarray | None, within: bool) -> Arrays:
+        """Reset the chosen envs, or all. Other envs' rows of the result are void.
+
+        If `within`, their episodes go on.
+        """
+
+    @abstractmethod
+    def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
+        """Take a frame, with flat actions. Envs that are not `playing` may rest.
+
+        Unless it `observes`, only the envs that end will be observed.
+        """
+
+    @abstractmethod
+    def observe(self, before: Arrays) -> Arrays:
+        """Return the entries after the last frame. For a hidden final one, repeat `before`."""
+
+    @abstractmethod
+    def has_info(self, key: str) -> bool:
+        """Tell whether the last frame's `info` may have an entry for any env."""
+
+    @abstractmethod
+    def read_info(self, key: str) -> np.ndarray | None:
+        """Return an entry of the last frame's `info`, [envs, ...], with NaN where it is absent."""
+
+    @abstractmethod
+    def snapshot(self, episodes: "Episodes") -> list[dict[str, Any]]:
+        """Return what can be saved of the episodes in progress, as tensors and plain values."""
+
+    @abstractmethod
+    def restore(self, episodes: "Episodes", snapshot: list[Any], replay: bool) -> list[int]:
+        """Bring `episodes` back to a snapshot. Return the envs that start a new episode instead."""
+
+    def close(self) -> None:
+        """Close the simulators."""
+        for env in self.envs:
+            env.close()
+
+    def fault(self, index: int, what: str) -> EnvError:
+        """Return the error for something unusable that an env gave."""
+        step = self.frames[index, 0]
+        return EnvError(f"Env {index} of the batch failed at step {step} of its episode: {what}.")
+
+    def blame(self, error: Exception, when: str) -> EnvError:
+        """Describe the exception that is being handled as the env's, with its traceback."""
+        return EnvError(f"The env raised an exception {when}:\n{traceback.format_exc().rstrip()}")
+
+    def mask_of(self, envs: list[int]) -> np.ndarray:
+        """Return the mask of these envs."""
+        mask = self.none.copy()
+        mask[envs] = True
+        return mask
+
+
+class Episodes:
+    """Plays a batch's episodes in NumPy, checks what it gives, and does no work for each env.
+
+    Args:
+        batch: The simulators.
+        action_repeat: Frames per step. Their rewards and costs are summed. An env's step is over
+            early where its episode ends, or where a mask forbids its action.
+        max_episode_steps: Truncates each env's episodes after this many frames.
+        frame_stack: How many of the latest images are joined along their channels.
         reset_cost: Turns a termination into this penalty and a reset within the episode.
-        spaces: Replaces the simulator's own, to add costs, a frame stack or rendered frames.
-        pixels: Whether to observe rendered frames, of the size that `spaces` give.
-        info: Keys of the simulator's `info`. At an episode's end, `final_info` sums them up.
+        info: Keys of the simulators' `info`, which are summed up over each episode.
+
+    Attributes:
+        entries: What the envs observe now, [envs, ...].
+        returns: Of their episodes so far, [envs, 1].
+        exact_reward: That of the last step, as float64.
+        cost: That of each env's last step, [envs, costs].
+        info: Has the values of each env's last episode.
+        finished: Adds those up over all episodes.
+        expected_length: If an env truncates an episode with fewer frames, a warning says so once.
     """
 
     def __init__(
         self,
-        simulator: Simulator,
-        seed: int,
-        action_repeat: int,
-        max_episode_steps: int | None,
+        batch: Batch,
+        action_repeat: int = 1,
+        max_episode_steps: int | None = None,
+        frame_stack: int = 1,
         reset_cost: float | None = None,
-        spaces: Spaces | None = None,
-        pixels: bool = False,
         info: Sequence[str] = (),
     ) -> None:
-        self.simulator, self.spaces = simulator, spaces or simulator.spaces
-        self.entries: dict[str, np.ndarray] = {}
-        self._pixels, self._masked = pixels, bool(self.spaces.masks)
-        self._info, self.final_info = EpisodeInfo(info), dict[str, float]()
-        self._tells = bool(info)  # whether `_info` has anything to sum up
-        self.seeds_globals = False
-        """Whether each episode also seeds the generators of the process."""
-        self.before_reset: Callable[[], None] | None = None
-        """Is called between two episodes, when something else may use the simulator."""
-        self._flat_shape = (*self.spaces.agent_shape, self.spaces.observation_size)
-        self._action_repeat = action_repeat
-        self.cost = self._no_cost = np.zeros(self.spaces.costs, np.float32)
-        self._max_frames = max_episode_steps or math.inf
-        self._reset_cost = reset_cost
+        spaces = batch.spaces
+        if spaces.masks and action_repeat > 1 and not batch.can_pause:
+            raise EnvError("A mask may forbid an action while it repeats: give --action-repeat 1.")
         if reset_cost is not None:  # the env's own clock starts again at each reset
-            self._max_frames = min(self._max_frames, simulator.time_limit or math.inf)
-            if self._max_frames == math.inf:
+            max_episode_steps = min(filter(None, (max_episode_steps, spaces.time_limit)), default=0)
+            if not max_episode_steps:
                 raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
-        self.reseed(seed)
+        self.batch = batch
+        self.spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
+        self.entries: Arrays = {}
+        self.returns, self.exact_reward = np.zeros((batch.size, 1)), batch.no_reward
+        self.cost = batch.no_cost.astype(np.float32)
+        self.info, self.finished = EpisodeInfo(info, batch.size), InfoTotals()
+        self.expected_length = 0
+        self._frames_left = range(action_repeat - 1, -1, -1)
+        self._max_frames, self._reset_cost = max_episode_steps, reset_cost
+        self._one_frame = np.ones_like(batch.frames)  # adding 1, or in place, is slower
+        self._has_info = bool(info)  # most envs have nothing to sum up
 
-    def reseed(self, seed: int) -> None:
-        """Make the next `reset` start the first episode of `seed`."""
-        self._seed = seed
-        self.episode = -1
-        self.frames = 0
-        self._return = 0.0
-        self._actions: list[np.ndarray] = []
-        self._start: dict[str, Any] | None = None
-
-    def reset(self) -> None:
-        """Start the next episode."""
-        if self.before_reset is not None:
-            self.before_reset()
-        self.episode += 1
-        if self._tells:
-            self._info.begin()
-        self.frames, self._return, self._actions, self.cost = 0, 0.0, [], self._no_cost
-        seed = derive_seed(self._seed, 0, self.episode) if self.episode else self._seed
-        if self.seeds_globals:
-            random.seed(derive_seed(seed, 7, 0))
-            np.random.seed(derive_seed(seed, 7, 1))
-            torch.manual_seed(derive_seed(seed, 7, 2))
-        self.entries = {}
-        self._observe(self._begin(seed))
-        self._start = self.simulator.save_start()
-
-    def prepare(self, action: np.ndarray) -> None:
-        """Announce the next `step`, which a stream in another process can start on."""
-
-    def step(self, action: np.ndarray) -> tuple[Any, bool, bool]:
-        """Take a flat action, and return reward, terminated and truncated.
-
-        `entries` and `cost` hold the rest. With several agents, the reward has shape [agents].
-        """
-        if len(self._actions) < MAX_REPLAYED_DECISIONS:
-            self._actions.append(action)
-        total, self.cost, simulator = 0.0, self._no_cost, self.simulator
-        last = min(self.frames + self._action_repeat, self._max_frames) - 1
-        own = self.spaces.to_env(action)
-        copies = self._action_repeat > 1 and type(own) is np.ndarray  # an env may write to it
-        for _ in range(self._action_repeat):
-            simulator.observes = self.frames >= last or self._masked
-            try:
-                raw, reward, terminated, truncated = simulator.step(own.copy() if copies else own)
-            except TdrlError:
-                raise
-            except Exception as error:
-                raise raised(f"at step {self.frames + 1} of episode {self.episode}") from error
-            self.frames += 1
-            total += reward
-            if simulator.cost is not None:
-                self._charge(simulator.cost)
-            if self._info.keys:
-                self._info.step(simulator.read_info)
-            if self.spaces.agents or REACHED in simulator.info:
-                self._info.note_success(simulator.read_info)
-                self._tells = True
-            truncated = truncated or self.frames >= self._max_frames
-            if terminated and self._reset_cost is not None:
-                raw = self._begin(derive_seed(self._seed, 0, self.episode, self.frames))
-                total, terminated = total - self._reset_cost, False
-                break
-            if terminated or truncated:
-                break
-            if self._masked and self.frames <= last:
-                mask = self._mask(raw, over=False)
-                if not self.spaces.action.allows(mask, action):
-                    break
-        summed = float(np.sum(total)) if self.spaces.agents else total
-        if not abs(summed) < 3e38:  # finite as a float32
-            raise self._fault(f"its reward is {total}")
-        self._observe(raw, terminated or truncated)
-        self._return += summed
-        if terminated or truncated:
-            tells = self._tells or simulator.read_info(SUCCESS) is not None
-            self.final_info = row_of(self._info.summary(simulator.read_info)) if tells else {}
-        return total, terminated, truncated
-
-    def snapshot(self) -> dict[str, Any]:
-        """Return the episode in progress as tensors and plain values, for `replay`."""
-        return {
-            "episode": self.episode,
-            "actions": torch.from_numpy(np.array(self._actions)),
-            "observation": torch.from_numpy(self._fingerprint()),
-            "return": self._return,
-            **({"start": self._start} if self._start else {}),
-        }
-
-    def replay(self, snapshot: dict[str, Any]) -> bool:
-        """Repeat the snapshot's episode, and tell whether it led to the same place."""
-        self.episode = snapshot["episode"] - 1
+    def reset(self, chosen: np.ndarray | None = None) -> None:
+        """Start new episodes in the envs that a mask of shape [envs, 1] marks, or in all."""
+        batch = self.batch
+        chosen = chosen if self.entries else None
+        fresh = batch.all if chosen is None else chosen
+        batch.frames[fresh] = self.returns[fresh] = 0
+        self.cost = np.where(fresh, 0, self.cost) if self.spaces.costs else self.cost
         try:
-            self.reset()
-            if "start" in snapshot:
-                self.entries, self._start = {}, snapshot["start"]
-                self._observe(self.simulator.load_start(snapshot["start"]))
-            ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].numpy())
-        except EnvError:
-            return False
-        arrived = np.array_equal(self._fingerprint(), snapshot["observation"].numpy())
-        return arrived and not ended and self._return == snapshot["return"]
-
-    def skip(self, snapshot: dict[str, Any]) -> None:
-        """Start the episode after the snapshot's."""
-        if "start" in snapshot:
-            if self.episode < 0:  # transforms take their shapes at the first reset
-                self.reset()
-            self.simulator.load_start(snapshot["start"])
-        self.episode = snapshot["episode"]
-        self.reset()
-
-    def close(self) -> None:
-        """Close the simulator."""
-        self.simulator.close()
-
-    def _begin(self, seed: int) -> Any:
-        try:
-            return self.simulator.reset(seed)
+            first = batch.begin(chosen, within=False)
         except TdrlError:
             raise
         except Exception as error:
-            raise raised(f"at the start of episode {self.episode}") from error
+            raise batch.blame(error, "while it was reset") from error
+        if self._has_info:
+            self.info.begin(fresh[:, 0])
+        self._keep(merge(fresh, first | self.spaces.stack(first, {}), self.entries), batch.none)
 
-    def _fingerprint(self) -> np.ndarray:
-        """The vector, and a checksum of each image."""
-        vector = self.entries.get("observation", np.zeros(0, np.float32))
-        sums = [
-            zlib.crc32(self.entries[key].tobytes()) for key in self.spaces.images if self.entries
-        ]
-        return np.append(vector, sums) if sums else vector
+    def step(self, actions: np.ndarray, chosen: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+        """Take flat actions, [envs, ...], in all envs or in those that a mask marks.
 
-    def _charge(self, given: Any) -> None:
-        if not self.cost.size:
-            if self.simulator.may_hide_costs:
-                raise EnvError(LATE_COST)
-            return
+        Returns:
+            Reward, terminated, truncated and done, each [envs, n]. Attributes have the rest.
+        """
+        batch, spaces = self.batch, self.spaces
+        chosen = batch.all if chosen is None else chosen
         try:
-            cost = np.asarray(given, np.float32).reshape(self.cost.shape)
-        except (TypeError, ValueError):
-            raise self._fault(f"its cost is {given!r}, not {self.cost.size} numbers") from None
-        if not math.isfinite(sum(cost.tolist())):
-            raise self._fault(f"its cost is {given}")
-        self.cost = self.cost + cost
+            last, reward, terminated, truncated, cost = self._repeat(actions, chosen)
+            if self._reset_cost is not None and any_of(terminated):
+                last = merge(terminated, batch.begin(terminated, within=True), last)
+                reward, terminated = reward - self._reset_cost * terminated, batch.none
+        except TdrlError:
+            raise
+        except Exception as error:
+            raise batch.blame(error, "in a step") from error
+        self.returns = self.returns + (reward.sum(1, keepdims=True) if spaces.agents else reward)
+        self.exact_reward, reward = reward, self._checked("reward", reward)
+        if spaces.costs:
+            self.cost = self._checked("cost", np.where(chosen, cost, self.cost))
+        if spaces.frame_stack > 1:
+            last = last | spaces.stack(last, self.entries)
+        done = terminated if truncated is batch.none else terminated | truncated
+        if chosen is batch.all:
+            self._keep(last, done)
+        else:
+            self._keep(merge(chosen, last, self.entries), done | ~chosen)
+        return reward, terminated, truncated, done
 
-    def _mask(self, raw: Any, over: bool) -> np.ndarray:
-        try:
-            return present_mask(self.simulator, self.spaces, raw, over)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise self._fault(str(error)) from error
+    def _repeat(self, actions: np.ndarray, playing: np.ndarray) -> tuple[Any, ...]:
+        """Play a step's frames. Return its last entries, reward, terminated, truncated and cost."""
+        batch, masked = self.batch, bool(self.spaces.masks)
+        last: Arrays = {}
+        reward, cost = batch.no_reward, batch.no_cost
+        terminated = truncated = batch.none
+        for left in self._frames_left:
+            batch.frames = batch.frames + (self._one_frame if playing is batch.all else playing)
+            at_limit = batch.frames >= self._max_frames if self._max_frames else batch.none
+            limited = any_of(at_limit)
+            paid, ended, cut, charged = batch.step(actions, playing, not left or masked or limited)
+            if limited:
+                cut = cut | at_limit
+            if playing is not batch.all:
+                paid, charged = np.where(playing, paid, 0), np.where(playing, charged, 0)
+                ended, cut = ended & playing, cut & playing
+            reward = paid if reward is batch.no_reward else reward + paid
+            if self.spaces.costs:
+                cost = cost + charged
+            if self.info.keys:
+                self.info.step(batch.read_info)
+            if batch.has_info(REACHED):
+                self.info.note_success(batch.read_info)
+                self._has_info = True
+            if over := any_of(ended) or any_of(cut):
+                terminated, truncated = terminated | ended, truncated | cut
+                self._finish(ended, cut)
+            if left and not (over or masked):
+                continue
+            seen = batch.observe(self.entries)
+            last = merge(playing, seen, last) if last else seen
+            if left:
+                playing = playing & ~(ended | cut)
+                if masked:
+                    playing &= self._allows(seen, actions, ~playing)
+                if not any_of(playing):
+                    break
+        return last, reward, terminated, truncated, cost
 
-    def _observe(self, raw: Any, over: bool = False) -> None:
-        spaces = self.spaces
-        seen = self.simulator.picture(spaces.features[0].shape[0]) if self._pixels else raw
+    def _finish(self, terminated: np.ndarray, truncated: np.ndarray) -> None:
+        """Sum up the episodes that the last frame has ended."""
+        batch, values = self.batch, Arrays()
+        ended = truncated if self._reset_cost is not None else terminated | truncated
+        if batch.unplayed is not batch.none:
+            ended = ended & ~batch.unplayed
+        self._has_info = self._has_info or batch.has_info(SUCCESS)
+        if self._has_info:
+            values = self.info.finish(ended[:, 0], batch.read_info)
+        self.finished.add(int(np.count_nonzero(ended)), values)
+        if self.expected_length:
+            early = batch.frames[ended & truncated & (batch.frames < self.expected_length)]
+            if early.size:
+                warn_of_own_limit(self.expected_length, early.min())
+                self.expected_length = 0
+
+    def _allows(self, entries: Arrays, actions: np.ndarray, resting: np.ndarray) -> np.ndarray:
+        pairs = zip(self._usable_mask(entries, resting), actions, strict=True)
+        return np.array([[self.spaces.action.allows(mask, action)] for mask, action in pairs])
+
+    def _usable_mask(self, entries: Arrays, resting: np.ndarray) -> np.ndarray:
+        acts = ~resting[:, None] & entries["alive"] if self.spaces.agents else ~resting
         try:
-            entries = spaces.encode_seen(seen)
-            if spaces.privileged:
-                entries[PRIVILEGED] = spaces.flatten(raw, spaces.privileged)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise self._fault(f"its observation does not fit its space ({error})") from error
-        vector = entries.get("observation")
-        if vector is not None:
-            if vector.shape != self._flat_shape:
-                raise self._fault(f"its observation has the wrong shape, {vector.shape}")
-            if not all_finite(vector):
-                index = int(np.isfinite(vector).argmin())
-                raise self._fault(f"its {spaces.feature_at(index).name} holds {vector.flat[index]}")
-        if spaces.privileged and not all_finite(entries[PRIVILEGED]):
-            raise self._fault("a privileged entry of its observation is not finite")
-        if self._masked:
-            entries[MASK] = self._mask(raw, over)
-        if spaces.images or spaces.agents:
-            entries |= spaces.stack(entries, self.entries) | self.simulator.agent_flags()
+            return usable_mask(entries[MASK], self.spaces.action, acts)
+        except NoActionError as error:
+            who = "".join(f" (of {self.spaces.agents[agent]})" for agent in error.row[1:])
+            raise self.batch.fault(error.row[0], f"{error}{who}") from None
+
+    def _keep(self, entries: Arrays, resting: np.ndarray) -> None:
+        """Check the entries and make them the present ones. No action follows where `resting`."""
+        vectors = entries.get("observation")
+        if vectors is not None and not all_finite(vectors):
+            env, index = divmod(int(np.isfinite(vectors).argmin()), vectors[0].size)
+            name = self.spaces.feature_at(index).name
+            raise self.batch.fault(env, f"its {name} holds {vectors[env].flat[index]}")
+        if PRIVILEGED in entries:
+            self._checked("privileged observation", entries[PRIVILEGED])
+        if MASK in entries:
+            entries[MASK] = self._usable_mask(entries, resting)
         self.entries = entries
 
-    def _fault(self, what: str) -> EnvError:
-        return EnvError(f"The env failed at step {self.frames} of episode {self.episode}: {what}.")
+    def _checked(self, name: str, values: np.ndarray) -> np.ndarray:
+        if not all_finite(stored := values.astype(np.float32)):
+            env = int(np.isfinite(stored).argmin()) // stored[0].size
+            raise self.batch.fault(env, f"its {name} is {values[env].squeeze()}")
+        return stored
+
+
+def warn_of_own_limit(asked: int, own: int) -> None:
+    """Say that an env's own time limit comes before `--max-episode-steps`."""
+    log.warning(
+        f"--max-episode-steps {asked} only shortens episodes, and the env ends one by itself after "
+        f"{own} frames. For longer ones, raise its own limit: for a Gymnasium id, with "
+        f"--env-kwargs max_episode_steps={asked}; for dm_control, with time_limit=SECONDS."
+    )
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """Tell whether an array is free of NaN and infinity."""
+    return 0 not in np.isfinite(values).tobytes()  # a reduction's set-up takes several times longer
+
+
+def any_of(mask: np.ndarray) -> bool:
+    """Tell whether a boolean array has a true element, more quickly than `any` for a small one."""
+    return 1 in mask.tobytes()
+
+
+def merge(chosen: np.ndarray, new: Arrays, old: Arrays) -> Arrays:
+    """Take the rows that `chosen` marks from `new`, and the others from `old`."""
+    if 0 not in chosen.tobytes():
+        return new
+    return {
+        key: np.where(chosen.reshape(-1, *[1] * (value.ndim - 1)), value, old[key])
+        for key, value in new.items()
+    }

@@ -11,12 +11,12 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdrl.envs.base import FlatEnv
-from tdrl.envs.batched import SimulatorEnv
 from tdrl.envs.costs import per_cost
 from tdrl.envs.foreign_spaces import torchrl_entries
 from tdrl.envs.info import REACHED, SUCCESS, by_name
 from tdrl.envs.progress import layers
 from tdrl.envs.roles import with_roles
+from tdrl.envs.singles import SimulatorEnv
 from tdrl.envs.translation import Translation
 from tdrl.errors import EnvError
 from tdrl.protocols import AUTORESET
@@ -94,7 +94,7 @@ def play(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episode]:
         # A stock module may need more than the observation, such as its own earlier outputs.
         stock = hasattr(policy, "in_keys") and _spaces_of(policy) is None
         if type(env) is SimulatorEnv and not stock:
-            return _play_streams(env, policy, episodes)
+            return _play_singles(env, policy, episodes)
         return _play_batch(env, policy, episodes)
 
 
@@ -189,34 +189,35 @@ class _Translated:
         return self._translation.set_action(state, spaces.to_env(action))
 
 
-def _play_streams(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[_Episode]:
+def _play_singles(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[_Episode]:
     """Step the simulators themselves, so that those that have played their share can rest."""
-    streams = env.streams
-    left = _shares(episodes, len(streams))
-    current, played = [_Episode() for _ in streams], []
+    engine, batch = env.episodes, env.episodes.batch
+    left = _shares(episodes, batch.size)
+    current, played = [_Episode() for _ in left], []
     env.reset()
-    while any(left):
-        inputs = {key: np.array([s.entries[key] for s in streams]) for key in env.spaces.keys}
-        inputs["is_init"] = np.array([[stream.frames == 0] for stream in streams])
-        actions = policy(TensorDict(inputs, [len(streams)]))["action"].numpy(force=True)
-        for index in np.flatnonzero(left).tolist():
-            streams[index].prepare(actions[index, ...])
-        for index, (stream, episode) in enumerate(zip(streams, current, strict=True)):
-            if not left[index]:
-                continue
-            episode.observations.append(stream.entries.get("observation"))
+    while playing := np.flatnonzero(left).tolist():
+        before = engine.entries.get("observation", [None] * batch.size)
+        inputs = {key: engine.entries[key].copy() for key in env.spaces.keys}
+        inputs["is_init"] = batch.frames == 0
+        actions = policy(TensorDict(inputs, [batch.size]))["action"].numpy(force=True)
+        chosen = None if all(left) else batch.mask_of(playing)
+        _, terminated, _, done = engine.step(actions, chosen)
+        rewards, again = engine.exact_reward.sum(1).tolist(), []
+        for index in playing:
+            episode = current[index]
+            episode.observations.append(before[index])
             episode.actions.append(actions[index, ...])
-            reward, episode.terminated, truncated = stream.step(actions[index, ...])
-            episode.rewards.append(float(np.sum(reward)) if env.spaces.agents else reward)
-            episode.cost = episode.cost + stream.cost
-            if episode.terminated or truncated:
-                episode.observations.append(stream.entries.get("observation"))
-                episode.info = stream.final_info
+            episode.rewards.append(rewards[index])
+            episode.cost = episode.cost + engine.cost[index]
+            if done[index, 0]:
+                episode.observations.append(engine.entries.get("observation", before)[index])
+                episode.terminated, episode.info = terminated[index, 0], env.episode_info(index)
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
-                if left[index]:
-                    stream.reset()
+                again += [index] if left[index] else []
             current[index].check_length()
+        if again:
+            engine.reset(batch.mask_of(again))
     return played
 
 

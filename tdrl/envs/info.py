@@ -87,12 +87,13 @@ class EpisodeInfo:
         envs: The number of envs.
     """
 
-    def __init__(self, keys: Sequence[str] = (), envs: int = 1) -> None:
+    def __init__(self, keys: Sequence[str], envs: int) -> None:
         self.keys, self._envs = tuple(keys), envs
         self._last, self._sums, self._counts = np.zeros((3, len(self.keys), envs))
         self._reached = np.full(envs, np.nan)
+        self._final: Columns = {}
 
-    def begin(self, envs: Any = slice(None)) -> None:
+    def begin(self, envs: np.ndarray) -> None:
         """Start new episodes in these envs."""
         self._sums[:, envs] = self._counts[:, envs] = 0
         self._reached[envs] = np.nan
@@ -111,26 +112,27 @@ class EpisodeInfo:
             self._sums[index, given] += values[given]
             self._counts[index] += given
 
-    def summary(self, read: Callable[[str], np.ndarray | None]) -> Columns:
-        """Return the values of the episodes as if they ended now: [envs], with NaN for none."""
+    def finish(self, ended: np.ndarray, read: Callable[[str], np.ndarray | None]) -> Columns:
+        """Return the values of the episodes that `ended`, [envs], marks, with NaN for none."""
         success = self._column(read(SUCCESS))
         columns = {"success": np.where(np.isnan(success), self._reached, success)}
         counts = np.where(self._counts > 0, self._counts, np.nan)
         for key, last, total, count in zip(self.keys, self._last, self._sums, counts, strict=True):
             columns[f"info/{key}"] = np.where(count > 0, last, np.nan)
             columns[f"info/{key}_mean"] = total / count
-        return columns
+        for name, column in columns.items():
+            self._final[name] = np.where(ended, column, self._final.get(name, np.nan))
+        return {name: column[ended] for name, column in columns.items()}
+
+    def of_last_episode(self, env: int) -> dict[str, float]:
+        """Return the values of the episode that an env ended last."""
+        return {name: float(x[env]) for name, x in self._final.items() if np.isfinite(x[env])}
 
     def _column(self, values: np.ndarray | None) -> np.ndarray:
         if values is None or not values.size:
             return np.full(self._envs, np.nan)
         column: np.ndarray = values.reshape(self._envs, -1).mean(1)
         return column
-
-
-def row_of(columns: Columns, env: int = 0) -> dict[str, float]:
-    """Return the values that one env has in the result of `EpisodeInfo.summary`."""
-    return {name: float(x[env]) for name, x in columns.items() if np.isfinite(x[env])}
 
 
 class InfoTotals:

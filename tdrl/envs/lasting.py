@@ -1,7 +1,7 @@
 """Finding wrappers whose state outlives `reset`, which no evaluation or saved policy has."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,7 @@ from tdrl.envs.copying import copy_env, sample_episode
 from tdrl.envs.foreign_batches import is_vec_env, members_have
 from tdrl.envs.nesting import nested, share_a_simulator
 from tdrl.envs.progress import own_transforms
-from tdrl.randomness import GlobalRandomState
+from tdrl.envs.sources import SimulatorFactory
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _KNOWN = "gymnasium.", "safety_gymnasium.", "stable_baselines3."
@@ -41,12 +41,12 @@ def parts_of(env: Any) -> Iterator[Any]:
             member.close(raise_if_closed=False)
 
 
-def lasting_state(env: Any, make_spare: Callable[[], Any] | None = None) -> str | None:
+def lasting_state(env: Any, supply: SimulatorFactory | None = None) -> str | None:
     """Say which normaliser of an env has statistics that its copies lack, if one does.
 
     Args:
         env: Any env. It is only looked at.
-        make_spare: Builds another like it, whose frozen statistics must be the same.
+        supply: Builds another like it, whose frozen statistics must be the same.
     """
     parts = list(parts_of(env))
     for part in parts:
@@ -55,35 +55,32 @@ def lasting_state(env: Any, make_spare: Callable[[], Any] | None = None) -> str 
                 f"The env's {running[0]} changes its statistics as it goes, and evaluation and the "
                 f"saved policy would not have them. {_LEAVE_OUT}, with {running[1]}."
             )
-    if make_spare is None or not (own := _statistics(parts)):
+    if supply is None or not (own := _statistics(parts)):
         return None
-    with GlobalRandomState().forked(0), suppress(Exception):  # there may be only one
-        spare = make_spare()
-        theirs = _statistics(list(parts_of(spare)))
-        if not share_a_simulator(env, spare):
-            spare.close()
-        for (name, first), (_, second) in zip(own, theirs, strict=True):
-            if first != second:
-                return (
-                    f"The env's {name} has other statistics in each copy, so evaluation would see "
-                    f"other numbers than training. {_LEAVE_OUT}, measured once and stored."
-                )
+    theirs = supply.try_spare(env, lambda spare: _statistics(list(parts_of(spare))))
+    for (name, first), (_, second) in zip(own, theirs or (), strict=False):
+        if first != second:
+            return (
+                f"The env's {name} has other statistics in each copy, so evaluation would see "
+                f"other numbers than training. {_LEAVE_OUT}, measured once and stored."
+            )
     return None
 
 
-def remembering_wrapper(env: Any, make_spare: Callable[[], Any]) -> str | None:
+def remembering_wrapper(env: Any, supply: SimulatorFactory) -> str | None:
     """Say which of the user's wrappers makes an episode depend on earlier ones, if one does."""
-    if not _users_wrappers(env):
-        return None
-    name = None
-    with GlobalRandomState().forked(0), suppress(Exception):  # its faults are reported in use
-        spare = make_spare()
-        if not share_a_simulator(env, spare):
-            wrappers = _users_wrappers(spare)
-            varies = sample_episode(wrappers[0]) != sample_episode(wrappers[0])  # needs no copies
-            if varies and _remembers(wrappers[0]) and not _remembers(wrappers[-1].env):
-                name = type(next(filter(_remembers, reversed(wrappers)))).__name__
-            spare.close()
+
+    def culprit(spare: Any) -> str | None:
+        wrappers = _users_wrappers(spare)
+        if share_a_simulator(env, spare) or sample_episode(wrappers[0]) == sample_episode(
+            wrappers[0]
+        ):
+            return None
+        if not _remembers(wrappers[0]) or _remembers(wrappers[-1].env):
+            return None
+        return type(next(filter(_remembers, reversed(wrappers)))).__name__
+
+    name = supply.try_spare(env, culprit) if _users_wrappers(env) else None
     return name and (
         f"The env's {name} keeps state from one episode to the next, which evaluation and the "
         "saved policy would not have. Clear it in reset, or leave the wrapper out. If it is only "

@@ -9,23 +9,21 @@ from functools import partial
 from typing import Any
 
 from gymnasium.vector import VectorEnv
-from torchrl.envs import TransformedEnv
 
 from tdrl.envs.base import FlatEnv
-from tdrl.envs.batched import SimulatorEnv, Stream
 from tdrl.envs.costs import count_costs
-from tdrl.envs.episodes import EpisodeStream, derive_seed, env_seeds
+from tdrl.envs.episodes import Episodes, derive_seed
 from tdrl.envs.foreign_spaces import torchrl_entries
-from tdrl.envs.lockstep import LockstepEnv
 from tdrl.envs.masks import with_side_masks
+from tdrl.envs.member import Member
 from tdrl.envs.mujoco_setup import enable_rendering
 from tdrl.envs.native import NativeEnv
 from tdrl.envs.pool import make_pool
-from tdrl.envs.processes import RemoteStream
+from tdrl.envs.processes import RemoteMember
 from tdrl.envs.registry import canonical_name, is_suite_task
-from tdrl.envs.reset_cost import ResetCost
 from tdrl.envs.roles import NO_MASKS, with_roles
 from tdrl.envs.simulators import Simulator, TorchRLSimulator
+from tdrl.envs.singles import SimulatorEnv, SingleEnvs, env_seeds
 from tdrl.envs.sources import EnvSource, SimulatorFactory
 from tdrl.envs.vector import GymVectorEnv, member_seed
 from tdrl.errors import EnvError
@@ -33,6 +31,7 @@ from tdrl.spaces import Feature, Spaces
 
 _UNSEEDED_STREAM = 8  # a branch of the seed 0
 _unseeded = itertools.count()
+_Limits = tuple[int, int | None, int, float | None]
 
 
 def make_env(
@@ -95,13 +94,11 @@ def make_env(
         if count is not None and count < 1:
             raise EnvError(f"{name} must be at least 1, not {count}.")
     limits = action_repeat, max_episode_steps, frame_stack, reset_cost
-    roles: dict[str, Any] = {"action_masks": action_masks, "privileged": privileged}
+    roles: dict[str, Any] = {"action_masks": action_masks, "privileged": privileged, "info": info}
     if simulator != "default":
         unfit = {"--env-kwargs": kwargs, "--pixels": pixels, "--subprocess-envs": subprocess}
         _check_pool(simulator, name_or_factory, [flag for flag, value in unfit.items() if value])
-        pool = _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, roles)
-        pool.follow_info(info)
-        return pool
+        return _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, **roles)
     if pixels:
         enable_rendering()
     supply = SimulatorFactory(name_or_factory, kwargs, bool(pixels), copies_only)
@@ -110,9 +107,8 @@ def make_env(
         if pixels or subprocess:
             flag = "--pixels" if pixels else "--subprocess-envs"
             raise EnvError(f"{flag} needs single envs, and this is a batch with no members.")
-        batch = _batch_env(first, seed, *limits, **roles)
-        batch.follow_info(info)
-        return batch
+        kind = GymVectorEnv if isinstance(first, VectorEnv) else NativeEnv
+        return kind(first, seed, *limits, **roles)
     members = supply.members
     seeds = env_seeds(seed, num_envs or members or 1)
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
@@ -120,23 +116,22 @@ def make_env(
     simulators = [first] if apart else supply.take_beside(first, seeds[1:])
     spaces = _spaces_of(first, features, pixels, action_masks, privileged)
     spaces = with_side_masks(spaces, first, supply) if action_masks else spaces
-    spaces = replace(spaces, costs=count_costs(first, supply, costs, spaces))
-    spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
+    costs = count_costs(first, supply, costs, spaces)
+    spaces = replace(spaces, costs=costs, time_limit=first.time_limit)
 
-    def stream(made: Simulator | None, own: int) -> EpisodeStream:
-        options = action_repeat, max_episode_steps, reset_cost, spaces, bool(pixels), info
-        return EpisodeStream(made or supply.take(own), own, *options)
+    def member(made: Simulator | None, own: int) -> Member:
+        # Forks would all draw the same numbers from the global generators.
+        return Member(made or supply.take(own), spaces, bool(pixels), seeds_globals=subprocess)
 
     if apart:
         first.close()
     pairs = zip([None] * len(seeds) if apart else simulators, seeds, strict=True)
-    streams: list[Stream] = [
-        RemoteStream(partial(stream, *pair), spaces) if subprocess else stream(*pair)
-        for pair in pairs
-    ]
-    env = SimulatorEnv(streams, batched=num_envs is not None or members > 0, members=members)
-    env.time_limit = first.time_limit
-    return env
+    if subprocess:
+        batch = SingleEnvs([RemoteMember(partial(member, *p), spaces, info) for p in pairs], seed)
+    else:
+        batch = SingleEnvs([member(*pair) for pair in pairs], seed)
+    batched = num_envs is not None or members > 0
+    return SimulatorEnv(Episodes(batch, *limits, info), batched, members)
 
 
 def _spaces_of(
@@ -160,24 +155,6 @@ def _spaces_of(
     return with_roles(replace(spaces, features=tuple(features)), action_masks, privileged, offered)
 
 
-def _batch_env(
-    env: Any,
-    seed: int,
-    repeat: int,
-    limit: int | None,
-    stack: int,
-    reset_cost: float | None,
-    **roles: Any,
-) -> LockstepEnv:
-    if reset_cost is not None and limit is None:
-        raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
-    if isinstance(env, VectorEnv):
-        return GymVectorEnv(env, seed, repeat, limit, stack, reset_cost, **roles)
-    if reset_cost is not None and limit is not None:
-        env = TransformedEnv(env, ResetCost(reset_cost, limit), auto_unwrap=False)
-    return NativeEnv(env, seed, repeat, limit, stack, **roles)
-
-
 def _check_pool(simulator: str, source: EnvSource, unfit: list[str]) -> None:
     if simulator != "envpool":
         raise EnvError(f"The simulator must be default or envpool, not {simulator!r}.")
@@ -187,22 +164,14 @@ def _check_pool(simulator: str, source: EnvSource, unfit: list[str]) -> None:
         raise EnvError(f"--simulator envpool takes no {unfit[0]}. Leave one of them out.")
 
 
-def _pool_env(
-    name: str, seed: int, count: int, limits: tuple[Any, ...], roles: dict[str, Any]
-) -> LockstepEnv:
+def _pool_env(name: str, seed: int, count: int, limits: _Limits, **roles: Any) -> FlatEnv:
     usual = SimulatorFactory(name).take(seed)  # it gives the layout
     usual.close()
     if usual.may_hide_masks and roles["action_masks"] and usual.spaces.action.discrete:
         raise EnvError(f"EnvPool gives no action masks for {name}. {NO_MASKS}")
-    repeat, limit, stack, reset_cost = limits
-    if reset_cost is not None:  # the pool's own clock starts again at each reset
-        limit = min(filter(None, (limit, usual.time_limit)), default=None)
-        if limit is None:
-            raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
     pool = make_pool(name, is_suite_task(name), usual.spaces, count, member_seed(seed))
-    env = GymVectorEnv(pool, seed, repeat, limit, stack, reset_cost, usual.spaces, **roles)
-    env.time_limit = usual.time_limit
-    return env
+    spaces = replace(usual.spaces, time_limit=usual.time_limit)
+    return GymVectorEnv(pool, seed, *limits, spaces=spaces, **roles)
 
 
 def _next_seed() -> int:

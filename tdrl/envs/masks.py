@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from tdrl.envs.nesting import nested, share_a_simulator
-from tdrl.envs.roles import usable_mask
+from tdrl.envs.nesting import nested
 from tdrl.envs.simulators import Simulator
 from tdrl.envs.sources import SimulatorFactory
 from tdrl.randomness import GlobalRandomState
@@ -65,24 +64,17 @@ def present_mask(simulator: Simulator, spaces: Spaces, raw: Any, over: bool = Fa
         simulator: It has just been reset or stepped.
         spaces: They say where the mask is found.
         raw: The simulator's observation.
-        over: Whether the episode has ended, so that the mask may be empty or missing.
+        over: Whether the episode has ended, so that the mask may be missing.
 
     Raises:
-        ValueError: The mask is missing, has the wrong size, or forbids everything.
+        ValueError: The mask is missing, or has the wrong size.
     """
-    acts: Any = not over and simulator.agent_flags().get("alive", True)
     if spaces.mask_source == "observation":
-        mask = spaces.flatten(raw, spaces.masks) != 0
-    else:
-        given = _given_mask(simulator, spaces)
-        if given is None and not over:
-            raise ValueError(f"it gave no {MASK}, as it did before")
-        mask = spaces.encode_mask(given)
-    try:
-        return usable_mask(mask, spaces.action, acts)
-    except ValueError as error:
-        who = [f" (of {spaces.agents[index]})" for index in getattr(error, "row", ())]
-        raise ValueError(f"{error}{''.join(who)}") from None
+        return spaces.flatten(raw, spaces.masks) != 0
+    given = _given_mask(simulator, spaces)
+    if given is None and not over:
+        raise ValueError(f"it gave no {MASK}, as it did before")
+    return spaces.encode_mask(given)
 
 
 def _given_mask(simulator: Simulator, spaces: Spaces) -> Any:
@@ -97,13 +89,12 @@ def _given_mask(simulator: Simulator, spaces: Spaces) -> Any:
 
 def _info_has_mask(first: Simulator, supply: SimulatorFactory) -> bool:
     """No space declares `info`, so an env has to be reset: a spare one, if there can be one."""
-    spare, found = first, False
-    with GlobalRandomState().forked(0):
-        with suppress(Exception):
-            spare = supply.take(0)
-        with suppress(Exception):  # the env's faults are reported where it is really used
-            spare.reset(0)
-            found = _given_mask(spare, spare.spaces) is not None
-            if not share_a_simulator(spare, first):
-                spare.close()
-    return found
+
+    def shows_mask(simulator: Simulator) -> bool:
+        simulator.reset(0)
+        return _given_mask(simulator, simulator.spaces) is not None
+
+    if (found := supply.try_spare(first, shows_mask)) is None:
+        with GlobalRandomState().forked(0), suppress(Exception):
+            found = shows_mask(first)
+    return bool(found)

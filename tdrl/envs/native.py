@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
-from tdrl.envs.episodes import derive_seed
+from tdrl.envs.base import FlatEnv
+from tdrl.envs.episodes import Arrays, Batch, Episodes, Outcome, derive_seed, merge
 from tdrl.envs.foreign_spaces import torchrl_entries
 from tdrl.envs.info import lookup
-from tdrl.envs.lockstep import Arrays, LockstepEnv, merge
 from tdrl.envs.progress import restore_progress, save_progress
+from tdrl.envs.reset_cost import ResetCost
 from tdrl.envs.roles import with_roles
 from tdrl.envs.teams import TeamTranslation, team_of
 from tdrl.envs.translation import Translation, require_single_agent, seeded_torch
@@ -21,18 +22,11 @@ from tdrl.internals.envs import hides_final_observations
 from tdrl.spaces import MASK
 
 
-class NativeEnv(LockstepEnv):
+class NativeEnv(FlatEnv):
     """Steps a batched `EnvBase` as it is given, with no Python work for each of its envs.
 
-    Args:
-        env: It may be on any device. It must reset only the envs that `_reset` marks. It may have
-            one group of agents, as VMAS does.
-        seed: Seeds the env, and torch's generators while it resets.
-        action_repeat: Frames per step. An env that ends in between keeps its final observation.
-        max_episode_steps: Truncates each env's episodes after this many frames.
-        frame_stack: How many of the latest images are joined along their channels.
-        action_masks: Whether an entry `action_mask` forbids actions.
-        privileged: The keys of entries that only critics see.
+    It may be on any device, and may have one group of agents, as VMAS does. It must reset only the
+    envs that `_reset` marks. The other arguments are those of `make_env`.
     """
 
     def __init__(
@@ -42,9 +36,25 @@ class NativeEnv(LockstepEnv):
         action_repeat: int = 1,
         max_episode_steps: int | None = None,
         frame_stack: int = 1,
+        reset_cost: float | None = None,
         *,
-        action_masks: bool = True,
-        privileged: Sequence[str] = (),
+        info: Sequence[str] = (),
+        **roles: Any,
+    ) -> None:
+        if reset_cost is not None and max_episode_steps and team_of(env) is None:
+            # Stored runs have this transform's state in their checkpoints.
+            env = TransformedEnv(env, ResetCost(reset_cost, max_episode_steps), auto_unwrap=False)
+            reset_cost = None
+        batch = NativeBatch(env, seed, **roles)
+        episodes = Episodes(batch, action_repeat, max_episode_steps, frame_stack, reset_cost, info)
+        super().__init__(episodes, members=batch.size)
+
+
+class NativeBatch(Batch):
+    """A batched `EnvBase`. `seed` also seeds torch's generators while it resets."""
+
+    def __init__(
+        self, env: EnvBase, seed: int, action_masks: bool = True, privileged: Sequence[str] = ()
     ) -> None:
         if (team := team_of(env)) is None:
             require_single_agent(env)
@@ -60,20 +70,18 @@ class NativeEnv(LockstepEnv):
             raise EnvError("A batch with agents takes neither action masks nor --privileged.")
         else:
             translation = TeamTranslation(env, team)
-        options = action_repeat, max_episode_steps, frame_stack
-        super().__init__(env, translation.spaces, env.batch_size.numel(), *options)
-        self._translation = translation
+        super().__init__(translation.spaces, env.batch_size.numel(), [env])
+        self.env, self._translation = env, translation
         self._carried: Any = None  # the input of the env's next step
         self._after: Any = None  # what its last step led to
-        self._set_seed(seed)
+        self.seed(seed)
 
-    def _set_seed(self, seed: int | None) -> None:
-        if seed is not None:
-            self._seed, self._resets = seed, 0
-            with seeded_torch(seed):
-                self.env.set_seed(seed)
+    def seed(self, seed: int) -> None:
+        self._seed, self._resets = seed, 0
+        with seeded_torch(seed):
+            self.env.set_seed(seed)
 
-    def _begin(self, chosen: np.ndarray | None) -> Arrays:
+    def begin(self, chosen: np.ndarray | None, within: bool) -> Arrays:
         with seeded_torch(derive_seed(self._seed, 0, self._resets)):
             if chosen is None:
                 self._carried = self.env.reset()
@@ -85,39 +93,37 @@ class NativeEnv(LockstepEnv):
         self._resets += 1
         return self._encode(self._carried)
 
-    def _take_frame(self, action: np.ndarray, playing: np.ndarray) -> tuple[np.ndarray, ...]:
-        inputs = self._translation.set_action(self._carried, action)
-        if playing is not self._all:  # an env that ignores this goes past its end, to no effect
+    def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
+        inputs = self._translation.set_action(self._carried, self.spaces.action.to_env(actions))
+        if playing is not self.all:  # an env that ignores this goes past its end, to no effect
             mask = torch.as_tensor(playing, device=inputs.get("done").device)
             inputs.set("_step", mask.reshape(inputs.shape))
         step = self.env.step(inputs)
         self._carried, self._after = self.env.step_mdp(step).exclude("_step"), step.get("next")
-        count, outcome = self.members, self._translation.outcome(self._after)
-        return tuple(array.reshape(count, array.size // count) for array in outcome)
+        reward, *others = self._translation.outcome(self._after)
+        return tuple(
+            x.reshape(self.size, x.size // self.size) for x in (reward.astype(float), *others)
+        )
 
-    def _observe(self) -> Arrays:
+    def observe(self, before: Arrays) -> Arrays:
         return self._encode(self._after)
 
-    def _has_info(self, key: str) -> bool:
+    def has_info(self, key: str) -> bool:
         return key in self._after
 
-    def _read_info(self, key: str) -> np.ndarray | None:
+    def read_info(self, key: str) -> np.ndarray | None:
         return lookup(self._after, key)
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        """Return what can be saved of the batch, for `restore`."""
-        arrays = {"frames": self._frames, **self._entries}
+    def snapshot(self, episodes: Episodes) -> list[dict[str, Any]]:
+        arrays = {"frames": self.frames, **episodes.entries}
         own = {key: torch.from_numpy(value.copy()) for key, value in arrays.items()}
         return [save_progress(self.env, self._carried) | {"resets": self._resets, "arrays": own}]
 
-    def restore(self, snapshot: list[dict[str, Any]], replay: bool = True) -> list[int]:
-        """Go on from `snapshot`, and return the envs that have started a new episode instead.
-
-        That is all of them, unless the env has a `snapshot` and a `restore` of its own.
-        """
+    def restore(self, episodes: Episodes, snapshot: list[Any], replay: bool) -> list[int]:
+        """All envs start anew, unless the env has a `snapshot` and a `restore` of its own."""
 
         def restart() -> TensorDictBase:
-            self._restart()
+            episodes.reset()
             return self._carried
 
         (state,) = snapshot
@@ -129,27 +135,25 @@ class NativeEnv(LockstepEnv):
             with seeded_torch(seed):
                 self.env.set_seed(seed)
         restarted = restore_progress(self.env, state, restart, replay)
-        resumed = self._all.copy()
-        resumed[restarted] = False
+        resumed = ~self.mask_of(restarted)
         arrays = {key: value.numpy() for key, value in state["arrays"].items()}
-        self._frames = arrays.pop("frames") * resumed
-        self._entries = self._entries | merge(resumed, arrays, self._entries)
+        self.frames = arrays.pop("frames") * resumed
+        episodes.entries = episodes.entries | merge(resumed, arrays, episodes.entries)
         self._resets = state["resets"] + bool(restarted)
-        self._just_restored = True
         return restarted
 
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the env. Closing twice does no harm."""
-        if not self.is_closed:
-            self.env.close(raise_if_closed=False)
-        self.is_closed = True
+    def close(self) -> None:
+        self.env.close(raise_if_closed=False)
 
     def _encode(self, tensordict: TensorDictBase) -> Arrays:
         try:
             observed = self._translation.observation(tensordict)
             if self.spaces.agents:
                 rows = observed.numpy().astype(np.float32)
-                return {"observation": rows.reshape(self.members, len(self.spaces.agents), -1)}
+                rows = rows.reshape(self.size, len(self.spaces.agents), -1)
+                ended = tensordict["terminated"].numpy(force=True).reshape(-1, 1, 1)
+                ended = ended.repeat(len(self.spaces.agents), 1)  # all stay to the episode's end
+                return {"observation": rows, "alive": ~ended, "agent_terminated": ended}
             return self.spaces.encode(observed.reshape(-1))
         except (KeyError, ValueError) as error:
             raise EnvError(f"The env's observation does not fit its spec ({error}).") from error

@@ -48,8 +48,6 @@ def _parts(env: Any) -> list[Any]:
     if isinstance(env, TransformedEnv):
         return [env.base_env]
     if isinstance(env, FlatEnv):
-        if streams := vars(env).get("streams"):
-            return [stream.simulator for stream in streams if hasattr(stream, "simulator")]
-        return [env.env]
+        return env.episodes.batch.envs
     inner = wrapped_env(env) if isinstance(env, EnvBase) else None
     return [] if inner is None else [inner]

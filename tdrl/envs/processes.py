@@ -1,11 +1,15 @@
-"""An episode stream in a process of its own, for envs that are slow to step."""
+"""A member of a batch in a process of its own, for envs that are slow to step."""
 
+import io
+import json
+import math
 import multiprocessing
 import signal
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partialmethod
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -14,18 +18,22 @@ import torch
 
 from tdrl import system
 from tdrl.children import Family
-from tdrl.envs.episodes import EpisodeStream
+from tdrl.envs.episodes import Arrays
+from tdrl.envs.info import REACHED, SUCCESS
+from tdrl.envs.member import Member, UnfitError
 from tdrl.errors import EnvError, TdrlError
-from tdrl.files import tree_from_bytes, tree_to_bytes
 from tdrl.spaces import Spaces
 
 _SECONDS_TO_CLOSE = 5
 
 
-class RemoteStream:
-    """Stands in for the `EpisodeStream` that `build` makes in a forked process."""
+class RemoteMember:
+    """Stands in for the `Member` that `build` makes in a forked process.
 
-    def __init__(self, build: Callable[[], EpisodeStream], spaces: Spaces) -> None:
+    Of each frame's `info`, it has the keys `info` and those of success.
+    """
+
+    def __init__(self, build: Callable[[], Member], spaces: Spaces, info: Sequence[str]) -> None:
         if not (here := system.current()).posix:
             raise EnvError(
                 f"--subprocess-envs needs fork, which {here.name} lacks. Leave it out, or use "
@@ -33,11 +41,12 @@ class RemoteStream:
             )
         context = multiprocessing.get_context("fork")
         self.spaces, self._pending = spaces, False
-        self._episode = -1
+        self.entries: Arrays = {}
+        self.info: dict[str, float] = {}
         self._asked_at: float | None = None
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(build, theirs, self._pipe), daemon=True
+            target=_serve, args=(build, info, theirs, self._pipe), daemon=True
         )
         family = Family()
         with family.forking():
@@ -46,37 +55,17 @@ class RemoteStream:
         # At exit multiprocessing runs this, and only then waits for a child that ignores SIGTERM.
         self._kill = Finalize(self, _kill, (self._process, family), exitpriority=0)
 
-    def prepare(self, action: np.ndarray) -> None:
+    def send_step(self, action: Any, observes: bool) -> None:
         """Send the action, so that the process steps while others get theirs."""
-        self._send("step", torch.from_numpy(np.array(action)))
+        self._send("step", list(action.values()) if self.spaces.agents else action, observes)
 
-    def step(self, action: np.ndarray) -> tuple[Any, bool, bool]:
-        """Wait for the step that `prepare` began. Return reward, terminated and truncated."""
-        reward, terminated, truncated = self._receive()
-        return np.array(reward) if self.spaces.agents else reward, terminated, truncated
+    def step(self, action: Any, observes: bool) -> Any:
+        """Wait for the frame that `send_step` began, and return what `Member.step` does."""
+        return self._receive()
 
-    def reset(self) -> None:
-        """Start the next episode."""
-        self._call("reset")
-
-    def reseed(self, seed: int) -> None:
-        """Make the next `reset` start the first episode of `seed`."""
-        self._call("reseed", seed)
-
-    def snapshot(self) -> Any:
-        """Return the episode in progress, or only its number if the process has died."""
-        try:
-            return self._call("snapshot")
-        except EnvError:  # its process is dead, and the run must still be able to save
-            return {"episode": self._episode}
-
-    def replay(self, snapshot: dict[str, Any]) -> Any:
-        """Repeat the snapshot's episode, and tell whether it led to the same place."""
-        return "actions" in snapshot and self._call("replay", snapshot)
-
-    def skip(self, snapshot: dict[str, Any]) -> None:
-        """Start the episode after the snapshot's."""
-        self._call("skip", snapshot)
+    def read_info(self, key: str) -> float:
+        """Return the number under a key of the last frame's `info`, or NaN."""
+        return self.info.get(key, np.nan)
 
     def close(self) -> None:
         """Close the env. Its process is killed if that, or an unanswered call, takes 5 seconds."""
@@ -95,26 +84,27 @@ class RemoteStream:
         self._send(method, *arguments)
         return self._receive()
 
+    begin = partialmethod(_call, "begin")
+    load_start = partialmethod(_call, "load_start")
+
     def _send(self, method: str, *arguments: Any) -> None:
         if self._pending:  # another env failed before this one's step was read
-            with suppress(EnvError):
+            with suppress(EnvError, UnfitError):
                 self._receive()
         with suppress(OSError):  # the next read says so
-            self._pipe.send_bytes(tree_to_bytes({"method": method, "arguments": arguments}, {}))
+            self._pipe.send_bytes(_encode([method, arguments]))
         self._pending, self._asked_at = True, time.monotonic()
 
     def _receive(self) -> Any:
         self._pending = False
         try:
-            reply = tree_from_bytes(self._pipe.recv_bytes())
+            reply = _decode(self._pipe.recv_bytes())
         except (EOFError, OSError):
             raise EnvError("An env's process has died.") from None
         self._asked_at = None
         if "error" in reply:
-            raise EnvError(reply["error"])
-        self.entries = {key: value.numpy() for key, value in reply["entries"].items()}
-        self.cost, self.frames = np.array(reply["cost"], np.float32), reply["frames"]
-        self._episode, self.final_info = reply["episode"], dict(reply["info"])
+            raise (UnfitError if reply["is_unfit"] else EnvError)(reply["error"])
+        self.entries, self.info = reply["entries"] or self.entries, reply["info"]
         return reply["result"]
 
 
@@ -123,30 +113,58 @@ def _kill(process: Any, family: Family) -> None:
     family.end()
 
 
-def _serve(build: Callable[[], EpisodeStream], pipe: Any, parents_end: Any) -> None:
+def _serve(build: Callable[[], Member], info: Sequence[str], pipe: Any, parents_end: Any) -> None:
     parents_end.close()
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs a snapshot
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent completes its batch first
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)
-    stream, method = None, ""
+    member, method = None, ""
     with suppress(EOFError, OSError):
         while method != "close":
-            request = tree_from_bytes(pipe.recv_bytes())
-            method, arguments = request["method"], request["arguments"]
+            method, arguments = _decode(pipe.recv_bytes())
             try:
-                stream = stream or build()
-                stream.seeds_globals = True  # all forks would draw the same numbers otherwise
-                if method == "step":
-                    reward, *flags = stream.step(arguments[0].numpy())
-                    result = [np.asarray(reward).tolist(), *map(bool, flags)]
-                else:
-                    result = getattr(stream, method)(*arguments)
-                entries = {key: torch.from_numpy(value) for key, value in stream.entries.items()}
-                reply = {"entries": entries, "cost": stream.cost.tolist(), "frames": stream.frames}
-                reply |= {"result": result, "episode": stream.episode}
-                reply["info"] = list(stream.final_info.items())
+                member = member or build()
+                reply = _answer(member, method, arguments, info)
             except Exception as error:
-                reply = {
-                    "error": str(error) if isinstance(error, TdrlError) else traceback.format_exc()
-                }
-            pipe.send_bytes(tree_to_bytes(reply, {}))
+                is_told = isinstance(error, TdrlError | UnfitError)
+                text = str(error) if is_told else traceback.format_exc()
+                reply = {"error": text, "is_unfit": isinstance(error, UnfitError)}
+            pipe.send_bytes(_encode(reply))
+
+
+def _answer(member: Member, method: str, arguments: list[Any], keys: Sequence[str]) -> Any:
+    member.entries, info = {}, {}  # so that only new ones are sent
+    if method == "step" and member.spaces.agents:
+        arguments[0] = dict(zip(member.spaces.agents, arguments[0], strict=True))
+    result = getattr(member, method)(*arguments)
+    if method == "step":
+        info = {key: member.read_info(key) for key in (*keys, SUCCESS)}
+        with suppress(EnvError):  # it need not be a number
+            info[REACHED] = member.read_info(REACHED)
+    given = {key: value for key, value in info.items() if not math.isnan(value)}
+    return {"result": result, "entries": member.entries, "info": given}
+
+
+def _encode(message: Any) -> bytes:
+    """A line of JSON, and then the bytes of its arrays. It is quick enough for every frame."""
+    arrays = []
+
+    def describe(value: Any) -> Any:
+        array = value.numpy(force=True) if torch.is_tensor(value) else value
+        arrays.append(array.tobytes())
+        return {"": [array.dtype.str, array.shape, array.nbytes, array is not value]}
+
+    return b"".join([json.dumps(message, default=describe).encode(), b"\n", *arrays])
+
+
+def _decode(data: bytes) -> Any:
+    source = io.BytesIO(data)
+
+    def read_array(node: dict[str, Any]) -> Any:
+        if "" not in node:
+            return node
+        dtype, shape, size, is_tensor = node[""]
+        array = np.frombuffer(source.read(size), dtype).reshape(shape).copy()
+        return torch.from_numpy(array) if is_tensor else array
+
+    return json.loads(source.readline(), object_hook=read_array)

@@ -305,8 +305,7 @@ class TorchRLSimulator(Simulator):
 def _innermost(env: EnvBase) -> Any:
     """Find the simulator inside an env from `make_env`, a `GymEnv` or a `DMControlEnv`."""
     if isinstance(env, FlatEnv):
-        first = vars(env).get("streams", [None])[0]
-        return getattr(first, "simulator", None)  # not if it is in another process
+        return next(iter(env.episodes.batch.envs), None)  # none if it is in another process
     return wrapped_env(env)
 
 

@@ -18,6 +18,7 @@ from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.registry import factory_of
 from tdrl.envs.simulators import DmEnvSimulator, GymnasiumSimulator, Simulator, TorchRLSimulator
 from tdrl.errors import EnvError
+from tdrl.randomness import GlobalRandomState
 
 EnvSource = Any
 """A name, a function or class that builds an env, or an env."""
@@ -114,6 +115,18 @@ class SimulatorFactory:
             raise OnlyOneError(f"Several envs share one simulator. {ONLY_ONE}", only)
         return simulators
 
+    def try_spare(self, beside: Any, trial: Callable[[Any], Any]) -> Any:
+        """Return what `trial` finds on one more env, or None if that cannot be built or fails.
+
+        It leaves no trace in the global generators, and does not close `beside`'s simulator.
+        """
+        found = None
+        with GlobalRandomState().forked(0), suppress(Exception):  # faults are reported in real use
+            found = trial(spare := self.take_any(0))
+            if not share_a_simulator(spare, beside):
+                spare.close()
+        return found
+
     def take_any(self, seed: int) -> Simulator | EnvBase | vector.VectorEnv[Any, Any, Any]:
         """Return the next simulator, or a whole batch if that is stepped as it is given."""
         if not self._ready:
@@ -148,10 +161,6 @@ class SimulatorFactory:
             if not self._kwargs and "required" not in str(error):
                 raise
             raise EnvError(f"The env's arguments do not fit (--env-kwargs): {error}.") from error
-
-
-class Supply(SimulatorFactory):
-    """Another name for `SimulatorFactory`."""
 
 
 def is_batch(env: object) -> bool:

@@ -7,24 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from tensordict import TensorDictBase
 
 from tdrl.envs.autoreset import autoreset_mode, can_reset_some, declares_mode, reset_some
-from tdrl.envs.base import LATE_COST
-from tdrl.envs.episodes import derive_seed
+from tdrl.envs.base import FlatEnv
+from tdrl.envs.episodes import (
+    LATE_COST,
+    Arrays,
+    Batch,
+    Episodes,
+    Outcome,
+    any_of,
+    derive_seed,
+    merge,
+)
 from tdrl.envs.foreign_spaces import gymnasium_spaces
 from tdrl.envs.info import InfoRows, vector_lookup
-from tdrl.envs.lockstep import Arrays, LockstepEnv, any_of, merge
 from tdrl.envs.masks import vector_mask, with_vector_masks
 from tdrl.envs.nesting import nested
 from tdrl.envs.pool import is_pool, reseeded
 from tdrl.envs.roles import with_roles
 from tdrl.errors import EnvError
-from tdrl.protocols import AUTORESET
 from tdrl.spaces import MASK, Spaces
 
 
-class GymVectorEnv(LockstepEnv):
+class GymVectorEnv(FlatEnv):
     """Steps a Gymnasium vector env as it is given, in any autoreset mode and under any wrappers.
 
     Every step is a true transition of each env, or else it is marked `is_autoreset`, and is left
@@ -33,16 +39,7 @@ class GymVectorEnv(LockstepEnv):
     resets in the same step may hide the final observation, without which the step that reaches a
     time limit cannot be learned from. A termination needs none, and repeats the one before.
 
-    Args:
-        env: The vector env.
-        seed: The seed of its first reset is derived from this.
-        action_repeat: Frames per step. An env that ends in between keeps its final observation.
-        max_episode_steps: Truncates each env's episodes after this many frames.
-        frame_stack: How many of the latest images are joined along their channels.
-        reset_cost: Turns a termination into this penalty and a reset within the episode.
-        spaces: How to read its observations, if not as its own spaces say.
-        action_masks: Whether its masks, if it has any, forbid actions.
-        privileged: The keys of entries that only critics see.
+    The arguments are those of `make_env`. `spaces` replace those that the env itself has.
     """
 
     def __init__(
@@ -55,65 +52,79 @@ class GymVectorEnv(LockstepEnv):
         reset_cost: float | None = None,
         spaces: Spaces | None = None,
         *,
-        action_masks: bool = True,
-        privileged: Sequence[str] = (),
+        info: Sequence[str] = (),
+        **roles: Any,
     ) -> None:
-        mode, selective = autoreset_mode(env), can_reset_some(env)
-        if not selective and (action_repeat > 1 or max_episode_steps or reset_cost is not None):
+        batch = VectorBatch(env, seed, spaces, **roles)
+        limits = action_repeat > 1 or max_episode_steps or reset_cost is not None
+        if limits and not batch.selective:
             raise EnvError(
                 "--action-repeat, --max-episode-steps and --reset-cost need a vector env whose "
                 'reset, and that of each wrapper, takes options={"reset_mask": ...}.'
             )
+        episodes = Episodes(batch, action_repeat, max_episode_steps, frame_stack, reset_cost, info)
+        super().__init__(episodes, members=batch.size)
+
+
+class VectorBatch(Batch):
+    """A Gymnasium vector env. The arguments are those of `GymVectorEnv`.
+
+    Attributes:
+        selective: Whether it can reset only some of its envs.
+        needs_final_observations: Whether to refuse a termination that shows none.
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv[Any, Any, Any],
+        seed: int,
+        spaces: Spaces | None,
+        action_masks: bool = True,
+        privileged: Sequence[str] = (),
+    ) -> None:
+        mode, self.selective = autoreset_mode(env), can_reset_some(env)
         costs = next((int(e.num_costs) for e in nested(env) if hasattr(e, "num_costs")), None)
-        may_hide_costs = spaces is None and costs is None
+        self._may_hide_costs = spaces is None and costs is None
         if spaces is None:
             own = gymnasium_spaces(env.single_observation_space, env.single_action_space)
-            spaces = replace(own, costs=costs or 0)
+            limit = getattr(env.unwrapped.spec, "max_episode_steps", None)
+            spaces = replace(own, costs=costs or 0, time_limit=limit)
         spaces = with_roles(spaces, action_masks, privileged)
         if action_masks and not is_pool(env.unwrapped):
             spaces = with_vector_masks(spaces, env)
-        options = action_repeat, max_episode_steps, frame_stack, reset_cost
-        super().__init__(env, spaces, env.num_envs, *options)
-        self._mode, self._selective, self._may_hide_costs = mode, selective, may_hide_costs
-        self.time_limit = getattr(env.unwrapped.spec, "max_episode_steps", None)
-        self._spends_steps = mode is AutoresetMode.NEXT_STEP and not selective
+        super().__init__(spaces, env.num_envs, [env])
+        self.env, self._mode, self.needs_final_observations = env, mode, False
+        self._spends_steps = mode is AutoresetMode.NEXT_STEP and not self.selective
         self._guessed = mode is AutoresetMode.NEXT_STEP and not declares_mode(env)
         is_loop = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         may_hide_ends = self._guessed or (mode is AutoresetMode.SAME_STEP and not is_loop)
-        self._marks = self._spends_steps or may_hide_ends
-        self.needs_final_observations = False
-        """Whether to refuse a termination whose final observation is hidden."""
-        if self._marks:
-            self.observation_spec[AUTORESET] = self.observation_spec["is_init"].clone()
-            self._usual_inputs.add(AUTORESET)
+        self.marks = self._spends_steps or may_hide_ends
+        self._unseen_before = self.none
         self._raw: Any = None  # the env's latest observations
         self._info: Mapping[str, Any] = {}
-        self._ended = self._none  # the envs whose episode ended with the last frame
-        self._terminated = self._none  # those of them that did not merely reach a time limit
-        self._fresh = self._none  # those that have reset themselves, and have not moved since
-        self._waiting = self._none  # those that will spend the next step on a reset
-        self._unseen = self._none  # those whose step reached a time limit, and showed no end
+        self._ended = self.none  # the envs whose episode ended with the last frame
+        self._terminated = self.none  # those of them that did not merely reach a time limit
+        self._fresh = self.none  # those that have reset themselves, and have not moved since
         self._tensors_on: torch.device | None = None
-        self._set_seed(seed)
+        self.seed(seed)
 
-    def _set_seed(self, seed: int | None) -> None:
-        if seed is not None:
-            self._seed, self._resumes = seed, 0
-            self._next_seed: int | None = member_seed(seed)
+    def seed(self, seed: int) -> None:
+        self._seed, self._resumes = seed, 0
+        self._next_seed: int | None = member_seed(seed)
 
-    def _begin(self, chosen: np.ndarray | None) -> Arrays:
-        stale = self._all if chosen is None else chosen & ~self._fresh
+    def begin(self, chosen: np.ndarray | None, within: bool) -> Arrays:
+        stale = self.all if chosen is None else chosen & ~self._fresh
         if stale.all():
             return self._begin_all()
         assert chosen is not None
         first, self._fresh = self._read(self._raw, self._info), self._fresh & ~chosen
         if not any_of(stale):
             return first
-        if self._selective:
+        if self.selective:
             return merge(stale, self._read(*self._reset_some(stale)), first)
         if not self._spends_steps or any_of(stale & ~self._ended):
             raise EnvError("This vector env takes no reset_mask, so it can only be reset whole.")
-        self._waiting = stale
+        self.waiting = stale
         return first | {MASK: first[MASK] | stale} if self.spaces.masks else first
 
     def _begin_all(self) -> Arrays:
@@ -121,31 +132,21 @@ class GymVectorEnv(LockstepEnv):
         seeded = seed is not None and not is_pool(self.env.unwrapped)  # a pool's seed is fixed
         self._raw, self._info = self.env.reset(seed=seed) if seeded else self.env.reset()
         self._tensors_on = _device_of(self._raw)
-        self._ended = self._fresh = self._waiting = self._unseen = self._none
+        self._ended = self._fresh = self.waiting = self.unseen = self.none
         return self._read(self._raw, self._info)
 
     def _reset_some(self, chosen: np.ndarray) -> Any:
         self._ended = self._ended & ~chosen
         return reset_some(self.env, chosen[:, 0].copy())
 
-    def _advance(self, tensordict: TensorDictBase) -> tuple[dict[str, torch.Tensor], np.ndarray]:
-        before, self._unseen = self._unseen, self._none
-        result = super()._advance(tensordict)
-        if self._unseen is not self._none:
-            if any_of(before & self._unseen):
-                raise EnvError(
-                    "The batch reached its time limit in two steps in a row, and gave no final "
-                    "observation, so it does not seem to reset itself. Wrap it in a vector env "
-                    "that does."
-                )
-            tensordict.set(AUTORESET, torch.from_numpy(self._unseen.copy()))
-        return result
-
-    def _take_frame(self, action: Any, playing: np.ndarray) -> tuple[np.ndarray, ...]:
-        if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats
-            self._reset_some(self._ended)
+    def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
+        if playing is self.all:  # nothing has ended within this step
+            self._unseen_before, self.unseen = self.unseen, self.none
+        action = self.spaces.action.to_env(actions)
         if self._tensors_on is not None:
             action = torch.as_tensor(action, device=self._tensors_on)
+        if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats
+            self._reset_some(self._ended)
         result: Any = self.env.step(action)
         if len(result) != 5:
             raise EnvError(f"The vector env's step() returned {len(result)} values, and not five.")
@@ -161,9 +162,9 @@ class GymVectorEnv(LockstepEnv):
             self._info = {**self._info, "final_info": InfoRows(list(final))}  # as before version 1
         if self._mode is not AutoresetMode.DISABLED:
             self._fresh = ended_before if self._mode is AutoresetMode.NEXT_STEP else self._ended
-        cost, self._unplayed = self._costs(), self._waiting
-        if self._waiting is not self._none:
-            waiting, self._waiting = self._waiting, self._none
+        cost, self.unplayed = self._costs(), self.waiting
+        if self.waiting is not self.none:
+            waiting, self.waiting = self.waiting, self.none
             reward, cost = np.where(waiting, 0, reward), np.where(waiting, 0, cost)
             truncated = truncated | waiting
         return reward, terminated, truncated, cost
@@ -172,7 +173,7 @@ class GymVectorEnv(LockstepEnv):
         """An env that declares no mode is taken to be in next-step mode, until it shows another."""
         if self._final_observations() is not None:
             self._mode, self._guessed, self._spends_steps = AutoresetMode.SAME_STEP, False, False
-        elif self._waiting is not self._none and reward[self._waiting].any():
+        elif self.waiting is not self.none and reward[self.waiting].any():
             raise EnvError(
                 "The vector env paid a reward in the step after an episode's end, which by "
                 'default is a reset. Say how it resets: metadata = {"autoreset_mode": '
@@ -182,7 +183,7 @@ class GymVectorEnv(LockstepEnv):
     def _final_observations(self) -> Any:
         return self._info.get("final_obs", self._info.get("final_observation"))
 
-    def _observe(self) -> Arrays:
+    def observe(self, before: Arrays) -> Arrays:
         entries = self._read(self._raw, self._info)
         if self._mode is not AutoresetMode.SAME_STEP or not any_of(self._ended):
             return entries
@@ -192,7 +193,7 @@ class GymVectorEnv(LockstepEnv):
                 self._ended, True if given is None else given != 0, entries[MASK]
             )
         if (final := self._final_observations()) is None:
-            return self._without_final(entries)
+            return self._without_final(entries, before)
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
             ended = np.flatnonzero(self._ended)
             for key, rows in self._encode(_stack([final[index] for index in ended]), ended).items():
@@ -200,25 +201,31 @@ class GymVectorEnv(LockstepEnv):
             return entries
         return entries | merge(self._ended, self._encode(final), entries)
 
-    def _without_final(self, entries: Arrays) -> Arrays:
+    def _without_final(self, entries: Arrays, before: Arrays) -> Arrays:
         """Repeat the last observation of the envs that have ended, and note their time limits."""
-        if not self._marks or (self.needs_final_observations and any_of(self._terminated)):
+        if not self.marks or (self.needs_final_observations and any_of(self._terminated)):
             raise EnvError(
                 'The batch resets in the same step, and gives no info["final_obs"], which this run '
                 "needs. Have it give that, or train without --her and a dynamics model."
             )
-        self._unseen = self._unseen | (self._ended & ~self._terminated)
-        newest = {key: self._entries[key][:, -rows.shape[1] :] for key, rows in entries.items()}
+        self.unseen = self.unseen | (self._ended & ~self._terminated)
+        if any_of(self.unseen & self._unseen_before):
+            raise EnvError(
+                "The batch reached its time limit in two steps in a row, and gave no final "
+                "observation, so it does not seem to reset itself. Wrap it in a vector env "
+                "that does."
+            )
+        newest = {key: before[key][:, -rows.shape[1] :] for key, rows in entries.items()}
         return merge(self._ended, newest, entries)
 
-    def _has_info(self, key: str) -> bool:
+    def has_info(self, key: str) -> bool:
         return key in self._info or key in self._info.get("final_info", ())
 
-    def _read_info(self, key: str) -> np.ndarray | None:
-        values = vector_lookup(self._info, key, self.members)
+    def read_info(self, key: str) -> np.ndarray | None:
+        values = vector_lookup(self._info, key, self.size)
         if self._mode is not AutoresetMode.SAME_STEP or "final_info" not in self._info:
             return values
-        final = vector_lookup(self._info["final_info"], key, self.members)
+        final = vector_lookup(self._info["final_info"], key, self.size)
         if values is None and final is None:
             return None
         columns = [np.nan if column is None else column for column in (final, values)]
@@ -226,13 +233,13 @@ class GymVectorEnv(LockstepEnv):
 
     def _costs(self) -> np.ndarray:
         if not self.spaces.costs:
-            if self._may_hide_costs and self._has_info("cost"):
+            if self._may_hide_costs and self.has_info("cost"):
                 raise EnvError(LATE_COST)
-            return self._no_cost
+            return self.no_cost
 
         def read(info: Mapping[str, Any]) -> np.ndarray:
-            cost = np.asarray(_on_host(info.get("cost", self._no_cost)), float)
-            return cost.reshape(self._no_cost.shape)
+            cost = np.asarray(_on_host(info.get("cost", self.no_cost)), float)
+            return cost.reshape(self.no_cost.shape)
 
         if self._mode is AutoresetMode.SAME_STEP and "final_info" in self._info:
             return np.where(self._ended, read(self._info["final_info"]), read(self._info))
@@ -240,10 +247,10 @@ class GymVectorEnv(LockstepEnv):
 
     def _column(self, name: str, values: Any, kind: type) -> np.ndarray:
         array: np.ndarray = np.array(values if type(values) is np.ndarray else _on_host(values))
-        if array.size != self.members or array.dtype.kind == "O":
+        if array.size != self.size or array.dtype.kind == "O":
             raise EnvError(
                 f"The vector env's {name} is {values!r:.80}. It must be one value for each of its "
-                f"{self.members} envs."
+                f"{self.size} envs."
             )
         return array.astype(kind, copy=False).reshape(-1, 1)
 
@@ -253,12 +260,12 @@ class GymVectorEnv(LockstepEnv):
             given = _on_host(vector_mask(self.env, self.spaces, info))
             if given is None and not self._ended.all():
                 raise EnvError(f"The vector env gave no {MASK}, as it did before.")
-            shape = self.members, self.spaces.action.size
+            shape = self.size, self.spaces.action.size
             entries[MASK] = np.ones(shape, bool) if given is None else np.reshape(given, shape) != 0
         return entries
 
     def _encode(self, raw: Any, envs: np.ndarray | None = None) -> Arrays:
-        count = self.members if envs is None else len(envs)
+        count = self.size if envs is None else len(envs)
         try:
             entries = self.spaces.encode(raw if self._tensors_on is None else _on_host(raw))
             if "observation" in entries:
@@ -268,29 +275,18 @@ class GymVectorEnv(LockstepEnv):
             raise EnvError(f"The env's observation does not fit its space ({error}).") from error
         return entries
 
-    def _pack(self, arrays: Arrays, cost: np.ndarray) -> dict[str, torch.Tensor]:
-        marks = {AUTORESET: self._waiting.copy()} if self._marks else {}
-        return super()._pack(arrays | marks, cost)
-
-    def snapshot(self) -> list[dict[str, Any]]:
-        """Return how often the env was restored. Its episodes cannot be saved."""
+    def snapshot(self, episodes: Episodes) -> list[dict[str, Any]]:
+        """Its episodes cannot be saved: only how often it was restored."""
         return [{"resumes": self._resumes}]
 
-    def restore(self, snapshot: list[dict[str, Any]], replay: bool = True) -> list[int]:
-        """Start new episodes from a new seed, and return all envs, as none of them goes on."""
+    def restore(self, episodes: Episodes, snapshot: list[Any], replay: bool) -> list[int]:
+        """All envs start anew, from a new seed."""
         self._resumes = snapshot[0].get("resumes", 0) + 1
         self._next_seed = member_seed(derive_seed(self._seed, 1, self._resumes))
         if is_pool(self.env):
-            self.env = reseeded(self.env, self._next_seed)
-        self._restart()
-        self._just_restored = True
-        return list(range(self.members))
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        """Close the env. Closing twice does no harm."""
-        if not self.is_closed:
-            self.env.close()
-        self.is_closed = True
+            self.env = self.envs[0] = reseeded(self.env, self._next_seed)
+        episodes.reset()
+        return list(range(self.size))
 
 
 def member_seed(seed: int) -> int:

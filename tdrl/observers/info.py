@@ -32,7 +32,9 @@ class InfoObserver(Observer):
         source = run.source.source
         env = getattr(source, "env", None)
         holder = layers(env)[-1] if isinstance(env, EnvBase) else source
-        if isinstance(holder, FlatEnv | RabbitMQCollector):
+        if isinstance(holder, FlatEnv):
+            self._finished = holder.episodes.finished
+        elif isinstance(holder, RabbitMQCollector):
             self._finished = holder.finished_info
         self._has_success = "train/success" in run.metrics.latest
         if run.config.info and self._finished is None and run.source.unit == "frames":

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from tensordict import TensorDict
 
 from tdrl.config.run_config import read_config
 from tdrl.config.trust import with_secrets
-from tdrl.envs.episodes import EpisodeStream
+from tdrl.envs.episodes import Episodes
+from tdrl.envs.member import Member
 from tdrl.envs.simulators import DmEnvSimulator
+from tdrl.envs.singles import SingleEnvs
 from tdrl.envs.sources import make_simulator
 from tdrl.errors import TdrlError
 from tdrl.modules import Policy, load_policy
@@ -39,16 +42,18 @@ class Renderer:
         kwargs = with_secrets({"env_kwargs": config.get("env_kwargs") or {}})["env_kwargs"]
         if '"object:' in json.dumps(kwargs):
             raise TdrlError("the renderer's process cannot get the objects among env_kwargs")
-        simulator = make_simulator(name, seed, True, kwargs)
-        limits = config["action_repeat"], config["max_episode_steps"], config.get("reset_cost")
-        self._stream = EpisodeStream(simulator, seed, *limits, spaces, config.get("pixels", False))
+        self._simulator = simulator = make_simulator(name, seed, True, kwargs)
+        spaces = replace(spaces, time_limit=simulator.time_limit)
+        batch = SingleEnvs([Member(simulator, spaces, config.get("pixels", False))], seed)
+        limits = config["action_repeat"], config["max_episode_steps"], spaces.frame_stack
+        self._episodes = Episodes(batch, *limits, config.get("reset_cost"))
         self._decisions_per_second = simulator.frames_per_second / config["action_repeat"]
         self._stride = max(int(self._decisions_per_second / _FRAMES_PER_SECOND + 0.501), 1)
 
     def film(self, path: Path, episodes: int, seconds: float) -> None:
         """Write `episodes` episodes of at most `seconds` each to `path`, as MP4 or as GIF."""
         policy, rate = load_policy(self._run_dir), self._decisions_per_second / self._stride
-        self._stream.reseed(self._seed)
+        self._episodes.batch.seed(self._seed)
         frames = (frame for _ in range(episodes) for frame in self._episode(policy, seconds))
         options: dict[str, Any] = {"fps": rate, "macro_block_size": 2}
         path.parent.mkdir(exist_ok=True)
@@ -64,19 +69,20 @@ class Renderer:
             partial.unlink(missing_ok=True)
 
     def _episode(self, policy: Policy, seconds: float) -> Iterator[np.ndarray]:
-        stream = self._stream
-        stream.reset()
+        episodes, simulator = self._episodes, self._simulator
+        episodes.reset()
         policy.reset()
-        physics = getattr(stream.simulator.env, "physics", None)
-        if isinstance(stream.simulator, DmEnvSimulator) and physics and not policy.spaces.images:
+        physics = getattr(simulator.env, "physics", None)
+        if isinstance(simulator, DmEnvSimulator) and physics and not policy.spaces.images:
             physics.model.light_castshadow[:] = False  # in software, half of a frame's time
         for decision in range(max(round(seconds * self._decisions_per_second), 1)):
             if decision % self._stride == 0:
-                frame = stream.simulator.render()
+                frame = simulator.render()
                 if frame is None:
                     raise TdrlError("the env renders nothing; a factory can take render_mode")
                 yield frame
-            if any(stream.step(policy(TensorDict(stream.entries))["action"].numpy())[1:]):
+            entries = TensorDict({key: rows[0] for key, rows in episodes.entries.items()})
+            if episodes.step(policy(entries)["action"].numpy()[None])[-1]:
                 return
 
 

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from tdrl.config.run_config import RunConfig
-from tdrl.envs import FlatEnv, GymVectorEnv, SimulatorEnv, make_env
-from tdrl.envs.base import warn_of_own_limit
-from tdrl.envs.episodes import EpisodeStream, derive_seed
+from tdrl.envs import FlatEnv, SimulatorEnv, make_env
+from tdrl.envs.episodes import derive_seed, warn_of_own_limit
 from tdrl.envs.lasting import lasting_state, remembering_wrapper
-from tdrl.envs.lockstep import LockstepEnv
 from tdrl.envs.nesting import share_a_simulator
 from tdrl.envs.progress import layers
 from tdrl.envs.registry import is_registered_by_user
+from tdrl.envs.singles import SingleEnvs
 from tdrl.envs.sources import ONLY_ONE, OnlyOneError, SimulatorFactory, is_batch, is_env
+from tdrl.envs.vector import VectorBatch
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.modules.saving.form import stored_spaces
 
@@ -42,7 +41,7 @@ class RunEnvs:
         self._costs: int | None = stored.costs if stored else None
         self._features = stored.features if stored else ()
         self.shared = self._only_one = False
-        self._stream: EpisodeStream | None = None  # that trains on the shared simulator
+        self._trained: SingleEnvs | None = None  # that trains on the shared simulator
         self.evaluation_seed = derive_seed(config.seed, _EVALUATION_STREAM)
         self.evaluation = self._make_evaluation(config)
         self.spaces = self.evaluation.spaces
@@ -78,10 +77,10 @@ class RunEnvs:
         if config.eval_env is not None:
             self._check_wrappers(config, config.env, env)
         if config.resume is None and not self._told_of_limit:
-            env.expected_length = config.max_episode_steps or 0
-        if isinstance(env, GymVectorEnv):
+            env.episodes.expected_length = config.max_episode_steps or 0
+        if isinstance(batch := env.episodes.batch, VectorBatch):
             learns_dynamics = config.algorithm == "mbpo"
-            env.needs_final_observations = learns_dynamics or bool(getattr(config, "her", False))
+            batch.needs_final_observations = learns_dynamics or bool(getattr(config, "her", False))
         return env
 
     def admit(self, env: EnvBase) -> None:
@@ -89,11 +88,11 @@ class RunEnvs:
         if self.shared or not share_a_simulator(env, self.evaluation):
             return
         base = layers(env)[-1]
-        first, *others = base.streams if isinstance(base, SimulatorEnv) else [None]
-        if isinstance(base, LockstepEnv):
+        batch = base.episodes.batch if isinstance(base, FlatEnv) else None
+        if isinstance(batch, SingleEnvs) and batch.size == 1:
+            when, self._trained = "between episodes", batch
+        elif batch is not None and not isinstance(batch, SingleEnvs):
             when = "only at the end"
-        elif isinstance(first, EpisodeStream) and not others:
-            when, self._stream = "between episodes", first
         else:
             raise EnvError(f"Training and evaluation share one simulator. {ONLY_ONE}")
         self.shared = True
@@ -107,16 +106,16 @@ class RunEnvs:
 
         On a shared batch, whose episodes never all end at once, it is not called.
         """
-        stream = self._stream
+        batch = self._trained
         if not self.shared:
             evaluate()
-        elif stream is not None:
+        elif batch is not None:
 
             def once() -> None:
-                stream.before_reset = None
+                batch.before_reset = None
                 evaluate()
 
-            stream.before_reset = once
+            batch.before_reset = once
 
     def _make_evaluation(self, config: RunConfig) -> FlatEnv:
         count, seed = min(max(config.eval_episodes, 1), _MAX_EVALUATION_ENVS), self.evaluation_seed
@@ -140,19 +139,19 @@ class RunEnvs:
             try:
                 return self._make(config, config.env, config.seed, config.num_envs)
             except Exception as error:
-                alone = isinstance(own, LockstepEnv) or own.batch_size.numel() == 1
+                alone = not isinstance(own, SimulatorEnv) or own.batch_size.numel() == 1
                 fits = alone and own.batch_size == (config.num_envs,) and not config.subprocess_envs
                 if config.eval_env is not None or not fits:
                     raise
                 log.warning(f"A second env cannot be built ({error!r:.300}).")
-        if isinstance(own, LockstepEnv):
+        if not isinstance(own, SimulatorEnv):
             own.set_seed(config.seed)
             return own
         options: dict[str, Any] = config.env_options() | {
             "kwargs": None,
             "features": self.spaces.features,
         }
-        simulator = own.streams[0].simulator
+        simulator = own.episodes.batch.envs[0]
         return make_env(simulator, config.seed, num_envs=1, costs=self._costs, **options)
 
     def _make(self, config: RunConfig, source: Any, seed: int, count: int, **more: Any) -> FlatEnv:
@@ -173,11 +172,10 @@ class RunEnvs:
         if isinstance(source, str) and ":" not in source and not is_registered_by_user(source):
             return  # one of the suites' own tasks
         spares = SimulatorFactory(source, config.env_kwargs, copies_only=True)
-        make_spare = partial(spares.take_any, 0)
-        seen = make_spare() if env is None or config.subprocess_envs else env  # else out of sight
-        problem = lasting_state(seen, make_spare)
+        seen = spares.take_any(0) if env is None or config.subprocess_envs else env
+        problem = lasting_state(seen, spares)
         if env is self.evaluation:  # for training alone, a wrapper may be a curriculum
-            problem = problem or remembering_wrapper(seen, make_spare)
+            problem = problem or remembering_wrapper(seen, spares)
         if seen is not env:
             seen.close()
         if problem:

@@ -41,13 +41,11 @@ def require_same_transforms(env: Any, policy: Any, evaluation: FlatEnv, config: 
 
     if config.eval_env is not None or not (needed := names(env)):
         return
+    own = names(evaluation)
     if config.subprocess_envs:  # their transforms are out of sight
-        spare = SimulatorFactory(config.env, config.env_kwargs, copies_only=True).take_any(0)
-        missing = needed - names(spare)
-        spare.close()
-    else:
-        missing = needed - names(evaluation)
-    if missing:
+        spares = SimulatorFactory(config.env, config.env_kwargs, copies_only=True)
+        own = spares.try_spare(evaluation, names) or own
+    if missing := needed - own:
         raise EnvError(
             f"Evaluation, video and export build the env from --env, and would lack the "
             f"collector's {', '.join(missing)}. Give a function that builds the env with its "

@@ -15,7 +15,7 @@ FIGURES = json.loads(Path(__file__).with_name("safety_figures.json").read_text()
 @pytest.mark.parametrize("name", FIGURES)
 def test_a_task_follows_the_pinned_stack(name):
     env, figures = make_env(name), FIGURES[name]
-    simulator, (observed, actions, length) = env.streams[0].simulator, figures["sizes"]
+    simulator, (observed, actions, length) = env.episodes.batch.envs[0], figures["sizes"]
     steps = env.rollout(2)
     assert steps["observation"].shape == (2, observed) and steps["action"].shape == (2, actions)
     assert steps["next", "cost"].shape == steps["next", "reward"].shape == (2, 1)
@@ -36,7 +36,7 @@ def test_a_task_follows_the_pinned_stack(name):
 
 
 def test_a_scripted_policy_scores_as_on_the_pinned_stack():
-    simulator = make_env("SafetyPointCircle1-v0").streams[0].simulator
+    simulator = make_env("SafetyPointCircle1-v0").episodes.batch.envs[0]
     angles = (np.arange(16) + 0.5) * 2 * np.pi / 16
     observation, total, cost, done = simulator.reset(0), 0, 0, False
     while not done:
@@ -50,7 +50,7 @@ def test_a_scripted_policy_scores_as_on_the_pinned_stack():
 
 
 def test_a_velocity_task_charges_for_speed_and_has_a_time_limit():
-    simulator = make_env("SafetySwimmerVelocity").streams[0].simulator
+    simulator = make_env("SafetySwimmerVelocity").episodes.batch.envs[0]
     simulator.reset(0)
     for step in range(1, 1001):
         *_, truncated = simulator.step(np.sin(0.3 * step + np.array([0, 1.5])))

@@ -89,7 +89,7 @@ def test_members_in_other_processes_keep_what_was_set_on_them():
     batch.set_attr("g", [1.0, 2.0])
     for copies_only in (True, False):
         env = make_env(batch, copies_only=copies_only)
-        assert [stream.simulator.env.unwrapped.g for stream in env.streams] == [1, 2]
+        assert [each.env.unwrapped.g for each in env.episodes.batch.envs] == [1, 2]
 
 
 class Engine(toys.Reach, EzPickle):

@@ -294,6 +294,8 @@ class Pairs(EnvBase):
 
 def test_a_batch_of_teams_is_learned(tmp_path):
     check_env_specs(make_env(Pairs))
+    steps = collect(make_env(Pairs, reset_cost=10, max_episode_steps=3), 3)["next"]
+    assert (steps["reward"] <= -10).all() and steps["done"][0, :, 0].tolist() == [0, 0, 1]
     options = {"steps_per_batch": 8, "lr": 0.01, "learner": "eager", "eval_episodes": 16}
     small_run("ppo", tmp_path, env=Pairs, steps=768, epochs=4, **options)
     assert metrics(tmp_path)[-1]["eval/return"] > -0.5  # standing still returns -1

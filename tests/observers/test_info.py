@@ -61,7 +61,7 @@ def test_a_vector_env_has_them(mode):
     env = make_env(vector, info=["t", "parts.late"])
     results = evaluate(env, env.rand_action, 4)
     assert {name: results[name] for name in EXPECTED} == EXPECTED
-    assert env.finished_info.take()["episodes"][1] == 4
+    assert env.episodes.finished.take()["episodes"][1] == 4
 
 
 def test_eval_and_reports_have_success_unasked(tmp_path, capsys, monkeypatch):

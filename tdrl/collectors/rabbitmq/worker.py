@@ -78,7 +78,7 @@ def work(
             batch = next(batches).exclude("collector")
             labels = {"version": info["version"], "resets": info.get("resets", 0)}
             if isinstance(own_env, FlatEnv):
-                labels["episodes"] = own_env.finished_info.take()
+                labels["episodes"] = own_env.episodes.finished.take()
             uplink.deliver(codec.encode(batch, labels), next(numbers))
             if confirmed is not None:
                 confirmed(batch)
