@@ -100,9 +100,10 @@ class CrossQConfig(OffPolicyConfig):
         inputs = plan.critic_inputs + plan.features.action.size
         critics = [make_critic(inputs, self.critic_hidden, self.momentum) for _ in range(2)]
         loss = CrossQLoss(actor, plan.own.critics or critics, self.discount, self.temperature)
-        agent = self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
-        agent.learner.optimizer.param_groups[0]["betas"] = (0.5, 0.999)  # as in the paper
-        return agent
+        return self.assemble(plan, actor, loss, PolicySampling(), actor_every=self.actor_every)
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, lr=self.lr, betas=(0.5, 0.999))  # as in the paper
 
 
 if __name__ == "__main__":

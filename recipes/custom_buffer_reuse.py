@@ -17,7 +17,7 @@ from tdrl.algorithms import SACConfig
 from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.cli import launch
-from tdrl.training import Run, train_off_policy
+from tdrl.training import Run
 
 
 class BetterHalf(EpisodeSampler):
@@ -44,26 +44,14 @@ def main(config: SACConfig) -> None:
         agent = config.build(run.spaces)
 
         # With a share, this is a MixedReplay of the run's own buffer and the earlier ones.
-        replay: Any = run.open_buffer(config.capacity, config.buffer, **config.sampling())
+        replay: Any = run.open_buffer(**config.sampling())
         for earlier in replay.other.buffers:
             earlier.set_sampler(BetterHalf(earlier))
 
         def fade(progress: float) -> None:
             replay.share = first_share * (1 - progress)
 
-        train_off_policy(
-            run,
-            run.make_collector(agent.explorer, config.steps_per_batch),
-            replay,
-            agent.learner,
-            agent.explorer,
-            warmup=config.warmup or 0,
-            batch_size=config.draws_per_update,
-            updates_per_step=config.updates_per_step,
-            schedules=[fade, *agent.schedules, *config.schedules(agent.learner.optimizer, replay)],
-            overlap=config.overlap,
-            rewards=agent.rewards,
-        )
+        run.train(replace(agent, schedules=[fade]), run.make_collector(agent.explorer), replay)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ from torchrl.envs import DoubleToFloat, GymEnv, SerialEnv, StepCounter
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 
-from tdrl import TracedLearner
+from tdrl import Agent, TracedLearner
 from tdrl.cli import launch
-from tdrl.training import Run, RunConfig, train_off_policy
+from tdrl.training import Run, RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +75,14 @@ def main(config: StockSACConfig) -> None:
             auto_register_policy_transforms=False,
         )
         run.cleanup.callback(collector.shutdown)
-        train_off_policy(
-            run,
-            collector,
-            buffer,
-            learner,
+        agent = Agent(
             actor,
+            learner,
             warmup=c.warmup,
             batch_size=c.batch_size,
             updates_per_step=c.updates_per_step,
         )
+        run.train(agent, collector, buffer)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from tdrl.loading import load
 from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Source, Stateful
 
 if TYPE_CHECKING:
+    from tdrl.agents import Agent
     from tdrl.buffers import EpisodicBuffer
-    from tdrl.builders import Agent
     from tdrl.envs import make_env
     from tdrl.learners import TracedLearner
     from tdrl.modules import load_policy
@@ -43,7 +43,7 @@ __all__ = [
 # Imported on first use: TorchRL takes seconds to load, and `tdrl --help` does not need it.
 _HOMES = {
     "ActorCriticLoss": "tdrl.objectives.actor_critic",
-    "Agent": "tdrl.builders",
+    "Agent": "tdrl.agents",
     "EpisodicBuffer": "tdrl.buffers",
     "Result": "tdrl.results",
     "Run": "tdrl.training",

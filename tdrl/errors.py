@@ -71,3 +71,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.5)
     return f" Did you mean {', '.join(by_lower[name] for name in nearest)}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

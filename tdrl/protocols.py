@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
 
-    from tdrl.run.run import Run
-
 Schedule = Callable[[float], None]
 """A loop calls it before each batch with the share of the run that is done. It keeps no state."""
 
@@ -84,36 +82,60 @@ class RolloutLearner(Protocol):
         """Learn from consecutive steps, [time] or [envs, time], and return the values to log."""
 
 
+class RunView(Protocol):
+    """What an observer has of a `Run`, whose members these are."""
+
+    config: Any
+    agent: Any
+    policy: Any
+    metrics: Any
+    latest_batches: list["TensorDictBase"]
+
+    @property
+    def step(self) -> int: ...
+    @property
+    def done(self) -> bool: ...
+    @property
+    def path(self) -> Path: ...
+    @property
+    def rank(self) -> int: ...
+    def due(self, period: int) -> bool: ...
+    def stop(self) -> None: ...
+    def save(self) -> None: ...
+    def request_checkpoint(self) -> None: ...
+    def notify(self, event: str, *details: Any) -> None: ...
+
+
 class Observer:
     """Watches a run. Override the methods that you need; each does nothing here.
 
-    An observer can log with `run.metrics.record`, and end the run with `run.stop`. If it is
-    `Stateful`, it joins the checkpoint.
+    An observer can log with `run.metrics.record`, and end the run with `run.stop`. The loss and
+    the learner are in `run.agent`. If it is `Stateful`, it joins the checkpoint.
     """
 
-    def on_start(self, run: "Run[Any]") -> None:
+    def on_start(self, run: RunView) -> None:
         """The parts are ready, and a resumed run has restored them."""
 
-    def on_batch(self, run: "Run[Any]", batch: "TensorDictBase") -> None:
+    def on_batch(self, run: RunView, batch: "TensorDictBase") -> None:
         """A batch was collected, and is not yet stored. Clone it to keep it."""
 
-    def on_step(self, run: "Run[Any]") -> None:
+    def on_step(self, run: RunView) -> None:
         """The batch was learned from, and `run.step` counts it. `run.due` tells what is due."""
 
-    def before_row(self, run: "Run[Any]") -> None:
+    def before_row(self, run: RunView) -> None:
         """A row of the log is about to be written, and takes what is recorded now."""
 
-    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
+    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
         """A row was written to `metrics.jsonl`."""
 
-    def on_checkpoint(self, run: "Run[Any]") -> None:
+    def on_checkpoint(self, run: RunView) -> None:
         """The checkpoint and the policy were saved."""
 
-    def on_video(self, run: "Run[Any]", path: Path) -> None:
+    def on_video(self, run: RunView, path: Path) -> None:
         """A video of the policy was written to `path`."""
 
-    def on_finish(self, run: "Run[Any]") -> None:
+    def on_finish(self, run: RunView) -> None:
         """The loop has ended in good order."""
 
-    def on_close(self, run: "Run[Any]") -> None:
+    def on_close(self, run: RunView) -> None:
         """The run is over, in whatever way. It is called if `on_start` has returned."""

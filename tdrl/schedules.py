@@ -5,15 +5,14 @@ It keeps no state, so a resumed run needs nothing saved. It changes tensors in p
 optimiser's learning rate, because a compiled update is specialised on other Python numbers.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from tdrl.errors import TdrlError
 
 
-@dataclass(frozen=True, eq=False)
 class Ramp:
     """A schedule that holds `start`, moves in a straight line to `end`, and then holds that.
 
@@ -22,19 +21,18 @@ class Ramp:
         between: The progress at which the move begins and ends. The end may lie beyond 1.
     """
 
-    target: Tensor | torch.optim.Optimizer
-    start: float
-    end: float
-    between: tuple[float, float] = (0.0, 1.0)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.target, Tensor | torch.optim.Optimizer):
+    def __init__(
+        self, target: Any, start: float, end: float, between: tuple[float, float] = (0.0, 1.0)
+    ) -> None:
+        if not (isinstance(target, Tensor) or hasattr(target, "param_groups")):
             raise TdrlError(
-                f"A Ramp changes a tensor or an optimiser, not a {type(self.target).__name__}. "
+                f"A Ramp changes a tensor or an optimiser, not a {type(target).__name__}. "
                 "Keep the value in a tensor, such as a buffer of the loss."
             )
-        if not self.between[0] < self.between[1]:
-            raise TdrlError(f"A Ramp must begin before it ends, unlike between={self.between}.")
+        if not between[0] < between[1]:
+            raise TdrlError(f"A Ramp must begin before it ends, unlike between={between}.")
+        self.target, self.start, self.end, self.between = target, start, end, between
+        self._set_lr = None if isinstance(target, Tensor) else lr_setter(target)
 
     def value(self, progress: float) -> float:
         """Return the value at this share of the run."""
@@ -44,8 +42,19 @@ class Ramp:
 
     def __call__(self, progress: float) -> None:
         """Set the target to its value at this share of the run."""
-        if isinstance(self.target, Tensor):
+        if self._set_lr is None:
             self.target.detach().fill_(self.value(progress))
         else:
-            for group in self.target.param_groups:
-                group["lr"] = self.value(progress)
+            self._set_lr(self.value(progress))
+
+
+def lr_setter(optimizer: Any) -> Callable[[float], None]:
+    """Return what sets the learning rate of an optimiser's first group, and the others in step."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+
+    def set_lr(lr: float) -> None:
+        for group, ratio in zip(optimizer.param_groups, ratios, strict=False):
+            group["lr"] = lr * ratio
+
+    return set_lr

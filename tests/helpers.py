@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tdrl.algorithms import ALGORITHMS
+from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
 from tdrl.pipelines import train
-from tdrl.run.checkpoint import read_checkpoint
+from tdrl.training.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).parent.parent
 SMALL = {
@@ -35,7 +35,11 @@ SMALL_MODEL = {
 
 def small_config(algorithm, **settings):
     model = SMALL_MODEL if algorithm == "mbpo" else {}
-    return ALGORITHMS[algorithm](**{**SMALL, **model, **settings})
+    settings = {**SMALL, **model, **settings}
+    if issubclass(ALGORITHMS[algorithm], OnPolicyConfig):  # these would be refused as idle
+        settings.pop("warmup", None)
+        settings["capacity"] = settings["capacity"] if settings.get("record") else None
+    return ALGORITHMS[algorithm](**settings)
 
 
 def small_run(algorithm, run_dir, **settings):

@@ -22,9 +22,9 @@ from tdrl.datasets.minari import import_minari
 from tdrl.envs.mujoco_setup import working_backend
 from tdrl.files import write_atomically
 from tdrl.learners.team import Team
-from tdrl.run.signals import StopSignals
 from tdrl.tracing import toolchain
 from tdrl.tracing.program import Program
+from tdrl.training.signals import StopSignals
 from tests.helpers import ROOT, episode, resume, small_run
 
 EACH = [system.LINUX, system.MACOS, system.WINDOWS]

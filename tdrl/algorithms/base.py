@@ -1,20 +1,38 @@
 """The settings that all algorithms share, and which algorithm takes which env."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
+from torch import nn
 
 from tdrl import builders
+from tdrl.agents import Agent, StepReward
+from tdrl.algorithms.inheritance import read_task
 from tdrl.algorithms.support import needs_of, require
-from tdrl.config.init import with_init
+from tdrl.config.resolving import resolve
 from tdrl.config.run_config import RunConfig
-from tdrl.config.settings import Count, Fraction, IfAbsent, OptionalCount, Positive, Range, Widths
+from tdrl.config.settings import (
+    AUTO,
+    Count,
+    Fraction,
+    IfAbsent,
+    Inherited,
+    Needs,
+    Positive,
+    Range,
+    Widths,
+    needs,
+    settings_of,
+)
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, Networks
 from tdrl.objectives import Constraint
 from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
+
+OF_AGENTS = Needs("several agents", lambda _, spaces: spaces.agents)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,17 +44,16 @@ class AlgorithmConfig(RunConfig):
     """
 
     supports: ClassVar[set[str]] = {"continuous", "images", "encoder", "privileged"}
-    offline: ClassVar[bool] = False
 
-    capacity: OptionalCount = None
-    """Decisions that the buffer holds. Unset: 1M, 100k with images, or what the episodes need."""
+    capacity: Count = AUTO
+    """Decisions that the buffer holds. Auto: 1M, 100k with images, or what the episodes need."""
     discount: Fraction = 0.99
     """Per decision."""
-    hidden: Widths = None
-    """Hidden layer widths. Unset: two layers, as wide as the env's dimensions call for."""
-    normalize: bool = True
+    hidden: Annotated[Widths, Inherited.POLICY] = AUTO
+    """Hidden layer widths. Auto: two layers, as wide as the env's dimensions call for."""
+    normalize: Annotated[bool, Inherited.POLICY] = True
     """Standardise observations by running statistics, which are saved with the policy."""
-    damp_spikes: Annotated[bool, IfAbsent(False)] = False
+    damp_spikes: Annotated[bool, IfAbsent(False), Inherited.POLICY, needs("normalize")] = False
     """With --normalize, scale down the features that have heavy tails, such as contact forces."""
     lr: Positive = 1e-3
     """Adam's learning rate."""
@@ -44,31 +61,41 @@ class AlgorithmConfig(RunConfig):
     """How the learning rate falls to 0 over the run."""
     max_grad_norm: Annotated[float | None, Range(0, open_below=True)] = None
     """Clip the joint norm of the gradients."""
-    recurrent: Literal["gru", "lstm"] | None = None
+    recurrent: Annotated[Literal["gru", "lstm"] | None, Inherited.POLICY] = None
     """Give the policy a memory."""
-    memory_size: Count = 64
+    memory_size: Annotated[Count, Inherited.POLICY, needs("recurrent")] = 64
     """Its width."""
-    sequence_length: Count = 8
+    sequence_length: Annotated[Count, needs("recurrent")] = 8
     """With --recurrent, the consecutive steps that gradients flow through."""
-    share_parameters: bool = True
+    share_parameters: Annotated[bool, Inherited.POLICY, OF_AGENTS] = True
     """Several agents use the same networks, which are told each one's number."""
 
-    def with_spaces(self, spaces: Spaces) -> Self:
+    def check(self, spaces: Spaces) -> None:
         require(type(self), needs_of(spaces, self.recurrent is not None))
-        return replace(self, capacity=self.capacity or (100_000 if spaces.images else 1_000_000))
 
     def resolved(self, spaces: Spaces) -> Self:
-        """Return the config with every unset value filled in, as a run on these spaces has it."""
-        has_env = not self.offline or getattr(self, "buffer", None)  # offline, the data names it
-        filled = (with_init(self).with_env() if has_env else self).with_spaces(spaces)
-        unset = (field.name for field in fields(self) if getattr(self, field.name) is None)
-        return filled if any(getattr(filled, name) is not None for name in unset) else self
+        """Return the config with every auto setting decided, as a run on these spaces has it."""
+        if all(getattr(self, name) is not AUTO for name in settings_of(type(self))):
+            return self
+        config, task = read_task(self)
+        config = resolve(config, replace(task, spaces=spaces))
+        config.check(spaces)
+        return config
 
     def filled(self, name: str) -> Any:
-        """Return a setting whose unset value follows from the env, and so must be filled in."""
-        if (value := getattr(self, name)) is None:
-            raise _UnsetError(f"`{name}` is unset: use a Run's config, or config.resolved(spaces).")
+        """Return a setting, and refuse one that is still `AUTO`."""
+        if (value := getattr(self, name)) is AUTO:
+            raise TdrlError(f"`{name}` is auto: use a Run's config, or config.resolved(spaces).")
         return value
+
+    def build(self, spaces: Spaces, own: Networks | None = None) -> Agent:
+        """Build the agent as a run on these spaces does, around the user's `own` networks."""
+        config = self.resolved(spaces)
+        return config.make_agent(config.blueprint(spaces, own))
+
+    def make_agent(self, plan: Blueprint) -> Agent:
+        """Build the networks by `plan`, the loss and the learner."""
+        raise NotImplementedError
 
     def blueprint(self, spaces: Spaces, own: Networks | None = None) -> Blueprint:
         """Return the plan of the networks for these spaces, around the user's `own`."""
@@ -86,10 +113,24 @@ class AlgorithmConfig(RunConfig):
         """Build the cost limits, if the algorithm has any."""
         return None
 
-    def lr_schedules(self, optimizer: torch.optim.Optimizer) -> list[Schedule]:
-        """Return the schedules of the learning rate."""
-        return builders.lr_schedules(optimizer, self.lr, self.lr_schedule)
+    def make_optimizer(
+        self, parameters: list[nn.Parameter]
+    ) -> torch.optim.Optimizer | Sequence[torch.optim.Optimizer]:
+        """Build the optimiser of the loss's and the encoder's parameters, or several."""
+        return torch.optim.Adam(parameters, lr=self.lr)
 
+    def make_reward(self, spaces: Spaces) -> StepReward | None:
+        """Build the rewards to learn from in place of the env's, if the algorithm has its own."""
+        return None
 
-class _UnsetError(TdrlError, ValueError):
-    pass
+    def complete(self, agent: Agent, spaces: Spaces) -> Agent:
+        """Return an agent with these settings for whatever it leaves open."""
+        return agent
+
+    def schedules(self, optimizer: torch.optim.Optimizer, replay: Any = None) -> list[Schedule]:
+        """Return the schedules of the optimiser and the replay."""
+        return builders.lr_schedules(optimizer, optimizer.param_groups[0]["lr"], self.lr_schedule)
+
+    def annealing(self, agent: Agent) -> list[Schedule]:
+        """Return the schedules of the agent's other parts."""
+        return []

@@ -6,13 +6,17 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor, nn
 
 from tdrl import builders
+from tdrl.agents import Agent
 from tdrl.algorithms.families import OfflineConfig
-from tdrl.algorithms.off_policy import Agent
 from tdrl.config.presets import defaults_of
-from tdrl.config.settings import Count, flag
+from tdrl.config.settings import (
+    Count,
+    flag,
+)
 from tdrl.errors import TdrlError
 from tdrl.modules import Actor, Blueprint, DeterministicActor
 from tdrl.objectives import BCLoss
+from tdrl.spaces import Spaces
 
 _OF_CRITICS = (
     *("critics", "critic_hidden", "layer_norm", "residual_critics", "actor_every", "discount"),
@@ -31,11 +35,11 @@ class BCConfig(OfflineConfig):
     scale_rewards: bool = False
     lr_schedule: Literal["constant", "linear", "cosine"] = "cosine"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
         defaults = defaults_of(type(self), self.preset)
         for name in _OF_CRITICS:
-            if getattr(self, name, None) != defaults.get(name):
+            if getattr(self, name) != defaults[name]:
                 raise TdrlError(f"bc learns no values, so {flag(name)} does not apply.")
 
     def make_agent(self, plan: Blueprint) -> Agent:

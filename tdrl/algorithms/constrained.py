@@ -1,9 +1,10 @@
 """The settings that turn an algorithm into its Lagrangian version."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from tdrl.config.settings import Fraction, OptionalCount, Range
+from tdrl.config.rules import RuleGroups, Rules
+from tdrl.config.settings import AUTO, Count, Fraction, Range
 from tdrl.envs.safety import SAFETY_TASKS
 from tdrl.errors import TdrlError
 from tdrl.objectives import Constraint, ReturnScale
@@ -22,6 +23,18 @@ _GAINS = {
 }
 
 
+class _CostRules(Rules):
+    def action_repeat(self) -> Any:
+        # Safety-Gymnasium's robots need seconds to get anywhere, in steps of 20 ms or so.
+        return 4 if self.config.task_rules and self.config.env_name in SAFETY_TASKS else AUTO
+
+    def multiplier_gains(self) -> tuple[float, float, float]:
+        return _GAINS["paper" if self.config.preset == "paper" else "fast", self.config.multiplier]
+
+    def multiplier_period(self) -> int:
+        return int(max(self.config.steps // 100, 1))
+
+
 @dataclass(frozen=True, kw_only=True)
 class CostLimits(_Config):
     """The settings of cost limits. List it first among a config's bases."""
@@ -32,6 +45,7 @@ class CostLimits(_Config):
         "multiplier_period": 20_000,
         "cost_margin": 0.0,
     }
+    RULES: ClassVar[RuleGroups] = (_CostRules,)
 
     cost_limit: Annotated[tuple[float, ...], Range()] = (25.0,)
     """The most that an episode may cost on average; one limit per cost."""
@@ -39,26 +53,13 @@ class CostLimits(_Config):
     """Aim this share below the limit, since the cost swings around its aim."""
     multiplier: Literal["pid", "ascent"] = "pid"
     """How the Lagrange multipliers follow the measured cost."""
-    multiplier_gains: Annotated[tuple[float, float, float] | None, Range(0)] = None
-    """Proportional, integral and derivative. Unset, they follow from --multiplier."""
-    multiplier_period: OptionalCount = None
-    """The frames that the gains take as their unit of time. Unset: a hundredth of --steps."""
+    multiplier_gains: Annotated[tuple[float, float, float], Range(0)] = AUTO
+    """Proportional, integral and derivative. Auto: they follow from --multiplier."""
+    multiplier_period: Count = AUTO
+    """The frames that the gains take as their unit of time. Auto: a hundredth of --steps."""
 
-    def __post_init__(self) -> None:
-        if isinstance(self.cost_limit, int | float):
-            object.__setattr__(self, "cost_limit", (self.cost_limit,))
-        super().__post_init__()
-
-    def with_env(self) -> Self:
-        config = super().with_env()
-        is_open = self.action_repeat is None and getattr(self, "buffer", None) is None
-        # Safety-Gymnasium's robots need seconds to get anywhere, in steps of 20 ms or so.
-        if is_open and getattr(self, "task_rules", False) and config.env_name in SAFETY_TASKS:
-            return replace(config, action_repeat=4)
-        return config
-
-    def with_spaces(self, spaces: Spaces) -> Self:
-        config = super().with_spaces(spaces)
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
         if not spaces.costs:
             raise TdrlError(
                 f"{self.env_name} gives no costs, so {self.algorithm} has nothing to limit. Use "
@@ -70,22 +71,12 @@ class CostLimits(_Config):
                 f"--cost-limit takes one limit per cost: {self.env_name} has {spaces.costs}, and "
                 f"{len(self.cost_limit)} were given."
             )
-        return replace(
-            config,
-            multiplier_gains=config._gains,
-            multiplier_period=self.multiplier_period or max(self.steps // 100, 1),
-        )
-
-    @property
-    def _gains(self) -> tuple[float, float, float]:
-        preset = "paper" if self.preset == "paper" else "fast"
-        return self.multiplier_gains or _GAINS[preset, self.multiplier]
 
     def constraint(self) -> Constraint:
         return Constraint(
             self.cost_limit,
-            self._gains,
-            self.multiplier_period or max(self.steps // 100, 1),
+            self.filled("multiplier_gains"),
+            self.filled("multiplier_period"),
             margin=self.cost_margin,
             # The published PID gains are per unit of cost.
             relative=(self.preset, self.multiplier) != ("paper", "pid"),

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tdrl.agents import Agent
 from tdrl.algorithms.families import DeterministicConfig
-from tdrl.algorithms.off_policy import Agent
 from tdrl.config.settings import Count
 from tdrl.modules import Blueprint
 from tdrl.objectives import DDPGLoss
@@ -26,5 +26,4 @@ class DDPGConfig(DeterministicConfig):
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = self.actor(plan)
         loss = DDPGLoss(actor, self.critic(plan), discount=self.discount)
-        noise = self.exploration(plan)
-        return self.assemble(plan, actor, loss, noise, actor_every=self.actor_every)
+        return self.assemble(plan, actor, loss, self.exploration(plan))

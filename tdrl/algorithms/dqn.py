@@ -1,13 +1,20 @@
 """Deep Q-Networks."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from tdrl.algorithms.off_policy import Agent, OffPolicyConfig
-from tdrl.config.settings import Count, Fraction, Positive
+from tdrl.agents import Agent
+from tdrl.algorithms.off_policy import OffPolicyConfig
+from tdrl.config.rules import RuleGroups, Rules
+from tdrl.config.settings import AUTO, Count, Fraction, Inherited, Positive
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, EpsilonGreedy, QNetwork
 from tdrl.objectives import DQNLoss
+
+
+class _DQNRules(Rules):
+    def epsilon_start(self) -> Any:
+        return AUTO if self.config.init is None else self.config.epsilon_end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +36,7 @@ class DQNConfig(OffPolicyConfig):
         "dueling": False,
         "error": "smooth_l1",
     }
+    RULES: ClassVar[RuleGroups] = (_DQNRules,)
 
     scale_rewards: bool = True
     updates_per_step: Positive = 0.5
@@ -45,7 +53,7 @@ class DQNConfig(OffPolicyConfig):
     """Frames over which the chance falls."""
     double: bool = True
     """The online network picks the action that the target network values."""
-    dueling: bool = True
+    dueling: Annotated[bool, Inherited.POLICY] = True
     """Predict a state value and advantages."""
     error: Literal["l2", "smooth_l1"] = "l2"
     """Squared error, or Huber's."""

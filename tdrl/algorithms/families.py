@@ -1,23 +1,28 @@
 """Settings shared within a family of algorithms."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
 from torch import nn
 
 from tdrl import builders
+from tdrl.agents import Agent
 from tdrl.algorithms.off_policy import OffPolicyConfig
-from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.transfer import room_for
+from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import (
+    AUTO,
     Count,
     CountOrZero,
     Fraction,
     IfAbsent,
+    Inherited,
+    Needs,
     NotNegative,
-    OptionalCountOrZero,
+    Number,
     OptionalNumber,
-    Widths,
+    Positive,
+    Range,
+    needs,
 )
 from tdrl.errors import TdrlError
 from tdrl.modules import (
@@ -31,6 +36,7 @@ from tdrl.modules import (
     PolicySampling,
 )
 from tdrl.objectives.max_entropy import EntropyOptions
+from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
 
 
@@ -41,15 +47,15 @@ class ActorCriticConfig(OffPolicyConfig):
     paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {"layer_norm": False}
 
     scale_rewards: bool = True
-    critics: Count = 2
+    critics: Annotated[Count, Inherited.CRITICS] = 2
     """Members of the critic ensemble."""
-    critic_hidden: Widths = None
+    critic_hidden: Annotated[tuple[int, ...] | None, Range(1), Inherited.CRITICS] = None
     """The critics' layer widths, if they differ from --hidden."""
-    layer_norm: bool = True
+    layer_norm: Annotated[bool, Inherited.CRITICS] = True
     """LayerNorm in the critics."""
-    residual_critics: bool = False
+    residual_critics: Annotated[bool, Inherited.CRITICS] = False
     """Add each hidden layer of the critics to the one before, and give them one more by default."""
-    dynamics_weight: Annotated[NotNegative, IfAbsent(0.0)] = 0.0
+    dynamics_weight: Annotated[NotNegative, IfAbsent(0.0), Inherited.CRITICS] = 0.0
     """The weight with which tdrl's own critics also learn to predict the observation's change."""
     actor_every: Count = 1
     """Critic updates per actor update."""
@@ -57,16 +63,29 @@ class ActorCriticConfig(OffPolicyConfig):
     @property
     def critic_widths(self) -> tuple[int, ...]:
         """The widths of the critics' hidden layers."""
-        return self.critic_hidden or self.widths + self.widths[-1:] * self.residual_critics
+        if self.critic_hidden:
+            return self.critic_hidden
+        return (*self.widths, *self.widths[-1:]) if self.residual_critics else self.widths
+
+    def delays(self) -> dict[str, int]:
+        return {"actor_every": self.actor_every, "target_every": 1}
 
     def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:
         """Build the critics, with `outputs` each; `members` of them if that is given."""
-        if plan.own.critics:
-            check_subset(getattr(self, "subset", None), len(plan.own.critics))
         shape = {"members": members or self.critics, "outputs": outputs}
         layers: dict[str, Any] = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
         layers |= {"dynamics_weight": self.dynamics_weight} if self.dynamics_weight else {}
         return builders.make_critic(plan, self.critic_widths, **shape, **layers)
+
+
+class _MaxEntropyRules(Rules):
+    def temperature(self) -> float:
+        if self.config.preset != "paper":
+            return 0.05
+        return 1.0 if self.config.tune_temperature else 0.2
+
+    def target_entropy(self) -> float:
+        return (-1.0 if self.config.preset == "paper" else -0.5) * self.spaces.action.size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,51 +96,35 @@ class MaxEntropyConfig(ActorCriticConfig):
         "actor_every": 1,
         "center_entropy": False,
     }
+    RULES: ClassVar[RuleGroups] = (_MaxEntropyRules,)
 
-    temperature: OptionalNumber = None
-    """The entropy bonus's weight, or its first value. Unset: 0.05; for paper 1, or 0.2 if fixed."""
+    temperature: Number = AUTO
+    """The entropy bonus's weight, or its first value if it is tuned."""
     tune_temperature: bool = True
     """Adjust the temperature towards --target-entropy."""
-    target_entropy: OptionalNumber = None
-    """Unset, it follows from the action dimension; for paper, it is minus that."""
-    final_entropy: OptionalNumber = None
-    """What the target entropy moves to over --anneal-steps. Unset: it stays."""
-    min_temperature: NotNegative = 0.0
+    target_entropy: Annotated[Number, needs("tune_temperature")] = AUTO
+    """What the temperature is tuned towards. Auto: it follows from the action dimension."""
+    final_entropy: Annotated[OptionalNumber, needs("tune_temperature")] = None
+    """What the target entropy moves to over --anneal-steps. With none, it stays."""
+    min_temperature: Annotated[NotNegative, needs("tune_temperature")] = 0.0
     """Tuning lowers the temperature no further than about this."""
     center_entropy: Annotated[bool, IfAbsent(False)] = True
     """Give the entropy bonus a mean of 0, so that it does not pay for putting off an ending."""
     correlated_noise: bool = False
     """Collect with the actor's own noise, but correlated in time."""
 
-    def with_spaces(self, spaces: Spaces) -> Self:
-        paper, temperature, entropy = self.preset == "paper", self.temperature, self.target_entropy
-        if temperature is None:
-            temperature = (1.0 if self.tune_temperature else 0.2) if paper else 0.05
-        if temperature < 0 or (temperature == 0 and self.tune_temperature):
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
+        if self.temperature < 0 or (self.temperature == 0 and self.tune_temperature):
             raise TdrlError("--temperature must be above 0, or 0 with --no-tune-temperature.")
-        if entropy is None:
-            entropy = -float(spaces.action.size) if paper else self.fast_entropy(spaces.action.size)
-        return replace(super().with_spaces(spaces), temperature=temperature, target_entropy=entropy)
 
-    def fast_entropy(self, dimensions: int) -> float:
-        """Return the `fast` preset's target entropy for so many action dimensions."""
-        return -0.5 * dimensions
-
-    def actor(self, plan: Blueprint) -> GaussianActor:
+    def actor(self, plan: Blueprint) -> Any:
         """Build the actor."""
         return plan.actor(GaussianActor, self.widths)
 
     def exploration(self, plan: Blueprint) -> nn.Module:
         """Build the strategy that collects."""
         return CorrelatedNoise() if self.correlated_noise else PolicySampling()
-
-    def loss_options(self) -> EntropyOptions:
-        """Return `entropy_options`, and the arguments that only tdrl's own losses take."""
-        return {
-            **self.entropy_options(),
-            "center_entropy": self.center_entropy,
-            "min_temperature": self.min_temperature,
-        }
 
     def entropy_options(self) -> EntropyOptions:
         """Return the arguments that the losses of this family share."""
@@ -130,7 +133,22 @@ class MaxEntropyConfig(ActorCriticConfig):
             "temperature": self.filled("temperature"),
             "tune_temperature": self.tune_temperature,
             "target_entropy": self.filled("target_entropy"),
+            "center_entropy": self.center_entropy,
+            "min_temperature": self.min_temperature,
         }
+
+    def annealing(self, agent: Agent) -> list[Schedule]:
+        entropy = builders.annealing_schedules(
+            agent.learner, final_entropy=self.final_entropy, span=self.anneal_span
+        )
+        return [*super().annealing(agent), *entropy]
+
+
+class _SampleEfficientRules(Rules):
+    def warmup(self) -> int:
+        # So many updates commit to whatever the first data shows, so a larger env needs more of it.
+        dimensions = self.spaces.observation_size + self.spaces.action.size
+        return min(max(200 * dimensions, 1_000), 5_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,18 +159,13 @@ class SampleEfficientConfig(MaxEntropyConfig):
         "warmup": 5_000,
         "updates_per_step": 20.0,
     }
+    RULES: ClassVar[RuleGroups] = (_SampleEfficientRules,)
 
     eval_every: CountOrZero = 2_500
     num_envs: Count = 1
     actor_every: Count = 2
-    warmup: OptionalCountOrZero = None
-    """Frames of random actions first. Unset: 200 per dimension, from 1,000 to 5,000."""
-
-    def with_spaces(self, spaces: Spaces) -> Self:
-        # So many updates commit to whatever the first data shows, so a larger env needs more of it.
-        frames = min(max(200 * (spaces.observation_size + spaces.action.size), 1_000), 5_000)
-        warmup = frames if self.warmup is None else self.warmup
-        return replace(super().with_spaces(spaces), warmup=warmup)
+    warmup: CountOrZero = AUTO
+    """Frames of random actions first. Auto: 200 per dimension, from 1,000 to 5,000."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +178,9 @@ class DeterministicConfig(ActorCriticConfig):
     """Exploration noise: independent, Ornstein-Uhlenbeck, or correlated over many time scales."""
     noise_std: NotNegative = 0.2
     """In units of half the action range."""
-    noise_theta: Fraction = 0.15
+    noise_theta: Annotated[
+        Fraction, Needs("--noise ou", lambda config, _: config.noise == "ou")
+    ] = 0.15
     """How fast Ornstein-Uhlenbeck noise returns to 0."""
 
     def actor(self, plan: Blueprint) -> DeterministicActor:
@@ -199,8 +214,16 @@ class SmoothedTargets:
         return {name: getattr(self, name) for name in names}
 
     def delays(self) -> dict[str, int]:
-        """Return the arguments of `assemble` that delay the actor and the targets."""
+        """Return the updates between two of the actor, and between two of the target networks."""
         return {"actor_every": self.actor_every, "target_every": self.actor_every}
+
+
+_OF_COLLECTING = Needs("an algorithm that collects", lambda *_: False)
+
+
+class _OfflineRules(Rules):
+    def capacity(self) -> Any:
+        return self.task.earlier_rows or AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,8 +236,11 @@ class OfflineConfig(ActorCriticConfig):
         for name, value in (ActorCriticConfig.paper | {"normalize": True}).items()
         if name not in ("action_repeat", "warmup", "steps_per_batch")  # the data decides
     }
+    RULES: ClassVar[RuleGroups] = (_OfflineRules,)
 
-    warmup: OptionalCountOrZero = 0
+    warmup: Annotated[CountOrZero, _OF_COLLECTING] = 0
+    """Not used offline."""
+    updates_per_step: Annotated[Positive, _OF_COLLECTING] = 1.0
     """Not used offline."""
     steps_per_batch: Count = 50
     """Updates sampled for at once."""
@@ -223,20 +249,10 @@ class OfflineConfig(ActorCriticConfig):
     def frames_per_decision(self) -> int:
         return 1
 
-    def with_env(self) -> Self:
-        if not self.buffers:
-            raise TdrlError(f"{self.algorithm} learns from earlier data: give --buffer DIR.")
-        if self.warmup or self.updates_per_step != 1 or self.distributed:
-            raise TdrlError(
-                "--warmup, --updates-per-step and workers do not apply to an offline run."
-            )
-        config = super().with_env()
-        if self.resume is not None:
-            return config
-        data = [EpisodicBuffer.open(path) for path in config.buffers]
-        if not any(map(len, data)):
-            raise TdrlError(f"{data[0].path} is empty, so there is nothing to learn from.")
-        return replace(config, capacity=self.capacity or sum(map(room_for, data)))
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
+        if self.distributed:
+            raise TdrlError("An offline run collects nothing, so workers do not apply.")
 
 
 def check_dropped(drop_per_critic: int, quantiles: int) -> None:

@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
+from tdrl.agents import Agent
 from tdrl.algorithms.families import OfflineConfig
-from tdrl.algorithms.off_policy import Agent
-from tdrl.config.settings import Fraction, NotNegative, Range
+from tdrl.config.settings import (
+    Fraction,
+    NotNegative,
+    Range,
+)
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.modules.layers import mlp
 from tdrl.objectives import IQLLoss
+from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +33,12 @@ class IQLConfig(OfflineConfig):
     inverse_temperature: NotNegative = 3.0
     """How strongly the actor favours advantageous actions; 0 only clones."""
 
-    def make_agent(self, plan: Blueprint) -> Agent:
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
         if self.dynamics_weight:
             raise TdrlError("iql's loss is TorchRL's, which takes no --dynamics-weight.")
+
+    def make_agent(self, plan: Blueprint) -> Agent:
         actor = plan.actor(DeterministicActor, self.widths)
         critics = [plan.own_critic([network], 1) for network in plan.own.critics]
         loss = IQLLoss(
@@ -41,4 +49,4 @@ class IQLConfig(OfflineConfig):
             expectile=self.expectile,
             inverse_temperature=self.inverse_temperature,
         )
-        return self.assemble(plan, actor, loss, GaussianNoise(0), actor_every=self.actor_every)
+        return self.assemble(plan, actor, loss, GaussianNoise(0))

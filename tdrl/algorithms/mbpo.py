@@ -1,25 +1,36 @@
 """Model-Based Policy Optimization."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from tdrl import builders
+from tdrl.agents import Agent
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
-from tdrl.algorithms.off_policy import Agent
 from tdrl.buffers import EpisodicBuffer
-from tdrl.config.settings import Count, Fraction, NotNegative, OptionalCount, Positive, Range
+from tdrl.config.rules import RuleGroups, Rules
+from tdrl.config.settings import AUTO, Count, Fraction, NotNegative, OptionalCount, Positive, Range
 from tdrl.errors import TdrlError
-from tdrl.model_based import (
-    ImaginedReplay,
-)
+from tdrl.model_based import ImaginedReplay
 from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss, SACLoss
-from tdrl.run.run import Run
+from tdrl.protocols import RunView
 from tdrl.spaces import Spaces
 
 _PAPER_ENTROPIES = {"Hopper": -1.0, "HalfCheetah": -3.0, "Walker2d": -3.0}
+
+
+class _MBPORules(Rules):
+    @property
+    def paper_robot(self) -> str | None:
+        return self.config.robot if self.config.preset == "paper" else None
+
+    def target_entropy(self) -> Any:
+        return _PAPER_ENTROPIES.get(self.paper_robot or "", AUTO)
+
+    def horizon(self) -> tuple[int, int]:
+        return (1, 15) if self.paper_robot == "Hopper" else (1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +48,7 @@ class MBPOConfig(SampleEfficientConfig):
         "rollouts": 100_000,
         "real_ratio": 0.05,
     }
+    RULES: ClassVar[RuleGroups] = (_MBPORules,)
 
     updates_per_step: Positive = 5.0
     """Updates per real decision."""
@@ -64,8 +76,8 @@ class MBPOConfig(SampleEfficientConfig):
     """Rollouts imagined after each refit."""
     generations: Count = 4
     """Refits whose rollouts are kept."""
-    horizon: Annotated[tuple[int, int] | None, Range(1)] = None
-    """The first and last rollout length. Unset: 1 1; for paper on Hopper, 1 15."""
+    horizon: Annotated[tuple[int, int], Range(1)] = AUTO
+    """The first and last rollout length. Auto: 1 1; for paper on Hopper, 1 15."""
     horizon_steps: Annotated[tuple[int, int], Range(0)] = (20_000, 100_000)
     """The frames between which the length goes from first to last."""
     real_ratio: Fraction = 0.2
@@ -73,9 +85,12 @@ class MBPOConfig(SampleEfficientConfig):
     termination: str = "auto"
     """learned, never, module:function, or auto: the env's known function, or else learned."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_subset(self.subset, self.critics)
+    @property
+    def needs_final_observations(self) -> bool:
+        return True
+
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
         if self.elites > self.models:
             raise TdrlError(f"--elites {self.elites} cannot be chosen from --models {self.models}.")
         if self.her or self.buffer_share:
@@ -88,27 +103,19 @@ class MBPOConfig(SampleEfficientConfig):
         if self.horizon_steps[0] >= self.horizon_steps[1]:
             raise TdrlError("--horizon-steps takes a first frame and then a later one.")
 
-    def with_spaces(self, spaces: Spaces) -> Self:
-        config, paper = self, self.preset == "paper"
-        if paper and self.target_entropy is None:
-            config = replace(self, target_entropy=_PAPER_ENTROPIES.get(self.robot))
-        horizon = self.horizon or ((1, 15) if paper and self.robot == "Hopper" else (1, 1))
-        return replace(super(MBPOConfig, config).with_spaces(spaces), horizon=horizon)
-
     def make_agent(self, plan: Blueprint) -> Agent:
-        actor, critic, options = self.actor(plan), self.critic(plan), self.loss_options()
+        check_subset(self.subset, len(plan.own.critics) or self.critics)
+        actor, critic, options = self.actor(plan), self.critic(plan), self.entropy_options()
         if self.subset is None:
             loss: SACLoss | REDQLoss = SACLoss(actor, critic, **options)
         else:
             loss = REDQLoss(actor, critic, subset=self.subset, **options)
-        return self.assemble(
-            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
-        )
+        return self.assemble(plan, actor, loss, self.exploration(plan))
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"device": None}  # real rows join imagined ones on the host
 
-    def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
+    def replay(self, run: RunView, buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
         # With a reset cost, nothing ends an episode but its time limit.
         resets = self.termination == "auto" and self.reset_cost is not None
         return builders.make_imagined_replay(
@@ -138,4 +145,4 @@ class MBPOConfig(SampleEfficientConfig):
     def horizon_at(self, decisions: int) -> int:
         """Return the length of imagined rollouts after so many real decisions."""
         frames = decisions * self.frames_per_decision
-        return int(np.interp(frames, self.horizon_steps, self.horizon or (1, 1)))
+        return int(np.interp(frames, self.horizon_steps, self.horizon))

@@ -1,42 +1,58 @@
 """The settings and the assembly that all off-policy algorithms share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
+from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl import builders
+from tdrl.agents import Agent
 from tdrl.algorithms.base import AlgorithmConfig
+from tdrl.algorithms.capacity import replay_capacity
+from tdrl.algorithms.rules import usual_hidden
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.storage.origin import Aspect
-from tdrl.builders import Agent
-from tdrl.config.data_roles import inherit_roles
-from tdrl.config.inheriting import inherit
+from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import (
+    FREE,
     Count,
     CountOrZero,
     Fraction,
     IfAbsent,
+    Inherited,
+    Needs,
     NotNegative,
     OptionalCount,
     OptionalCountOrZero,
     Positive,
     Range,
+    needs,
 )
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.learners.eager import Transform
-from tdrl.modules import Actor, Blueprint, Networks, Policy
-from tdrl.protocols import Replay, Schedule
-from tdrl.run.run import Run
+from tdrl.modules import Actor, Blueprint, Policy
+from tdrl.protocols import Replay, RunView, Schedule
 from tdrl.spaces import Spaces
 
-__all__ = ["Agent", "OffPolicyConfig"]
+_OF_SOFT_TARGETS = Needs("--hard-update-every 0", lambda config, _: not config.hard_update_every)
+_OF_IMAGES = Needs("images", lambda _, spaces: spaces.images)
+
+
+class _OffPolicyRules(Rules):
+    def action_repeat(self) -> int:
+        return 2 if is_suite_task(self.config.env_name) else 1
+
+    def hidden(self) -> tuple[int, ...]:
+        return usual_hidden(self.spaces)
+
+    def capacity(self) -> int:
+        return replay_capacity(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +74,9 @@ class OffPolicyConfig(AlgorithmConfig):
         "overlap": False,
         "scale_rewards": False,
     }
+    RULES: ClassVar[RuleGroups] = (_OffPolicyRules,)
 
-    warmup: OptionalCountOrZero = 2_000
+    warmup: CountOrZero = 2_000
     """Frames of random actions before learning starts; data from --buffer counts."""
     buffer: str | tuple[str, ...] | None = None
     """Earlier runs or buffers whose data this run starts with. They are left unchanged."""
@@ -67,11 +84,11 @@ class OffPolicyConfig(AlgorithmConfig):
     """Sample --buffer in place, as this share of every batch. Unset: it is copied in."""
     her: bool = False
     """Relabel goals in hindsight, on an env with Gymnasium-Robotics' goal interface."""
-    her_share: Fraction = 0.8
+    her_share: Annotated[Fraction, needs("her")] = 0.8
     """With --her, the share of sampled rows that are relabelled."""
-    accept: tuple[Aspect, ...] = ()
+    accept: Annotated[tuple[Aspect, ...], needs("buffer")] = ()
     """What the data of --buffer may differ in from this run, which then does not inherit that."""
-    device_buffer: bool = True
+    device_buffer: Annotated[bool, FREE] = True
     """On CUDA, sample from a copy of the buffer on the GPU."""
     steps_per_batch: Count = 5
     """Decisions per env between two blocks of updates."""
@@ -85,11 +102,11 @@ class OffPolicyConfig(AlgorithmConfig):
     """Rewards summed before bootstrapping."""
     priority_alpha: Fraction = 0.0
     """The exponent of prioritised replay; 0 samples uniformly."""
-    priority_beta: Fraction = 0.4
+    priority_beta: Annotated[Fraction, needs("priority_alpha")] = 0.4
     """The exponent of importance weights at the start; it rises to 1 over the run."""
     recency: NotNegative = 0.0
     """Sample steps in proportion to this power of how recent they are; 0 samples uniformly."""
-    scale_rewards: Annotated[bool, IfAbsent(False)] = False
+    scale_rewards: Annotated[bool, IfAbsent(False), Inherited.CRITICS] = False
     """Learn from rewards in the task's own unit, so that their size does not matter."""
     novelty_bonus: NotNegative = 0.0
     """The first weight of a bonus for rare observations. It is 0 from 60% of --anneal-steps."""
@@ -97,31 +114,48 @@ class OffPolicyConfig(AlgorithmConfig):
     """The share of --lr to which it falls in the second half of --anneal-steps."""
     anneal_steps: OptionalCount = None
     """The frames over which exploration fades. Unset: --steps, and at least 100,000."""
-    polyak: Annotated[float, Range(0, 0.5, open_below=True)] = 0.01
+    polyak: Annotated[float, Range(0, 0.5, open_below=True), _OF_SOFT_TARGETS] = 0.01
     """How far target networks move per update."""
     hard_update_every: CountOrZero = 0
     """Copy the networks to their targets after this many updates instead; 0 uses --polyak."""
-    burn_in: CountOrZero = 8
+    burn_in: Annotated[CountOrZero, needs("recurrent")] = 8
     """With --recurrent, the steps before a sequence that only warm the memory up."""
-    image_shift: OptionalCountOrZero = None
+    image_shift: Annotated[OptionalCountOrZero, _OF_IMAGES] = None
     """Shift replayed images at random by up to this many pixels. Unset: 4 with --pixels, or 0."""
 
     @property
     def buffers(self) -> tuple[str, ...]:
-        """The paths of `buffer`, of which there may be none, one or several."""
         return (self.buffer,) if isinstance(self.buffer, str) else self.buffer or ()
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return self.accept
+
+    @property
+    def needs_final_observations(self) -> bool:
+        return self.her
+
+    @property
+    def frames_per_update(self) -> float:
+        return self.frames_per_decision / self.updates_per_step
+
+    @property
+    def steps_per_collection(self) -> int:
+        return self.steps_per_batch
 
     @property
     def draws_per_update(self) -> int:
         """The rows of an update, or with memory the sequences that hold about as many."""
-        return (
-            max(self.batch_size // self.sequence_length, 1) if self.recurrent else self.batch_size
-        )
+        if self.recurrent:
+            return max(self.batch_size // self.sequence_length, 1)
+        return self.batch_size
 
     @property
     def shift(self) -> int:
         """The pixels by which replayed images are shifted at most."""
-        return 4 * self.pixels if self.image_shift is None else self.image_shift
+        if self.image_shift is None:
+            return 4 if self.pixels else 0
+        return self.image_shift
 
     @property
     def buffer_device(self) -> str | None:
@@ -139,29 +173,12 @@ class OffPolicyConfig(AlgorithmConfig):
         """A Gymnasium id without its version, for the settings that papers give per task."""
         return self.env_name.rpartition("-v")[0]
 
-    def with_env(self) -> Self:
-        folders = tuple(str(each) for path in self.buffers for each in buffer_folders(path))
-        if len({Path(folder).resolve() for folder in folders}) < len(folders):
-            raise TdrlError("--buffer names the same data twice.")
-        config = replace(self, buffer=folders[0] if len(folders) == 1 else folders or None)
-        if folders and self.resume is None:
-            origins = {folder: EpisodicBuffer.open(folder).origin for folder in folders}
-            named = next((folder for folder in folders if origins[folder].env), folders[0])
-            config = inherit(config, origins[named], named)
-            config = inherit_roles(config, EpisodicBuffer.open(named))
-        resolved = super(OffPolicyConfig, config).with_env()
-        if config.action_repeat is None and is_suite_task(resolved.env_name):
-            return replace(resolved, action_repeat=2)
-        return resolved
-
-    def with_spaces(self, spaces: Spaces) -> Self:
-        config = super().with_spaces(spaces)
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
         if self.priority_alpha and (self.recurrent or spaces.agents):
             raise TdrlError(
                 "Prioritised replay takes neither memory nor agents: --priority-alpha 0."
             )
-        if not self.her and self.her_share != type(self).her_share:
-            raise TdrlError("--her-share has no effect without --her.")
         if self.her and self.recurrent:
             raise TdrlError("--her relabels single transitions, so it does not take --recurrent.")
         if self.buffer_share and (self.offline or not self.buffers):
@@ -176,17 +193,6 @@ class OffPolicyConfig(AlgorithmConfig):
             raise TdrlError("--novelty-bonus needs one agent that observes a vector: set it to 0.")
         if self.final_lr != 1 and self.lr_schedule != "constant":
             raise TdrlError("--final-lr is a schedule of its own: give --lr-schedule constant.")
-        width = 128 if spaces.observation_size + spaces.action.size <= 48 else 256
-        return replace(config, hidden=self.hidden or (width, width))
-
-    def build(self, spaces: Spaces, own: Networks | None = None) -> Agent:
-        """Build the agent as a run on these spaces does, around the user's `own` networks."""
-        config = self.resolved(spaces)
-        return config.make_agent(config.blueprint(spaces, own))
-
-    def make_agent(self, plan: Blueprint) -> Agent:
-        """Build the networks by `plan` and the loss, and `assemble` them into an agent."""
-        raise NotImplementedError
 
     def assemble(
         self,
@@ -194,54 +200,61 @@ class OffPolicyConfig(AlgorithmConfig):
         actor: Actor,
         loss: LossModule,
         exploration: nn.Module,
-        *,
-        actor_every: int = 1,
-        target_every: int = 1,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+        target_updater: TargetNetUpdater | None = None,
+        **delays: int,
     ) -> Agent:
-        """Join an algorithm's parts by `builders.make_agent`, with these settings.
+        """Join an algorithm's parts into an agent, with these settings for all the rest.
 
         Args:
             plan: What the networks were built by.
             actor: The network that acts.
             loss: Trains it.
             exploration: An `Explorer`'s strategy.
-            actor_every: The terms `loss_actor` and `loss_alpha` count in every n-th update.
-            target_every: The updates between two steps of the target networks.
+            optimizer: By default, that of `make_optimizer`.
+            target_updater: By default, that of `target_updater`.
+            delays: `actor_every`, the period of the terms `loss_actor` and `loss_alpha`, and
+                `target_every`, that of the target networks. By default, those of `delays`.
         """
         policy = Policy(plan.spaces, actor, self.normalize, plan.encoder, self.damp_spikes)
+        loss, delays = loss.to(self.device), delays or self.delays()
+        parameters = [*loss.parameters(), *plan.encoder_parameters]
+        options: dict[str, Any] = {"mode": self.learner, "max_grad_norm": self.max_grad_norm}
         agent = builders.make_agent(
             policy,
             exploration,
             loss,
-            lr=self.lr,
-            actor_every=actor_every,
+            optimizer=optimizer or self.make_optimizer(parameters),
             device=self.device,
-            target_updater=self.target_updater(loss.to(self.device), target_every),
-            target_every=target_every,
-            mode=self.learner,
+            target_updater=target_updater or self.target_updater(loss),
             transform=self.transform(policy),
-            max_grad_norm=self.max_grad_norm,
+            **options | delays,
         )
-        size = plan.spaces.observation_size
-        rewards = builders.make_rewards(self.scale_rewards, self.novelty_bonus, size, self.discount)
-        schedules = builders.annealing_schedules(
-            agent.learner,
-            rewards.novelty,
-            final_lr=self.final_lr,
-            final_entropy=getattr(self, "final_entropy", None),
-            span=self.anneal_span,
+        return self.complete(agent, plan.spaces)
+
+    def complete(self, agent: Agent, spaces: Spaces) -> Agent:
+        if agent.rewards is None:
+            parts = self.scale_rewards, self.novelty_bonus, spaces.observation_size, self.discount
+            agent = replace(agent, rewards=builders.make_rewards(*parts, self.make_reward(spaces)))
+        return agent.with_defaults(
+            warmup=self.warmup,
+            batch_size=self.draws_per_update,
+            updates_per_step=self.updates_per_step,
+            overlap=self.overlap,
         )
-        return replace(agent, rewards=rewards, schedules=schedules)
+
+    def delays(self) -> dict[str, int]:
+        """Return the updates between two of the actor, and between two of the target networks."""
+        return {"actor_every": 1, "target_every": 1}
 
     def transform(self, policy: Policy) -> Transform:
         """Return the function from replayed rows to what the loss takes."""
         return partial(policy.prepare, shift=self.shift, burn_in=self.burn_in)
 
-    def target_updater(
-        self, loss: LossModule, target_every: int = 1
-    ) -> SoftUpdate | HardUpdate | None:
-        """Build the updater of the loss's targets, which steps every `target_every` updates."""
-        interval = self.hard_update_every and max(self.hard_update_every // target_every, 1)
+    def target_updater(self, loss: LossModule) -> SoftUpdate | HardUpdate | None:
+        """Build the updater of the loss's target networks, or return None if it has none."""
+        every = self.delays()["target_every"]
+        interval = self.hard_update_every and max(self.hard_update_every // every, 1)
         return builders.make_target_updater(loss, self.polyak, interval)
 
     def sampling(self) -> dict[str, Any]:
@@ -253,11 +266,19 @@ class OffPolicyConfig(AlgorithmConfig):
         reading = {"sampler": sampler, "n_step": self.n_step, "discount": self.discount}
         return reading | {"device": self.buffer_device} if self.buffer_device else reading
 
-    def replay(self, run: Run[Any], buffer: EpisodicBuffer, agent: Agent) -> Replay:
+    def replay(self, run: RunView, buffer: EpisodicBuffer, agent: Agent) -> Replay:
         """Return what the loop stores to and samples from, given the run's buffer."""
         return buffer
 
-    def schedules(self, optimizer: torch.optim.Optimizer, buffer: EpisodicBuffer) -> list[Schedule]:
-        """Return the schedules of the learning rate and of the importance weights."""
-        beta = builders.beta_schedules(buffer.sampler, self.priority_beta)
-        return [*self.lr_schedules(optimizer), *(beta if self.priority_alpha else [])]
+    def schedules(self, optimizer: torch.optim.Optimizer, replay: Any = None) -> list[Schedule]:
+        schedules = super().schedules(optimizer)
+        schedules += builders.final_lr_schedules(optimizer, self.final_lr, self.anneal_span)
+        if self.priority_alpha:
+            schedules += builders.beta_schedules(
+                getattr(replay, "sampler", None), self.priority_beta
+            )
+        return schedules
+
+    def annealing(self, agent: Agent) -> list[Schedule]:
+        novelty = agent.rewards.novelty if agent.rewards else None
+        return builders.annealing_schedules(agent.learner, novelty, span=self.anneal_span)

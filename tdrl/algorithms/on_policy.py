@@ -1,20 +1,29 @@
 """The settings and the assembly that all on-policy algorithms share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
+import torch
+from torch import nn
 from torchrl.objectives import LossModule
 
 from tdrl import builders
-from tdrl.algorithms.base import AlgorithmConfig
-from tdrl.builders import OnPolicyAgent
+from tdrl.agents import Agent, Rewards
+from tdrl.algorithms.base import OF_AGENTS, AlgorithmConfig
+from tdrl.algorithms.capacity import default_capacity
+from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import (
+    AUTO,
     Count,
     CountOrZero,
     Fraction,
+    Inherited,
+    Needs,
     NotNegative,
     OptionalCount,
     Positive,
+    needs,
 )
 from tdrl.errors import TdrlError
 from tdrl.learners import EpochLearner, TrustRegionLearner
@@ -24,16 +33,26 @@ from tdrl.modules import (
     DistributionActor,
     DistributionSampling,
     Explorer,
-    Networks,
     Policy,
 )
 from tdrl.objectives import Advantages, ReturnScale
-from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
 
-__all__ = ["OnPolicyAgent", "OnPolicyConfig"]
-
 _STEPS_BETWEEN_EPISODE_COUNTS = 16
+_OF_CONTINUOUS = Needs("continuous actions", lambda _, spaces: spaces.action.kind == "continuous")
+_OF_WORKERS = Needs("--workers or --broker", lambda config, _: config.distributed)
+
+
+class _OnPolicyRules(Rules):
+    def hidden(self) -> tuple[int, ...]:
+        dimensions = self.spaces.observation_size + self.spaces.action.size
+        return (64, 64) if dimensions <= 100 else (256, 256)
+
+    def batches_per_rollout(self) -> int:
+        return int(max(self.config.workers, 1))
+
+    def capacity(self) -> int:
+        return default_capacity(self.config, self.spaces)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +67,9 @@ class OnPolicyConfig(AlgorithmConfig):
         "initial_std": 1.0,
         "refresh_advantages": False,
     }
+    RULES: ClassVar[RuleGroups] = (_OnPolicyRules,)
 
+    capacity: Annotated[Count, needs("record")] = AUTO
     steps: Count = 1_000_000
     num_envs: Count = 16
     eval_every: CountOrZero = 100_000
@@ -58,9 +79,9 @@ class OnPolicyConfig(AlgorithmConfig):
     """Decisions per env in a rollout."""
     episodes_per_batch: OptionalCount = None
     """Learn from this many whole episodes at a time, in place of rollouts of a fixed length."""
-    batches_per_rollout: OptionalCount = None
-    """Batches of --num-envs envs that a rollout has at least. Unset: one per local worker."""
-    max_policy_lag: CountOrZero = 2
+    batches_per_rollout: Count = AUTO
+    """Batches of --num-envs envs that a rollout has at least. Auto: one per local worker."""
+    max_policy_lag: Annotated[CountOrZero, _OF_WORKERS] = 2
     """Leave out a worker's batch if more updates than this were made since its policy."""
     epochs: Count = 10
     """Passes over each rollout."""
@@ -72,26 +93,26 @@ class OnPolicyConfig(AlgorithmConfig):
     """Standardise advantages over each rollout."""
     refresh_advantages: bool = False
     """Estimate advantages anew before each pass."""
-    scale_rewards: bool = True
+    scale_rewards: Annotated[bool, Inherited.CRITICS] = True
     """Divide rewards by the running deviation of their discounted sum."""
     entropy_weight: NotNegative = 0.0
     """Of the entropy bonus."""
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Annotated[Literal["tanh", "relu"], Inherited.POLICY] = "tanh"
     """Of the hidden layers."""
-    initial_std: Positive = 0.5
+    initial_std: Annotated[Positive, Inherited.POLICY, _OF_CONTINUOUS] = 0.5
     """Of continuous actions at the start, in units of half the action range."""
-    squash_mean: bool = False
+    squash_mean: Annotated[bool, Inherited.POLICY] = False
     """Pass the mean of continuous actions through tanh, as off-policy actors do."""
-    central_critic: bool = True
+    central_critic: Annotated[bool, Inherited.CRITICS, OF_AGENTS] = True
     """With several agents, the critic sees what all of them observe."""
     record: bool = False
     """Keep every step in the run's buffer, for off-policy and offline runs to reuse."""
-    warmup: CountOrZero = 0
+    warmup: Annotated[CountOrZero, Needs("an off-policy algorithm", lambda *_: False)] = 0
     """Not used: an on-policy algorithm learns from its first rollout."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        rollout = self.num_envs * self.steps_per_batch * self._batches
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
+        rollout = self.num_envs * self.steps_per_batch * self.batches_per_rollout
         needed = max(self.batch_size or 1, 2 if self.normalize_advantages else 1)
         if self.episodes_per_batch is None and rollout < needed:
             use = "--batch-size" if needed == self.batch_size else "normalising advantages, which"
@@ -100,42 +121,22 @@ class OnPolicyConfig(AlgorithmConfig):
                 f"{self.steps_per_batch} has {rollout} steps: too few for {use} "
                 f"{'' if needed == self.batch_size else 'takes '}{needed}."
             )
-
-    def with_spaces(self, spaces: Spaces) -> Self:
-        config = super().with_spaces(spaces)
-        if (
-            self.recurrent
-            and not self.episodes_per_batch
-            and self.steps_per_batch % self.sequence_length
-        ):
+        in_sequences = self.recurrent and not self.episodes_per_batch
+        if in_sequences and self.steps_per_batch % self.sequence_length:
             raise TdrlError("--steps-per-batch must be a multiple of --sequence-length.")
         if Team.current.size > 1 and (self.episodes_per_batch or self.distributed):
             raise TdrlError(
                 "Several on-policy learners must all update at the same moments, which rules out "
                 "--episodes-per-batch and workers."
             )
-        width = 64 if spaces.observation_size + spaces.action.size <= 100 else 256
-        return replace(
-            config, hidden=self.hidden or (width, width), batches_per_rollout=self._batches
-        )
-
-    @property
-    def _batches(self) -> int:
-        return self.batches_per_rollout or max(self.workers, 1)
 
     @property
     def steps_per_collection(self) -> int:
-        """The decisions per env in each batch of the collector."""
         if self.episodes_per_batch is None:
             return self.steps_per_batch
         return min(self.steps_per_batch, _STEPS_BETWEEN_EPISODE_COUNTS)
 
-    def build(self, spaces: Spaces, own: Networks | None = None) -> OnPolicyAgent:
-        """Build the agent as a run on these spaces does, around the user's `own` networks."""
-        config = self.resolved(spaces)
-        return config.make_agent(config.blueprint(spaces, own))
-
-    def make_agent(self, plan: Blueprint) -> OnPolicyAgent:
+    def make_agent(self, plan: Blueprint) -> Agent:
         """Build the networks by `plan`, the advantages and the rollouts, and `make_learner`."""
         constraint, shape = self.constraint(), (self.widths, self.activation)
         costs = 0 if constraint is None else plan.spaces.costs
@@ -154,12 +155,23 @@ class OnPolicyConfig(AlgorithmConfig):
         rollouts = builders.make_rollouts(
             policy,
             ReturnScale(self.discount, costs) if self.scale_rewards else None,
-            batches=self._batches,
+            batches=self.batches_per_rollout,
             episodes=self.episodes_per_batch,
             min_steps=max(self.batch_size or 0, self.sequence_length),
             max_lag=self.max_policy_lag,
         )
-        return OnPolicyAgent(explorer, self.make_learner(actor, advantages), rollouts, constraint)
+        learner = self.make_learner(actor, advantages)
+        return self.complete(Agent(explorer, learner, constraint, rollouts=rollouts), plan.spaces)
+
+    def make_optimizer(
+        self, parameters: list[nn.Parameter]
+    ) -> torch.optim.Optimizer | Sequence[torch.optim.Optimizer]:
+        return torch.optim.Adam(parameters, lr=self.lr, eps=1e-5)
+
+    def complete(self, agent: Agent, spaces: Spaces) -> Agent:
+        if agent.rewards is None:
+            return replace(agent, rewards=Rewards(own=self.make_reward(spaces)))
+        return agent
 
     def make_learner(
         self, actor: DistributionActor, advantages: Advantages
@@ -174,7 +186,7 @@ class OnPolicyConfig(AlgorithmConfig):
         return builders.make_epoch_learner(
             loss.to(self.device),
             advantages,
-            lr=self.lr,
+            make_optimizer=self.make_optimizer,
             epochs=self.epochs,
             batch_size=self.batch_size,
             refresh_advantages=self.refresh_advantages,
@@ -182,7 +194,3 @@ class OnPolicyConfig(AlgorithmConfig):
             mode="eager" if varies and not self.batch_size else self.learner,
             max_grad_norm=self.max_grad_norm,
         )
-
-    def schedules(self, learner: EpochLearner | TrustRegionLearner) -> list[Schedule]:
-        """Return what the loop changes over the run, such as the learning rate."""
-        return self.lr_schedules(learner.optimizer)

@@ -1,18 +1,17 @@
 """Proximal Policy Optimization, with and without cost limits."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 from tdrl.algorithms.constrained import CostLimits
+from tdrl.algorithms.many_envs import PPOManyEnvs
 from tdrl.algorithms.on_policy import OnPolicyConfig
-from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.scaling import ppo_scaling
-from tdrl.algorithms.tuning import on_policy_lag_rules
+from tdrl.algorithms.rules import OnPolicyLagRules, TaskRules
+from tdrl.config.rules import RuleGroups
 from tdrl.config.settings import NotNegative, Positive, Range
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, PPOLoss
-from tdrl.spaces import Spaces
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +24,7 @@ class ClippedConfig(OnPolicyConfig):
         "batch_size": 64,
         "lr": 3e-4,
     }
+    RULES: ClassVar[RuleGroups] = (PPOManyEnvs,)
 
     lr: Positive = 5e-4
     max_grad_norm: Annotated[float | None, Range(0, open_below=True)] = 0.5
@@ -33,9 +33,6 @@ class ClippedConfig(OnPolicyConfig):
     """How far an action's probability may move, as a ratio, and still be rewarded for it."""
     critic_weight: NotNegative = 0.5
     """Of the critic's squared error."""
-
-    def with_spaces(self, spaces: Spaces) -> Self:
-        return super(ClippedConfig, replace(self, **ppo_scaling(self))).with_spaces(spaces)
 
     def make_learner(self, actor: DistributionActor, advantages: Advantages) -> EpochLearner:
         weights = {"entropy_weight": self.entropy_weight, "critic_weight": self.critic_weight}
@@ -57,6 +54,4 @@ class PPOLagConfig(CostLimits, TaskRules, ClippedConfig):
 
     algorithm: ClassVar[str] = "ppo-lag"
     paper: ClassVar[dict[str, Any]] = ClippedConfig.paper | CostLimits.paper | TaskRules.paper
-
-    def rules(self, task: Task) -> dict[str, Any]:
-        return on_policy_lag_rules(task)
+    RULES: ClassVar[RuleGroups] = (OnPolicyLagRules,)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from tdrl.agents import Agent
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
-from tdrl.algorithms.off_policy import Agent
-from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.tuning import critic_rules, dynamics_rules, entropy_rules
+from tdrl.algorithms.rules import CriticRules, DynamicsRules, EntropyRules, TaskRules
+from tdrl.config.rules import RuleGroups
 from tdrl.config.settings import Count, Positive
 from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss
@@ -22,6 +22,11 @@ class REDQConfig(TaskRules, SampleEfficientConfig):
         "critics": 10,
         "actor_every": 20,
     }
+    RULES: ClassVar[RuleGroups] = (
+        CriticRules,
+        DynamicsRules,
+        EntropyRules,
+    )
 
     updates_per_step: Positive = 4.0
     """Critic updates per decision."""
@@ -32,17 +37,9 @@ class REDQConfig(TaskRules, SampleEfficientConfig):
     combine: Literal["min", "mean"] = "min"
     """How the subset's values become one."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_subset(self.subset, self.critics)
-
-    def rules(self, task: Task) -> dict[str, Any]:
-        return critic_rules(task) | dynamics_rules(task) | entropy_rules(task)
-
     def make_agent(self, plan: Blueprint) -> Agent:
+        check_subset(self.subset, len(plan.own.critics) or self.critics)
         actor, critic = self.actor(plan), self.critic(plan)
-        options = self.loss_options()
+        options = self.entropy_options()
         loss = REDQLoss(actor, critic, subset=self.subset, combine=self.combine, **options)
-        return self.assemble(
-            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
-        )
+        return self.assemble(plan, actor, loss, self.exploration(plan))

@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tdrl.config.origin import Code, OtherCodeError, printable
+from tdrl.config.origin import Code, OtherCodeError
 from tdrl.config.record import origin_of
 from tdrl.config.run_config import RunConfig
-from tdrl.errors import TdrlError, log, suggest
+from tdrl.errors import TdrlError, log, printable, suggest
 
 if TYPE_CHECKING:
     from tdrl.algorithms.base import AlgorithmConfig
@@ -95,7 +95,7 @@ def stored_class(folder: Path, document: dict[str, Any]) -> "type[AlgorithmConfi
 
 
 def check_class(kind: Any) -> None:
-    """Refuse what is not a config class, and warn of defaults that a dataclass would ignore."""
+    """Refuse what is not a config class, or has a default that a dataclass would ignore."""
     if not (isinstance(kind, type) and issubclass(kind, RunConfig)):
         raise TdrlError(
             f"{kind!r:.80} is not a config class. Subclass one of tdrl.algorithms, such as "
@@ -107,9 +107,9 @@ def check_class(kind: Any) -> None:
         )
     for field in () if "__slots__" in vars(kind) else fields(kind):
         if vars(kind).get(field.name, field.default) is not field.default:
-            log.warning(
-                f"{kind.__name__}.{field.name} is ignored. To change a default, annotate its type "
-                "and decorate the class with @dataclass(frozen=True, kw_only=True)."
+            raise TdrlError(
+                f"{kind.__name__}.{field.name} would be ignored. To change a default, annotate "
+                "its type and decorate the class with @dataclass(frozen=True, kw_only=True)."
             )
 
 

@@ -1,118 +1,175 @@
-"""How a tuned preset suits its settings to a task, and leaves alone those that were chosen."""
+"""The rules by which the tuned presets suit their settings to a task."""
 
-import inspect
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
-from tdrl.config.presets import defaults_of, given_settings, preset_values
-from tdrl.config.run_config import RunConfig
-from tdrl.config.settings import IfAbsent
+from tdrl.config.rules import Rules
+from tdrl.config.settings import AUTO, IfAbsent
 from tdrl.envs.registry import is_suite_task
 from tdrl.spaces import Spaces
-
-if TYPE_CHECKING:
-    from tdrl.algorithms.base import AlgorithmConfig as _Config
-else:  # inherited fields would replace the defaults of the algorithm that this is mixed into
-    _Config = object
 
 _SHORTEST_HORIZON = 20  # decisions
 
 
-@dataclass(frozen=True)
-class Task:
-    """What the rules can see of a task before it runs.
-
-    Attributes:
-        actions: The action's dimensions.
-        is_large: Observation and action have more than 48 dimensions together.
-        may_terminate: False only where it is known that every episode ends at its time limit.
-        is_plain: There is one agent, which sees a vector and has no memory.
-        repeat: The frames of a decision.
-        time_limit: The most frames that an episode has, if that is known.
-    """
-
-    actions: int
-    is_large: bool
-    may_terminate: bool
-    is_plain: bool
-    repeat: int
-    time_limit: int | None
-
-    @classmethod
-    def of(cls, config: RunConfig, spaces: Spaces) -> "Task":
-        """Describe the task of a run."""
-        endless = is_suite_task(config.env_name) and not config.env_name.startswith("lqr")
-        limits = filter(None, (config.max_episode_steps, spaces.time_limit))
-        return cls(
-            actions=spaces.action.size,
-            is_large=spaces.observation_size + spaces.action.size > 48,
-            may_terminate=not endless and config.reset_cost is None,
-            is_plain=not (spaces.images or spaces.agents or getattr(config, "recurrent", None)),
-            repeat=config.frames_per_decision,
-            time_limit=min(limits, default=None),
-        )
-
-    def discount(self, per_frame: float) -> float:
-        """Return the discount per decision that looks as far ahead as this one per frame.
-
-        In short episodes it looks only half of one ahead, though at least 20 decisions.
-        """
-        discount = per_frame**self.repeat
-        if self.time_limit:
-            horizon = max(self.time_limit / self.repeat / 2, _SHORTEST_HORIZON)
-            discount = min(discount, 1 - 1 / horizon)
-        return round(discount, 3)
-
-
 @dataclass(frozen=True, kw_only=True)
-class TaskRules(_Config):
-    """Fills the settings that nobody chose from `rules`. List it first among a config's bases."""
+class TaskRules:
+    """The setting that turns an algorithm's tuned rules off."""
 
     paper: ClassVar[dict[str, Any]] = {"task_rules": False}
 
     task_rules: Annotated[bool, IfAbsent(False)] = True
     """Suit the settings that are not given to the task, such as --discount."""
 
-    def rules(self, task: Task) -> dict[str, Any]:
-        """Return the settings that suit a task of one agent, which sees a vector."""
-        raise NotImplementedError
 
-    def with_spaces(self, spaces: Spaces) -> Self:
-        task = Task.of(self, spaces)
-        rules = self.rules(task) if self.task_rules and task.is_plain else {}
-        return super(TaskRules, replace(self, **open_to_rules(self, rules))).with_spaces(spaces)
+def is_large(spaces: Spaces) -> bool:
+    """Tell whether observation and action have more than 48 dimensions together."""
+    return spaces.observation_size + spaces.action.size > 48
 
 
-# A rule for the first setting would undo a choice of any of the others.
-_YIELDS_TO = {
-    "critics": {"combine"},
-    "actor_every": {"updates_per_step"},
-    "critic_hidden": {"hidden"},
-    "final_lr": {"lr_schedule"},
-    "final_entropy": {"target_entropy"},
-    "min_temperature": {"temperature", "tune_temperature", "target_entropy", "final_entropy"},
-    "temperature": {"tune_temperature"},
-    "multiplier_gains": {"multiplier"},
-    "noise": {"noise_theta"},
-}
+def usual_hidden(spaces: Spaces) -> tuple[int, ...]:
+    """Return the layer widths of an off-policy algorithm."""
+    return (256, 256) if is_large(spaces) else (128, 128)
 
 
-def open_to_rules(config: RunConfig, rules: dict[str, Any]) -> dict[str, Any]:
-    """Return those of `rules` whose settings no user, preset or subclass has chosen."""
-    kind = type(config)
-    chosen = given_settings(config) | preset_values(kind, config.preset).keys()
-    chosen |= {name for name, value in defaults_of(kind).items() if getattr(config, name) != value}
-    for base in kind.__mro__:
-        if not base.__module__.startswith("tdrl."):
-            chosen |= inspect.get_annotations(base).keys()
-    if getattr(config, "priority_alpha", 0):
-        chosen |= {"recency"}
-    if not getattr(config, "scale_rewards", True):  # these weights are in scaled units
-        chosen |= {"novelty_bonus", "min_temperature", "dynamics_weight"}
-    if not getattr(config, "normalize", True):
-        chosen |= {"damp_spikes"}
-    return {
-        name: value
-        for name, value in rules.items()
-        if chosen.isdisjoint({name, *_YIELDS_TO.get(name, ())})
-    }
+class TunedRules(Rules):
+    """Rules that hold for one agent, which sees a vector and has no memory."""
+
+    def applies(self) -> bool:
+        if not self.config.task_rules:
+            return False
+        return not (self.spaces.images or self.spaces.agents or self.config.recurrent)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the task has many dimensions."""
+        return is_large(self.spaces)
+
+    @property
+    def may_terminate(self) -> bool:
+        """False only where it is known that every episode ends at its time limit."""
+        env = self.config.env_name
+        is_endless = is_suite_task(env) and not env.startswith("lqr")
+        return not is_endless and self.config.reset_cost is None
+
+    def per_decision(self, per_frame: float) -> float:
+        """Return the discount per decision that looks as far ahead as this one per frame.
+
+        In short episodes it looks only half of one ahead, though at least 20 decisions.
+        """
+        repeat = self.config.frames_per_decision
+        limits = filter(None, (self.config.max_episode_steps, self.spaces.time_limit))
+        horizon = max(min(limits, default=math.inf) / repeat / 2, _SHORTEST_HORIZON)
+        return float(round(min(per_frame**repeat, 1 - 1 / horizon), 3))
+
+
+class _Continuous(TunedRules):
+    def applies(self) -> bool:
+        return super().applies() and not self.spaces.action.discrete
+
+
+class CriticRules(_Continuous):
+    """Critics and replay, for any off-policy actor-critic."""
+
+    residual_critics = True
+
+    def critic_hidden(self) -> Any:
+        # They pay for their third layer with a quarter of their width.
+        if self.config.preset == "efficient" or self.config.hidden != usual_hidden(self.spaces):
+            return AUTO
+        return (192, 192, 192) if self.is_large else (96, 96, 96)
+
+    def discount(self) -> float:
+        # A fall is rare and costly, so look far ahead.
+        return self.per_decision(0.995 if self.may_terminate or self.is_large else 0.99)
+
+    def n_step(self) -> int:
+        return 3 if self.may_terminate or self.is_large else 1
+
+    def damp_spikes(self) -> bool:
+        return self.may_terminate and self.is_large and bool(self.config.normalize)
+
+    def recency(self) -> float:
+        return 0.0 if self.config.priority_alpha else 1.0
+
+    def final_lr(self) -> float:
+        return 0.1 if self.config.lr_schedule == "constant" else 1.0
+
+    def novelty_bonus(self) -> float:
+        # Its weight is in scaled units. Among many dimensions, nearly every observation is new.
+        suits = self.config.scale_rewards and not self.is_large and self.config.init is None
+        return 0.2 if suits else 0.0
+
+
+class DynamicsRules(_Continuous):
+    """Predicting the dynamics, for critics that learn scaled rewards by squared errors."""
+
+    def dynamics_weight(self) -> float:
+        suits = self.config.scale_rewards and not (self.is_large or self.may_terminate)
+        return 10.0 if suits else 0.0
+
+
+class TwinCriticRules(_Continuous):
+    """Trust the lower of two critics where there can be a fall."""
+
+    def combine(self) -> str:
+        return "min" if self.may_terminate else "mean"
+
+
+class SingleCriticRules(_Continuous):
+    """Where there is no fall, spend the second critic's time on more updates."""
+
+    updates_per_step = 2.0
+
+    def applies(self) -> bool:
+        return super().applies() and not self.may_terminate and self.config.preset != "efficient"
+
+    def critics(self) -> int:
+        return 1 if self.config.combine == "mean" else 2
+
+    def actor_every(self) -> int:
+        return 4 if self.config.updates_per_step == self.updates_per_step else 2
+
+
+class EntropyRules(_Continuous):
+    """How a Gaussian actor explores. It stays noisier where there can be a fall."""
+
+    def correlated_noise(self) -> bool:
+        # Long pushes on many joints tip a light body over, and it then learns to move on its back.
+        return not (self.may_terminate and self.spaces.action.size > 3 and not self.is_large)
+
+    def temperature(self) -> Any:
+        if not self.config.tune_temperature:
+            return AUTO
+        return 0.01 if self.is_large else 0.1
+
+    def target_entropy(self) -> float:
+        return -0.25 * self.spaces.action.size
+
+    def final_entropy(self) -> float | None:
+        if self.config.target_entropy != self.target_entropy():
+            return None
+        return (-1.0 if self.may_terminate else -2.0) * self.spaces.action.size
+
+    def min_temperature(self) -> float:
+        # Where the reward is flat, a policy can only get narrower by following the critics' errors.
+        config, tuned = self.config, (self.temperature(), self.final_entropy())
+        is_tuned = config.final_entropy and (config.temperature, config.final_entropy) == tuned
+        suits = is_tuned and config.scale_rewards and not (self.is_large or self.may_terminate)
+        return 0.01 if suits else 0.0
+
+
+class CorrelatedNoiseRules(TunedRules):
+    """How a deterministic actor explores."""
+
+    noise = "correlated"
+
+
+class OnPolicyLagRules(TunedRules):
+    """What PPO-Lag and TRPO-Lag share."""
+
+    gae_lambda = 0.9
+    cost_margin = 0.3
+
+    def discount(self) -> float:
+        return self.per_decision(0.99)

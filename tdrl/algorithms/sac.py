@@ -1,24 +1,46 @@
 """Soft Actor-Critic, with and without cost limits."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
+from torch import nn
+
+from tdrl.agents import Agent
 from tdrl.algorithms.constrained import CostLimits
-from tdrl.algorithms.discrete_sac import discrete_settings, make_discrete_agent
 from tdrl.algorithms.families import MaxEntropyConfig
-from tdrl.algorithms.off_policy import Agent
-from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.scaling import sac_scaling
-from tdrl.algorithms.tuning import (
-    entropy_rules,
-    sac_lag_rules,
-    single_critic_rules,
-    twin_critic_rules,
+from tdrl.algorithms.many_envs import SACManyEnvs
+from tdrl.algorithms.rules import (
+    CriticRules,
+    DynamicsRules,
+    EntropyRules,
+    SingleCriticRules,
+    TaskRules,
+    TunedRules,
+    TwinCriticRules,
 )
-from tdrl.config.settings import Count, CountOrZero, Positive
-from tdrl.modules import Blueprint
-from tdrl.objectives import ReturnScale, SACLagLoss, SACLoss
+from tdrl.config.rules import RuleGroups, Rules
+from tdrl.config.settings import (
+    AUTO,
+    Count,
+    CountOrZero,
+    Inherited,
+    Positive,
+    flag,
+)
+from tdrl.errors import TdrlError
+from tdrl.modules import Blueprint, CategoricalActor, ChoiceSampling, Critic
+from tdrl.objectives import DiscreteSACLoss, ReturnScale, SACLagLoss, SACLoss
 from tdrl.spaces import Spaces
+
+
+class _SoftRules(Rules):
+    def applies(self) -> bool:
+        return bool(self.config.preset != "paper")
+
+    def target_entropy(self) -> float:
+        # With less, some seeds settle on a poor gait; with more, small systems balance poorly.
+        return min(-0.25 * self.spaces.action.size, -1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,22 +53,33 @@ class SoftConfig(TaskRules, MaxEntropyConfig):
         "scale_rewards": False,
         "center_entropy": False,
     }
+    RULES: ClassVar[RuleGroups] = (_SoftRules,)
 
     actor_every: Count = 2
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one."""
 
-    def rules(self, task: Task) -> dict[str, Any]:
-        if self.preset == "efficient":
-            return twin_critic_rules(task, narrow=False) | entropy_rules(task)
-        return twin_critic_rules(task) | single_critic_rules(task) | entropy_rules(task)
 
-    def with_spaces(self, spaces: Spaces) -> Self:
-        return super(SoftConfig, replace(self, **sac_scaling(self, spaces))).with_spaces(spaces)
+class _DiscreteRules(Rules):
+    def applies(self) -> bool:
+        return self.spaces.action.discrete
 
-    def fast_entropy(self, dimensions: int) -> float:
-        # With less, some seeds settle on a poor gait; with more, small systems balance poorly.
-        return min(-0.25 * dimensions, -1.0)
+    @property
+    def is_tuned(self) -> bool:
+        return self.config.preset != "paper" and not self.config.recurrent
+
+    def target_entropy(self) -> float:
+        share = 0.98 if self.config.preset == "paper" else 0.5
+        return math.log(self.spaces.action.choices) * share  # of a uniform choice's
+
+    def n_step(self) -> Any:
+        return 3 if self.is_tuned else AUTO
+
+    def combine(self) -> Any:
+        return "min" if self.is_tuned else AUTO
+
+    def final_lr(self) -> Any:
+        return 0.1 if self.is_tuned and self.config.lr_schedule == "constant" else AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,22 +89,83 @@ class SACConfig(SoftConfig):
     algorithm: ClassVar[str] = "sac"
     supports: ClassVar[set[str]] = SoftConfig.supports | {"discrete", "memory", "agents"}
     efficient: ClassVar[dict[str, Any]] = {"updates_per_step": 3.0, "actor_every": 3}
+    RULES: ClassVar[RuleGroups] = (
+        SACManyEnvs,
+        _DiscreteRules,
+        SingleCriticRules,
+        TwinCriticRules,
+        CriticRules,
+        DynamicsRules,
+        EntropyRules,
+    )
 
-    def with_spaces(self, spaces: Spaces) -> Self:
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
         if not spaces.action.discrete:
-            return super().with_spaces(spaces)
-        settings = discrete_settings(self, spaces.action.choices) | sac_scaling(self, spaces)
-        config = replace(self, **settings)
-        return super(TaskRules, config).with_spaces(spaces)  # the rules are for continuous actions
+            return
+        if self.correlated_noise:
+            raise TdrlError("--correlated-noise is for continuous actions: leave it out.")
+        most = math.log(choices := spaces.action.choices)
+        for name in ("target_entropy", "final_entropy"):
+            if (entropy := getattr(self, name)) is not None and not 0 <= entropy <= most:
+                raise TdrlError(
+                    f"With {choices} discrete actions, {flag(name)} must be from 0 to {most:.3f}, "
+                    f"which is the entropy of a uniform choice; not {entropy}."
+                )
 
     def make_agent(self, plan: Blueprint) -> Agent:
+        actor, critic = self.actor(plan), self.critic(plan)
+        kind = DiscreteSACLoss if plan.spaces.action.discrete else SACLoss
+        loss = kind(actor, critic, combine=self.combine, **self.entropy_options())
+        return self.assemble(plan, actor, loss, self.exploration(plan))
+
+    def actor(self, plan: Blueprint) -> Any:
         if plan.spaces.action.discrete:
-            return make_discrete_agent(self, plan)
-        actor = self.actor(plan)
-        loss = SACLoss(actor, self.critic(plan), combine=self.combine, **self.loss_options())
-        return self.assemble(
-            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
-        )
+            return plan.actor(CategoricalActor, self.widths, "relu")
+        return super().actor(plan)
+
+    def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:
+        action = plan.spaces.action
+        return super().critic(plan, action.choices if action.discrete else outputs, members)
+
+    def exploration(self, plan: Blueprint) -> nn.Module:
+        return ChoiceSampling() if plan.spaces.action.discrete else super().exploration(plan)
+
+
+class _SACLagRules(TunedRules):
+    residual_critics = True
+    n_step = 3
+    updates_per_step = 1.0
+    # Quick targets and recent data make the cost critic describe the present policy.
+    polyak = 0.02
+
+    def recency(self) -> float:
+        return 0.0 if self.config.priority_alpha else 2.0
+
+    def hidden(self) -> Any:
+        return (128, 128) if self.spaces.action.size <= 2 else AUTO
+
+    def critic_hidden(self) -> Any:
+        return (96, 96, 96) if self.config.hidden == self.hidden() else AUTO
+
+    def discount(self) -> float:
+        return self.per_decision(0.994)
+
+    def final_lr(self) -> float:
+        return 0.1 if self.config.lr_schedule == "constant" else 1.0
+
+    def temperature(self) -> Any:
+        return 0.02 if self.config.tune_temperature else AUTO
+
+    def target_entropy(self) -> float:
+        return -1.5 * self.spaces.action.size
+
+    def final_entropy(self) -> float | None:
+        is_tuned = self.config.target_entropy == self.target_entropy()
+        return -3.5 * self.spaces.action.size if is_tuned else None
+
+    def multiplier_gains(self) -> Any:
+        return (0.5, 0.05, 0.0) if self.config.multiplier == "pid" else AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,15 +175,16 @@ class SACLagConfig(CostLimits, SoftConfig):
     algorithm: ClassVar[str] = "sac-lag"
     paper: ClassVar[dict[str, Any]] = SoftConfig.paper | CostLimits.paper
     paper["updates_per_step"] = 1.0
+    RULES: ClassVar[RuleGroups] = (
+        SACManyEnvs,
+        _SACLagRules,
+    )
 
     steps: Count = 300_000
     eval_every: CountOrZero = 50_000
     updates_per_step: Positive = 0.25
-    cost_critics: Count = 1
+    cost_critics: Annotated[Count, Inherited.CRITICS] = 1
     """Members of the cost critic."""
-
-    def rules(self, task: Task) -> dict[str, Any]:
-        return sac_lag_rules(task)
 
     def multiplier_scale(self) -> ReturnScale | None:
         return ReturnScale(self.discount, len(self.cost_limit)) if self.preset != "paper" else None
@@ -99,15 +194,7 @@ class SACLagConfig(CostLimits, SoftConfig):
         shape = {"members": self.cost_critics, "outputs": plan.spaces.costs}
         layers = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
         costs = plan.critic(self.critic_widths, **shape, **layers)
-        loss = SACLagLoss(
-            actor,
-            self.critic(plan),
-            costs,
-            constraint,
-            combine=self.combine,
-            **self.loss_options(),
-        )
-        agent = self.assemble(
-            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
-        )
+        options: dict[str, Any] = {"combine": self.combine, **self.entropy_options()}
+        loss = SACLagLoss(actor, self.critic(plan), costs, constraint, **options)
+        agent = self.assemble(plan, actor, loss, self.exploration(plan))
         return replace(agent, constraint=constraint)

@@ -3,12 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from tdrl.algorithms.registry import ALGORITHMS, all_algorithms
+from tdrl.algorithms.registry import all_algorithms
 from tdrl.errors import TdrlError
 from tdrl.spaces import Spaces
-
-KNOWN = ALGORITHMS
-"""The registry's earlier name."""
 
 _WORDS = {
     "continuous": "continuous actions",
@@ -44,9 +41,9 @@ def require(kind: Any, needs: Collection[str]) -> None:
                 f"No algorithm takes {_WORDS[first]} with {_WORDS[second]}. Without the latter, "
                 f"use: {', '.join(_able([need for need in needs if need != second]))}."
             )
-    for lacking in (need for need in needs if need not in kind.supports):
+    if lacking := [need for need in needs if need not in kind.supports]:
         raise TdrlError(
-            f"{kind.algorithm} does not take {_WORDS[lacking]}. "
+            f"{kind.algorithm} does not take {_WORDS[lacking[0]]}. "
             f"For {' and '.join(_WORDS[need] for need in needs)}, use: {', '.join(_able(needs))}."
         )
 

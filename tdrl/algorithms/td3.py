@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from tdrl.agents import Agent
 from tdrl.algorithms.families import DeterministicConfig, SmoothedTargets
-from tdrl.algorithms.off_policy import Agent
-from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.tuning import twin_critic_rules
+from tdrl.algorithms.rules import (
+    CorrelatedNoiseRules,
+    CriticRules,
+    DynamicsRules,
+    TaskRules,
+    TwinCriticRules,
+)
+from tdrl.config.rules import RuleGroups
 from tdrl.modules import Blueprint
 from tdrl.objectives import TD3Loss
 
@@ -21,14 +27,17 @@ class TD3Config(TaskRules, SmoothedTargets, DeterministicConfig):
         "combine": "min",
         "steps_per_batch": 10,
     }
+    RULES: ClassVar[RuleGroups] = (
+        TwinCriticRules,
+        CriticRules,
+        DynamicsRules,
+        CorrelatedNoiseRules,
+    )
 
     combine: Literal["min", "mean"] = "mean"
     """How the critics' values become one target."""
 
-    def rules(self, task: Task) -> dict[str, Any]:
-        return twin_critic_rules(task) | {"noise": "correlated"}
-
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = self.actor(plan)
         loss = TD3Loss(actor, self.critic(plan), combine=self.combine, **self.smoothing())
-        return self.assemble(plan, actor, loss, self.exploration(plan), **self.delays())
+        return self.assemble(plan, actor, loss, self.exploration(plan))

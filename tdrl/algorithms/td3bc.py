@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tdrl.agents import Agent
 from tdrl.algorithms.families import OfflineConfig, SmoothedTargets
-from tdrl.algorithms.off_policy import Agent
 from tdrl.config.settings import NotNegative
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.objectives import TD3BCLoss
@@ -22,4 +22,4 @@ class TD3BCConfig(SmoothedTargets, OfflineConfig):
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = plan.actor(DeterministicActor, self.widths)
         loss = TD3BCLoss(actor, self.critic(plan), bc_alpha=self.bc_alpha, **self.smoothing())
-        return self.assemble(plan, actor, loss, GaussianNoise(0), **self.delays())
+        return self.assemble(plan, actor, loss, GaussianNoise(0))

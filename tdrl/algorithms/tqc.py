@@ -1,18 +1,23 @@
 """Truncated Quantile Critics."""
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
+from tdrl.agents import Agent
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
-from tdrl.algorithms.off_policy import Agent
-from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.tuning import critic_rules, entropy_rules
-from tdrl.config.settings import Count, OptionalCountOrZero
+from tdrl.algorithms.rules import CriticRules, EntropyRules, TaskRules
+from tdrl.config.rules import RuleGroups, Rules
+from tdrl.config.settings import AUTO, Count, CountOrZero, Inherited
 from tdrl.modules import Blueprint
 from tdrl.objectives import TQCLoss
 from tdrl.spaces import Spaces
 
 _PAPER_DROPS = {"Hopper": 5, "HalfCheetah": 0}
+
+
+class _TQCRules(Rules):
+    def drop_per_critic(self) -> int:
+        return _PAPER_DROPS.get(self.config.robot, 2) if self.config.preset == "paper" else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,26 +31,23 @@ class TQCConfig(TaskRules, MaxEntropyConfig):
         "critic_hidden": (512, 512, 512),
         "quantiles": 25,
     }
+    RULES: ClassVar[RuleGroups] = (
+        _TQCRules,
+        CriticRules,
+        EntropyRules,
+    )
 
-    quantiles: Count = 25
+    quantiles: Annotated[Count, Inherited.CRITICS] = 25
     """Per critic."""
-    drop_per_critic: OptionalCountOrZero = None
-    """Top quantiles dropped from targets. Unset: 1; for paper 2 (Hopper 5, HalfCheetah 0)."""
+    drop_per_critic: CountOrZero = AUTO
+    """Top quantiles dropped from targets. Auto: 1; for paper 2 (Hopper 5, HalfCheetah 0)."""
 
-    def rules(self, task: Task) -> dict[str, Any]:
-        return critic_rules(task) | entropy_rules(task)
-
-    def with_spaces(self, spaces: Spaces) -> Self:
-        drop = self.drop_per_critic
-        if drop is None:
-            drop = _PAPER_DROPS.get(self.robot, 2) if self.preset == "paper" else 1
-        check_dropped(drop, self.quantiles)
-        return replace(super().with_spaces(spaces), drop_per_critic=drop)
+    def check(self, spaces: Spaces) -> None:
+        super().check(spaces)
+        check_dropped(self.drop_per_critic, self.quantiles)
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan, outputs=self.quantiles)
         drop = self.filled("drop_per_critic")
-        loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.loss_options())
-        return self.assemble(
-            plan, actor, loss, self.exploration(plan), actor_every=self.actor_every
-        )
+        loss = TQCLoss(actor, critic, drop_per_critic=drop, **self.entropy_options())
+        return self.assemble(plan, actor, loss, self.exploration(plan))

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
+from tdrl.agents import Agent
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.on_policy import OnPolicyConfig
-from tdrl.algorithms.rules import Task, TaskRules
-from tdrl.algorithms.tuning import on_policy_lag_rules
+from tdrl.algorithms.rules import OnPolicyLagRules, TaskRules, TunedRules
+from tdrl.config.rules import RuleGroups
 from tdrl.config.settings import Count, CountOrZero, Fraction, IfAbsent, NotNegative, Positive
 from tdrl.learners import TrustRegionLearner
 from tdrl.modules import DistributionActor
@@ -59,11 +60,11 @@ class TrustRegionConfig(OnPolicyConfig):
             backtracks=self.backtracks,
         )
 
-    def schedules(self, learner: Any) -> list[Schedule]:
+    def annealing(self, agent: Agent) -> list[Schedule]:
         def anneal_kl(progress: float) -> None:
-            learner.max_kl = self.max_kl * (1 - progress)
+            agent.learner.max_kl = self.max_kl * (1 - progress)
 
-        return [*super().schedules(learner), *([anneal_kl] if self.anneal_kl else [])]
+        return [anneal_kl] if self.anneal_kl else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,15 +79,20 @@ class TRPOConfig(TrustRegionConfig):
     max_kl: Positive = 0.02
 
 
+class _TRPOLagRules(TunedRules):
+    max_kl = 0.02
+
+
 @dataclass(frozen=True, kw_only=True)
 class TRPOLagConfig(CostLimits, TaskRules, TrustRegionConfig):
     """TRPO under limits on an episode's costs."""
 
     algorithm: ClassVar[str] = "trpo-lag"
     paper: ClassVar[dict[str, Any]] = TrustRegionConfig.paper | CostLimits.paper | TaskRules.paper
+    RULES: ClassVar[RuleGroups] = (
+        _TRPOLagRules,
+        OnPolicyLagRules,
+    )
 
     # With steps of a constant size, the cost would keep swinging around its limit.
     anneal_kl: bool = True
-
-    def rules(self, task: Task) -> dict[str, Any]:
-        return on_policy_lag_rules(task) | {"max_kl": 0.02}

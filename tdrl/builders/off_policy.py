@@ -1,13 +1,13 @@
 """The parts of an off-policy algorithm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
+from tdrl.agents import Agent, Rewards, StepReward
 from tdrl.buffers import (
     NoveltyBonus,
     PrioritizedSampler,
@@ -18,29 +18,7 @@ from tdrl.buffers import (
 )
 from tdrl.buffers.samplers import EpisodeSampler
 from tdrl.learners import TracedLearner
-from tdrl.loops.rewards import Rewards
 from tdrl.modules import Blueprint, Critic, Explorer, Policy
-from tdrl.objectives import Constraint
-from tdrl.protocols import Schedule
-
-
-@dataclass(frozen=True)
-class Agent:
-    """What an off-policy algorithm gives the loop.
-
-    Attributes:
-        explorer: The policy that collects.
-        learner: Makes the updates.
-        constraint: The cost limits, whose multipliers the run keeps current; if there are any.
-        rewards: What the loop does to sampled rewards.
-        schedules: Those of the agent's own parts.
-    """
-
-    explorer: Explorer
-    learner: TracedLearner
-    constraint: Constraint | None = None
-    rewards: Rewards = field(default_factory=Rewards)
-    schedules: Sequence[Schedule] = ()
 
 
 def make_agent(
@@ -49,17 +27,19 @@ def make_agent(
     loss: LossModule,
     *,
     lr: float = 1e-3,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     actor_every: int = 1,
     device: str = "cpu",
     **learning: Any,
 ) -> Agent:
-    """Join a policy and its loss into an agent that learns with Adam.
+    """Join a policy and its loss into an agent.
 
     Args:
         policy: Holds the actor that `loss` trains. Its encoder is trained too.
         exploration: An `Explorer`'s strategy.
         loss: Any `LossModule`.
-        lr: Adam's learning rate.
+        lr: The learning rate of Adam, if no `optimizer` is given.
+        optimizer: One or several, of the parameters of the loss and the encoder.
         actor_every: The terms `loss_actor` and `loss_alpha` count in every n-th update.
         device: Where the networks are moved to.
         learning: Further arguments of `TracedLearner`, such as `target_updater`. Its `transform`
@@ -69,7 +49,8 @@ def make_agent(
     parameters = [*loss.to(device).parameters(), *(encoder.parameters() if encoder else ())]
     every = {"loss_actor": actor_every, "loss_alpha": actor_every}
     options: dict[str, Any] = {"transform": policy.prepare, "every": every} | learning
-    return Agent(explorer, TracedLearner(loss, torch.optim.Adam(parameters, lr=lr), **options))
+    optimizer = optimizer or torch.optim.Adam(parameters, lr=lr)
+    return Agent(explorer, TracedLearner(loss, optimizer, **options))
 
 
 def make_critic(
@@ -130,7 +111,11 @@ def make_sampler(
 
 
 def make_rewards(
-    scale: bool, novelty: float, observation_size: int, discount: float = 0.99
+    scale: bool,
+    novelty: float,
+    observation_size: int,
+    discount: float = 0.99,
+    own: StepReward | None = None,
 ) -> Rewards:
     """Return what an off-policy loop is to do to sampled rewards.
 
@@ -139,7 +124,8 @@ def make_rewards(
         novelty: The weight of a novelty bonus, or 0 for none.
         observation_size: The length of the vector whose novelty counts.
         discount: The unit averages over as many steps as this looks ahead, but at most 50.
+        own: Gives the rewards of single steps, in place of the env's.
     """
     horizon = 1 / max(1 - discount, 0.02)
     bonus = NoveltyBonus(observation_size, novelty) if novelty else None
-    return Rewards(RewardScale(horizon) if scale else None, bonus)
+    return Rewards(RewardScale(horizon) if scale else None, bonus, own)

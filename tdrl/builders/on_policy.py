@@ -1,45 +1,27 @@
 """The parts of an on-policy algorithm."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
+from tdrl.agents.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.errors import TdrlError
-from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
-from tdrl.loops.rollouts import JoinedBatches, Rollouts, WholeEpisodes
+from tdrl.learners import EpochLearner, TracedLearner
 from tdrl.modules import (
     Actor,
     Blueprint,
     CategoricalActor,
     DistributionActor,
-    Explorer,
     MultiCategoricalActor,
     NormalActor,
     Policy,
     SquashedMeanActor,
 )
-from tdrl.objectives import Advantages, Constraint, ReturnScale
-
-
-@dataclass(frozen=True)
-class OnPolicyAgent:
-    """What an on-policy algorithm gives the loop.
-
-    Attributes:
-        explorer: The policy that collects.
-        learner: Learns from each rollout.
-        rollouts: Turns collected batches into those rollouts.
-        constraint: The cost limits, whose multipliers the run keeps current; if there are any.
-    """
-
-    explorer: Explorer
-    learner: EpochLearner | TrustRegionLearner
-    rollouts: Rollouts
-    constraint: Constraint | None
+from tdrl.objectives import Advantages, ReturnScale
 
 
 def make_distribution_actor(
@@ -98,18 +80,20 @@ def make_epoch_learner(
     advantages: Advantages,
     *,
     lr: float = 3e-4,
+    make_optimizer: Callable[[list[torch.nn.Parameter]], Any] | None = None,
     epochs: int = 10,
     batch_size: int | None = 64,
     refresh_advantages: bool = False,
     sequence_length: int | None = None,
     **learning: Any,
 ) -> EpochLearner:
-    """Return a learner that makes passes over each rollout with Adam.
+    """Return a learner that makes passes over each rollout.
 
     Args:
         loss: Any `LossModule` that reads advantages.
         advantages: Estimates them. Its encoder is trained too.
-        lr: Adam's learning rate.
+        lr: The learning rate of Adam, if there is no `make_optimizer`.
+        make_optimizer: Builds one optimiser or several, of the parameters that it is given.
         epochs: The passes over each rollout.
         batch_size: The rows of each update, or None for the whole rollout.
         refresh_advantages: Estimate advantages anew before each pass.
@@ -118,7 +102,7 @@ def make_epoch_learner(
     """
     encoder = advantages.encoder
     parameters = [*loss.parameters(), *(encoder.parameters() if encoder else ())]
-    optimizer = torch.optim.Adam(parameters, lr=lr, eps=1e-5)
+    optimizer = (make_optimizer or partial(torch.optim.Adam, lr=lr, eps=1e-5))(parameters)
     learner = TracedLearner(loss, optimizer, transform=encoder and encoder.minibatch, **learning)
     return EpochLearner(
         learner, advantages, epochs, batch_size, refresh_advantages, sequence_length

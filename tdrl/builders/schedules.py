@@ -1,28 +1,35 @@
 """The schedules that the built-in algorithms use. Each function returns a list for a loop."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from tdrl.buffers import NoveltyBonus, PrioritizedSampler
-from tdrl.learners import EagerLearner
 from tdrl.objectives.max_entropy import MaxEntropyLoss
 from tdrl.protocols import Schedule
-from tdrl.schedules import Ramp
+from tdrl.schedules import Ramp, lr_setter
 
 Decay = Literal["constant", "linear", "cosine"]
 
 
 def lr_schedules(optimizer: torch.optim.Optimizer, lr: float, decay: Decay) -> list[Schedule]:
     """Let the learning rate fall from `lr` to 0 over the run, unless `decay` is "constant"."""
+    set_lr = lr_setter(optimizer)
 
     def decay_lr(progress: float) -> None:
         cosine = (1 + math.cos(math.pi * progress)) / 2
-        for group in optimizer.param_groups:
-            group["lr"] = lr * (cosine if decay == "cosine" else 1 - progress)
+        set_lr(lr * (cosine if decay == "cosine" else 1 - progress))
 
     return [] if decay == "constant" else [decay_lr]
+
+
+def final_lr_schedules(
+    optimizer: torch.optim.Optimizer, share: float, span: float
+) -> list[Schedule]:
+    """Let the learning rate fall to a share of its present value, in the second half of `span`."""
+    lr = optimizer.param_groups[0]["lr"]
+    return [] if share == 1 else [Ramp(optimizer, lr, lr * share, (span / 2, span))]
 
 
 def beta_schedules(sampler: object, beta: float) -> list[Schedule]:
@@ -37,7 +44,7 @@ def beta_schedules(sampler: object, beta: float) -> list[Schedule]:
 
 
 def annealing_schedules(
-    learner: EagerLearner,
+    learner: Any,
     novelty: NoveltyBonus | None = None,
     *,
     final_lr: float = 1.0,
@@ -57,9 +64,8 @@ def annealing_schedules(
     if novelty is not None:
         schedules += [Ramp(novelty.weight, float(novelty.weight), 0, (0, 0.6 * span))]
     if final_lr != 1:
-        lr = learner.optimizer.defaults["lr"]
-        schedules += [Ramp(learner.optimizer, lr, lr * final_lr, (span / 2, span))]
-    if final_entropy is not None and isinstance(learner.loss, MaxEntropyLoss):
+        schedules += final_lr_schedules(learner.optimizer, final_lr, span)
+    if final_entropy is not None and isinstance(getattr(learner, "loss", None), MaxEntropyLoss):
         target = learner.loss.target_entropy
         schedules += [Ramp(target, float(target), final_entropy, (0, span))]
     return schedules

@@ -173,7 +173,7 @@ def _describe(*buffers: "EpisodicBuffer") -> str:
     import numpy as np
 
     from tdrl.buffers.overview import ranges
-    from tdrl.config.origin import printable
+    from tdrl.errors import printable
 
     buffer, episodes = buffers[0], [each.episodes() for each in buffers]
     finished = np.concatenate([each.finished for each in episodes])

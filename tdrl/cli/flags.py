@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import shlex
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
@@ -11,12 +10,14 @@ from tdrl.algorithms.registry import ALGORITHMS, config_class, installed_class
 from tdrl.cli.config_files import read_config_file
 from tdrl.cli.settings_parser import SettingsParser, field_help
 from tdrl.cli.values import read_value
-from tdrl.config.origin import Origin, present_origin, printable, tdrl_program
-from tdrl.config.presets import defaults_of, presets_of
-from tdrl.config.run_config import CONFIG_FILE, RECORD_KEYS, RunConfig
-from tdrl.config.settings import flag, values_if_absent
+from tdrl.config.origin import Origin, present_origin, tdrl_program
+from tdrl.config.presets import defaults_of, preset_values, presets_of
+from tdrl.config.record import CONFIG_FILE, RECORD_KEYS
+from tdrl.config.rules import automatic_settings, rules_of
+from tdrl.config.run_config import RunConfig
+from tdrl.config.settings import AUTO, flag, settings_of, spelling, values_if_absent
 from tdrl.config.trust import require_named
-from tdrl.errors import TdrlError, suggest
+from tdrl.errors import TdrlError, printable, suggest
 from tdrl.modules.saving.form import POLICY_FILE
 
 _ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
@@ -41,10 +42,10 @@ def read_settings(
     is_run, hints, texts = issubclass(kind, RunConfig), setting_types(kind), {}
     if {"-h", "--help"} & set(arguments):
         preset = (peek(arguments, "--preset") or "").lower() or defaults.get("preset")
-        texts = field_help(kind, defaults_of(kind, preset) | defaults)
+        texts = _help(kind, preset, defaults)
     if is_run:
-        for name in sorted(hints.keys() & _OF_THE_COMMAND):
-            raise TdrlError(f"{flag(name)} is a flag of the command itself: rename that setting.")
+        if taken := sorted(hints.keys() & _OF_THE_COMMAND):
+            raise TdrlError(f"{flag(taken[0])} is a flag of the command: rename that setting.")
         hints = {name: hint for name, (hint, _) in _OF_THE_COMMAND.items()} | hints
         hints["env"] = tuple[str, ...] | None
         texts |= {name: text for name, (_, text) in _OF_THE_COMMAND.items()}
@@ -79,8 +80,8 @@ def make_config(kind: Any, given: dict[str, Any], defaults: dict[str, Any]) -> A
         return kind.from_run(given["resume"], **given)
     if given.get("buffer") or given.get("init"):  # they say which env it is
         defaults = {name: value for name, value in defaults.items() if name != "env"}
-    for name in sorted(setting_types(kind).keys() - defaults_of(kind) - {*defaults, *given}):
-        raise TdrlError(f"{flag(name)} has no default, so it must be given.")
+    if missing := sorted(settings_of(kind).keys() - defaults_of(kind) - {*defaults, *given}):
+        raise TdrlError(f"{flag(missing[0])} has no default, so it must be given.")
     return kind(**defaults | given)
 
 
@@ -97,7 +98,11 @@ def setting_types(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
     if issubclass(kind, RunConfig):
         hints["preset"] = Literal[tuple(presets_of(kind))]
-    return {field.name: hints[field.name] for field in fields(kind) if field.init}
+        for name in rules_of(kind).keys() - {n for n, hint in hints.items() if hint is bool}:
+            hints[name] = Literal["auto"] | hints[name]
+        for name in automatic_settings(kind):
+            hints[name] |= None
+    return {name: hints[name] for name in settings_of(kind)}
 
 
 def class_in_files(arguments: list[str]) -> Any:
@@ -112,6 +117,22 @@ def class_in_files(arguments: list[str]) -> Any:
         if "algorithm" in (table := read_config_file(path)):
             return _class_named(path, table, arguments)
     return None
+
+
+def _help(kind: Any, preset: str | None, given: dict[str, Any]) -> dict[str, str]:
+    """Each setting's text, which ends with the value that a run would use, or with auto."""
+    texts, values = field_help(kind), defaults_of(kind, preset) | given
+    ruled: set[str] = set()
+    if issubclass(kind, RunConfig):
+        ruled = rules_of(kind).keys() - preset_values(kind, values["preset"]).keys() - given.keys()
+    for name, value in values.items():
+        shown = "" if value is AUTO or value in (None, (), {}) else spelling(value)
+        if name in ruled:
+            shown, usual = "auto", f" Where no rule applies: {shown}." if shown else ""
+            texts[name] = texts.get(name, "") + usual
+        if shown:
+            texts[name] = f"{texts.get(name, '')} (default: {shown})"
+    return texts
 
 
 def _class_named(path: Path, table: dict[str, Any], arguments: list[str]) -> Any:
@@ -186,5 +207,5 @@ def _over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 
 
 def _owners(name: str) -> str:
-    owners = [algorithm for algorithm, kind in ALGORITHMS.items() if name in setting_types(kind)]
+    owners = [algorithm for algorithm, kind in ALGORITHMS.items() if name in settings_of(kind)]
     return f" It is a setting of: {', '.join(owners)}." if owners else ""

@@ -11,18 +11,17 @@ from typing import Any
 from tdrl.cli import groups
 from tdrl.cli.flags import make_config
 from tdrl.config import record
-from tdrl.config.init import with_init
 from tdrl.config.origin import Code, noting, present_origin
-from tdrl.config.run_config import FREE_ON_RESUME, is_first_limit
 from tdrl.config.settings import flag, values_if_absent
+from tdrl.config.stored import may_change
 from tdrl.config.trust import require_named, with_secrets
-from tdrl.envs.registry import NO_ENV, canonical_name
+from tdrl.envs.registry import canonical_name
 from tdrl.errors import TdrlError, log
 from tdrl.observers.loggers import require_loggers
 from tdrl.pipelines import train
-from tdrl.run.envs import RunEnvs
 from tdrl.secrecy import hidden
 from tdrl.system import cores
+from tdrl.training.setup import set_up
 
 
 def run_if_group(
@@ -65,7 +64,7 @@ def run_if_group(
         if "env_kwargs" in given:
             given["env_kwargs"] = group["settings"].get("env_kwargs", {}) | given["env_kwargs"]
         settings = with_secrets(group["settings"] | given)
-        changes = _changes(group, {k: v for k, v in given.items() if k != "resume"})
+        changes = _changes(kind, group, {k: v for k, v in given.items() if k != "resume"})
         for run in record.started_runs(folder)[:1]:  # those yet to start are to match this one
             stored = record.read_config(run)
             changes = {k: v for k, v in values_if_absent(kind).items() if k not in stored} | changes
@@ -80,13 +79,13 @@ def run_if_group(
         raise TdrlError(f"{folder} is a single run, so it resumes without --seeds or more envs.")
     else:
         each = [
-            with_init(make_config(kind, given | own, defaults)).with_env()
+            _resolved(make_config(kind, given | own, defaults))
             for own in [{"env": env} for env in envs] or [{}]
         ]
         config, changes, names = each[0], {}, list(dict.fromkeys(c.env_name for c in each))
         require_loggers(config.logger)
-        for one in each:
-            _try_settings(one)
+        if config.print_config:
+            return True
         settings = with_secrets(kept | given)
         numbers = range(config.seed, config.seed + (seeds or 1))
         with noting(config=origin.config, wiring=origin.wiring):
@@ -97,11 +96,13 @@ def run_if_group(
     return True
 
 
-def _try_settings(config: Any) -> None:
+def _resolved(config: Any) -> Any:
     """Refuse once, and before anything is written, what each seed's run would refuse."""
-    if config.env_name != NO_ENV:
-        with ExitStack() as cleanup:
-            config.with_spaces(RunEnvs(replace(config, eval_episodes=1), cleanup).spaces)
+    with ExitStack() as cleanup:
+        setup = set_up(config, cleanup)
+    if config.print_config:
+        print(setup.table(), end="\n\n")
+    return setup.config
 
 
 def _require_same_runs(group: dict[str, Any], seeds: int | None, envs: tuple[str, ...]) -> None:
@@ -114,9 +115,9 @@ def _require_same_runs(group: dict[str, Any], seeds: int | None, envs: tuple[str
         raise TdrlError("Resuming a group cannot change --env.")
 
 
-def _changes(group: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _changes(kind: type, group: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     limits = (each.get("max_episode_steps") for each in (group["settings"], given))
-    free = FREE_ON_RESUME | ({"max_episode_steps"} if is_first_limit(*limits) else set())
+    free = may_change(kind, *limits)
     for name in sorted(given.keys() - free):
         if hidden(groups.plain(given[name]), name) != group["settings"].get(name):
             raise TdrlError(f"Resuming a group cannot change {flag(name)}.")

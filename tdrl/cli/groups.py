@@ -14,17 +14,17 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tdrl.children import Family, python_environment
-from tdrl.cli.values import spelling
 from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.config.origin import Origin, present_origin
 from tdrl.config.record import CONFIG_FILE, check_choices
+from tdrl.config.settings import spelling
 from tdrl.config.trust import remember
 from tdrl.errors import StorageError, TdrlError
 from tdrl.files import check_format, write_atomically
 from tdrl.observers.progress import Progress
-from tdrl.run.signals import StopSignals
 from tdrl.secrecy import for_child, hidden
 from tdrl.training import Interrupted
+from tdrl.training.signals import StopSignals
 
 GROUP_FILE = "group.json"
 _FORMAT, _VERSION = "tdrl group", 2  # version 1 had no made_by
@@ -166,7 +166,7 @@ def _supervise(
 
     signals, progress = StopSignals(path), Progress(done(), steps * len(members))
     with ExitStack() as stack:  # a second Ctrl-C does not wait for their checkpoints
-        stack.callback(signals.restore)
+        stack.enter_context(signals)
         try:
             while (waiting or running) and not signals.received:
                 while waiting and len(running) < jobs:

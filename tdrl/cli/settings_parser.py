@@ -5,12 +5,12 @@ import ast
 import inspect
 import itertools
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from tdrl.cli.reporting import Parser, warn_of_repeat
-from tdrl.cli.values import adds_up, placeholder, read_value, spelling
+from tdrl.cli.values import adds_up, placeholder, read_value
 from tdrl.config.settings import flag
 from tdrl.errors import TdrlError, suggest
 
@@ -88,8 +88,8 @@ def _marked(word: str) -> list[str]:
     return [word if word == "-h" else _NO_FLAG + word]
 
 
-def field_help(kind: type, defaults: Mapping[str, Any]) -> dict[str, str]:
-    """Return the help of a dataclass's fields: the docstring below each, and its default."""
+def field_help(kind: type) -> dict[str, str]:
+    """Return the help of a dataclass's fields: the docstring below each."""
     texts: dict[str, str] = {}
     for base in reversed(kind.__mro__):
         with suppress(OSError, TypeError, SyntaxError):  # a class from a notebook has no source
@@ -98,7 +98,4 @@ def field_help(kind: type, defaults: Mapping[str, Any]) -> dict[str, str]:
                 match line, below:
                     case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
                         texts[name] = text
-    for name, value in defaults.items():
-        if value not in (None, (), {}):
-            texts[name] = f"{texts.get(name, '')} (default: {spelling(value)})"
     return texts

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tdrl.cli.reporting import short_errors
-from tdrl.config.origin import OtherCodeError, noting, printable, python_program, tdrl_program
-from tdrl.errors import TdrlError
+from tdrl.config.origin import OtherCodeError, noting, python_program, tdrl_program
+from tdrl.errors import TdrlError, printable
 from tdrl.loading import load
 
 Config = TypeVar("Config")

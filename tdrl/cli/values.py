@@ -94,13 +94,6 @@ def placeholder(hint: Any) -> str:
     return "|".join(_choices(hint)) or words.get(container, "TEXT")
 
 
-def spelling(value: Any) -> str:
-    """Return a value as it would be typed after its flag."""
-    if isinstance(value, tuple | list):
-        return " ".join(map(spelling, value))
-    return value.name if isinstance(value, Enum) else str(value)
-
-
 def read_kwargs(words: list[str], name: str = "--env-kwargs") -> dict[str, Any]:
     """Read `KEY=VALUE` pairs or JSON objects. A value is JSON, a Python literal, or else text."""
     kwargs: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from tdrl.errors import TdrlError, log
+from tdrl.errors import TdrlError, log, printable
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ def noting(**parts: Any) -> Iterator[None]:
 def opening_run(kind: type) -> Iterator[None]:
     """Note the code of a run that is being opened. The wiring is that of whoever opens it."""
     frame, wiring = inspect.currentframe(), None
-    while frame and (module := frame.f_globals.get("__name__", "")) != "tdrl.pipelines.training":
+    while frame and (module := frame.f_globals.get("__name__", "")) != "tdrl.pipelines":
         if not is_ours(module) and module != "contextlib":
             script = sys.argv[0] if present_origin().launcher else frame.f_globals.get("__file__")
             wiring = Code.of_script(None if script == "<stdin>" else script)
@@ -237,11 +237,6 @@ def python_program() -> str:
 def tdrl_program() -> list[str]:
     """Return the words that start tdrl, in the way that the user has started it."""
     return ["tdrl"] if Path(sys.argv[0]).stem == "tdrl" else [python_program(), "-m", "tdrl"]
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that text from a file cannot steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _follows(stored: Code | None, present: Code | None) -> bool:

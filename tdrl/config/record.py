@@ -3,7 +3,7 @@
 import json
 import platform
 import sys
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,23 @@ from tdrl.config.origin import (
     Origin,
     OtherCodeError,
     present_origin,
-    printable,
     require_same_code,
     tell_changes,
 )
 from tdrl.config.provenance import git
-from tdrl.errors import StorageError, TdrlError, log
+from tdrl.config.settings import settings_of
+from tdrl.errors import StorageError, TdrlError, log, printable
 from tdrl.files import check_format, write_atomically
 from tdrl.secrecy import hidden, hidden_words
 
 CONFIG_FILE = "config.json"
 RECORD_KEYS = (
     *("format", "version", "packages", "git_commit", "command"),
-    *("made_by", "own_code", "not_default", "offline", "stopped_at"),
+    *("made_by", "own_code", "not_default", "offline", "stopped_at", "not_applied"),
 )
 """What config.json holds beside the algorithm and its settings."""
 # Version 1 had no `made_by`, and its readers drop the settings that they do not know.
-# Version 2 had no `own_code` and no `stopped_at`.
+# Version 2 had no `own_code`, `stopped_at` or `not_applied`.
 _FORMAT, _VERSION = "tdrl run", 3
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
 
@@ -55,7 +55,7 @@ def write_config(
         "algorithm": kind.algorithm,
         **settings,
         "not_default": changed,
-        "offline": getattr(kind, "offline", False),
+        "offline": kind.offline,
         "made_by": asdict(present_origin(kind)),
         "own_code": own_code,
         "packages": versions,
@@ -65,9 +65,9 @@ def write_config(
     write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
 
 
-def note_stop(run_dir: Path, step: int) -> None:
-    """Record that a run has ended in good order, before its `steps`. Resuming drops the note."""
-    document = read_config(run_dir) | {"stopped_at": step}
+def add_to_config(run_dir: Path, **entries: Any) -> None:
+    """Record in config.json what became known during the run. Resuming drops these entries."""
+    document = read_config(run_dir) | entries
     write_atomically(run_dir / CONFIG_FILE, json.dumps(document, indent=2).encode())
 
 
@@ -122,7 +122,7 @@ def started_runs(group: Path) -> list[Path]:
     return sorted(config.parent for config in group.glob(f"*/{CONFIG_FILE}"))
 
 
-def ways_on(run_dir: Path) -> str:
+def restart_hint(run_dir: Path) -> str:
     """Return the sentence that says what a new run can take from this one, or "" if nothing."""
     ways = {
         "policy.safetensors": "its networks with --init",
@@ -147,13 +147,13 @@ def require_class(folder: Path, document: dict[str, Any], kind: Any) -> None:
             raise OtherCodeError.about(folder, stored, algorithm)
         raise TdrlError(
             f"{folder} is a {'group' if is_group else 'run'} of {algorithm}, not of "
-            f"{kind.algorithm}. {ways_on(folder)}".strip()
+            f"{kind.algorithm}. {restart_hint(folder)}".strip()
         )
     if document["version"] > 1:
         same_rest = Origin(own.config, stored.wiring, stored.networks)
         require_same_code(folder, stored, same_rest, algorithm)
     names = document["settings"].keys() if is_group else document.keys() - RECORD_KEYS
-    if unknown := sorted(names - {"algorithm", *(field.name for field in fields(kind))}):
+    if unknown := sorted(names - {"algorithm", *settings_of(kind)}):
         if stored and not own.config and document["version"] == 1:
             raise OtherCodeError.about(folder, stored, algorithm)
         script = version1.script_of(document)

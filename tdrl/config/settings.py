@@ -1,16 +1,38 @@
-"""What a setting declares beside its type: its range, and its value in older runs."""
+"""What a setting declares beside its type, as in `Annotated[int, Range(1), IfAbsent(4)]`.
+
+A subclass that gives a setting another default keeps these marks, except `Range` and `Needs`.
+"""
 
 import inspect
 import math
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from collections.abc import Callable
+from dataclasses import Field, dataclass, fields
+from enum import Enum, StrEnum, auto
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
-from tdrl.errors import TdrlError
+Mark = TypeVar("Mark")
+
+
+class Auto(StrEnum):
+    """The type of `AUTO`."""
+
+    AUTO = "auto"
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "AUTO"
+
+
+AUTO: Any = Auto.AUTO
+"""The value of a setting that a rule, or the run that this one starts from, is to decide."""
 
 
 @dataclass(frozen=True)
 class Range:
-    """The finite values that a setting may have, as in `Annotated[int, Range(1)]`."""
+    """The finite values that a setting may have."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -22,8 +44,11 @@ class Range:
         return above and value <= self.high and math.isfinite(value)
 
     def __str__(self) -> str:
-        low = f"above {self.low}" if self.open_below else f"at least {self.low}"
-        limits = [low] * (self.low > -math.inf) + [f"at most {self.high}"] * (self.high < math.inf)
+        limits = []
+        if self.low > -math.inf:
+            limits.append(f"above {self.low}" if self.open_below else f"at least {self.low}")
+        if self.high < math.inf:
+            limits.append(f"at most {self.high}")
         return " and ".join(limits) or "finite"
 
 
@@ -31,19 +56,55 @@ class Range:
 class IfAbsent:
     """The value that a setting has in a stored run that is older than the setting.
 
-    Declare it beside the field, where the default would change how such a run goes on:
-    `overlap: Annotated[bool, IfAbsent(False)] = True`. Subclasses inherit it. Without it, an older
-    run gets the default.
+    Declare it where the default would change how such a run goes on:
+    `overlap: Annotated[bool, IfAbsent(False)] = True`.
     """
 
     value: Any
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a setting has no effect without. A value that was chosen in vain is refused.
+
+    Args:
+        what: Its name in the refusal, such as "--recurrent".
+        is_met: Tells from the resolved config and the env's spaces whether it is there.
+    """
+
+    what: str
+    is_met: Callable[[Any, Any], object]
+
+
+def needs(setting: str) -> Needs:
+    """Return the mark of a setting that acts only while another one is on."""
+    return Needs(flag(setting), lambda config, _: getattr(config, setting))
+
+
+class Inherited(Enum):
+    """What a setting describes of the run that `--init` names, from which it is then taken."""
+
+    TASK = auto()
+    POLICY = auto()
+    CRITICS = auto()
+
+
+class MayChange(Enum):
+    """The mark of a setting that a resumed run may change."""
+
+    ON_RESUME = auto()
+    FREELY = auto()
+    """It does not affect learning, so reports also pool runs that differ in it."""
+
+
+FREE = MayChange.FREELY
+
 Count = Annotated[int, Range(1)]
 CountOrZero = Annotated[int, Range(0)]
 OptionalCount = Annotated[int | None, Range(1)]
 OptionalCountOrZero = Annotated[int | None, Range(0)]
-Widths = Annotated[tuple[int, ...] | None, Range(1)]
+Widths = Annotated[tuple[int, ...], Range(1)]
+Number = Annotated[float, Range()]
 Positive = Annotated[float, Range(0, open_below=True)]
 NotNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
@@ -55,36 +116,46 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def counts(kind: type, name: str) -> bool:
-    """Tell whether a setting of a config class holds whole numbers."""
-    hint = get_type_hints(kind)[name]
-    return int in (hint, *get_args(hint))
+def spelling(value: Any) -> str:
+    """Return a value as it would be typed after its flag."""
+    if isinstance(value, tuple | list):
+        return " ".join(map(spelling, value))
+    return value.name if isinstance(value, Enum) and value is not AUTO else str(value)
+
+
+def as_flag(name: str, value: Any) -> str:
+    """Return the words that give a setting this value on the command line."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)} {spelling(value)}".strip()
+
+
+@cache
+def settings_of(kind: type) -> dict[str, Field[Any]]:
+    """Return the fields of a dataclass that can be set, by name."""
+    return {f.name: f for f in fields(kind) if f.init and not f.name.startswith("_")}
+
+
+def marks(kind: type, mark: type[Mark]) -> dict[str, Mark]:
+    """Return the settings of a config class that carry a mark of this type, each with its mark."""
+    return {name: each for name, each in _all_marks(kind) if isinstance(each, mark)}
 
 
 def values_if_absent(kind: type) -> dict[str, Any]:
     """Return the `IfAbsent` value of each setting of a config class that declares one."""
-    return {
-        name: mark.value
-        for base in reversed(kind.__mro__)  # a subclass that changes a default drops the mark
-        for name, hint in inspect.get_annotations(base, eval_str=True).items()
-        for mark in getattr(hint, "__metadata__", ())
-        if isinstance(mark, IfAbsent)
-    }
+    return {name: mark.value for name, mark in marks(kind, IfAbsent).items()}
 
 
-def check_ranges(config: Any) -> None:
-    """Refuse a config with a setting outside its `Range`, or not among its `Literal`'s values."""
-    hints = get_type_hints(type(config), include_extras=True)
-    for field in fields(config):
-        value, hint = getattr(config, field.name), hints[field.name]
-        optional = type(None) in get_args(hint) and len(get_args(hint)) == 2
-        if optional and value:
-            hint = next(kind for kind in get_args(hint) if kind is not type(None))
-        if get_origin(hint) is Literal and value not in get_args(hint):
-            choices = ", ".join(map(str, get_args(hint)))
-            raise TdrlError(f"{flag(field.name)} must be one of {choices}; not {value!r}.")
-        for limit in getattr(hint, "__metadata__", ()):
-            if isinstance(limit, Range) and value is not None:
-                for number in value if isinstance(value, tuple | list) else (value,):
-                    if not limit.holds(number):
-                        raise TdrlError(f"{flag(field.name)} must be {limit}, not {number}.")
+def free_settings(kind: type) -> set[str]:
+    """Return the settings of a config class that do not affect learning."""
+    return {name for name, mark in marks(kind, MayChange).items() if mark is FREE}
+
+
+@cache
+def _all_marks(kind: type) -> list[tuple[str, object]]:
+    found: list[tuple[str, object]] = []
+    for base in reversed(kind.__mro__):
+        for name, hint in inspect.get_annotations(base, eval_str=True).items():
+            found = [(n, mark) for n, mark in found if n != name or not isinstance(mark, Needs)]
+            found += [(name, mark) for mark in getattr(hint, "__metadata__", ())]
+    return found

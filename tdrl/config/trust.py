@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from tdrl.buffers.storage.origin import task_id
-from tdrl.config.origin import printable
 from tdrl.config.settings import flag
-from tdrl.errors import TdrlError
+from tdrl.errors import TdrlError, printable
 from tdrl.secrecy import HIDDEN, from_parent, hidden
 
 _ENVS = ("env", "eval_env")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl.errors import DivergedError, TdrlError
+from tdrl.learners.optimizers import as_one
 from tdrl.learners.team import Team
 from tdrl.learners.terms import NAMING, TermCheck
 
@@ -40,7 +41,7 @@ class EagerLearner:
     def __init__(
         self,
         loss: LossModule,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         target_updater: TargetNetUpdater | None = None,
         *,
         transform: Transform | None = None,
@@ -59,6 +60,15 @@ class EagerLearner:
         self.max_grad_norm = max_grad_norm
         self.updates = 0
         self._term_check = TermCheck()
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimiser. A list that is given stands here as one, which steps each."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self._optimizer = as_one(optimizer)
 
     @property
     def parameters(self) -> list[Tensor]:

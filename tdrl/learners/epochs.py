@@ -36,8 +36,22 @@ class EpochLearner:
     ) -> None:
         self.sequence_length = sequence_length
         self.learner, self.estimator = learner, estimator
-        self.loss, self.optimizer = learner.loss, learner.optimizer
+        self.loss = learner.loss
         self.epochs, self.batch_size, self.refresh = epochs, batch_size, refresh
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimiser of the inner learner."""
+        return self.learner.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self.learner.optimizer = optimizer
+
+    @property
+    def updates(self) -> int:
+        """The number of its updates so far."""
+        return self.learner.updates
 
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
         """Learn from consecutive steps, [time] or [envs, time], and return the mean outputs."""

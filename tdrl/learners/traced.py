@@ -1,7 +1,7 @@
 """The fast learner: loss, gradients, optimiser and target update as one compiled graph."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, get_args
@@ -47,7 +47,7 @@ class TracedLearner(EagerLearner):
     def __init__(
         self,
         loss: LossModule,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         target_updater: TargetNetUpdater | None = None,
         *,
         mode: Mode = "compiled",

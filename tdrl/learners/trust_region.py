@@ -40,10 +40,23 @@ class TrustRegionLearner:
     ) -> None:
         self.loss, self.critic_learner = loss, critic_learner
         self._mean = critic_learner.learner.team.mean  # over the ranks, if there are several
-        self.optimizer = critic_learner.optimizer
         self.max_kl, self.damping, self.cg_steps = max_kl, damping, cg_steps
         self._fractions = [shrink**tries for tries in range(backtracks + 1)]
         self._parameters = [p for p in loss.actor.parameters() if p.requires_grad]
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimiser of the critic's learner."""
+        return self.critic_learner.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self.critic_learner.optimizer = optimizer
+
+    @property
+    def updates(self) -> int:
+        """The number of its updates so far."""
+        return self.critic_learner.updates
 
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
         """Step the actor and fit the critic on consecutive steps, [time] or [envs, time]."""

@@ -1,18 +1,13 @@
 """Keeping a constraint's multipliers current, and saying whether its limits were held."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
 
 from tensordict import TensorDictBase
 
 from tdrl.envs.costs import costs_in, per_cost
 from tdrl.objectives import Constraint
-from tdrl.observers.metrics import MetricsLog
 from tdrl.observers.tracking import EpisodeTracker
-from tdrl.protocols import Observer
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
+from tdrl.protocols import Observer, RunView
 
 
 class ConstraintObserver(Observer):
@@ -21,25 +16,13 @@ class ConstraintObserver(Observer):
     def __init__(self, constraint: Constraint, episodes: EpisodeTracker) -> None:
         self._constraint, self._episodes = constraint, episodes
 
-    def on_batch(self, run: "Run[Any]", batch: TensorDictBase) -> None:
+    def on_batch(self, run: RunView, batch: TensorDictBase) -> None:
         pairs = zip(run.latest_batches, self._episodes.latest_costs, strict=True)
         for rank, (each, costs) in enumerate(pairs):
             frames = each.numel() * run.config.frames_per_decision
-            update_constraint(self._constraint, each, costs, frames, run.metrics, rank)
-
-
-def update_constraint(
-    constraint: Constraint,
-    batch: TensorDictBase,
-    episode_costs: Sequence[Any],
-    frames: int,
-    metrics: MetricsLog,
-    rank: int = 0,
-) -> None:
-    """Call `Constraint.update` with these arguments, and record the new multipliers."""
-    options = {"rank": rank} if rank else {}  # a subclass for one learner need not take it
-    constraint.update(batch, episode_costs, frames, **options)
-    metrics.record(per_cost("train/multiplier", constraint.multipliers))
+            options = {"rank": rank} if rank else {}  # a subclass for one learner need not take it
+            self._constraint.update(each, costs, frames, **options)
+            run.metrics.record(per_cost("train/multiplier", self._constraint.multipliers))
 
 
 def verdict(

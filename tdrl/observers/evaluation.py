@@ -1,7 +1,8 @@
 """A run's evaluations, and the best policy that they have seen."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -13,11 +14,8 @@ from tdrl.modules.layers import evaluating
 from tdrl.modules.saving.form import BEST_POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.observers.metrics import RowWriter
-from tdrl.protocols import Observer
+from tdrl.protocols import Observer, RunView
 from tdrl.randomness import GlobalRandomState
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
 
 
 class Evaluator(Observer):
@@ -29,6 +27,7 @@ class Evaluator(Observer):
         loss: If it has `estimate_value` and `discount`, results include the value diagnostic.
         run_dir: Gets the best policy, which has the highest return of those that held the limits.
         constraint: The cost limits, if there are any.
+        when_free: Calls its argument as soon as training does not need the simulator.
 
     Attributes:
         step: That of the latest evaluation, or -1.
@@ -43,20 +42,22 @@ class Evaluator(Observer):
         loss: Any,
         run_dir: Path,
         constraint: Constraint | None,
+        when_free: Callable[[Callable[[], None]], None],
     ) -> None:
+        self.when_free = when_free
         self._env, self._seed, self._policy, self._loss = env, seed, policy, loss
         self._constraint = constraint
         self.best_file = run_dir / BEST_POLICY_FILE
         self.best: dict[str, float] | None = None
         self.step = -1
 
-    def on_step(self, run: "Run[Any]") -> None:
+    def on_step(self, run: RunView) -> None:
         if run.done:
             self.record(run)
         elif run.due(run.config.eval_every):
-            run.envs.when_free(lambda: self.record(run))
+            self.when_free(lambda: self.record(run))
 
-    def on_finish(self, run: "Run[Any]") -> None:
+    def on_finish(self, run: RunView) -> None:
         if self.step != run.step:  # it was stopped early, or resumed at its end
             self.record(run)
 
@@ -85,7 +86,7 @@ class Evaluator(Observer):
         """Take over what `state_dict` returned."""
         self.step, self.best = state["step"], state["best"]
 
-    def record(self, run: "Run[Any]") -> None:
+    def record(self, run: RunView) -> None:
         """Evaluate the policy now, for the run's next row of metrics."""
         if run.config.eval_episodes:
             results = self(run.config.eval_episodes, run.step)
@@ -108,8 +109,8 @@ class StartEvaluation(Observer):
     def __init__(self, evaluator: Evaluator, rows: RowWriter) -> None:
         self._evaluator, self._rows = evaluator, rows
 
-    def on_start(self, run: "Run[Any]") -> None:
+    def on_start(self, run: RunView) -> None:
         if run.config.init is not None and run.step == 0 and self._evaluator.step < 0:
-            run.envs.when_free(lambda: self._evaluator.record(run))
+            self._evaluator.when_free(lambda: self._evaluator.record(run))
             if self._evaluator.step == 0:
                 self._rows.write(run)

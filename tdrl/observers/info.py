@@ -1,6 +1,6 @@
 """Success rates, and the entries of `--info`, in a run's log."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -11,10 +11,7 @@ from tdrl.envs import FlatEnv
 from tdrl.envs.info import InfoTotals, warn_of_missing
 from tdrl.envs.progress import layers
 from tdrl.errors import log
-from tdrl.protocols import Observer
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
+from tdrl.protocols import Observer, RunView
 
 
 class InfoObserver(Observer):
@@ -24,12 +21,13 @@ class InfoObserver(Observer):
     env from `make_env` adds them up, and so does the collector of the workers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, source: Any) -> None:
+        self._source = source
         self._finished: InfoTotals | None = None
         self._checked = self._has_success = False
 
-    def on_start(self, run: "Run[Any]") -> None:
-        source = run.source.source
+    def on_start(self, run: RunView) -> None:
+        source = self._source
         env = getattr(source, "env", None)
         holder = layers(env)[-1] if isinstance(env, EnvBase) else source
         if isinstance(holder, FlatEnv):
@@ -37,10 +35,10 @@ class InfoObserver(Observer):
         elif isinstance(holder, RabbitMQCollector):
             self._finished = holder.finished_info
         self._has_success = "train/success" in run.metrics.latest
-        if run.config.info and self._finished is None and run.source.unit == "frames":
+        if run.config.info and self._finished is None and not run.config.offline:
             log.warning("This source's env is not from make_env, so --info logs only evaluations.")
 
-    def on_batch(self, run: "Run[Any]", batch: TensorDictBase) -> None:
+    def on_batch(self, run: RunView, batch: TensorDictBase) -> None:
         if self._finished is None or not (totals := self._finished.take()):
             return
         episodes = totals.pop("episodes", [0.0, 0])[1]

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +18,9 @@ from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log, require_package
 from tdrl.files import write_atomically
 from tdrl.observers.metrics import read_metrics
-from tdrl.protocols import Observer
+from tdrl.protocols import Observer, RunView
 from tdrl.randomness import GlobalRandomState
 from tdrl.secrecy import without_paths
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
 
 # W&B's own records tell of the machine, and the command line or the console could hold a secret.
 _PRIVATE: dict[str, Any] = {
@@ -185,16 +182,16 @@ class NamedLogger(Observer):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def on_start(self, run: "Run[Any]") -> None:
+    def on_start(self, run: RunView) -> None:
         self._feed = open_logger(self._name, run.config, run.path)
 
-    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
+    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
         self._feed.add(row)
 
-    def on_video(self, run: "Run[Any]", path: Path) -> None:
+    def on_video(self, run: RunView, path: Path) -> None:
         self._feed.logger.log_video(run.step, path)
 
-    def on_close(self, run: "Run[Any]") -> None:
+    def on_close(self, run: RunView) -> None:
         self._feed.logger.close()
 
 
@@ -204,12 +201,12 @@ class TorchRLLogger(Observer):
     def __init__(self, logger: Any) -> None:
         self.logger = logger
 
-    def on_start(self, run: "Run[Any]") -> None:
+    def on_start(self, run: RunView) -> None:
         identity = type(self.logger).__name__, self.logger.exp_name, str(self.logger.log_dir)
         folder = run.path / "loggers" / f"{zlib.crc32(repr(identity).encode()):08x}"
         folder.mkdir(parents=True, exist_ok=True)
         self._feed = RowFeed(self, folder)
-        if run.team.rank == 0:
+        if run.rank == 0:
             with GlobalRandomState().forked(0):
                 # Some loggers take no other values than these.
                 flat = {
@@ -219,10 +216,10 @@ class TorchRLLogger(Observer):
                 self.logger.log_hparams(flat)
             self._feed.catch_up(run.path)
 
-    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
+    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
         self._feed.add(row)
 
-    def on_video(self, run: "Run[Any]", path: Path) -> None:
+    def on_video(self, run: RunView, path: Path) -> None:
         import imageio.v2 as imageio
 
         with imageio.get_reader(path) as reader:
@@ -234,7 +231,7 @@ class TorchRLLogger(Observer):
         except Exception as error:  # most of them need further packages for it
             log.warning(f"{self.logger} did not take the video {path}: {error!r:.200}")
 
-    def on_close(self, run: "Run[Any]") -> None:
+    def on_close(self, run: RunView) -> None:
         self.logger.flush()
 
     def log(self, step: int, values: Mapping[str, float]) -> None:

@@ -5,18 +5,15 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tdrl.config.record import note_stop
+from tdrl.config.record import add_to_config
 from tdrl.errors import StorageError
-from tdrl.protocols import Observer
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
+from tdrl.protocols import Observer, RunView
 
 Callback = Callable[[Mapping[str, Any]], object]
 """It gets each row of metrics.jsonl. If it returns true, the run ends early, in good order."""
@@ -105,32 +102,35 @@ class MetricsLog:
             self._size = file.truncate(whole)
 
 
+class CallbackObserver(Observer):
+    """Hands each row to a callback, and stops the run if that returns true."""
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+
+    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
+        if self._callback(row):
+            run.stop()
+
+
 class RowWriter(Observer):
-    """Writes a row when one is due and after each evaluation, and hands it to the callbacks."""
+    """Writes a row when one is due and after each evaluation."""
 
-    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
-        self._callbacks = callbacks
-
-    def on_step(self, run: "Run[Any]") -> None:
+    def on_step(self, run: RunView) -> None:
         if run.due(run.config.log_every) or run.due(run.config.eval_every) or run.done:
             self.write(run)
 
-    def on_row(self, run: "Run[Any]", row: Mapping[str, Any]) -> None:
-        for callback in self._callbacks:
-            if callback(row):
-                run.stop()
-
-    def on_finish(self, run: "Run[Any]") -> None:
+    def on_finish(self, run: RunView) -> None:
         if run.metrics.has_values:
             self.write(run)
             run.save()
         if run.step < run.config.steps:
-            note_stop(run.path, run.step)
+            add_to_config(run.path, stopped_at=run.step)
 
-    def write(self, run: "Run[Any]") -> None:
+    def write(self, run: RunView) -> None:
         """Write a row now, if anything was recorded."""
         run.notify("before_row")
-        if row := run.metrics.write_row(run.step, discard=run.team.rank > 0):
+        if row := run.metrics.write_row(run.step, discard=run.rank > 0):
             run.notify("on_row", row)
 
 

@@ -5,15 +5,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from tdrl.errors import log
-from tdrl.protocols import Observer
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
+from tdrl.protocols import Observer, RunView
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_OF_SPEED, _SECONDS_BETWEEN_LINES = 0.5, 10, 15
 
@@ -91,14 +87,14 @@ class Progress:
 class ProgressObserver(Observer):
     """Shows a run's progress, and each of its evaluations."""
 
-    def on_start(self, run: "Run[Any]") -> None:
-        self._progress = Progress(run.step, run.config.steps, silent=run.team.rank > 0)
+    def on_start(self, run: RunView) -> None:
+        self._progress = Progress(run.step, run.config.steps, silent=run.rank > 0)
 
-    def on_step(self, run: "Run[Any]") -> None:
+    def on_step(self, run: RunView) -> None:
         evaluated = run.due(run.config.eval_every) or run.done
         self._progress.show(run.step, run.metrics.latest, important=evaluated)
 
-    def on_finish(self, run: "Run[Any]") -> None:
+    def on_finish(self, run: RunView) -> None:
         self._progress.close()
 
     on_close = on_finish

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from tdrl.config.run_config import read_config
+from tdrl.config.record import read_config
 from tdrl.config.trust import with_secrets
 from tdrl.envs.episodes import Episodes
 from tdrl.envs.member import Member

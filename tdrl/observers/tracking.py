@@ -1,18 +1,16 @@
 """What a run learns from its batches about episodes and costs, and the size of its buffer."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
+from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.storage.schema import source_of
 from tdrl.envs.costs import per_cost
 from tdrl.observers.metrics import MetricsLog
-from tdrl.parallel import ranks
-from tdrl.protocols import AUTORESET, Observer
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
+from tdrl.protocols import AUTORESET, Observer, RunView
 
 
 class EpisodeTracker(Observer):
@@ -21,25 +19,26 @@ class EpisodeTracker(Observer):
     Args:
         metrics: Gets `train/return`, `train/length` and `train/cost`.
         costs: How many costs each step has.
+        restarted: Gives for each rank the envs whose episodes a resumed run had to give up.
 
     Attributes:
         latest_costs: For each rank, the costs of the episodes that ended in its latest batch.
     """
 
-    def __init__(self, metrics: MetricsLog, costs: int) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: MetricsLog, costs: int, restarted: Callable[[], list[Any]]) -> None:
+        self._metrics, self._restarted = metrics, restarted
         self._running: dict[str, np.ndarray] = {}  # return, decisions and costs, by source
         self._total_cost = np.zeros(costs)
         self.latest_costs: list[list[list[float]]] = []
 
-    def on_start(self, run: "Run[Any]") -> None:
-        for rank, envs in enumerate(ranks.exchange(run.team, run.source.restarted)):
+    def on_start(self, run: RunView) -> None:
+        for rank, envs in enumerate(self._restarted()):
             self.forget(envs, rank)
 
-    def on_batch(self, run: "Run[Any]", batch: TensorDictBase) -> None:
+    def on_batch(self, run: RunView, batch: TensorDictBase) -> None:
         self.latest_costs = [self.count(each, rank) for rank, each in enumerate(run.latest_batches)]
 
-    def before_row(self, run: "Run[Any]") -> None:
+    def before_row(self, run: RunView) -> None:
         self._metrics.record(self.cost_so_far(run.step))
 
     def count(self, batch: TensorDictBase, rank: int = 0) -> list[list[float]]:
@@ -108,7 +107,10 @@ class EpisodeTracker(Observer):
 class BufferObserver(Observer):
     """Adds the size of a run's buffer to each row."""
 
-    def before_row(self, run: "Run[Any]") -> None:
-        if (buffer := run.buffer) is not None and run.metrics.has_values:
-            sizes = {"buffer/steps": len(buffer), "buffer/episodes": buffer.episode_count}
-            run.metrics.record(sizes)
+    def __init__(self, buffer: EpisodicBuffer) -> None:
+        self._buffer = buffer
+
+    def before_row(self, run: RunView) -> None:
+        if run.metrics.has_values:
+            sizes = {"steps": len(self._buffer), "episodes": self._buffer.episode_count}
+            run.metrics.record({f"buffer/{name}": size for name, size in sizes.items()})

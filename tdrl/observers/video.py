@@ -7,9 +7,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,11 +20,8 @@ from tdrl.config.run_config import RunConfig
 from tdrl.envs.mujoco_setup import NO_GL, working_backend
 from tdrl.envs.registry import is_registered_by_user
 from tdrl.errors import log
-from tdrl.protocols import Observer
+from tdrl.protocols import Observer, RunView
 from tdrl.secrecy import for_child, without_secrets
-
-if TYPE_CHECKING:
-    from tdrl.run.run import Run
 
 _SECONDS_PER_EPISODE = 300
 _SECONDS_TO_PREPARE = 20
@@ -34,21 +32,28 @@ _FFMPEG_STAYS = {"IMAGEIO_FFMPEG_NO_PREVENT_SIGINT": "1"}  # or it would leave t
 class VideoObserver(Observer):
     """Films a run's policy whenever a video is due, and at the end.
 
+    Args:
+        has_one_env: Whether the simulator exists only once, so that none is left to film on.
+        interruptible: Gives a context in which a signal stops the run at once.
+
     Attributes:
         final: The last video's file, or why there is none; None if none was asked for.
     """
 
-    def __init__(self, run_dir: Path, seed: int) -> None:
+    def __init__(
+        self, run_dir: Path, seed: int, has_one_env: bool, interruptible: Callable[[], Any]
+    ) -> None:
         self.recorder, self._folder = Recorder(run_dir, seed), run_dir / "videos"
+        self._interruptible = interruptible
+        if has_one_env:
+            self.recorder.problem = "it would take a second env"
         self.final: Path | str | None = None
         self._due = False
 
-    def on_start(self, run: "Run[Any]") -> None:
+    def on_start(self, run: RunView) -> None:
         name = run.config.env if run.config.eval_env is None else run.config.eval_env
         self.recorder.forks = isinstance(name, str) and is_registered_by_user(name)
         self.recorder.secrets = for_child({"env_kwargs": run.config.env_kwargs})
-        if run.envs.shared:
-            self.recorder.problem = "it would take a second env"
         if (every := run.config.video_every) and run.step >= every and not run.done:
             filmed = {video.stem for video in self._folder.glob("step_*")}
             since = range(run.step - run.step % every, run.step + 1)
@@ -56,7 +61,7 @@ class VideoObserver(Observer):
                 run.policy.save(run.path)
                 self._film_progress(run)
 
-    def on_step(self, run: "Run[Any]") -> None:
+    def on_step(self, run: RunView) -> None:
         self._due = run.due(run.config.video_every) and not run.done
         if self._due:  # the recorder films the policy that is saved
             run.request_checkpoint()
@@ -64,20 +69,20 @@ class VideoObserver(Observer):
         if run.config.video and left < _SECONDS_TO_PREPARE:
             self.recorder.prepare()
 
-    def on_checkpoint(self, run: "Run[Any]") -> None:
+    def on_checkpoint(self, run: RunView) -> None:
         due, self._due = self._due, False
         if due:
             self._film_progress(run)
 
-    def on_finish(self, run: "Run[Any]") -> None:
+    def on_finish(self, run: RunView) -> None:
         run.policy.save(run.path)
         if run.config.video:
-            with run.signals.at_once():
+            with self._interruptible():
                 if path := self.record(run.config, "final"):
                     run.notify("on_video", path)
             self.final = path or without_secrets(f"none: {self.recorder.problem}")
 
-    def on_close(self, run: "Run[Any]") -> None:
+    def on_close(self, run: RunView) -> None:
         self.recorder.close()
 
     def record(self, config: RunConfig, name: str) -> Path | None:
@@ -86,7 +91,7 @@ class VideoObserver(Observer):
         filmed = self.recorder.record(path, config.video_episodes, config.video_seconds)
         return path if filmed else None
 
-    def _film_progress(self, run: "Run[Any]") -> None:
+    def _film_progress(self, run: RunView) -> None:
         if run.config.video and self.recorder.problem is None:
             if path := self.record(run.config, f"step_{run.step}"):
                 run.notify("on_video", path)

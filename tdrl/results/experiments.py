@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from tdrl.config.origin import printable
+from tdrl.algorithms import OffPolicyConfig
 from tdrl.config.record import RECORD_KEYS
-from tdrl.config.run_config import NO_EFFECT_ON_LEARNING
-from tdrl.errors import log
+from tdrl.config.settings import free_settings
+from tdrl.errors import log, printable
 from tdrl.results.labels import shortened, telling_words
 from tdrl.results.runs import Result
 from tdrl.results.summaries import published_config, rounded
@@ -102,7 +102,7 @@ def _has_score(run: Result) -> bool:
 
 def _comparable_settings(runs: list[Result]) -> list[dict[str, Any]]:
     """A run that is older than a setting gets the value that newer runs record as its default."""
-    left_out = {*RECORD_KEYS, *NO_EFFECT_ON_LEARNING, "env", "seed"}
+    left_out = {*RECORD_KEYS, *free_settings(OffPolicyConfig), "env", "seed"}
     defaults: dict[str, dict[str, Any]] = defaultdict(dict)
 
     def family(run: Result) -> str:

@@ -1,17 +1,12 @@
-"""The names that a training script needs: the loops, the run, and their interfaces.
+"""A run, and the two loops that train in it. They know no algorithm."""
 
-They live in `tdrl.loops`, `tdrl.run`, `tdrl.config` and `tdrl.protocols`. The modules in this
-package only forward the import paths of the first release.
-"""
-
+from tdrl.agents import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.config.run_config import RunConfig
 from tdrl.envs.evaluation import evaluate
-from tdrl.loops.off_policy import train_off_policy
-from tdrl.loops.on_policy import train_on_policy
-from tdrl.loops.rollouts import JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Schedule, Source, Stateful
-from tdrl.run.run import Run
-from tdrl.run.signals import Interrupted
+from tdrl.training.loop import train_off_policy, train_on_policy
+from tdrl.training.run import Run
+from tdrl.training.signals import Interrupted
 
 __all__ = [
     "Interrupted",

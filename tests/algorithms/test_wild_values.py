@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from tdrl import load_policy
 from tdrl.buffers import NoveltyBonus
-from tdrl.run.checkpoint import read_checkpoint
+from tdrl.training.checkpoint import read_checkpoint
 from tests.helpers import metrics, small_run
 
 SETTINGS = {

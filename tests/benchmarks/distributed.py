@@ -79,7 +79,9 @@ def intake(broker, folder):
                 channel.confirm_delivery()
                 for number in range(count):
                     (chunk,) = chunks.split(payload, 1, number)
-                    channel.basic_publish(f"tdrl.run.{collector.name}", "data", chunk, PERSISTENT)
+                    channel.basic_publish(
+                        f"tdrl.training.{collector.name}", "data", chunk, PERSISTENT
+                    )
             started = time.perf_counter()
             for batch in itertools.islice(collector, count):
                 buffer.extend(batch)

@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.crashing import kill_writers
 from tests.helpers import python, start_python
 from tests.killing import PHASES, TINY, Trial
-from tests.run.test_resume import assert_identical
+from tests.training.test_resume import assert_identical
 
 # The ring has 1,012 rows, so the first kill of each run lands before it wraps and the second after.
 FLAGS = "--capacity 500 --max-episode-steps 50 --action-repeat 1 --steps 3000 --warmup 200"

@@ -136,7 +136,7 @@ def test_malformed_messages_are_set_aside_and_counted(broker):
         spoiled = [good[:, :2], good.clone().set("action", good["action"] * torch.nan)]
         payloads = [b"junk" * 9, *(codec.encode(batch, {"version": 0}) for batch in spoiled)]
         bodies = [b"", *(next(chunks.split(p, 1, n)) for n, p in enumerate(payloads))]
-        exchange = f"tdrl.run.{collector.name}"
+        exchange = f"tdrl.training.{collector.name}"
         channel.basic_publish(exchange, "request", b"[" * 999, pika.BasicProperties(reply_to="x"))
         for body in bodies:
             channel.basic_publish(exchange, "data", body)

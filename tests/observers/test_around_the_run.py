@@ -31,7 +31,7 @@ from tests.helpers import (
     small_run,
     start_python,
 )
-from tests.run.test_resume import Crash, crash_at
+from tests.training.test_resume import Crash, crash_at
 
 TINY = {"env": "Pendulum-v1", "max_episode_steps": 10, "warmup": 10**6, "eval_episodes": 1}
 

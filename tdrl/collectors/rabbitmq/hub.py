@@ -25,7 +25,7 @@ Receipt = tuple[Channel, int]
 
 def exchange_of(run: str) -> str:
     """Return the name of a run's exchange, with which those of its queues start too."""
-    return f"tdrl.run.{run}"
+    return f"tdrl.training.{run}"
 
 
 @dataclass(frozen=True)

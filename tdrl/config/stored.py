@@ -1,0 +1,135 @@
+"""A config's settings as a run stores them, and what a resumed run may change of them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from tdrl.config import record
+from tdrl.config.origin import present_origin
+from tdrl.config.own_code import own_code
+from tdrl.config.presets import defaults_of
+from tdrl.config.settings import AUTO, MayChange, flag, marks, settings_of, values_if_absent
+from tdrl.config.trust import remember, require_named
+from tdrl.envs.evaluation import MAX_DECISIONS
+from tdrl.envs.sources import name_of
+from tdrl.errors import TdrlError, log
+from tdrl.secrecy import hidden, without_passwords
+
+_ENVS = ("env", "eval_env")
+_LABEL = "object:"
+
+
+def as_json(config: Any) -> dict[str, Any]:
+    """Return a config's settings without secrets, and with a label for whatever is an object."""
+    settings = {name: getattr(config, name) for name in settings_of(config.__class__)}
+    settings |= {name: name_of(settings[name]) for name in _ENVS if settings[name] is not None}
+    settings["broker"] = config.broker and without_passwords(config.broker, one_url=True)
+    return {name: hidden(_to_json(value), name) for name, value in settings.items()}
+
+
+def write(config: Any, run_dir: Path, has_masks: bool, objects: Sequence[str]) -> None:
+    """Write a run's config.json: its settings, and the running code and its versions.
+
+    Args:
+        has_masks: Whether the env gives action masks. If not, reports pool the run with those
+            that are older than `action_masks`.
+        objects: The names of the run's arguments that hold objects, such as `callbacks`.
+    """
+    kind, settings = type(config), as_json(config)
+    older = defaults_of(kind, config.preset) | values_if_absent(kind)
+    older = _to_json({name: None if value is AUTO else value for name, value in older.items()})
+    older["action_masks"] |= config.action_masks and not has_masks
+    changed = [name for name, value in settings.items() if older.get(name) != value]
+    before = record.read_config(run_dir) if (run_dir / record.CONFIG_FILE).exists() else {}
+    own = own_code(config, objects, before.get("own_code", {}))
+    record.write_config(run_dir, kind, settings, changed, own)
+    remember(settings)
+
+
+def settings_in(kind: type, document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a config class as the run of this config.json was trained with."""
+    hints, defaults = get_type_hints(kind), defaults_of(kind)
+    if document["algorithm"] == kind.algorithm:  # type: ignore[attr-defined]
+        defaults = defaults_of(kind, document.get("preset"))
+    names = settings_of(kind).keys() & document.keys()
+    stored = {name: _from_json(hints[name], document[name], defaults.get(name)) for name in names}
+    return values_if_absent(kind) | stored
+
+
+def to_resume(kind: type, run_dir: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's settings with `changes`, or refuse a run that this class cannot resume."""
+    document = record.read_config(run_dir)
+    record.require_class(run_dir, document, kind)
+    require_named(run_dir, document, changes)
+    stored = settings_in(kind, document)
+    kwargs = {**(stored.get("env_kwargs") or {}), **(changes.get("env_kwargs") or {})}
+    settings = {**stored, "run_dir": None, **changes, "env_kwargs": kwargs}
+    for name, value in settings.items():
+        if _is_label(value) and name not in _ENVS:
+            raise TdrlError(
+                f"The run's {name} was an object, {value.removeprefix(_LABEL):.60}. Give it again, "
+                f"from Python: from_run(folder, {name}=...)."
+            )
+    return settings
+
+
+def check_resumes(config: Any, run_dir: Path) -> None:
+    """Refuse to go on with a run if this resolved config would change its course."""
+    kind, document = type(config), record.read_config(run_dir)
+    record.require_class(run_dir, document, kind)
+    record.require_origin(run_dir, document, origin := present_origin(kind))
+    saved, hint = kind(**settings_in(kind, document)), record.restart_hint(run_dir)
+    if saved.distributed != config.distributed:
+        raise TdrlError(
+            f"{run_dir} was started {'with' if saved.distributed else 'without'} workers, and "
+            f"resuming cannot change that. {hint}"
+        )
+    free = may_change(kind, saved.max_episode_steps, config.max_episode_steps)
+    ours, theirs = as_json(config), as_json(saved)
+    for name in sorted(ours.keys() - free):
+        before = getattr(saved, name)
+        if before is not AUTO and ours[name] != theirs[name] and getattr(config, name) != before:
+            raise TdrlError(
+                f"{run_dir} was started with {flag(name)} {before}, and resuming cannot change "
+                f"that. {hint}"
+            )
+    if "max_episode_steps" in free:
+        log.warning(
+            f"From here on, episodes end after {config.max_episode_steps:,} frames. The earlier "
+            f"returns of {run_dir} are of episodes without that limit."
+        )
+    record.tell_other_code(run_dir, document, origin)
+
+
+def may_change(kind: type, old_limit: int | None, new_limit: int | None) -> set[str]:
+    """Return the settings that a resumed run may change.
+
+    `max_episode_steps` is one of them if the run had no limit that could end an evaluation.
+    """
+    was_endless = old_limit is None or old_limit >= MAX_DECISIONS
+    is_first_limit = was_endless and new_limit and (old_limit is None or new_limit < old_limit)
+    return {*marks(kind, MayChange), *(["max_episode_steps"] if is_first_limit else [])}
+
+
+def _to_json(value: Any) -> Any:
+    def label(part: Any) -> str:
+        return part.name if isinstance(part, Enum) else name_of(part)
+
+    is_named = isinstance(value, Enum) and value is not AUTO
+    return json.loads(json.dumps(value.name if is_named else value, default=label))
+
+
+def _from_json(hint: Any, value: Any, default: Any) -> Any:
+    """An Enum is stored by its name, and an object by a label that only the default can fill."""
+    for kind in (hint, *get_args(hint)):
+        if isinstance(kind, type) and issubclass(kind, Enum) and isinstance(value, str):
+            return kind.__members__.get(value, value)
+    if _is_label(value) and _to_json(default) == value:
+        return default
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_LABEL)

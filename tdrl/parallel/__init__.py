@@ -1,1 +1,0 @@
-"""A run in several processes: ranks that learn, and workers that collect."""

@@ -1,1 +1,0 @@
-"""A run: its clock, its folder and its checkpoint."""

@@ -1,5 +1,0 @@
-"""Forwards to `tdrl.observers.evaluation`."""
-
-from tdrl.observers.evaluation import Evaluator
-
-__all__ = ["Evaluator"]

@@ -1,0 +1,118 @@
+"""An agent's way into its loop: completed from the config, checked, and joined to the run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from tdrl.agents import Agent, Rewards, Rollouts
+from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig
+from tdrl.config.record import add_to_config
+from tdrl.errors import TdrlError, log
+from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Schedule, Source, Stateful
+from tdrl.training.applied import not_applied
+from tdrl.training.init import catch_up
+from tdrl.training.off_policy import OffPolicyLoop
+from tdrl.training.on_policy import OnPolicyLoop
+
+if TYPE_CHECKING:
+    from tdrl.training.run import Run
+
+
+def train_agent(run: "Run[Any]", agent: Agent, source: Source, replay: Replay | None) -> None:
+    """Do the work of `Run.train`."""
+    config = run.config
+    run.agent = agent = _completed(run, agent)
+    run.constraint = agent.constraint or run.constraint
+    unapplied = not_applied(config, run.setup.chosen, agent, replay, run.resuming)
+    schedules = [*_schedules(config, agent, replay), *agent.schedules]
+    own = run.data.replay
+    if isinstance(config, OffPolicyConfig) and own is not None and replay is run.data.replay:
+        replay = config.replay(run, own, agent)
+    kind = OffPolicyLoop if agent.rollouts is None else OnPolicyLoop
+    loop = kind(run, agent, replay)
+
+    rewards = agent.rewards or Rewards()
+    parts: dict[str, Any] = {"reward scale": rewards.scale, "novelty": rewards.novelty}
+    if isinstance(rewards.own, Observer):
+        run.observers.append(rewards.own)
+    elif isinstance(rewards.own, Stateful):
+        parts["reward"] = rewards.own
+    parts = {name: part for name, part in parts.items() if part is not None}
+    parts |= _stateful(run, {"learner": agent.learner, "explorer": agent.explorer, **loop.parts})
+    run.data.check_room(source, run.setup.envs.has_built)
+    run.begin(agent.explorer, rewards.unscale_values(agent.loss), source, parts)
+    if unapplied:
+        add_to_config(run.path, not_applied=unapplied)
+
+    start = max((agent.warmup or 0) - run.data.reused_frames, 0)
+    hold = catch_up(config, run.policy, agent.learner, start, run.cleanup)
+    batches = loop.batches(source)
+    while not run.done:
+        for schedule in schedules:
+            schedule(run.step / config.steps)
+        hold(run.step)
+        loop.turn(batches)
+    run.finish()
+
+
+def train_off_policy(
+    run: "Run[Any]",
+    source: Source,
+    replay: Replay,
+    learner: Learner,
+    explorer: nn.Module,
+    **attributes: Any,
+) -> None:
+    """Call `run.train` with an `Agent` of these parts, and of its further `attributes`."""
+    run.train(Agent(explorer, learner, **attributes), source, replay)
+
+
+def train_on_policy(
+    run: "Run[Any]",
+    source: Source,
+    rollouts: Rollouts,
+    learner: RolloutLearner,
+    explorer: nn.Module,
+    *,
+    schedules: Sequence[Schedule] = (),
+) -> None:
+    """Call `run.train` with an on-policy `Agent` of these parts."""
+    run.train(Agent(explorer, learner, schedules=schedules, rollouts=rollouts), source)
+
+
+def _completed(run: "Run[Any]", agent: Agent) -> Agent:
+    if not isinstance(run.config, AlgorithmConfig):
+        return agent
+    saved = run.checkpoint.saved
+    if agent.rewards is None and saved and not saved.keys() & {"reward scale", "novelty"}:
+        own = run.config.make_reward(run.spaces)
+        agent = replace(agent, rewards=Rewards(own=own))  # it goes on as it was trained
+    return run.config.complete(agent, run.spaces)
+
+
+def _schedules(config: Any, agent: Agent, replay: Replay | None) -> list[Schedule]:
+    """They are made last, so that they are of the optimiser and the loss that really train."""
+    if not isinstance(config, AlgorithmConfig):
+        return []
+    of_optimizer = [] if agent.optimizer is None else config.schedules(agent.optimizer, replay)
+    return [*config.annealing(agent), *of_optimizer]
+
+
+def _stateful(run: "Run[Any]", parts: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a loop's parts that can join a checkpoint. Without all, none is resumed.
+
+    A learner needs no state of its own if the script registers its loss and optimiser.
+    """
+    for name, part in parts.items():
+        if isinstance(part, Stateful) or (name == "learner" and run.checkpoint.parts):
+            continue
+        problem = f"The {name}, a {type(part).__name__}, has no state_dict and load_state_dict"
+        if run.resuming:
+            raise TdrlError(
+                f"{problem}, so the checkpoint lacks it. To start a new run from this one's "
+                f"policy, give --init {run.path} in place of --resume."
+            )
+        log.warning(f"{problem}, so this run cannot be resumed.")
+    return {name: part for name, part in parts.items() if isinstance(part, Stateful)}

@@ -1,0 +1,79 @@
+"""A run's observers: those that it was given, and those that every run has."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tdrl.errors import TdrlError
+from tdrl.observers.costs import ConstraintObserver
+from tdrl.observers.evaluation import Evaluator, StartEvaluation
+from tdrl.observers.info import InfoObserver
+from tdrl.observers.loggers import NamedLogger, TorchRLLogger
+from tdrl.observers.metrics import Callback, CallbackObserver, RowWriter
+from tdrl.observers.outputs import Summary
+from tdrl.observers.progress import ProgressObserver
+from tdrl.observers.provenance import SourceKeeper
+from tdrl.observers.tracking import BufferObserver, EpisodeTracker
+from tdrl.observers.video import VideoObserver
+from tdrl.protocols import Observer, Stateful
+from tdrl.training import ranks
+
+if TYPE_CHECKING:
+    from tdrl.training.run import Run
+
+
+def own_observers(
+    given: Sequence[Any], callbacks: Sequence[Callback]
+) -> tuple[list[Observer], list[str]]:
+    """Return a run's arguments as observers, and the names of those that may change its course."""
+    observers = [*map(_as_observer, given), *map(CallbackObserver, callbacks)]
+    has = {"callbacks": callbacks, "observers": any(isinstance(each, Observer) for each in given)}
+    return observers, [name for name, is_given in has.items() if is_given]
+
+
+def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict[str, Stateful]]:
+    """Return a run's observers in the order in which they act, and the parts with their state."""
+    config, envs, source, constraint = run.config, run.setup.envs, run.source, run.constraint
+    costs = 0 if config.offline else run.spaces.costs
+    episodes = EpisodeTracker(
+        run.metrics, costs, lambda: ranks.exchange(run.team, source.restarted)
+    )
+    evaluator = Evaluator(
+        envs.evaluation,
+        envs.evaluation_seed,
+        run.policy,
+        loss,
+        run.path,
+        constraint,
+        envs.when_free,
+    )
+    rows = RowWriter()
+    video = VideoObserver(run.path, envs.evaluation_seed, envs.shared, run.signals.at_once)
+    observers = [
+        run.data,
+        SourceKeeper(),
+        episodes,
+        InfoObserver(source.source),
+        *([] if constraint is None else [ConstraintObserver(constraint, episodes)]),
+        evaluator,
+        rows,
+        *(NamedLogger(name) for name in dict.fromkeys(config.logger)),
+        ProgressObserver(),
+        source,
+        *([] if run.buffer is None else [BufferObserver(run.buffer)]),
+        video,
+        Summary(evaluator, video, constraint, run.signals.at_once),
+        StartEvaluation(evaluator, rows),
+    ]
+    parts = {"episodes": episodes, "evaluation": evaluator, "constraint": constraint}
+    return observers, {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+
+
+def _as_observer(given: Any) -> Observer:
+    if isinstance(given, Observer):
+        return given
+    if hasattr(given, "log_scalar"):
+        return TorchRLLogger(given)
+    raise TdrlError(
+        f"An observer is an instance of a subclass of tdrl.Observer, or a TorchRL Logger; not "
+        f"{given!r:.80}. A function of each row goes into `callbacks`."
+    )

@@ -1,5 +1,0 @@
-"""Forwards to `tdrl.observers.progress`."""
-
-from tdrl.observers.progress import Notices, Progress
-
-__all__ = ["Notices", "Progress"]

@@ -1,0 +1,83 @@
+"""From the config that a run was given to its envs and its resolved settings."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tdrl.algorithms.inheritance import read_task
+from tdrl.config.presets import defaults_of
+from tdrl.config.resolving import chosen, refuse_idle_settings, resolve, sources
+from tdrl.config.run_config import RunConfig
+from tdrl.config.settings import AUTO, as_flag
+from tdrl.envs.registry import NO_ENV
+from tdrl.errors import TdrlError
+from tdrl.modules.specs import with_action_range, with_stored_range
+from tdrl.spaces import Spaces
+from tdrl.training.devices import with_device
+from tdrl.training.envs import RunEnvs
+from tdrl.training.no_env import NoEnvs
+
+
+class ConfigPrinted(SystemExit):
+    """Ends a script whose run was only asked to print its settings."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known of a run before its parts are built.
+
+    Attributes:
+        config: The settings, with every one decided.
+        sources: Where each of them is from.
+        chosen: Those in which a new run departs from what it would have done unasked.
+    """
+
+    config: Any
+    envs: RunEnvs | NoEnvs
+    spaces: Spaces
+    sources: dict[str, str]
+    chosen: set[str]
+
+    def table(self) -> str:
+        """Return a line for each setting, with its value and its source."""
+        values = {k: json.dumps(v) for k, v in self.config.as_json().items() if k != "print_config"}
+        lines = {name: f"{name} = {value}" for name, value in values.items()}
+        return "\n".join(f"{line:<40} # {self.sources[name]}" for name, line in lines.items())
+
+    def rules_chose(self) -> str:
+        """Return the flags of the settings that rules have moved off their defaults."""
+        defaults = defaults_of(type(self.config), self.config.preset)
+        values = {k: getattr(self.config, k) for k, v in self.sources.items() if v == "rule"}
+        usual = {name: 1 if value is AUTO else value for name, value in defaults.items()}
+        moved = {name: value for name, value in values.items() if value != usual[name]}
+        return " ".join(as_flag(name, value) for name, value in moved.items())
+
+
+def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
+    """Build a run's evaluation env, and resolve and check its settings. Nothing is written."""
+    if given.offline and not given.buffers:
+        raise TdrlError(f"{given.algorithm} learns from earlier data: give --buffer DIR.")
+    config, task = read_task(given)
+    early = resolve(config, task)
+    found: dict[str, Any] = {}
+    if early.env_name == NO_ENV and early.eval_env is None:
+        envs: RunEnvs | NoEnvs = NoEnvs(early)
+        found |= {"eval_episodes": 0, "video": False}
+    else:
+        envs = RunEnvs(early, cleanup)
+        found |= {"num_envs": envs.vector_size} if envs.vector_size else {}
+    spaces = with_action_range(envs.spaces, early.action_low, early.action_high)
+    if config.resume or config.init:
+        spaces = with_stored_range(spaces)
+
+    config, task = replace(config, **found), replace(task, spaces=spaces)
+    resolved = resolve(config, task)
+    resolved.check(spaces)
+    changed = {} if config.resume else chosen(config, task)
+    refuse_idle_settings(resolved, changed, task)
+    final = replace(with_device(resolved, spaces), threads=config.thread_count)
+
+    where = sources(config, task, given) | dict.fromkeys(found, "env")
+    where |= {n: "machine" for n in ("device", "threads") if getattr(final, n) != getattr(given, n)}
+    return Setup(final, envs, spaces, where, set(changed))

@@ -1,0 +1,213 @@
+"""Driving a source of batches: its policy's weights, its metrics, its state and its end."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.collectors import Collector, MultiCollector, MultiSyncCollector
+from torchrl.envs import EnvBase
+
+from tdrl.buffers import EpisodicBuffer
+from tdrl.collectors import NoCollection, RabbitMQCollector
+from tdrl.collectors.local import CollectorState
+from tdrl.config.run_config import RunConfig
+from tdrl.envs.episodes import derive_seed
+from tdrl.errors import EnvError, TdrlError, log
+from tdrl.modules import Explorer
+from tdrl.protocols import Observer, RunView, Stateful
+from tdrl.training.envs import RunEnvs
+from tdrl.training.no_env import NoEnvs
+from tdrl.training.transforms import require_same_transforms
+from tdrl.training.workers import stop_workers
+
+_RESTART_STREAM = 8  # a branch of the run's seed
+
+
+class SourceDriver(Observer):
+    """Drives any `Source` for a run, with whichever of the optional methods it has.
+
+    Attributes:
+        batch_steps: The steps in a batch, or 0 if that is not known beforehand.
+        restarted: The envs whose episodes a resumed run had to give up; None for all of them.
+    """
+
+    can_overlap = False
+    """Whether it collects in this process, so that updates can be made meanwhile."""
+
+    def __init__(self, source: Any, buffer: EpisodicBuffer | None) -> None:
+        self.source, self.buffer = source, buffer
+        self.batch_steps: int = getattr(source, "requested_frames_per_batch", 0)
+        self.restarted: list[int] | None = []
+
+    def next(self, batches: Iterator[TensorDictBase]) -> TensorDictBase | None:
+        """Return the next batch of the source's iterator, or None if it has run out."""
+        return next(batches, None)
+
+    def share_policy(self) -> None:
+        """Let the source act with the policy as it is now."""
+        if hasattr(self.source, "update_policy_weights_"):
+            self.source.update_policy_weights_()
+
+    def on_start(self, run: RunView) -> None:
+        if self.source is not None and not self.is_stateful():
+            log.warning(
+                f"The episodes of a {type(self.source).__name__} cannot be saved, so resuming is "
+                "not exact: those in progress are closed as truncated, and new ones begin."
+            )
+
+    def before_row(self, run: RunView) -> None:
+        if callable(getattr(type(self.source), "metrics", None)):
+            run.metrics.record({f"source/{k}": v for k, v in self.source.metrics().items()})
+
+    def is_stateful(self) -> bool:
+        """Tell whether a resumed source goes on where it was."""
+        return isinstance(self.source, Stateful)
+
+    def state_dict(self) -> Any:
+        """Return the source's state, or None if it has none."""
+        return self.source.state_dict() if self.is_stateful() else None
+
+    def load_state_dict(self, state: Any) -> None:
+        """Restore the source, or else close the episodes that it had in progress."""
+        if state is not None:
+            self.source.load_state_dict(state)
+        elif self.source is not None:
+            self._restart_all()
+
+    def _restart_all(self) -> None:
+        self.restarted = None
+        if self.buffer is not None:
+            self.buffer.end_episodes()
+
+
+class LocalDriver(SourceDriver):
+    """Drives a collector that steps its env in this process."""
+
+    def __init__(self, source: Any, buffer: EpisodicBuffer | None, policy: nn.Module) -> None:
+        super().__init__(source, buffer)
+        self._state = CollectorState(source, buffer)
+        acting = getattr(source, "policy", None)
+        is_module = isinstance(acting, nn.Module)
+        self._has_copy = is_module and _addresses(acting).isdisjoint(_addresses(policy))
+
+    def next(self, batches: Iterator[TensorDictBase]) -> TensorDictBase | None:
+        try:
+            return super().next(batches)
+        except EnvError:
+            self._state.failed = True
+            raise
+
+    def share_policy(self) -> None:
+        if self._has_copy:  # as when it acts on another device
+            super().share_policy()
+
+    def is_stateful(self) -> bool:
+        return True
+
+    def state_dict(self) -> Any:
+        return self._state.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._state.load_state_dict(state)
+        self.restarted = self._state.restarted
+
+
+class ProcessDriver(SourceDriver):
+    """Drives a `MultiSyncCollector`, whose envs are out of reach in processes of their own."""
+
+    def __init__(self, source: Any, buffer: EpisodicBuffer | None, seed: int) -> None:
+        super().__init__(source, buffer)
+        self._seed = seed
+        if isinstance(source.policy, Explorer):  # its workers would all write to the same noise
+            for path, value in source.policy.strategy.named_buffers("policy.strategy"):
+                owner, _, name = path.rpartition(".")
+                own = [(name, value.clone()) for _ in range(source.num_workers)]
+                source.map_fn(f"{owner}.__setattr__", own)
+
+    def share_policy(self) -> None:
+        super().share_policy()
+        policy = self.source.policy
+        for name in ("step", "warming_up") if isinstance(policy, Explorer) else ():
+            setting = [(name, getattr(policy, name))] * self.source.num_workers
+            self.source.map_fn("policy.__setattr__", setting)  # they are not among its weights
+
+    def is_stateful(self) -> bool:
+        return False
+
+    def state_dict(self) -> Any:
+        return {"frames": self.source.state_dict()["frames"]}
+
+    def load_state_dict(self, state: Any) -> None:
+        # The counts end `init_random_frames`, and a new seed keeps episodes from being repeated.
+        own = self.source.state_dict()
+        for counts in (own, *(own[f"worker{n}"] for n in range(self.source.num_workers))):
+            counts["frames"] = state["frames"] if state else 0
+        self.source.load_state_dict(own)
+        self.source.set_seed(derive_seed(self._seed, _RESTART_STREAM, own["frames"]))
+        self._restart_all()
+
+
+class WorkerDriver(SourceDriver):
+    """Drives a `RabbitMQCollector`."""
+
+    def before_row(self, run: RunView) -> None:
+        run.metrics.record({f"workers/{k}": v for k, v in self.source.metrics().items()})
+
+    def on_finish(self, run: RunView) -> None:
+        stop_workers(self.source, self.buffer, run.save)
+
+
+def drive(
+    source: Any,
+    config: RunConfig,
+    envs: RunEnvs | NoEnvs,
+    policy: nn.Module,
+    buffer: EpisodicBuffer | None,
+    cleanup: ExitStack,
+) -> SourceDriver:
+    """Return the driver for a source, which is None if a loop of your own collects by itself."""
+    if isinstance(source, RabbitMQCollector):
+        return WorkerDriver(source, buffer)
+    if isinstance(source, MultiCollector):
+        cleanup.callback(source.shutdown)
+    if config.distributed:
+        raise TdrlError(
+            "This script collects by itself, so --workers and --broker have no effect. Use "
+            "run.make_collector(), or leave them out."
+        )
+    if isinstance(source, Collector | MultiCollector):
+        for option in ("split_trajs", "replay_buffer"):
+            if getattr(source, option, None) not in (None, False):
+                raise TdrlError(f"A loop takes a collector's batches as they are: drop {option}.")
+    if isinstance(source, MultiCollector):
+        _check_processes(source, envs, config)
+        return ProcessDriver(source, buffer, config.seed)
+    if not hasattr(source, "env"):
+        return SourceDriver(None if isinstance(source, NoCollection) else source, buffer)
+    envs.admit(source.env)
+    require_same_transforms(source.env, getattr(source, "policy", None), envs.evaluation, config)
+    driver = LocalDriver(source, buffer, policy)
+    # A shared simulator is evaluated on during collection, which the learner must not overlap.
+    driver.can_overlap = isinstance(source, Collector) and not envs.shared
+    return driver
+
+
+def _check_processes(source: Any, envs: RunEnvs | NoEnvs, config: RunConfig) -> None:
+    if not isinstance(source, MultiSyncCollector) or source.cat_results not in (None, "stack"):
+        raise TdrlError(
+            f"This {type(source).__name__} would splice its workers' episodes. Use a "
+            'MultiSyncCollector with cat_results="stack", or a RabbitMQCollector.'
+        )
+    make = source.create_env_fn[0]
+    env = make if isinstance(make, EnvBase) else make(**source.create_env_kwargs[0])
+    try:
+        require_same_transforms(env, source.policy, envs.evaluation, config)
+    finally:
+        if env is not make:
+            env.close(raise_if_closed=False)
+
+
+def _addresses(module: Any) -> set[int]:
+    return {parameter.data_ptr() for parameter in module.parameters()}
