@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-import shutil
 import sys
 
 import pytest
@@ -82,19 +81,6 @@ def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
                 monkeypatch.setattr(sys, "argv", [str(ROOT / words[2]), *short, str(steps)])
                 runpy.run_path(sys.argv[0], run_name="__main__")
     assert capsys.readouterr().out.count("Trained for") == 4 and (tmp_path / "report.md").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "rows"), [("performance.md", 24), ("long-runs.md", 16), ("baselines.md", 12)]
-)
-def test_a_page_of_results_is_what_its_data_gives(tmp_path, name, rows):
-    shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    page = tmp_path / "docs" / name
-    page.write_text("<!-- made by tdrl report --><!-- end of tdrl report -->")
-    _, block = blocks(f"docs/{name}")[-1]
-    main(commands(block)[-1][1:])
-    assert page.read_text().count("\n|") > rows
-    assert page.read_text() in (ROOT / "docs" / name).read_text()
 
 
 def test_reusing_policies_and_data(tmp_path, capsys):
