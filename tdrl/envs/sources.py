@@ -122,7 +122,9 @@ class SimulatorFactory:
         """
         found = None
         with GlobalRandomState().forked(0), suppress(Exception):  # faults are reported in real use
-            found = trial(spare := self.take_any(0))
+            spare = self.take_any(0)
+            with suppress(Exception):
+                found = trial(spare)
             if not share_a_simulator(spare, beside):
                 spare.close()
         return found

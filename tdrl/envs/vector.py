@@ -60,7 +60,8 @@ class GymVectorEnv(FlatEnv):
         if limits and not batch.selective:
             raise EnvError(
                 "--action-repeat, --max-episode-steps and --reset-cost need a vector env whose "
-                'reset, and that of each wrapper, takes options={"reset_mask": ...}.'
+                'reset, and that of each wrapper, takes options={"reset_mask": ...}. Leave them '
+                "out, or give a function that builds a single env, with --num-envs."
             )
         episodes = Episodes(batch, action_repeat, max_episode_steps, frame_stack, reset_cost, info)
         super().__init__(episodes, members=batch.size)
