@@ -79,8 +79,9 @@ class Run(Generic[Config]):
         self._begun = self._stopping = self._wants_checkpoint = False
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self.cleanup, start = stack, Path.cwd()  # an env may leave that folder
+        start = Path.cwd()  # an env may leave it
+        with ExitStack() as on_failure:
+            self.cleanup = stack = on_failure.enter_context(ExitStack())
             stack.enter_context(opening_run(type(self.config)))
             require_loggers(self.config.logger)
             self.team = take_process(self.config.device, self.config.thread_count, stack)
@@ -101,7 +102,7 @@ class Run(Generic[Config]):
             if not self.resuming and (flags := self.setup.rules_chose()):
                 log.info(f"Chosen for this task: {flags}")
             GlobalRandomState().seed(derive_seed(self.config.seed, _GLOBAL_STREAM))
-            self.cleanup = stack.pop_all()
+            on_failure.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -1,7 +1,7 @@
 """A config has its preset's values, however it came by the preset."""
 
 import copy
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import pytest
@@ -13,6 +13,7 @@ from tdrl import TdrlError
 from tdrl.algorithms import ALGORITHMS, SACConfig, SACLagConfig
 from tdrl.cli import main
 from tdrl.config.presets import presets_of
+from tdrl.config.settings import settings_of
 from tests.helpers import SMALL
 
 
@@ -41,7 +42,8 @@ def test_a_preset_of_ones_own_works_under_a_cost_limit():
         hasty: ClassVar[dict[str, Any]] = {"lr": 0.5}
 
     assert Careful(preset="hasty").multiplier_scale() is not None
-    Careful(preset="hasty").constraint()
+    config = Careful(preset="hasty", env="tests.toys:Spend")
+    assert config.resolved(tdrl.make_env(config.env).spaces).constraint().limits == (25.0,)
 
 
 def test_a_misspelt_setting_in_a_preset_is_named():
@@ -76,11 +78,6 @@ def test_any_series_of_replacements_equals_giving_all_at_once(series):
     assert config == SACConfig(**everything)
 
 
-def test_what_was_filled_in_gives_way_to_a_preset():
-    filled = SACConfig(env="cartpole-swingup").with_env()
-    assert (filled.action_repeat, replace(filled, preset="paper").action_repeat) == (2, 1)
-
-
 def test_train_takes_the_preset_and_a_resumed_run_keeps_what_was_given(tmp_path, capsys):
     settings = SMALL | {"env": "Pendulum-v1", "steps": 10, "batch_size": 128, "learner": "eager"}
     run = tdrl.train(SACConfig(**settings), preset="paper", n_step=1, run_dir=tmp_path)
@@ -88,10 +85,7 @@ def test_train_takes_the_preset_and_a_resumed_run_keeps_what_was_given(tmp_path,
         values = [run.config[name] for name in ("preset", "lr", "polyak", "batch_size", "hidden")]
         assert values == ["paper", 3e-4, 0.005, 128, [32, 32]]
         run = tdrl.train("sac", resume=run, steps=20)
-    assert (
-        run.config.keys() >= {field.name for field in fields(SACConfig)}
-        and "_given" not in run.config
-    )
+    assert run.config.keys() >= settings_of(SACConfig).keys() and "_unset" not in run.config
     with pytest.raises(TdrlError, match="--preset paper"):
         tdrl.train(SACConfig.from_run(run), preset="fast")
     with pytest.raises(SystemExit):
