@@ -149,7 +149,9 @@ def test_windows_never_renames_a_folder_whose_files_are_mapped(on, monkeypatch, 
     on(system.WINDOWS)
     renamed, rename = [], Path.rename
     monkeypatch.setattr(Path, "rename", lambda a, b: renamed.append(a) or rename(a, b))
-    with tdrl.buffers.transfer.new_buffer(tmp_path / "data", 100) as buffer:
+    with tdrl.buffers.transfer.new_buffer(
+        tmp_path / "data", 100, tdrl.buffers.DataOrigin()
+    ) as buffer:
         buffer.add_episode(episode(0, 5))
     assert renamed and buffer.path not in renamed
     assert len(tdrl.EpisodicBuffer.open(tmp_path / "data")) == 5

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tdrl.buffers.episodic import EpisodicBuffer
 
 RewardFunction = Callable[[TensorDictBase], Any]
-"""Maps an episode, of shape [time], to its rewards, of shape [time] or [time, 1]."""
+"""Maps steps of any shape to their rewards, in that shape or with a last dimension of 1."""
 
 _BLOCK_BYTES = 4 << 20
 

@@ -254,7 +254,7 @@ class EpisodicBuffer(SampledBuffer):
         """Close as truncated the episodes in progress of a `source`, or of some of its `envs`."""
         with self._lock:
             self._reader.finish_reading()
-            for stream in list(self._ring.manifest.open_episodes):
+            for stream in self._ring.manifest.open_episodes.to_json():
                 origin, _, env = stream.rpartition("/")
                 if origin == source and (envs is None or int(env) in envs):
                     self._episodes.journal.end(stream)

@@ -69,8 +69,8 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
 def write_episodes(
     episodes: Episodes,
     destination: str | os.PathLike[str],
-    rewards: RewardFunction | None = None,
-    name: str | None = None,
+    rewards: RewardFunction | None,
+    name: str | None,
 ) -> EpisodicBuffer:
     """Write episodes as a new buffer. The arguments are those of `Episodes.write`."""
     if not len(episodes):
@@ -131,17 +131,12 @@ def room_for(buffer: EpisodicBuffer) -> int:
 
 @contextmanager
 def new_buffer(
-    destination: str | os.PathLike[str],
-    capacity: int,
-    env: str | None = None,
-    action_repeat: int = 1,
-    origin: DataOrigin | None = None,
+    destination: str | os.PathLike[str], capacity: int, origin: DataOrigin
 ) -> Iterator[EpisodicBuffer]:
     """Yield a buffer to fill, which appears at `destination` only once it is complete."""
     folder = Path(destination).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise StorageError(f"{folder} already exists. Name a new folder.")
-    origin = origin or DataOrigin(env, action_repeat=action_repeat)
     with scratch_beside(folder) as scratch:
         with EpisodicBuffer(scratch / "new", capacity, origin=origin) as new:
             yield new
@@ -162,11 +157,11 @@ def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
     for field in target.fields if offered else ():
         found = offered.get(field.key)
         if found is None or not _can_become(found, field):
+            advice = "" if source.env else " If it is a log of this env, import it with --env."
             raise StorageError(
                 f"{source.path} holds another env's data: its {'.'.join(field.key)} is "
                 f"{found.describe() if found else 'missing'}, where {field.describe()} is needed."
-                + " If it is a log of this env, import it with --env."
-                * (not source.env)
+                + advice
             )
     _check_actions(source, target.origin)
 

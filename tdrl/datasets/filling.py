@@ -54,9 +54,10 @@ class LogFiller:
         self._rows, self._guessed = 0, False
         keys = {key.partition("/")[0] for key in rows.titles}
         self._is_unmarked = not (one_episode or rows.groups or keys & _ENDS)
-        for name in filter(_MAY_MARK_ENDS.search, rows.unused if self._is_unmarked else ()):
+        marks = [name for name in rows.unused if _MAY_MARK_ENDS.search(name)]
+        if self._is_unmarked and marks:
             raise TdrlError(
-                f"In {rows.path}, {name!r} may mark episodes. Name it with --episode, "
+                f"In {rows.path}, {marks[0]!r} may mark episodes. Name it with --episode, "
                 "--episode-starts, --terminals or --timeouts; or give --one-episode."
             )
         before = {key for key in rows.titles if key.partition("/")[0] in OBSERVED}

@@ -137,7 +137,8 @@ def declared_origin(origin: DataOrigin, env: str | None = None, **settings: Any)
     """Return a file's origin, with what the user says of it in place of what the file says."""
     given = {name: value for name, value in settings.items() if value is not None}
     known = ("env_kwargs", "max_episode_steps", "action_repeat", "reset_cost")
-    for name in sorted(given.keys() - known):
+    if unknown := given.keys() - known:
+        name = min(unknown)
         raise TdrlError(f"An import has no setting {name!r}.{suggest(name, known)}")
     if env is not None:
         given["env"] = canonical_name(env)
@@ -154,7 +155,8 @@ def declared_origin(origin: DataOrigin, env: str | None = None, **settings: Any)
 def _open(
     path: Path, columns: Mapping[str, str | Sequence[str]], decimal_comma: bool, scratch: Path
 ) -> AbstractContextManager[Log]:
-    for key in sorted(columns.keys() - KEYS):
+    if unknown := columns.keys() - KEYS:
+        key = min(unknown)
         raise TdrlError(f"A log has no key {key!r}.{suggest(key, KEYS)}")
     named: Columns = {k: [v] if isinstance(v, str) else list(v) for k, v in columns.items()}
     if not all(named.get(key, True) for key in ("observations", "actions")):

@@ -94,7 +94,7 @@ class Journal:
 
     def append(
         self,
-        streams: list[str] | np.ndarray,
+        slots: np.ndarray,
         values: dict[Key, np.ndarray],
         ending: Ending,
         start: dict[Key, np.ndarray] | None = None,
@@ -102,19 +102,18 @@ class Journal:
         """Add steps to open episodes. At most `margin` rows fit in one call.
 
         Args:
-            streams: The names or the slots of the envs whose episodes go on.
+            slots: The envs whose episodes go on, shape [envs].
             values: Each field's values, shape [envs, time, ...]. An observation's are those after
                 each step.
             ending: How the episodes stand after the last step.
-            start: The first observation of a new episode, if `streams` is one env that begins one.
+            start: The first observation of a new episode, if `slots` is one env that begins one.
 
         Returns:
             The rows of the steps, shape [envs, time].
         """
-        steps = len(streams) * values[REWARD].shape[1]
+        steps = len(slots) * values[REWARD].shape[1]
         self._require_consistent()
         self._make_room(steps, steps + (start is not None))
-        slots = streams if isinstance(streams, np.ndarray) else self._open.slots(streams)
         with self._all_or_nothing(slots):
             if start is not None:
                 self._begin(slots, self.ring.manifest.head, start)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from tdrl.buffers.storage.open_episodes import OpenEpisode, OpenEpisodes
+from tdrl.buffers.storage.open_episodes import OpenEpisodes
 from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.errors import StorageError
 from tdrl.files import check_format, write_atomically
@@ -67,10 +67,6 @@ class Manifest:
     open_episodes: OpenEpisodes = field(default_factory=OpenEpisodes)
     origin: dict[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.open_episodes, OpenEpisodes):
-            self.open_episodes = OpenEpisodes(self.open_episodes)
-
     @property
     def oldest_open(self) -> int:
         """The lowest number of an episode in progress, or else that of the next episode."""
@@ -88,7 +84,7 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         """Return the entries as a JSON object."""
-        episodes = {stream: vars(episode) for stream, episode in self.open_episodes.items()}
+        episodes = self.open_episodes.to_json()
         return asdict(replace(self, open_episodes=OpenEpisodes())) | {"open_episodes": episodes}
 
     @classmethod
@@ -101,7 +97,7 @@ class Manifest:
         for entry in fields:
             if Path(entry.file).name != entry.file or np.dtype(entry.dtype).kind not in "biuf":
                 raise ValueError(f"the field in {entry.file!r} is not valid")
-        episodes = {stream: OpenEpisode(**entry) for stream, entry in data["open_episodes"].items()}
+        episodes = OpenEpisodes(dict(data["open_episodes"]))
         manifest = cls(**{**data, "fields": fields, "open_episodes": episodes})
         if kwargs := manifest.read_origin().env_kwargs:  # an older manifest may hold secrets
             manifest.origin = manifest.origin | {"env_kwargs": kwargs}

@@ -1,41 +1,34 @@
 """The episodes in progress, as columns, so that thousands of envs need no loop."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 _ENTRY = np.dtype(
     [("number", "i8"), ("first", "i8"), ("last", "i8"), ("length", "i8"), ("total_reward", "f8")]
 )
+_NAMES = _ENTRY.names or ()
 _NONE = (-1, 0, 0, 0, 0.0)
 
 
-@dataclass
-class OpenEpisode:
-    """An episode in progress. `first` and `last` are the positions of its observations so far."""
+class OpenEpisodes:
+    """The episode in progress of each stream, which is one env of one source.
 
-    number: int
-    first: int
-    last: int
-    length: int = 0
-    total_reward: float = 0.0
-
-
-class OpenEpisodes(MutableMapping[str, OpenEpisode]):
-    """Maps each stream, which is one env of one source, to a copy of its episode in progress.
+    Args:
+        episodes: What `to_json` returned.
 
     Attributes:
-        table: Has `OpenEpisode`'s fields, in one slot for each stream that was ever named. The
-            number is -1 where no episode is in progress.
+        table: Has a slot for each stream that was ever named. `number` is -1 where no episode is in
+            progress. `first` and `last` are the positions of an episode's observations so far.
     """
 
-    def __init__(self, episodes: Mapping[str, OpenEpisode] | None = None) -> None:
-        self.table = np.zeros(0, _ENTRY)
-        self._slots: dict[str, int] = {}
+    def __init__(self, episodes: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        episodes = episodes or {}
+        entries = [tuple(episode[name] for name in _NAMES) for episode in episodes.values()]
+        self.table = np.array(entries, _ENTRY)
+        self._slots = {stream: slot for slot, stream in enumerate(episodes)}
         self._sources: dict[tuple[str, int], np.ndarray] = {}
-        self.slots(episodes or ())
-        self.update(episodes or {})
 
     @property
     def entries(self) -> np.ndarray:
@@ -56,22 +49,11 @@ class OpenEpisodes(MutableMapping[str, OpenEpisode]):
             self._sources[source, envs] = self.slots(f"{source}/{env}" for env in range(envs))
         return self._sources[source, envs]
 
-    def __getitem__(self, stream: str) -> OpenEpisode:
-        episode = OpenEpisode(*self.table[self._slots[stream]].item())
-        if episode.number < 0:
-            raise KeyError(stream)
-        return episode
+    def to_json(self) -> dict[str, dict[str, Any]]:
+        """Return the episodes in progress, by their streams."""
+        episodes = [dict(zip(_NAMES, entry, strict=True)) for entry in self.table.tolist()]
+        pairs = zip(self._slots, episodes, strict=True)
+        return {stream: episode for stream, episode in pairs if episode["number"] >= 0}
 
-    def __setitem__(self, stream: str, episode: OpenEpisode) -> None:
-        (slot,) = self.slots([stream])
-        self.table[slot] = tuple(vars(episode).values())
-
-    def __delitem__(self, stream: str) -> None:
-        self.table[self._slots[stream]] = _NONE
-
-    def __iter__(self) -> Iterator[str]:
-        numbers = self.table["number"].tolist()
-        return (stream for stream, slot in self._slots.items() if numbers[slot] >= 0)
-
-    def __len__(self) -> int:
-        return len(self.entries)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OpenEpisodes) and self.to_json() == other.to_json()

@@ -88,8 +88,8 @@ class DataOrigin:
         """Return a copy that takes in data which differs in these aspects."""
         names = [aspects] if isinstance(aspects, str) else aspects
         wanted = {*self.mixed, *(name.replace("_", "-") for name in names)}
-        for name in sorted(wanted - {*get_args(Aspect)}):
-            raise TdrlError(f"--accept takes {', '.join(get_args(Aspect))}; not {name!r}.")
+        if unknown := wanted - {*get_args(Aspect)}:
+            raise TdrlError(f"--accept takes {', '.join(get_args(Aspect))}; not {min(unknown)!r}.")
         return replace(self, mixed=tuple(name for name in get_args(Aspect) if name in wanted))
 
     def differences(self, other: "DataOrigin") -> dict[str, tuple[str, str]]:

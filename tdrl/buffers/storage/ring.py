@@ -9,7 +9,6 @@ import numpy as np
 
 from tdrl.buffers.storage.columns import Column
 from tdrl.buffers.storage.manifest import Key, Manifest
-from tdrl.buffers.storage.open_episodes import OpenEpisode
 from tdrl.errors import StorageError
 
 EPISODE_RECORD = np.dtype(
@@ -78,11 +77,6 @@ class Ring:
     def row_columns(self) -> list[Column]:
         """The columns that have an entry for each row."""
         return [*self.fields.values(), self.link, self.owner]
-
-    def record(self, episode: OpenEpisode) -> None:
-        """Write an episode's entry in the index, without a checksum."""
-        entry = episode.first, episode.last, episode.total_reward, episode.length, 0
-        self.index.array[episode.number % self._index_size] = entry
 
     def record_many(self, numbers: np.ndarray, *columns: Any) -> None:
         """Write the index entries of several episodes, given as one column for each part."""

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers.storage.journal import REWARD
-from tdrl.buffers.storage.keys import POLICY_KEYS, KeyFilter
+from tdrl.buffers.storage.keys import KeyFilter
 from tdrl.buffers.storage.manifest import Field, Key, Kind
 from tdrl.errors import StorageError
 from tdrl.protocols import AUTORESET
@@ -34,17 +34,14 @@ class Steps:
     skipped: np.ndarray | None = None
 
     @classmethod
-    def from_tensordict(
-        cls, batch: TensorDictBase, envs: int, keys: KeyFilter | None = None
-    ) -> "Steps":
+    def from_tensordict(cls, batch: TensorDictBase, envs: int, keys: KeyFilter) -> "Steps":
         """Take the steps of a batch of transitions, sharing its memory where that is possible.
 
         Args:
             batch: Transitions, env by env. Its last dimension is time, if it has one for that.
             envs: The number of envs in the batch.
-            keys: What chooses the entries. If None, those of the policy are left out.
+            keys: What chooses the entries.
         """
-        keys = keys or KeyFilter(drop=POLICY_KEYS)
         arrays: dict[Key, np.ndarray] = {}
         flags: dict[str, np.ndarray] = {}
         _collect(batch, (), keys, arrays, flags)

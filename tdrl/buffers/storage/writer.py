@@ -29,9 +29,9 @@ class EpisodeWriter(Writer):
         keys: What chooses the entries that are stored.
     """
 
-    def __init__(self, journal: Journal | None, keys: KeyFilter | None = None) -> None:
+    def __init__(self, journal: Journal | None, keys: KeyFilter) -> None:
         super().__init__()
-        self.keys = keys or KeyFilter()
+        self.keys = keys
         self.keys.include(journal.ring.manifest.fields if journal else ())
         self._journal = journal
         self._write_count = 0

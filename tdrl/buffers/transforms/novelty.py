@@ -7,10 +7,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
 
+from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import TdrlError
 from tdrl.functional.outliers import wild_entries
 
-_REWARD = ("next", "reward")
 _RIDGE = 1e-4  # beside features of length 1
 _MOST = 5.0  # times the mean novelty
 _ONE_IN = 16  # sampled rows, of which one is remembered
@@ -98,7 +98,7 @@ class NoveltyBonus(Transform):
         """Add the bonus to the rewards of a sampled batch of any shape."""
         if not self.weight:
             return tensordict
-        reward, observations = tensordict.get(_REWARD), tensordict.get(self.key, None)
+        reward, observations = tensordict.get(REWARD), tensordict.get(self.key, None)
         if observations is None or observations.numel() != reward.numel() * len(self.mean):
             raise TdrlError(
                 f"The novelty bonus needs {len(self.mean)} numbers under {self.key!r} for each "
@@ -108,7 +108,7 @@ class NoveltyBonus(Transform):
         self._remember(rows)
         novelty = self.novelty(rows)
         bonus = ((novelty - novelty.mean()) * self.weight).to(reward.device).view(reward.shape)
-        return tensordict.set(_REWARD, reward + bonus)
+        return tensordict.set(REWARD, reward + bonus)
 
     def _features(self, observations: Tensor) -> Tensor:
         return ((observations - self.mean) @ self.projection).add_(self.phases).cos_()

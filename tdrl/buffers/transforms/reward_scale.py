@@ -6,11 +6,11 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import Transform
 
+from tdrl.buffers.storage.journal import REWARD
 from tdrl.buffers.storage.schema import source_of
 from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.errors import TdrlError
 
-_REWARD = ("next", "reward")
 _SMALLEST_UNIT = 1e-30  # float32 can still divide by it
 _KEPT_AT_TERMINATION = 0.8
 _LIKE_UNITS = 8  # a factor by which a trained policy's rewards may be smaller than a new one's
@@ -58,7 +58,7 @@ class RewardScale(Transform):
         """
         length = batch.shape[-1] if batch.ndim else 1
         shape = (batch.numel() // length, length, -1)  # the last is of agents
-        steps = batch.get(_REWARD).numpy(force=True).astype(np.float64).reshape(shape)
+        steps = batch.get(REWARD).numpy(force=True).astype(np.float64).reshape(shape)
         ended = batch.get(("next", "terminated"), None)
         ended = np.zeros_like(steps, bool) if ended is None else ended.numpy(force=True)
         ended = ended.reshape(shape)
@@ -80,14 +80,14 @@ class RewardScale(Transform):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Scale the rewards of a sampled batch of any shape."""
-        reward, steps = tensordict.get(_REWARD), tensordict.get("steps_to_next_obs", None)
+        reward, steps = tensordict.get(REWARD), tensordict.get("steps_to_next_obs", None)
         steps = 1 if steps is None else int(steps.max())
         if self._largest and self._inherited:
             self._largest, self._inherited = self.unit, 0.0
         largest = float(reward.abs().max())
         fits = largest <= 1.001 * self._largest * self.horizon * steps
         if fits and not self._ceiling.has_wild:
-            return tensordict.set(_REWARD, reward / self.unit)
+            return tensordict.set(REWARD, reward / self.unit)
         if self._ceiling.has_wild:
             ordinary = self._ceiling.size / self.unit
             most = max(min(ordinary * self._ceiling.allowance, self.horizon), ordinary * steps)
@@ -95,7 +95,7 @@ class RewardScale(Transform):
             common = np.quantile(reward.abs().numpy(force=True), 0.95, method="higher")
             self._grow((common if self._largest else largest) / self.horizon / steps)
             most = self.horizon * steps
-        return tensordict.set(_REWARD, (reward / self.unit).clamp(-most, most))
+        return tensordict.set(REWARD, (reward / self.unit).clamp(-most, most))
 
     def start_from(self, state: dict[str, Any]) -> None:
         """Take the unit of an earlier run's `state_dict`, in which its critics learned.

@@ -39,11 +39,10 @@ class Address:
         """Return pika's settings for a connection, or raise `BrokerError` at a bad URL."""
         try:
             parts = urlsplit(self.url)
-            options, secure = (
-                dict(parse_qsl(parts.query, keep_blank_values=True)),
-                parts.scheme == "amqps",
-            )
-            for name in options.keys() - set(_OPTIONS):
+            options = dict(parse_qsl(parts.query, keep_blank_values=True))
+            secure = parts.scheme == "amqps"
+            if unknown := options.keys() - set(_OPTIONS):
+                name = min(unknown)
                 raise BrokerError(
                     f"A broker's URL has no option {name!r}.{suggest(name, _OPTIONS)}"
                 )
