@@ -30,7 +30,7 @@ def elsewhere(tmp_path, monkeypatch):
 def test_a_recipe_trains(monkeypatch, name):
     flags, run = small_flags(**BRIEF, **REPLAY), "run"
     if name == "ppo_mujoco_robot":
-        flags = small_flags(**BRIEF | {"num_envs": 2, "steps_per_batch": 16})
+        flags = small_flags(**BRIEF | {"num_envs": 2, "steps_per_batch": 16, "capacity": "1M"})
     elif name == "custom_buffer_reuse":
         flags += ["--buffer", str(small_run("sac", "earlier", steps=40, max_episode_steps=20))]
     elif name == "custom_algorithm":
