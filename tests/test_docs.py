@@ -1,21 +1,33 @@
-"""The README's and the tutorial's commands and snippets, run in their order."""
+"""The manual's examples, run in their order on each page.
+
+Blocks marked `python` and `bash` run, and those marked `py` and `sh` do not. A block that begins
+with a comment such as `# boat.py` is saved under that name.
+"""
 
 import re
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
-from tdrl import EpisodicBuffer, Result
+import tdrl
+from tdrl import EpisodicBuffer, Result, train
+from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
 from tdrl.cli import main
 from tests.helpers import ROOT
+
+BRIEF = {"learner": "eager", "eval_episodes": 1, "video": False, "steps": 60}
 
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    yield
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
 
 
 def blocks(page):
@@ -26,42 +38,103 @@ def commands(block):
     return [shlex.split(line, comments=True) for line in block.splitlines()]
 
 
-def test_the_tutorial(tmp_path, capsys):
-    (_, env), *rest = blocks("docs/tutorial.md")
-    assert len(env.splitlines()) <= 30
-    (tmp_path / "boat.py").write_text(env)
-    for language, block in rest:
-        if language == "python":
-            exec(block, {})
-        for _, *arguments in commands(block) if language == "bash" else ():
-            main(arguments)
+def brief(algorithm):
+    """Return the settings of a run that makes a few gradient steps."""
+    kind = ALGORITHMS.get(algorithm, ALGORITHMS["sac"])
+    if issubclass(kind, OnPolicyConfig):
+        return BRIEF | {"steps_per_batch": 8, "epochs": 1}
+    return BRIEF | ({"steps": 10} if kind.offline else {"warmup": 40, "updates_per_step": 0.1})
+
+
+def brief_flags(arguments):
+    if "--resume" in arguments:
+        return ["--steps", "80"] if "--steps" in arguments else []
+    settings = brief(arguments[1])
+    settings |= {name: 2 for name in ("seeds", "workers") if f"--{name}" in arguments}
+    return [f"--no-{k}" if v is False else f"--{k}={v}" for k, v in settings.items()]
+
+
+def train_briefly(algorithm, **settings):
+    return train(algorithm, **settings | brief(algorithm if isinstance(algorithm, str) else None))
+
+
+def follow(page, briefly=True):
+    """Do what a page says, and return the names that its Python examples have defined."""
+    names = {"__name__": "__main__"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tdrl, "train", train_briefly if briefly else train)
+        for language, block in blocks(f"docs/{page}.md"):
+            if file := re.match(r"# (\w+\.\w+)\n", block):
+                Path(file[1]).write_text(block)
+            elif language == "python":
+                exec(block, names)
+            for program, *arguments in commands(block) if language == "bash" else ():
+                assert program == "tdrl"
+                shorten = briefly and arguments[0] == "train"
+                main(arguments + brief_flags(arguments) if shorten else arguments)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("page", "policies", "printed"),
+    [
+        ("install", 1, "Trained for"),
+        ("envs", 0, "torch.Size([4, 10, 1])"),
+        ("networks", 4, "Trained for"),
+        ("masks", 1, "Trained for"),
+        ("buffer", 1, "Exported to"),
+        ("reuse", 7, "Trained for"),
+        ("results", 5, "Wrote report.html"),
+        ("safety", 1, "means over 2 episodes"),
+    ],
+)
+def test_a_pages_examples(tmp_path, monkeypatch, capsys, page, policies, printed):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    follow(page)
+    assert len(list(tmp_path.rglob("policy.safetensors"))) == policies
+    assert printed in capsys.readouterr().out
+
+
+def test_the_tutorial_at_full_length(capsys):
+    follow("tutorial", briefly=False)
     out = capsys.readouterr().out
     assert "No problems found" in out and "arrived: True" in out
-    assert (tmp_path / "report.html").exists() and (tmp_path / "boat-run" / "policy.onnx").exists()
+    assert Path("report.html").exists() and Path("boat-run/policy.onnx").exists()
+
+
+def test_training(capsys):
+    follow("training")
+    shown = next(block for language, block in blocks("docs/training.md") if "# rule" in block)
+    assert set(shown.splitlines()) <= set(capsys.readouterr().out.splitlines())
+    assert Result("pendulum").step == 80
+
+
+def test_composing():
+    names = follow("composing")
+    config = Result("myopic-run").config
+    assert (config["algorithm"], config["lr"], config["discount"]) == ("myopic", 3e-3, 0.9)
+    assert names["gentle"].last("train/action_size") > 0
+    assert names["watched"].last("train/gradient_norm") > 0
+    assert names["learner"].mode == "compiled" and names["greedy"].eps < 0.2
+    assert Result(names["run"].path).finished
+
+
+def test_the_learner():
+    learner = follow("learner")["learner"]
+    assert (learner.mode, learner.updates) == ("compiled", 41)
+
+
+def test_workers(rabbitmq):
+    follow("distributed")
+    (run,) = Path("runs").iterdir()
+    assert Result(run).finished and Result(run).config["workers"] == 2
 
 
 def test_from_a_log_to_a_deployed_policy(capsys):
-    """The benchmarks train at full length."""
-    for language, block in blocks("docs/logs.md"):
-        if language == "python":
-            exec(block, {})
-        for _, *arguments in commands(block) if language == "bash" else ():
-            main(arguments + ["--steps", "100", "--learner", "eager"] * (arguments[0] == "train"))
+    follow("logs")
     assert re.search(r"\nreturn -\d+\n$", capsys.readouterr().out)
     good = EpisodicBuffer.open("pendulum")
     assert good.episodes().lengths.tolist() == [199] * 90 and good.episodes().returns.mean() > -200
-
-
-def test_the_guide_to_composing(tmp_path):
-    script = "\n".join(block for language, block in blocks("docs/composing.md"))
-    (tmp_path / "guide.py").write_text(script)
-    names = runpy.run_path(str(tmp_path / "guide.py"), run_name="__main__")
-    runs = {Result(path).config["algorithm"]: Result(path) for path in tmp_path.glob("runs/*")}
-    assert len(list(tmp_path.glob("runs/*/policy.safetensors"))) == 5
-    assert runs["gentle-td3"].last("train/action_size") > 0
-    assert 20 <= names["result"].step < 400 and list(tmp_path.glob("logs/trial/scalars/train/*"))
-    assert names["learner"].mode == "compiled" and names["greedy"].eps < 0.2
-    assert EpisodicBuffer.open("data").episodes().lengths.tolist() == [200, 200]
 
 
 def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
@@ -81,11 +154,3 @@ def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
                 monkeypatch.setattr(sys, "argv", [str(ROOT / words[2]), *short, str(steps)])
                 runpy.run_path(sys.argv[0], run_name="__main__")
     assert capsys.readouterr().out.count("Trained for") == 4 and (tmp_path / "report.md").exists()
-
-
-def test_reusing_policies_and_data(tmp_path, capsys):
-    short = ["--no-video", "--eval-episodes", "0", "--learner", "eager", "--steps", "20"]
-    for _, *arguments in commands(blocks("docs/reuse.md")[0][1]):
-        main(arguments + short + ["--steps-per-batch", "8", "--epochs", "1"] * ("ppo" in arguments))
-    assert capsys.readouterr().out.count("Trained for") == 7
-    assert Result("heavier").config["env"] == "Pendulum-v1"
