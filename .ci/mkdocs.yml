@@ -24,7 +24,9 @@ nav:
   - index.md
   - install.md
   - tutorial.md
-  - Using it: [training.md, composing.md, results.md, envs.md, networks.md, masks.md, distributed.md, buffer.md, logs.md, reuse.md, safety.md, learner.md]
+  - Train and compare: [training.md, envs.md, networks.md, masks.md, results.md, distributed.md, safety.md]
+  - Reuse data: [reuse.md, buffer.md, logs.md]
+  - Write your own: [composing.md, learner.md]
   - Algorithms:
       - algorithms/README.md
       - algorithms/parts.md

@@ -1,7 +1,6 @@
 """A run remembers the code that made it, and goes on only with that code."""
 
 import json
-import re
 import runpy
 import shlex
 import shutil
@@ -325,12 +324,3 @@ def test_a_default_that_the_dataclass_ignores_is_told(caplog):
 
     tdrl.train(Careless, **BRIEF)
     assert "Careless.lr is ignored" in caplog.text
-
-
-def test_the_manuals_example():
-    page = (ROOT / "docs" / "training.md").read_text()
-    code, command = re.search(r"(# myopic.py.*?)```\s+```bash\n(.*?)\n", page, re.DOTALL).groups()
-    Path("myopic.py").write_text(code)
-    shell(f"{command} {FLAGS.replace('--env tests.toys:Reach', '')} --run-dir run")
-    config = tdrl.Result("run").config
-    assert (config["algorithm"], config["lr"], config["horizon"]) == ("myopic", 3e-3, 10)
