@@ -139,18 +139,20 @@ def test_from_a_log_to_a_deployed_policy(capsys):
 
 def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
     """The benchmarks run these at full length, and CI itself runs `uv run pytest`."""
-    short, steps = ["--no-video", "--eval-episodes", "1", "--learner", "eager", "--steps"], 0
+    short, steps = ["--no-video", "--eval-episodes", "1", "--learner", "eager", "--steps"], 40
+    new_run = ["--max-episode-steps", "20", "--warmup", "40", "--updates-per-step", "0.1"]
     for language, block in blocks("README.md"):
         if language == "python":
             exec(block, {})
         for words in commands(block) if language == "bash" else ():
             steps += 40
             if words[:2] == ["tdrl", "train"]:
-                limit = [] if "--resume" in words else ["--max-episode-steps", "20"]
+                limit = [] if "--resume" in words else new_run
                 main([*words[1:], *limit, *short, str(steps)])
             elif words[0] == "tdrl":
                 main(words[1:])
             elif words != ["uv", "run", "pytest"]:
-                monkeypatch.setattr(sys, "argv", [str(ROOT / words[2]), *short, str(steps)])
+                flags = [*new_run, *short, str(steps)]
+                monkeypatch.setattr(sys, "argv", [str(ROOT / words[2]), *flags])
                 runpy.run_path(sys.argv[0], run_name="__main__")
     assert capsys.readouterr().out.count("Trained for") == 4 and (tmp_path / "report.md").exists()
