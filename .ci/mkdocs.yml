@@ -45,5 +45,5 @@ nav:
       - algorithms/a2c.md
       - algorithms/trpo.md
       - algorithms/lagrangian.md
-  - Evidence: [performance.md, long-runs.md, baselines.md, benchmarks.md]
-  - Reference: [api.md, architecture.md, buffer-format.md]
+  - performance.md
+  - Reference: [api.md, architecture.md, contributing.md, buffer-format.md]

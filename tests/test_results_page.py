@@ -1,21 +1,33 @@
-"""docs/performance.md against its data."""
+"""docs/performance.md against its data, and the README against that page."""
 
-import shutil
+import re
+import statistics
 
-import pytest
-
-from tdrl.cli import main
+from tests.benchmarks import returns
+from tests.benchmarks.page import DOCS, PAGE, PLACE, filled
 from tests.helpers import ROOT
-from tests.test_docs import blocks, commands
 
 
-@pytest.mark.parametrize("name", ["performance.md", "long-runs.md", "baselines.md"])
-def test_a_page_of_results_is_what_its_data_gives(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    page = tmp_path / "docs" / name
-    page.write_text("<!-- made by tdrl report --><!-- end of tdrl report -->")
-    _, block = blocks(f"docs/{name}")[-1]
-    main(commands(block)[-1][1:])
-    assert page.read_text().count("\n|") > 12
-    assert page.read_text() in (ROOT / "docs" / name).read_text()
+def test_the_tables_are_what_the_data_gives():
+    page = PAGE.read_text()
+    empty, places = PLACE.subn(r"\1\4", page)
+    assert places > 10 and empty.count("\n|") < page.count("\n|") - 100
+    assert filled(empty) == page
+
+
+def test_the_data_holds_the_runs_of_the_benchmark_and_no_others():
+    cases = {case.name for case in returns.all_cases() if not case.name.startswith("more-")}
+    summaries = returns.DATA.glob("*.jsonl")
+    runs = {f"{path.stem}/{run.name}" for path in summaries for run in returns.summarized(path)}
+    assert runs == cases
+
+
+def test_the_readme_repeats_figures_of_the_page():
+    readme, page = (ROOT / "README.md").read_text(), PAGE.read_text()
+    means = re.search(r"control \(tuned on\) \| 15 \| (.+) \|\n", page)[1].split(" | ")
+    fast, efficient, sac, _, tdmpc, bro = means
+    assert f"| {fast} | published: SAC {sac}, TD-MPC2 {tdmpc}, BRO {bro} |" in readme
+    assert f"| {efficient} |" in readme
+    race = (DOCS / "data" / "time_to_900.csv").read_text()
+    seconds = map(int, re.findall(r"^tdrl,\d,(\d+)", race, re.MULTILINE))
+    assert f"| {statistics.median(seconds)} | SBX" in readme

@@ -1,4 +1,4 @@
-"""The learning runs behind docs/benchmarks.md.
+"""Full learning runs of each algorithm, also with memory, agents and images.
 
     uv run python -m tests.benchmarks.learning [NAME ...] [--root runs/benchmarks]
 
@@ -13,28 +13,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tdrl.observers.metrics import read_metrics
-from tdrl.results import Result, evaluate_run
 
 FAMILY = ("ddpg", "td3", "tqc", "d4pg")
 PENDULUM, CHEETAH = "--env Pendulum-v1 --steps", "--env HalfCheetah-v5 --steps 30k"
-CIRCLE, COARSE = "--env SafetyPointCircle1-v0", "--action-repeat 4 --discount 0.97"
-GOAL = f"--env SafetyPointGoal1-v0 {COARSE} --gae-lambda 0.9 --steps-per-batch 250 --max-kl 0.02"
-WORKERS = "--env walker-walk --workers 4 --num-envs 1 --steps-per-batch 25 --steps 100k"
 OWN = "--env tests.own_envs:"
 HIDDEN = f"{OWN}without_velocities --eval-every 0 --env-kwargs name="
 WITHOUT_MEMORY = {
     "ppo-hidden": f"ppo {HIDDEN}CartPole-v1 --steps 200k",
-    "dqn-hidden": f"dqn {HIDDEN}CartPole-v1 --steps 100k --n-step 8 --sequence-length 16"
+    "dqn-hidden": f"dqn {HIDDEN}CartPole-v1 --steps 100k --n-step 8"
     " --action-repeat 2 --updates-per-step 0.25 --batch-size 256",
     "sac-hidden": f"sac {HIDDEN}Pendulum-v1 --steps 10k",
 }
 SPREAD = f"{OWN}spread --discount 0.9 --eval-every 0 --eval-episodes 50"
 IMAGE = f"{OWN}Guess --steps 3k --env-kwargs view=image action="
-ONE_SEED = ("sac-paper-cheetah", "redq-cheetah", "mbpo-cheetah", "-free", "-workers")
+ONE_SEED = ("sac-paper-cheetah", "redq-cheetah", "mbpo-cheetah")
 # In order: {data} is the run of sac-walker with the same seed.
 CASES = {
-    "sac-walker": "sac --preset plain --env walker-walk --steps 150k --eval-every 10k",
-    "sac-reuse": "sac --preset plain --buffer {data} --steps 40k --eval-every 10k",
+    "sac-walker": "sac --env walker-walk --steps 150k --eval-every 10k",
+    "sac-reuse": "sac --buffer {data} --steps 40k --eval-every 10k",
     **{f"{name}-pendulum": f"{name} {PENDULUM} 20k" for name in FAMILY},
     **{
         f"{name}-walker": f"{name} --env walker-walk --steps 200k --eval-every 50k"
@@ -53,15 +49,13 @@ CASES = {
     "ppo-hopper": "ppo",
     "ppo-cheetah": "ppo --env HalfCheetah-v5",
     "trpo-hopper": "trpo",
-    "sac-circle-free": f"sac {CIRCLE} {COARSE} --updates-per-step 0.5 --steps 100k",
-    "trpo-goal-free": f"trpo {GOAL} --steps 400k",
     **WITHOUT_MEMORY,
     **{f"{name}-gru": f"{flags} --recurrent gru" for name, flags in WITHOUT_MEMORY.items()},
+    "dqn-hidden-gru": f"{WITHOUT_MEMORY['dqn-hidden']} --recurrent gru --sequence-length 16",
     "ppo-spread": f"ppo {SPREAD} --steps 50k --lr 1e-3",
     "dqn-spread": f"dqn {SPREAD} --steps 40k --updates-per-step 0.25",
     "sac-image": f"sac {IMAGE}continuous",
     "dqn-image": f"dqn {IMAGE}discrete",
-    **{f"{name}-workers": f"{name} {WORKERS}" for name in ("ddpg", "d4pg")},
 }
 
 
@@ -95,13 +89,6 @@ def main():
         minutes = statistics.median(rows[-1]["time"] for rows in runs) / 60
         listed = ", ".join(f"{final:.0f}" for final in finals)
         print(f"| {case} | {listed} | {statistics.mean(finals):.0f} | {minutes:.1f} |", flush=True)
-        for seed in seeds if "circle" in case or "goal" in case else ():
-            run = Result(options.root / f"{case}-{seed}")
-            for best in (False, True)[: 1 + (run.path / "best.safetensors").exists()]:
-                found, which = evaluate_run(run, 50, best=best), "best" if best else "last"
-                print(
-                    f"| {case}, seed {seed}, {which} | {found['return']} at {found['cost']} | | |"
-                )
         if case in ("sac-walker", "sac-reuse"):
             firsts = [
                 next((row["step"] for row in rows if row["eval/return"] >= 900), None)

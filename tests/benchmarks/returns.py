@@ -1,4 +1,4 @@
-"""The runs behind the published returns, and the baselines to set your own runs beside.
+"""The runs behind the scores of docs/performance.md.
 
     uv run --group bench python -m tests.benchmarks.returns [PATTERN ...] [--jobs 2] [--list]
 
@@ -16,6 +16,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import tdrl
+from tdrl.algorithms.ddpg import DISTRIBUTED
 from tdrl.results import Result
 from tdrl.results.summaries import read_runs, write_summary
 
@@ -37,20 +38,8 @@ VARIED = (
 )
 FAMILY_TASKS = ("finger-spin", "pendulum-swingup", "walker-walk", "Hopper-v5")
 MUJOCO = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5", "Ant-v5", "Humanoid-v5")
-GAITS = ("cheetah-run", "walker-run", "hopper-hop", "Hopper-v5", "Walker2d-v5")
 CLASSIC = ("Pendulum-v1", "MountainCarContinuous-v0")
 SAFETY = {"PointGoal1": 1_000_000, "PointCircle1": 300_000, "CarGoal1": 500_000}
-WITHOUT = {
-    "residual": {"residual_critics": False, "critic_hidden": (128, 128)},
-    "correlation": {"correlated_noise": False},
-    "novelty": {"novelty_bonus": 0},
-    "recency": {"recency": 0},
-    "annealing": {"final_lr": 1, "final_entropy": None},
-}
-EVERY_FRAME = {
-    **{"preset": "efficient", "action_repeat": 1, "updates_per_step": 1, "actor_every": 2},
-    **{"discount": 0.99, "lr": 5e-4, "target_entropy": -10.5, "correlated_noise": False},
-}
 
 
 @dataclass(frozen=True)
@@ -76,7 +65,7 @@ def grid(prefix, algorithm, envs, seeds=1, first=FIRST_SEED, **settings):
 def all_cases():
     """In the order of what they tell for their time."""
     cases = grid("fast/", "sac", SHARED, 3) + grid("fast/", "sac", OTHERS + SPARSE[:1])
-    cases += grid("gymnasium/", "sac", MUJOCO[:2], 3) + grid("gymnasium/", "sac", MUJOCO[2:])
+    cases += grid("fast/", "sac", MUJOCO[:2], 3) + grid("fast/", "sac", MUJOCO[2:])
     cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
     cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
@@ -87,25 +76,15 @@ def all_cases():
             cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, **options)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
-    cases += grid("ablations/no-dynamics_", "sac", SHARED, 3, dynamics_weight=0)
-    cases += grid("ablations/no-dynamics_", "sac", OTHERS[:5] + SPARSE[:1], dynamics_weight=0)
-    for part, settings in WITHOUT.items():
-        cases += grid(f"ablations/no-{part}_", "sac", SHARED[:5], 3, **settings)
-    cases += grid("ablations/no-residual_", "sac", GAITS, 3, **WITHOUT["residual"])
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():
-        for name, rules in {algorithm: True, f"{algorithm}-no-rules": False}.items():
-            cases += grid(f"family/{name}_", algorithm, FAMILY_TASKS, steps=steps, task_rules=rules)
+        cases += grid(f"family/{algorithm}_", algorithm, FAMILY_TASKS, steps=steps)
     cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
-    humanoid, flags = ["humanoid-walk"], EVERY_FRAME | {"steps": 1_000_000}
-    cases += grid("long/dynamics_", "sac", humanoid, 2, first=12, dynamics_weight=10, **flags)
-    cases += grid("long-ablations/every-frame_", "sac", humanoid, 3, **flags)
     rest = [env for env in SHARED + OTHERS if env not in VARIED]
-    remote = {"steps": 300_000, "workers": 4, "num_envs": 1, "steps_per_batch": 25}
     for prefix, envs in (("baselines", VARIED), ("more-baselines", rest)):
         cases += grid(f"{prefix}/ddpg_", "ddpg", envs, steps=1_000_000)
         cases += grid(f"{prefix}/tqc_", "tqc", envs, steps=1_000_000)
-        cases += grid(f"{prefix}/d3pg_", "ddpg", envs, **remote)
-        cases += grid(f"{prefix}/d4pg_", "d4pg", envs, **remote)
+        cases += grid(f"{prefix}/d3pg_", "ddpg", envs, name="d3pg", **DISTRIBUTED)
+        cases += grid(f"{prefix}/d4pg_", "d4pg", envs, **DISTRIBUTED)
     return cases
 
 

@@ -1,6 +1,6 @@
-"""The runs behind docs/reuse.md.
+"""Learning runs for fine-tuning, demonstrations and hindsight goals.
 
-    uv run python -m tests.benchmarks.reuse mass offline demonstrations bits maze
+    uv run python -m tests.benchmarks.reuse mass offline demonstrations bits maze fetch
     uv run python -m tests.benchmarks.reuse speed --seeds 0
 
 Finished runs are read, not repeated.
@@ -20,6 +20,7 @@ from tdrl.observers.metrics import read_metrics
 from tests.goal_envs import BitFlip
 
 MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
+FETCH = "gymnasium_robotics:FetchReach-v4"
 PENDULUM = {"env": "Pendulum-v1", "eval_episodes": 10}
 COURSE = "tests.benchmarks.reuse:course"
 
@@ -127,6 +128,11 @@ def maze(root, seed):
     return success(train("sac", root / f"maze-{seed}", **settings), gymnasium.make(MAZE))
 
 
+def fetch(root, seed):
+    settings = {"env": FETCH, "her": True, "steps": 20_000, "eval_episodes": 100, "seed": seed}
+    return tdrl.Result(train("sac", root / f"fetch-{seed}", **settings)).last("eval/success")
+
+
 def speed(root, seed, warmup=700):
     """Steps per CPU second on PointMaze_UMaze while learning, at Stable-Baselines3's defaults."""
     from stable_baselines3 import SAC, HerReplayBuffer
@@ -150,7 +156,9 @@ def speed(root, seed, warmup=700):
 
 
 def main():
-    cases = {case.__name__: case for case in (mass, offline, demonstrations, bits, maze, speed)}
+    cases = {
+        case.__name__: case for case in (mass, offline, demonstrations, bits, maze, fetch, speed)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=cases)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
