@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import nn
@@ -12,8 +11,7 @@ from torchrl.record.loggers import Logger
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig, OnPolicyConfig
 from tdrl.algorithms.registry import check_class, config_class
 from tdrl.buffers import POLICY_KEYS
-from tdrl.config import record
-from tdrl.config.origin import noting, present_origin
+from tdrl.config.origin import Code, Origin
 from tdrl.config.settings import settings_of
 from tdrl.datasets import export_log, import_log
 from tdrl.errors import TdrlError, suggest
@@ -56,11 +54,9 @@ def train(
     config = _config(algorithm, settings)
     networks = {"encoder": encoder, "actor": actor, "critic": critic}
     names = {role: _name_of(net) for role, net in networks.items() if net is not None}
-    with suppress(ConfigPrinted), noting(networks=names, wiring=None):
-        if config.resume is not None:  # before any env is built
-            folder = Path(config.resume).expanduser()
-            record.require_origin(folder, record.read_config(folder), present_origin(type(config)))
-        with Run[Any](config, callbacks, [*observers, *loggers]) as run:
+    origin = Origin(Code.of_class(type(config)), networks=names, launcher=config._launcher)
+    with suppress(ConfigPrinted):
+        with Run[Any](config, callbacks, [*observers, *loggers], origin=origin) as run:
             _train_in(run, Networks(**{role: _built(net) for role, net in networks.items()}))
         return Result(run.path)
     return None  # type: ignore[return-value]
@@ -87,7 +83,7 @@ def _config(algorithm: Any, settings: dict[str, Any]) -> AlgorithmConfig:
             "OnPolicyConfig; or build the parts yourself inside a Run, and start that with "
             "tdrl.cli.launch."
         )
-    if unknown := sorted(settings.keys() - {*settings_of(kind), "_unset"}):
+    if unknown := sorted(settings.keys() - {field.name for field in fields(kind)}):
         nearest = suggest(unknown[0], settings_of(kind))
         raise TdrlError(f"{kind.algorithm} has no setting {unknown[0]!r}.{nearest}")
     if named is not kind:

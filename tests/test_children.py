@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tdrl.children import Family
-from tdrl.cli import groups
+from tdrl.groups import Group, run_group
 from tdrl.observers.video import Recorder
 from tdrl.tracing import toolchain
 from tdrl.training import Interrupted
@@ -69,11 +69,11 @@ def test_hung_envs_end_with_their_run(tmp_path, monkeypatch, number):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_groups_runs_end_with_it(tmp_path, stubborn, number):
-    group = groups.create_group("sac", ["x"], range(2), 10, {"run_dir": tmp_path / "group"})
+    group = Group(tmp_path / "group", {}, {"steps": 10}, {name: {"env": "x"} for name in "ab"})
 
     def supervise():
         with pytest.raises(Interrupted):
-            groups.run_group(group, [stubborn], {}, {}, jobs=2)
+            run_group(group, [stubborn], jobs=2)
 
     with forked(supervise, tmp_path) as run:
         wait_for_hung(tmp_path, 2)

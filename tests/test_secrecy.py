@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import psutil
@@ -14,7 +15,8 @@ from tdrl.buffers import DataOrigin, EpisodicBuffer
 from tdrl.buffers.storage.manifest import Manifest
 from tdrl.cli import main
 from tdrl.collectors import RabbitMQCollector
-from tdrl.config.provenance import keep_source
+from tdrl.config.origin import Origin
+from tdrl.observers.provenance import SourceKeeper
 from tdrl.secrecy import HIDDEN, hidden, hidden_words, without_paths, without_secrets
 from tests.distributed import explorer, url_of, wait_until
 from tests.helpers import python, small_flags, start_python
@@ -178,7 +180,7 @@ def test_only_imported_code_is_in_the_diff(tmp_path, monkeypatch):
     module.__file__ = str(files[-1])
     monkeypatch.setitem(sys.modules, "imported", module)
     monkeypatch.chdir(code)
-    keep_source(tmp_path / "source", 0)
+    SourceKeeper(Origin()).on_start(SimpleNamespace(path=tmp_path, step=0))
     diff = (tmp_path / "source" / "uncommitted.diff").read_text()
     added = [line for line in diff.splitlines() if line.startswith("+") and line[1] != "+"]
     assert added == ["+changed = 'imported.py'", f"+api_key = '{HIDDEN}'"]

@@ -1,20 +1,16 @@
 """From an algorithm's name to its config class: built in, installed, or `module:Config`."""
 
-import importlib
-import importlib.util
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from functools import reduce
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tdrl.config.origin import Code, OtherCodeError
+from tdrl.config.origin import Code
 from tdrl.config.record import origin_of
 from tdrl.config.run_config import RunConfig
+from tdrl.config.same_code import OtherCodeError
+from tdrl.envs.importing import import_module
 from tdrl.errors import TdrlError, log, printable, suggest
 
 if TYPE_CHECKING:
@@ -63,7 +59,7 @@ def algorithm_names() -> list[str]:
 
 
 def all_algorithms() -> "dict[str, type[AlgorithmConfig]]":
-    """Return the built-in and the installed config classes by name. A broken one is told of."""
+    """Return the built-in and the installed config classes by name. A broken one is skipped."""
     found = dict(ALGORITHMS)
     for entry in _entries():
         try:
@@ -76,16 +72,16 @@ def all_algorithms() -> "dict[str, type[AlgorithmConfig]]":
 def stored_class(folder: Path, document: dict[str, Any]) -> "type[AlgorithmConfig]":
     """Return the config class that made a stored run or group, if it is built in or installed.
 
-    A file's word is not enough to import a module. For other code, the error gives the command in
+    A stored file never chooses what is imported. For other code, the error gives the command in
     which the user names it.
     """
     origin, algorithm = origin_of(folder, document), document["algorithm"]
     if origin.config and not (origin.wiring or origin.networks):
         for kind in all_algorithms().values():
-            if (code := Code.of_class(kind)) and origin.config.may_have_become(code):
+            if (code := Code.of_class(kind)) and origin.config.matches(code):
                 return kind
     if origin:
-        raise OtherCodeError.about(folder, origin, algorithm)
+        raise OtherCodeError(folder, document)
     if (known := installed_class(algorithm)) is None:
         raise TdrlError(
             f"{folder} was made by {printable(algorithm):.60}, which is neither built in nor "
@@ -122,11 +118,15 @@ def _loosely(name: str) -> str:
 
 
 def _load(name: str, module_name: str, attribute: str) -> Any:
+    if not module_name.endswith(".py") and not module_name.partition(".")[0]:
+        raise TdrlError(f"Cannot import {name!r}: give package.module:Config or file.py:Config.")
+    _importing.append(module_name)
     try:
-        with _importing_module(module_name):
-            module = (_import_file if module_name.endswith(".py") else _import_module)(module_name)
+        module = import_module(module_name)
     except (ImportError, SyntaxError) as error:
         raise TdrlError(f"Cannot import the module of {name!r}: {error}.") from error
+    finally:
+        _importing.pop()
     try:
         kind: Any = reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -135,43 +135,3 @@ def _load(name: str, module_name: str, attribute: str) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, RunConfig)):
         check_class(kind)
     return kind
-
-
-@contextmanager
-def _importing_module(name: str) -> Iterator[None]:
-    _importing.append(name)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        _importing.pop()
-
-
-def _import_module(name: str, root: Path | None = None) -> ModuleType:
-    if not name or name.startswith("."):
-        raise ImportError("give it as package.module or as file.py")
-    # The working folder is on the path of `python -m tdrl`, but not of the `tdrl` script.
-    if (place := str(root or Path.cwd())) not in sys.path:
-        sys.path.append(place)
-    return importlib.import_module(name)
-
-
-def _import_file(name: str) -> ModuleType:
-    """Under the name that it has in its package, so that its relative imports work."""
-    path = Path(name).expanduser().resolve()
-    if not path.is_file():
-        raise ImportError(f"there is no file {path}")
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    parts = [part for part in path.relative_to(root).with_suffix("").parts if part != "__init__"]
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
-    top = sys.modules[parts[0]].__spec__ if parts[0] in sys.modules else None
-    top = top or ("." not in path.stem and importlib.util.find_spec(parts[0])) or None
-    if top and root in Path(top.origin or "").resolve().parents[:2]:
-        return _import_module(".".join(parts), root)
-    # Another module has that name, and importing by name would silently give that one.
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{len(sys.modules)}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

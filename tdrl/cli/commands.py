@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tdrl import system
@@ -11,9 +11,9 @@ from tdrl.cli.buffer import buffer_command
 from tdrl.cli.check import check_command
 from tdrl.cli.reporting import short_errors
 from tdrl.cli.results import eval_command, export_command, plot_command, report_command
-from tdrl.cli.train import train_command
 from tdrl.cli.worker import worker_command
 from tdrl.errors import TdrlError, suggest
+from tdrl.loading import load
 from tdrl.secrecy import hidden_words
 
 _ARGUMENTS_VARIABLE = "TDRL_ARGUMENTS"
@@ -27,8 +27,8 @@ usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more
   plot | report RUN...         compare runs: curves; a page with tables and videos
   buffer info | merge | export | import
   worker --broker URL          collect for a run on another machine"""
-_COMMANDS = {
-    "train": train_command,
+_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "train": lambda arguments: load("tdrl.cli.train").train_command(arguments),
     "check": check_command,
     "eval": eval_command,
     "export": export_command,

@@ -2,27 +2,20 @@
 
 import json
 import platform
+import subprocess
 import sys
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tdrl.config import version1
-from tdrl.config.origin import (
-    Origin,
-    OtherCodeError,
-    present_origin,
-    require_same_code,
-    tell_changes,
-)
-from tdrl.config.provenance import git
-from tdrl.config.settings import settings_of
-from tdrl.errors import StorageError, TdrlError, log, printable
+from tdrl.config.origin import Code, Origin
+from tdrl.errors import StorageError, TdrlError
 from tdrl.files import check_format, write_atomically
 from tdrl.secrecy import hidden, hidden_words
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, GROUP_FILE = "config.json", "group.json"
 RECORD_KEYS = (
     *("format", "version", "packages", "git_commit", "command"),
     *("made_by", "own_code", "not_default", "offline", "stopped_at", "not_applied"),
@@ -32,10 +25,22 @@ RECORD_KEYS = (
 # Version 2 had no `own_code`, `stopped_at` or `not_applied`.
 _FORMAT, _VERSION = "tdrl run", 3
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
+_RECIPES_OF_VERSION_1 = """
+    c488daa6f0493906 4e8d9bb76364d33b 44516d1f4b7588f4 15c55ac997939a6e 58ab4bab8155fcc7
+    5b673d8f32fdb45d 5283f56a40e49517 1b99462c950bedde 66e128478077af08 d0ea4897d7dc49d6
+    8ce55babd52c0dea 3e401b0b2b84b120 883444a0135c0363 b3afb8e30479604e 8e115289f957f41f
+    cb15169278010986 6cececaa0415b5fe 32914e8f608eed2a
+"""
+"""The digests of those recipes whose runs equal the runs of `tdrl train`."""
 
 
 def write_config(
-    run_dir: Path, kind: Any, settings: dict[str, Any], changed: list[str], own_code: dict[str, Any]
+    run_dir: Path,
+    kind: Any,
+    settings: dict[str, Any],
+    changed: list[str],
+    origin: Origin,
+    own_code: dict[str, Any],
 ) -> None:
     """Write config.json.
 
@@ -45,8 +50,8 @@ def write_config(
         changed: Those that differ from what an older run, which lacks them, was trained with.
         own_code: What `own_code` has returned.
     """
-    for name in sorted(settings.keys() & {"algorithm", *RECORD_KEYS}):
-        raise TdrlError(f"{CONFIG_FILE} needs the name {name!r} for itself: rename that setting.")
+    if taken := sorted(settings.keys() & {"algorithm", *RECORD_KEYS}):
+        raise TdrlError(f"{CONFIG_FILE} needs the name {taken[0]!r}: rename that setting.")
     versions = {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES}
     commit = git("rev-parse", "HEAD")
     document = {
@@ -56,7 +61,7 @@ def write_config(
         **settings,
         "not_default": changed,
         "offline": kind.offline,
-        "made_by": asdict(present_origin(kind)),
+        "made_by": asdict(origin),
         "own_code": own_code,
         "packages": versions,
         "git_commit": commit and commit.decode().strip(),
@@ -108,18 +113,50 @@ def check_choices(settings: dict[str, Any]) -> None:
 
 
 def origin_of(folder: Path, document: dict[str, Any]) -> Origin:
-    """Return what made the run or group that `document` describes. For version 1 it is a guess."""
+    """Return what made the run or group that `document` describes.
+
+    Version 1 recorded only its command. Any script that it kept a copy of counts as its wiring.
+    """
     if "made_by" in document:
         return Origin.from_json(document["made_by"])
-    if document["format"] == _FORMAT:
-        return version1.guess_origin(folder, document)
-    runs = started_runs(folder)
-    return version1.guess_origin(runs[0], read_config(runs[0])) if runs else Origin()
+    if document["format"] != _FORMAT:
+        runs = started_runs(folder)
+        return origin_of(runs[0], read_config(runs[0])) if runs else Origin()
+    script = started_by(document) or ""
+    is_file = script.endswith(".py")
+    copy = folder / "source" / (Path(script).name if is_file else f"{script.split('.')[-1]}.py")
+    with suppress(OSError, ValueError):
+        takes_flags, code = b"launch(" in copy.read_bytes(), Code.of_script(copy)
+        if code.digest not in _RECIPES_OF_VERSION_1.split():
+            launcher = (script,) if is_file else ("-m", script)
+            wiring = replace(code, file=script)
+            return Origin(wiring=wiring, launcher=launcher if takes_flags else ())
+    return Origin()
+
+
+def started_by(document: dict[str, Any]) -> str | None:
+    """Return the file or module in a run's command, unless that was tdrl's own."""
+    command = document.get("command")
+    words = [str(word) for word in command[:4]] if isinstance(command, list) else ["tdrl"]
+    if any(Path(word).stem == "tdrl" for word in words):
+        return None
+    if "-m" in words[:-1]:
+        return words[words.index("-m") + 1]
+    return next((word for word in words if word.endswith(".py")), "an interactive session")
 
 
 def started_runs(group: Path) -> list[Path]:
     """Return the folders of those runs of a group that have started."""
     return sorted(config.parent for config in group.glob(f"*/{CONFIG_FILE}"))
+
+
+def group_of(run_dir: Path) -> Path | None:
+    """Return the folder of the group that a run belongs to, if any."""
+    folder = run_dir.expanduser().resolve()
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if folder.name in json.loads((folder.parent / GROUP_FILE).read_bytes())["runs"]:
+            return folder.parent
+    return None
 
 
 def restart_hint(run_dir: Path) -> str:
@@ -132,60 +169,13 @@ def restart_hint(run_dir: Path) -> str:
     return f"A new run can start from {', and from '.join(found)}." if found else ""
 
 
-def require_class(folder: Path, document: dict[str, Any], kind: Any) -> None:
-    """Refuse a config class that is not that of a stored run or group, or lacks a setting of it."""
-    algorithm, stored, own = (
-        document["algorithm"],
-        origin_of(folder, document),
-        present_origin(kind),
-    )
-    is_group = document["format"] != _FORMAT
-    # In version 1, a subclass went by the name of its base.
-    family = kind.__mro__ if document["version"] == 1 else [kind]
-    if not stored.config and algorithm not in (getattr(base, "algorithm", "") for base in family):
-        if own.config or stored:
-            raise OtherCodeError.about(folder, stored, algorithm)
-        raise TdrlError(
-            f"{folder} is a {'group' if is_group else 'run'} of {algorithm}, not of "
-            f"{kind.algorithm}. {restart_hint(folder)}".strip()
-        )
-    if document["version"] > 1:
-        same_rest = Origin(own.config, stored.wiring, stored.networks)
-        require_same_code(folder, stored, same_rest, algorithm)
-    names = document["settings"].keys() if is_group else document.keys() - RECORD_KEYS
-    if unknown := sorted(names - {"algorithm", *settings_of(kind)}):
-        if stored and not own.config and document["version"] == 1:
-            raise OtherCodeError.about(folder, stored, algorithm)
-        script = version1.script_of(document)
-        raise TdrlError(
-            printable(
-                f"{folder} has settings that {kind.algorithm} lacks: {', '.join(unknown):.200}. "
-                "Resume it with the config class and the version of tdrl that made it"
-                + (f", in {script}." if script else ".")
-            )
-        )
-
-
-def require_origin(folder: Path, document: dict[str, Any], present: Origin) -> None:
-    """Refuse to go on with other code than made a run or group, where its record can tell."""
-    if document["version"] > 1:
-        require_same_code(folder, origin_of(folder, document), present, document["algorithm"])
-
-
-def tell_other_code(folder: Path, document: dict[str, Any], present: Origin) -> None:
-    """Warn if a run that is about to go on may have been made by other code than the present."""
-    if document["version"] > 1:
-        return tell_changes(folder, origin_of(folder, document), present)
-    then, now = version1.script_of(document), version1.script_of({"command": sys.orig_argv})
-    if present.launcher:
-        now = present.launcher[-1]
-    if Path(then or "").name != Path(now or "").name and (then or present):
-        log.warning(
-            printable(
-                f"{folder} was started by {then or 'tdrl train'}, before runs recorded their code. "
-                f"It goes on with {present}."
-            )
-        )
+def git(*arguments: str) -> bytes | None:
+    """Return the output of git in the working folder, or None if that is in no repository."""
+    try:
+        result = subprocess.run(["git", *arguments], capture_output=True)
+    except OSError:
+        return None
+    return result.stdout if result.returncode == 0 else None
 
 
 def _version(package: str) -> str | None:

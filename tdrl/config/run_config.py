@@ -72,6 +72,7 @@ class RunConfig(metaclass=Presets):
     RULES: ClassVar[RuleGroups] = (_RunRules,)
 
     _unset: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    _launcher: tuple[str, ...] = field(default=(), repr=False, compare=False)  # set by `launch`
     env: EnvName = None
     """A dm_control task (cheetah-run), a Gymnasium id (Hopper-v5) or module:factory."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from tdrl.config import record
-from tdrl.config.origin import present_origin
+from tdrl.config.origin import Origin
 from tdrl.config.own_code import own_code
 from tdrl.config.presets import defaults_of
+from tdrl.config.same_code import require_class, warn_code_changed
 from tdrl.config.settings import AUTO, MayChange, flag, marks, settings_of, values_if_absent
 from tdrl.config.trust import remember, require_named
 from tdrl.envs.evaluation import MAX_DECISIONS
@@ -29,7 +30,9 @@ def as_json(config: Any) -> dict[str, Any]:
     return {name: hidden(_to_json(value), name) for name, value in settings.items()}
 
 
-def write(config: Any, run_dir: Path, has_masks: bool, objects: Sequence[str]) -> None:
+def write(
+    config: Any, origin: Origin, run_dir: Path, has_masks: bool, objects: Sequence[str]
+) -> None:
     """Write a run's config.json: its settings, and the running code and its versions.
 
     Args:
@@ -43,8 +46,8 @@ def write(config: Any, run_dir: Path, has_masks: bool, objects: Sequence[str]) -
     older["action_masks"] |= config.action_masks and not has_masks
     changed = [name for name, value in settings.items() if older.get(name) != value]
     before = record.read_config(run_dir) if (run_dir / record.CONFIG_FILE).exists() else {}
-    own = own_code(config, objects, before.get("own_code", {}))
-    record.write_config(run_dir, kind, settings, changed, own)
+    own = own_code(config, origin, objects, before.get("own_code", {}))
+    record.write_config(run_dir, kind, settings, changed, origin, own)
     remember(settings)
 
 
@@ -61,13 +64,13 @@ def settings_in(kind: type, document: Mapping[str, Any]) -> dict[str, Any]:
 def to_resume(kind: type, run_dir: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return a run's settings with `changes`, or refuse a run that this class cannot resume."""
     document = record.read_config(run_dir)
-    record.require_class(run_dir, document, kind)
+    require_class(run_dir, document, kind)
     require_named(run_dir, document, changes)
     stored = settings_in(kind, document)
     kwargs = {**(stored.get("env_kwargs") or {}), **(changes.get("env_kwargs") or {})}
     settings = {**stored, "run_dir": None, **changes, "env_kwargs": kwargs}
     for name, value in settings.items():
-        if _is_label(value) and name not in _ENVS:
+        if is_label(value) and name not in _ENVS:
             raise TdrlError(
                 f"The run's {name} was an object, {value.removeprefix(_LABEL):.60}. Give it again, "
                 f"from Python: from_run(folder, {name}=...)."
@@ -75,11 +78,10 @@ def to_resume(kind: type, run_dir: Path, changes: Mapping[str, Any]) -> dict[str
     return settings
 
 
-def check_resumes(config: Any, run_dir: Path) -> None:
+def check_resumes(config: Any, origin: Origin, run_dir: Path) -> None:
     """Refuse to go on with a run if this resolved config would change its course."""
     kind, document = type(config), record.read_config(run_dir)
-    record.require_class(run_dir, document, kind)
-    record.require_origin(run_dir, document, origin := present_origin(kind))
+    require_class(run_dir, document, kind)
     saved, hint = kind(**settings_in(kind, document)), record.restart_hint(run_dir)
     if saved.distributed != config.distributed:
         raise TdrlError(
@@ -100,7 +102,7 @@ def check_resumes(config: Any, run_dir: Path) -> None:
             f"From here on, episodes end after {config.max_episode_steps:,} frames. The earlier "
             f"returns of {run_dir} are of episodes without that limit."
         )
-    record.tell_other_code(run_dir, document, origin)
+    warn_code_changed(run_dir, document, origin)
 
 
 def may_change(kind: type, old_limit: int | None, new_limit: int | None) -> set[str]:
@@ -126,10 +128,11 @@ def _from_json(hint: Any, value: Any, default: Any) -> Any:
     for kind in (hint, *get_args(hint)):
         if isinstance(kind, type) and issubclass(kind, Enum) and isinstance(value, str):
             return kind.__members__.get(value, value)
-    if _is_label(value) and _to_json(default) == value:
+    if is_label(value) and _to_json(default) == value:
         return default
     return tuple(value) if isinstance(value, list) else value
 
 
-def _is_label(value: Any) -> bool:
+def is_label(value: Any) -> bool:
+    """Tell whether a stored value stands for an object, which is not stored."""
     return isinstance(value, str) and value.startswith(_LABEL)

@@ -24,6 +24,7 @@ def import_module(name: str) -> ModuleType:
     if file and not file.is_file():
         raise ImportError(f"there is no file {file}")
     _prefer(file.parent if file else Path.cwd())
+    importlib.invalidate_caches()
     before = dict(gymnasium.registry)
     module = _import_file(file) if file else importlib.import_module(name)
     added = {key: spec for key, spec in gymnasium.registry.items() if before.get(key) is not spec}
@@ -62,12 +63,18 @@ def _loaded_from(folder: Path) -> list[str]:
 
 
 def _import_file(file: Path) -> ModuleType:
-    name = file.stem
-    if "." not in name:
-        spec = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
-        if spec and spec.origin and Path(spec.origin).resolve() == file:
-            return importlib.import_module(name)
-    alias = _alias(name, file.parent)  # its own name is that of another module, such as `random`
+    """Under the name that it has in its package, if any, so that relative imports work."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    parts = [part for part in file.relative_to(root).with_suffix("").parts if part != "__init__"]
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    if all("." not in part for part in parts):
+        top = parts[0]
+        spec = sys.modules[top].__spec__ if top in sys.modules else importlib.util.find_spec(top)
+        origin = Path(spec.origin).resolve() if spec and spec.origin else None
+        if origin in (root / f"{top}.py", root / top / "__init__.py"):
+            return importlib.import_module(".".join(parts))
+    alias = _alias(file.stem, file.parent)  # another module has its name, such as `random`
     if alias not in sys.modules:
         spec = importlib.util.spec_from_file_location(alias, file)
         assert spec and spec.loader

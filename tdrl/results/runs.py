@@ -1,15 +1,13 @@
 """Runs as they lie on disk."""
 
-import json
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tdrl.config.origin import Origin
-from tdrl.config.record import CONFIG_FILE, origin_of, read_config
+from tdrl.config.record import CONFIG_FILE, group_of, origin_of, read_config
 from tdrl.errors import StorageError
 from tdrl.modules import Policy, load_policy
 from tdrl.observers.metrics import Outline, read_metrics
@@ -64,11 +62,8 @@ class Result(os.PathLike[str]):
     @cached_property
     def group(self) -> str:
         """The folder of the group that started the run, or "" if none did."""
-        folder = self.path.resolve()
-        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            if folder.name in json.loads((folder.parent / "group.json").read_bytes())["runs"]:
-                return str(without_paths(str(folder.parent)))
-        return ""
+        folder = group_of(self.path)
+        return str(without_paths(str(folder))) if folder else ""
 
     @property
     def name(self) -> str:

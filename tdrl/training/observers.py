@@ -50,7 +50,7 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
     video = VideoObserver(run.path, envs.evaluation_seed, envs.shared, run.signals.at_once)
     observers = [
         run.data,
-        SourceKeeper(),
+        SourceKeeper(run.origin),
         episodes,
         InfoObserver(source.source),
         *([] if constraint is None else [ConstraintObserver(constraint, episodes)]),

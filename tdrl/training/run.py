@@ -15,8 +15,10 @@ from tdrl.agents import Agent
 from tdrl.buffers import EpisodicBuffer
 from tdrl.collectors import NoCollection, make_collector
 from tdrl.config import stored
-from tdrl.config.origin import opening_run
+from tdrl.config.origin import Origin
+from tdrl.config.record import read_config
 from tdrl.config.run_config import RunConfig
+from tdrl.config.same_code import resumed_origin
 from tdrl.envs import FlatEnv
 from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
@@ -55,6 +57,7 @@ class Run(Generic[Config]):
         callbacks: Each gets every row of `metrics.jsonl`, and can return true to end the run.
         observers: `Observer`s of your own, and TorchRL `Logger`s. They hear of each event before
             the standard observers do.
+        origin: What is recorded as having made the run; by default, the running script.
 
     Attributes:
         spaces: The env's observations and actions.
@@ -69,9 +72,15 @@ class Run(Generic[Config]):
     policy: Policy
 
     def __init__(
-        self, config: Config, callbacks: Sequence[Callback] = (), observers: Sequence[Any] = ()
+        self,
+        config: Config,
+        callbacks: Sequence[Callback] = (),
+        observers: Sequence[Any] = (),
+        *,
+        origin: Origin | None = None,
     ) -> None:
         self.config = config
+        self.origin = Origin.of_script(type(config), config._launcher) if origin is None else origin
         self.observers, self._objects = own_observers(observers, callbacks)
         self.agent: Agent | None = None
         self.constraint: Constraint | None = None
@@ -82,11 +91,15 @@ class Run(Generic[Config]):
         start = Path.cwd()  # an env may leave it
         with ExitStack() as on_failure:
             self.cleanup = stack = on_failure.enter_context(ExitStack())
-            stack.enter_context(opening_run(type(self.config)))
+            resumed = Path(self.config.resume).expanduser() if self.config.resume else None
+            if resumed:
+                self.origin = resumed_origin(resumed, read_config(resumed), self.origin)
             require_loggers(self.config.logger)
             self.team = take_process(self.config.device, self.config.thread_count, stack)
             self.setup = set_up(self.config, stack)
             self.config, self.spaces = self.setup.config, self.setup.spaces
+            if resumed:
+                stored.check_resumes(self.config, self.origin, start / resumed)
             if self.config.print_config:
                 print(self.setup.table())
                 raise ConfigPrinted
@@ -358,8 +371,6 @@ class Run(Generic[Config]):
 
     def _open_folder(self, start: Path) -> None:
         config = self.config
-        if config.resume is not None:
-            stored.check_resumes(config, start / Path(config.resume).expanduser())
         self._folder = folder = RunFolder(config, start)
         self.cleanup.callback(
             lambda: folder.release() if config.resume or self._begun else folder.abandon()
@@ -369,7 +380,7 @@ class Run(Generic[Config]):
             folder.checkpoint, folder.read_checkpoint(config, self.team.size)
         )
         if not self.resuming:
-            stored.write(config, self.path, bool(self.spaces.masks), self._objects)
+            self._write_config()
 
     def _start(self, loss: Any) -> None:
         parts = self.checkpoint.parts
@@ -386,9 +397,12 @@ class Run(Generic[Config]):
             log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
             ranks.align(self.team, self.checkpoint.parts)
         self.data.note_time_limit()
-        stored.write(self.config, self.path, bool(self.spaces.masks), self._objects)
+        self._write_config()
         self._saved_at = self.step
         log.info(f"Resuming {self.path} from step {self.step:,}.")
+
+    def _write_config(self) -> None:
+        stored.write(self.config, self.origin, self.path, bool(self.spaces.masks), self._objects)
 
     def _write_checkpoint(self) -> None:
         self.checkpoint.save()

@@ -3,10 +3,12 @@
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tdrl.algorithms.inheritance import read_task
 from tdrl.config.presets import defaults_of
+from tdrl.config.record import group_of, read_config
 from tdrl.config.resolving import chosen, refuse_idle_settings, resolve, sources
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, as_flag
@@ -58,6 +60,8 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     """Build a run's evaluation env, and resolve and check its settings. Nothing is written."""
     if given.offline and not given.buffers:
         raise TdrlError(f"{given.algorithm} learns from earlier data: give --buffer DIR.")
+    stored = read_config(Path(given.resume).expanduser()) if given.resume else {}
+    in_group = given.run_dir and group_of(Path(given.run_dir))
     config, task = read_task(given)
     early = resolve(config, task)
     found: dict[str, Any] = {}
@@ -75,9 +79,11 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     resolved = resolve(config, task)
     resolved.check(spaces)
     changed = {} if config.resume else chosen(config, task)
-    refuse_idle_settings(resolved, changed, task)
+    if not in_group:  # a group was checked when it was made, and its runs are to be alike
+        refuse_idle_settings(resolved, changed, task)
     final = replace(with_device(resolved, spaces), threads=config.thread_count)
 
     where = sources(config, task, given) | dict.fromkeys(found, "env")
     where |= {n: "machine" for n in ("device", "threads") if getattr(final, n) != getattr(given, n)}
+    where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
     return Setup(final, envs, spaces, where, set(changed))

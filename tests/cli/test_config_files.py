@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -11,8 +12,9 @@ from tdrl import TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
 from tdrl.cli.config_files import read_config_file
-from tdrl.cli.flags import make_config, read_settings
+from tdrl.cli.settings import make_config, read_settings
 from tdrl.cli.values import read_value
+from tdrl.envs.registry import canonical_name
 from tests.helpers import differences, small_run
 
 FILES = {
@@ -29,15 +31,16 @@ MEANT |= {"env": "Pendulum-v1", "video": False, "logger": ("wandb",), "env_kwarg
 
 
 def config_from(path, *flags):
-    given = read_settings(SACConfig, ["--config", str(path), *flags], "tdrl", {})
-    return make_config(SACConfig, given | {"env": given.get("env", [None])[0]}, {}).with_env()
+    given = read_settings(SACConfig, ["--config", str(path), *flags])
+    return make_config(SACConfig, given | {"env": given.get("env", [None])[0]}, {})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", FILES)
 def test_every_spelling_reads_the_same(name, encoding, tmp_path):
     (tmp_path / name).write_text(FILES[name], encoding, newline="\r\n")
-    assert config_from(tmp_path / name) == SACConfig(**MEANT).with_env()
+    config = config_from(tmp_path / name)
+    assert replace(config, env=canonical_name(config.env)) == SACConfig(**MEANT)
     assert config_from(tmp_path / name, "--lr", "0.5").lr == 0.5
 
 

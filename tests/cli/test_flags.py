@@ -14,12 +14,13 @@ import pytest
 from tdrl import TdrlError
 from tdrl.algorithms import ALGORITHMS, SACLagConfig
 from tdrl.cli import main
-from tdrl.cli.flags import make_config, read_settings
+from tdrl.cli.help import help_text
+from tdrl.cli.settings import make_config, read_settings
 from tests.helpers import ROOT, python
 
 
 def read(text, kind=SACLagConfig):
-    return read_settings(kind, shlex.split(text), "tdrl", {})
+    return read_settings(kind, shlex.split(text))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ class Own:
     sizes: list[int] = field(default_factory=list)
 
 
-def test_any_dataclass_gets_flags_and_help(capsys):
+def test_any_dataclass_gets_flags_and_help():
     given = read(
         "--data x --colour blue --bits 16 --norm l2 --scale .5 --pair b 2k --sizes 1 2", Own
     )
@@ -123,9 +124,7 @@ def test_any_dataclass_gets_flags_and_help(capsys):
     )
     with pytest.raises(TdrlError, match="--data has no default"):
         make_config(Own, {}, {})
-    with pytest.raises(SystemExit):
-        read("--help", Own)
-    text = " ".join(capsys.readouterr().out.split())
+    text = " ".join(help_text(Own, "own.py", {}).split())
     assert "100% a user's" in text and "--data PATH Where 50% of it lies." in text
     assert "--colour RED|BLUE (default: RED)" in text
 

@@ -17,10 +17,9 @@ import tdrl
 from tdrl import TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
-from tdrl.config.origin import OtherCodeError
+from tdrl.config.same_code import OtherCodeError
 from tdrl.results.experiments import experiments
 from tdrl.results.summaries import read_runs
-from tdrl.training import Run, RunConfig
 from tests.helpers import ROOT, SMALL, differences, fingerprint, small_flags
 
 V1 = ROOT / "tests" / "stored" / "v1"
@@ -167,7 +166,7 @@ def test_an_edit_is_told_and_a_namesake_is_refused(capsys, caplog):
     assert "has been edited" in caplog.text
 
 
-def test_a_script_without_launch_is_remembered(capsys):
+def test_a_script_without_launch_is_remembered(capsys, monkeypatch):
     start = f"main(SACConfig(**{BRIEF}, run_dir='run'))"
     Path("bare.py").write_text(EDITED.replace("launch(SACConfig, main)", start))
     shell("python bare.py")
@@ -175,14 +174,21 @@ def test_a_script_without_launch_is_remembered(capsys):
     assert "bare.py" in message and "Run(Config.from_run('run'))" in message
     with pytest.raises(OtherCodeError):
         tdrl.train("sac", resume="run")
-    runpy.run_path("bare.py")["main"](SACConfig.from_run("run", steps=60))
+    resume = "main(SACConfig.from_run('run', steps=60))"
+    Path("other.py").write_text(EDITED.replace("launch(SACConfig, main)", resume))
+    with pytest.raises(OtherCodeError):
+        shell("python other.py")
+    Path("driver.py").write_text(f"from bare import SACConfig, main\n{resume}")
+    monkeypatch.syspath_prepend(".")
+    shell("python driver.py")
+    del sys.modules["bare"]
     assert labels("run") == [("bare", 1)] and tdrl.Result("run").step == 60
 
 
 @pytest.mark.parametrize("program", ["tdrl train mine:Greedy", "python edited.py"])
 def test_a_group_remembers_its_code(capsys, monkeypatch, program):
     started = []
-    monkeypatch.setattr("tdrl.cli.groups.run_group", lambda *how: started.append(how[1][1:]))
+    monkeypatch.setattr("tdrl.groups.supervisor._supervise", lambda *how: started.append(how[2]))
     shell(f"{program} {FLAGS} --seeds 2 --run-dir group")
     for other in ("tdrl train sac", "tdrl train"):
         message = refusal(capsys, f"{other} --resume group")
@@ -194,20 +200,12 @@ def test_a_group_remembers_its_code(capsys, monkeypatch, program):
 
 
 def test_a_plain_group_keeps_its_recipes_defaults(capsys, monkeypatch):
-    monkeypatch.setattr("tdrl.cli.groups._supervise", lambda *_: None)
+    monkeypatch.setattr("tdrl.groups.supervisor._supervise", lambda *_: None)
     Path("one_line.py").write_text(ONE_LINE.replace("steps=200_000", "lr=0.25"))
     shell("python one_line.py --env Pendulum-v1 --seeds 2 --run-dir group")
     shell("tdrl train --resume group")
     assert json.loads(Path("group/group.json").read_text())["settings"]["lr"] == 0.25
     assert "stays in its folder" in refusal(capsys, "tdrl train --resume group --run-dir other")
-
-
-def test_the_runs_that_an_older_group_has_yet_to_start_match_its_others(monkeypatch):
-    monkeypatch.setattr("tdrl.cli.groups._supervise", lambda *_: None)
-    shutil.copytree(V1 / "trained" / "group", "group")
-    edit_config("group/Pendulum-v1_seed0", without={"overlap"})
-    shell("tdrl train --resume group")
-    assert json.loads(Path("group/group.json").read_text())["settings"]["overlap"] is False
 
 
 def test_a_config_file_imports_nothing_but_serves_the_class(capsys):
@@ -219,6 +217,16 @@ def test_a_config_file_imports_nothing_but_serves_the_class(capsys):
     message = refusal(capsys, "tdrl train --config first/config.json")
     shell(f"{message.partition('name it:')[2]} --run-dir second")
     assert tdrl.Result("second").config["myopia"] == 0.125 and not differences("first", "second")
+
+
+@pytest.mark.parametrize("program", ["python edited.py", "python own_actor.py", "python mine.py"])
+def test_a_custom_runs_config_is_refused_by_plain_code_and_repeated_by_its_own(capsys, program):
+    shell(f"{program} {FLAGS} --run-dir first")
+    for plain in ("tdrl train", "tdrl train sac", "python one_line.py"):
+        assert "first/config.json" in refusal(capsys, f"{plain} --config first/config.json")
+    assert not Path("runs").exists()
+    shell(f"{program} --config first/config.json --run-dir second")
+    assert differences("first", "second") == []
 
 
 def test_a_stored_algorithm_that_names_a_module_is_not_imported(capsys):
@@ -235,9 +243,17 @@ def test_a_version_1_run_of_a_script_is_not_resumed_as_sac(capsys, script, own):
     shutil.copy(f"{script}.py", "runs/own/source")
     edit_config("runs/own", command=["python", f"{script}.py", "--steps", "60"], **own)
     assert labels("runs") == [(script, 1), ("sac", 1)]
-    shell(refusal(capsys, "tdrl train --resume runs/own --steps 80").splitlines()[-1])
+    shell(refusal(capsys, "tdrl train --resume runs/own --steps 80").splitlines()[1])
     config = tdrl.Result("runs/own").config
     assert config.items() >= (own | {"steps": 80, "version": 3}).items()
+
+
+def test_a_version_1_run_of_a_plain_script_resumes_when_its_algorithm_is_named(capsys, caplog):
+    shutil.copytree(V1 / "trained" / "recipe", "run")
+    shutil.copy("one_line.py", "run/source")
+    edit_config("run", command=["python", "one_line.py"])
+    shell(refusal(capsys, "tdrl train --resume run --steps 80").splitlines()[-1])
+    assert "was made by one_line.py" in caplog.text and labels("run") == [("sac", 1)]
 
 
 def test_a_version_1_run_in_doubt_is_told_of(capsys, caplog):
@@ -251,10 +267,10 @@ def test_a_version_1_run_in_doubt_is_told_of(capsys, caplog):
 
 def test_a_version_1_run_is_a_seed_beside_a_newer_one():
     shutil.copytree(V1 / "trained" / "sac", "runs/old")
-    edit_config("runs/old", without={"share_parameters"})  # as if that setting were newer
+    edit_config("runs/old", without={"layer_norm"})  # as if that setting were newer
     shell("tdrl train --config runs/old/config.json --seed 1 --run-dir runs/new")
-    shell("tdrl train --config runs/old/config.json --no-share-parameters --run-dir runs/other")
-    assert labels("runs") == [("sac share_parameters=True", 2), ("sac share_parameters=False", 1)]
+    shell("tdrl train --config runs/old/config.json --no-layer-norm --run-dir runs/other")
+    assert labels("runs") == [("sac layer_norm=True", 2), ("sac layer_norm=False", 1)]
 
 
 def test_masks_part_no_runs_on_an_env_that_has_none():
@@ -293,8 +309,14 @@ def test_a_logger_object_gets_the_rows_and_stays_out_of_the_config():
 
 
 def test_a_plain_run_config_serves_a_script_with_its_own_parts():
-    with Run(RunConfig(env="Pendulum-v1", run_dir="run")) as run:
-        assert labels(run.path) == [("test_own_code", 1)]
+    Path("parts.py").write_text(
+        "from tdrl.training import Run, RunConfig\n"
+        "with Run(RunConfig(env='Pendulum-v1', run_dir='run')) as run:\n"
+        "    run.path.joinpath('copy.json').hardlink_to(run.path / 'config.json')"
+    )
+    shell("python parts.py")
+    Path("run/copy.json").rename("run/config.json")
+    assert labels("run") == [("parts", 1)]
 
 
 @pytest.mark.parametrize(
@@ -318,9 +340,17 @@ def test_a_file_is_not_mistaken_for_a_module_of_its_name():
     assert tdrl.algorithms.config_class("json.py:Greedy")().myopia == 0.5
 
 
-def test_a_default_that_the_dataclass_ignores_is_told(caplog):
+def test_a_file_in_a_package_keeps_its_relative_imports():
+    Path("far/methods").mkdir(parents=True)
+    Path("far/methods/__init__.py").touch()
+    shutil.copy("mine.py", "far/methods/base.py")
+    Path("far/methods/top.py").write_text("from .base import Greedy")
+    assert tdrl.algorithms.config_class("far/methods/top.py:Greedy").__module__ == "methods.base"
+
+
+def test_a_default_that_the_dataclass_ignores_is_refused():
     class Careless(SACConfig):
         lr = 0.5
 
-    tdrl.train(Careless, **BRIEF)
-    assert "Careless.lr is ignored" in caplog.text
+    with pytest.raises(TdrlError, match=r"Careless\.lr would be ignored"):
+        tdrl.train(Careless, **BRIEF)

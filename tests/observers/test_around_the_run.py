@@ -209,8 +209,10 @@ def test_a_group_outlives_a_failure_and_resumes_as_a_whole(tmp_path):
 
 
 def test_a_group_shares_the_cores_by_each_runs_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("tdrl.cli.group_flags.cores", lambda: 8)
-    monkeypatch.setattr("tdrl.cli.groups.run_group", lambda *arguments: jobs.append(arguments[-1]))
+    monkeypatch.setattr("tdrl.groups.supervisor.cores", lambda: 8)
+    monkeypatch.setattr(
+        "tdrl.groups.supervisor._supervise", lambda *arguments: jobs.append(arguments[-1])
+    )
     jobs = []
     for threads in ("1", "4", "16"):
         monkeypatch.setenv("OMP_NUM_THREADS", threads)

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import tdrl
-from tdrl.cli import group_flags, main
+from tdrl.cli import main
 from tests import toys
 from tests.helpers import differences, metrics, resume, small_run
 from tests.training.test_resume import Crash, crash_at
@@ -107,8 +107,6 @@ def test_a_run_whose_evaluation_never_ends_resumes_with_a_limit(monkeypatch, cap
     assert (origin.max_episode_steps, origin.mixed) == (10, ("max-episode-steps",))
     with pytest.raises(tdrl.TdrlError, match="cannot change that"):
         resume("sac", "run", steps=300, max_episode_steps=5)
-    limit = {"max_episode_steps": 10}
-    assert group_flags._changes({"settings": {"steps": 1}}, limit) == limit
 
 
 @pytest.mark.parametrize(

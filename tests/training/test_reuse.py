@@ -8,7 +8,7 @@ import torch
 
 from tdrl import EpisodicBuffer, TdrlError, load_policy
 from tdrl.algorithms import SACConfig
-from tdrl.cli.flags import read_settings
+from tdrl.cli.settings import read_settings
 from tdrl.training import Run
 from tests.helpers import fingerprint, metrics, resume, small_config, small_run
 from tests.training.test_resume import SHORT, Crash, assert_identical, crash_at
@@ -42,7 +42,7 @@ def test_several_sources_are_copied_in_order(sources, tmp_path):
 def test_one_source_stays_one_path(sources):
     assert SACConfig(buffer=[sources[0]], **LEDGE).with_env().buffer == str(sources[0] / "buffer")
     for words, value in [("a", "a"), ("a b", ("a", "b")), ("a --buffer b", ("a", "b"))]:
-        assert read_settings(SACConfig, ["--buffer", *words.split()], "", {})["buffer"] == value
+        assert read_settings(SACConfig, ["--buffer", *words.split()])["buffer"] == value
 
 
 @pytest.mark.parametrize("more", [{}, {"priority_alpha": 0.5}, {"her": True, "n_step": 3}])
