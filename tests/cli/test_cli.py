@@ -111,7 +111,8 @@ def test_the_recipe_and_tdrl_train_give_the_same_run_in_fresh_processes(tmp_path
     out, err = python(ROOT / "recipes" / "sac_dmc.py", *flags, "--run-dir", "a", cwd=tmp_path)
     python("-m", "tdrl", "train", "sac", *flags, "--run-dir", "b", cwd=tmp_path, MUJOCO_GL="osmesa")
     assert differences("a", "b") == [] and metrics("a") == metrics("b")
-    assert err == "" and imageio.imread("a/curves.png").std() > 10
+    (notice,) = err.splitlines()
+    assert notice.startswith("Chosen for this task") and imageio.imread("a/curves.png").std() > 10
     assert all(word in out for word in ("steps/s", "left", "a/curves.png", "a/buffer", "a/policy"))
 
 
@@ -138,7 +139,7 @@ def test_every_recipe_trains(monkeypatch, name):
     if name == "sac_lag_safety":  # its preset's batch of 80 frames would outlast the run
         settings["action_repeat"] = 1
     if name.startswith(("ppo", "a2c", "trpo")):
-        settings |= {"num_envs": 2, "steps_per_batch": 16}
+        settings |= {"num_envs": 2, "steps_per_batch": 16, "capacity": None}
         expected = {"train/loss_objective", "train/loss_critic", "eval/return"}
     elif "offline" not in name:
         settings |= {"warmup": 40, "updates_per_step": 0.5}
