@@ -47,8 +47,15 @@ class Agent:
 
     @property
     def optimizer(self) -> Any:
-        """The learner's optimiser, or None if it shows none."""
+        """The learner's optimiser, or several as one; or None if it shows none."""
         return getattr(self.learner, "optimizer", None)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        """Each of the learner's optimisers."""
+        if self.optimizer is None:
+            return []
+        return list(getattr(self.optimizer, "members", [self.optimizer]))
 
     def with_defaults(self, **values: Any) -> Self:
         """Return a copy with these values for the attributes that are None."""

@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from tdrl.buffers import NoveltyBonus, RewardScale
-from tdrl.errors import TdrlError
+from tdrl.errors import DivergedError, TdrlError
+from tdrl.modules.layers import evaluating
+from tdrl.protocols import Observer, Stateful
 
 StepReward = Callable[[TensorDictBase], Tensor]
-"""It maps single steps of any batch shape, with raw observations, to their rewards.
+"""It maps single steps, of shape [steps] and with raw observations, to their rewards.
 
 They have the shape of `steps["next", "reward"]`, which holds the env's own. If it is an `Observer`
-it hears of the run's events, and so can learn; if it is `Stateful` it joins the checkpoint.
+it hears of the run's events, and so can learn. Its state joins the checkpoint, and so do the
+modules and optimisers among its attributes.
 """
 _REWARD = ("next", "reward")
 
@@ -33,19 +37,43 @@ class Rewards:
     novelty: NoveltyBonus | None = None
     own: StepReward | None = None
 
-    def relabel(self, steps: TensorDictBase) -> TensorDictBase:
-        """Return single steps with the rewards of `own`, and leave those that were given alone."""
-        if self.own is None:
-            return steps
-        steps, before = steps.copy(), steps.get(_REWARD)
-        with torch.no_grad():
-            reward = torch.as_tensor(self.own(steps.copy()))
+    @property
+    def learns(self) -> bool:
+        """Whether `own` may change over the run."""
+        return isinstance(self.own, Observer) or bool(self._own_parts())
+
+    def parts(self) -> dict[str, Stateful]:
+        """Return what joins the checkpoint, by name."""
+        parts = {"reward scale": self.scale, "novelty": self.novelty, **self._own_parts()}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def of_steps(self, steps: TensorDictBase) -> Tensor:
+        """Return what `own` pays for single steps of any batch shape.
+
+        It gets a flat copy on the device of its weights, and runs in evaluation mode.
+        """
+        assert self.own is not None
+        before, rows = steps.get(_REWARD), steps.reshape(-1).clone()
+        modules = nn.ModuleList(p for p in self._own_parts().values() if isinstance(p, nn.Module))
+        if (weight := next(modules.parameters(), None)) is not None:
+            rows = rows.to(weight.device)
+        with evaluating(modules):
+            reward = self.own(rows)
+        if reward is None:
+            raise TdrlError("Your reward function returned None. It must return the rewards.")
+        reward = torch.as_tensor(reward).to(before.device, torch.float32)
         if reward.numel() != before.numel():
             raise TdrlError(
-                f"Your rewards have the shape {list(reward.shape)}, where {list(before.shape)} is "
-                "needed: one for each step."
+                f"Your rewards have the shape {list(reward.shape)}, where "
+                f"{[len(rows), *before.shape[steps.ndim :]]} is needed: one for each step."
             )
-        return steps.set(_REWARD, reward.reshape(before.shape).to(before.device, torch.float32))
+        if not reward.isfinite().all():
+            raise DivergedError("Your reward function gave a reward that is not finite.")
+        return reward.detach().reshape(before.shape)
+
+    def relabel(self, steps: TensorDictBase) -> TensorDictBase:
+        """Return single steps with the rewards of `own`, and leave those that were given alone."""
+        return steps if self.own is None else steps.copy().set(_REWARD, self.of_steps(steps))
 
     def observe(self, steps: TensorDictBase, stream: str) -> None:
         """Let the scale take in consecutive steps, which go on from the last of their `stream`."""
@@ -76,3 +104,9 @@ class Rewards:
             estimate_value=lambda *inputs: loss.estimate_value(*inputs) * scale.unit,
             discount=loss.discount,
         )
+
+    def _own_parts(self) -> dict[str, Any]:
+        """A module's `state_dict` has its submodules, but would lose its optimiser."""
+        attributes = getattr(self.own, "__dict__", {}).items()
+        held = {f"reward's {k}": v for k, v in attributes if isinstance(v, nn.Module | Optimizer)}
+        return held | ({"reward": self.own} if isinstance(self.own, Stateful) else {})

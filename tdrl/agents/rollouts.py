@@ -144,7 +144,7 @@ class Rollouts:
         gather: WholeEpisodes | JoinedBatches | None = None,
         max_lag: int = 2,
     ) -> None:
-        self._policy, self._scale, self._max_lag = policy, scale, max_lag
+        self._policy, self.scale, self._max_lag = policy, scale, max_lag
         self._gather = gather or JoinedBatches(1)
         self._attendance = Attendance(max_lag * getattr(self._gather, "count", 1))
         self.stale = 0
@@ -162,8 +162,8 @@ class Rollouts:
             # This shifts the policy a little, which the recorded log-probabilities account for.
             if self._policy is not None:
                 self._policy.observe(each)
-            if self._scale is not None:
-                self._scale.observe(each, rank)
+            if self.scale is not None:
+                self.scale.observe(each, rank)
         source = source_of(batch)
         if source and batch["collector", "policy_lag"].max() > self._max_lag:
             self.stale += 1
@@ -178,9 +178,9 @@ class Rollouts:
         self._attendance.start_rollout()
         if self._policy is not None:
             rollout = self._policy.normalize(rollout.to(next(self._policy.parameters()).device))
-        if self._scale is not None:
-            after = self._scale.clip(rollout)["next"]
-            deviation = after["reward"].new_tensor(self._scale.deviation)
+        if self.scale is not None:
+            after = self.scale.clip(rollout)["next"]
+            deviation = after["reward"].new_tensor(self.scale.deviation)
             after["reward"] = after["reward"] / deviation[:1]
             if len(deviation) > 1:
                 after["cost"] = after["cost"] / deviation[1:]
@@ -188,17 +188,17 @@ class Rollouts:
 
     def start_from(self, state: dict[str, Any]) -> None:
         """Take the reward scale of an earlier run's `state_dict`."""
-        if self._scale is not None and state["scale"]:
-            self._scale.start_from(state["scale"])
+        if self.scale is not None and state["scale"]:
+            self.scale.start_from(state["scale"])
 
     def state_dict(self) -> dict[str, Any]:
         """Return the reward scale, and what is held back."""
-        scale = self._scale and self._scale.state_dict()
+        scale = self.scale and self.scale.state_dict()
         return {"scale": scale, "gather": self._gather.state_dict(), "stale": self.stale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over what `state_dict` returned."""
         self._gather.load_state_dict(state["gather"])
         self.stale = state["stale"]
-        if self._scale is not None:
-            self._scale.load_state_dict(state["scale"])
+        if self.scale is not None:
+            self.scale.load_state_dict(state["scale"])

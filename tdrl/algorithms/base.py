@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tdrl import builders
-from tdrl.agents import Agent, StepReward
+from tdrl.agents import Agent, Rewards, StepReward
 from tdrl.algorithms.inheritance import read_task
 from tdrl.algorithms.support import needs_of, require
 from tdrl.config.resolving import resolve
@@ -125,7 +125,9 @@ class AlgorithmConfig(RunConfig):
 
     def complete(self, agent: Agent, spaces: Spaces) -> Agent:
         """Return an agent with these settings for whatever it leaves open."""
-        return agent
+        rewards = agent.rewards or Rewards()
+        own = self.make_reward(spaces) if rewards.own is None else rewards.own
+        return replace(agent, rewards=replace(rewards, own=own))
 
     def schedules(self, optimizer: torch.optim.Optimizer, replay: Any = None) -> list[Schedule]:
         """Return the schedules of the optimiser and the replay."""

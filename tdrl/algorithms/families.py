@@ -72,10 +72,16 @@ class ActorCriticConfig(OffPolicyConfig):
 
     def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:
         """Build the critics, with `outputs` each; `members` of them if that is given."""
-        shape = {"members": members or self.critics, "outputs": outputs}
-        layers: dict[str, Any] = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
-        layers |= {"dynamics_weight": self.dynamics_weight} if self.dynamics_weight else {}
-        return builders.make_critic(plan, self.critic_widths, **shape, **layers)
+        if plan.own.critics:
+            return plan.own_critic(plan.own.critics, outputs)
+        return plan.critic(
+            self.critic_widths,
+            self.dynamics_weight,
+            members=members or self.critics,
+            outputs=outputs,
+            layer_norm=self.layer_norm,
+            residual=self.residual_critics,
+        )
 
 
 class _MaxEntropyRules(Rules):

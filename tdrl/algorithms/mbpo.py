@@ -12,7 +12,7 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import AUTO, Count, Fraction, NotNegative, OptionalCount, Positive, Range
 from tdrl.errors import TdrlError
-from tdrl.model_based import ImaginedReplay
+from tdrl.model_based import EnsembleFitter, ImaginedReplay, ProbabilisticEnsemble
 from tdrl.modules import Blueprint
 from tdrl.objectives import REDQLoss, SACLoss
 from tdrl.protocols import RunView
@@ -118,21 +118,29 @@ class MBPOConfig(SampleEfficientConfig):
     def replay(self, run: RunView, buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
         # With a reset cost, nothing ends an episode but its time limit.
         resets = self.termination == "auto" and self.reset_cost is not None
-        return builders.make_imagined_replay(
-            buffer,
-            agent.explorer,
-            builders.choose_termination(
-                "never" if resets else self.termination, self.env_name, self.env_kwargs
-            ),
-            hidden=self.model_hidden,
+        choice = "never" if resets else self.termination
+        termination = builders.choose_termination(choice, self.env_name, self.env_kwargs)
+        spaces: Spaces = agent.explorer.policy.spaces
+        model = ProbabilisticEnsemble(
+            *spaces.specs(),
+            self.model_hidden,
             members=self.models,
             elites=self.elites,
+            learn_termination=termination is None,
+        )
+        fitter = EnsembleFitter(
+            model.to(self.device),
             lr=self.model_lr,
             batch_size=self.model_batch_size,
-            max_updates=self.model_max_updates,
             patience=self.model_patience,
+            max_updates=self.model_max_updates,
             mode=self.learner,
-            device=self.device,
+        )
+        return ImaginedReplay(
+            buffer,
+            fitter,
+            agent.explorer,
+            termination,
             horizon=self.horizon_at,
             refit_every=self.refit_every,
             refit_growth=self.refit_growth,

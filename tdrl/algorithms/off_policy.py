@@ -35,8 +35,9 @@ from tdrl.config.settings import (
 )
 from tdrl.envs.registry import is_suite_task
 from tdrl.errors import TdrlError
+from tdrl.learners import TracedLearner
 from tdrl.learners.eager import Transform
-from tdrl.modules import Actor, Blueprint, Policy
+from tdrl.modules import Actor, Blueprint, Explorer, Policy
 from tdrl.protocols import Replay, RunView, Schedule
 from tdrl.spaces import Spaces
 
@@ -217,25 +218,24 @@ class OffPolicyConfig(AlgorithmConfig):
                 `target_every`, that of the target networks. By default, those of `delays`.
         """
         policy = Policy(plan.spaces, actor, self.normalize, plan.encoder, self.damp_spikes)
-        loss, delays = loss.to(self.device), delays or self.delays()
-        parameters = [*loss.parameters(), *plan.encoder_parameters]
+        explorer, loss = Explorer(policy, exploration).to(self.device), loss.to(self.device)
+        periods: dict[str, Any] = {"actor_every": 1} | (delays or self.delays())
         options: dict[str, Any] = {"mode": self.learner, "max_grad_norm": self.max_grad_norm}
-        agent = builders.make_agent(
-            policy,
-            exploration,
+        learner = TracedLearner(
             loss,
-            optimizer=optimizer or self.make_optimizer(parameters),
-            device=self.device,
-            target_updater=target_updater or self.target_updater(loss),
+            optimizer or self.make_optimizer([*loss.parameters(), *plan.encoder_parameters]),
+            target_updater or self.target_updater(loss),
             transform=self.transform(policy),
-            **options | delays,
+            every=dict.fromkeys(("loss_actor", "loss_alpha"), periods.pop("actor_every")),
+            **options | periods,
         )
-        return self.complete(agent, plan.spaces)
+        return self.complete(Agent(explorer, learner), plan.spaces)
 
     def complete(self, agent: Agent, spaces: Spaces) -> Agent:
         if agent.rewards is None:
             parts = self.scale_rewards, self.novelty_bonus, spaces.observation_size, self.discount
-            agent = replace(agent, rewards=builders.make_rewards(*parts, self.make_reward(spaces)))
+            agent = replace(agent, rewards=builders.make_rewards(*parts))
+        agent = super().complete(agent, spaces)
         return agent.with_defaults(
             warmup=self.warmup,
             batch_size=self.draws_per_update,

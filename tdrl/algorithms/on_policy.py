@@ -1,7 +1,7 @@
 """The settings and the assembly that all on-policy algorithms share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 from tdrl import builders
-from tdrl.agents import Agent, Rewards
+from tdrl.agents import Agent, JoinedBatches, Rollouts, WholeEpisodes
 from tdrl.algorithms.base import OF_AGENTS, AlgorithmConfig
 from tdrl.algorithms.capacity import default_capacity
 from tdrl.config.rules import RuleGroups, Rules
@@ -26,7 +26,7 @@ from tdrl.config.settings import (
     needs,
 )
 from tdrl.errors import TdrlError
-from tdrl.learners import EpochLearner, TrustRegionLearner
+from tdrl.learners import EpochLearner, TracedLearner, TrustRegionLearner
 from tdrl.learners.team import Team
 from tdrl.modules import (
     Blueprint,
@@ -152,14 +152,12 @@ class OnPolicyConfig(AlgorithmConfig):
             constraint=constraint,
             encoder=plan.encoder,
         )
-        rollouts = builders.make_rollouts(
-            policy,
-            ReturnScale(self.discount, costs) if self.scale_rewards else None,
-            batches=self.batches_per_rollout,
-            episodes=self.episodes_per_batch,
-            min_steps=max(self.batch_size or 0, self.sequence_length),
-            max_lag=self.max_policy_lag,
-        )
+        gather: WholeEpisodes | JoinedBatches = JoinedBatches(self.batches_per_rollout)
+        if self.episodes_per_batch:
+            min_steps = max(self.batch_size or 0, self.sequence_length)
+            gather = WholeEpisodes(self.episodes_per_batch, min_steps)
+        scale = ReturnScale(self.discount, costs) if self.scale_rewards else None
+        rollouts = Rollouts(policy, scale, gather, self.max_policy_lag)
         learner = self.make_learner(actor, advantages)
         return self.complete(Agent(explorer, learner, constraint, rollouts=rollouts), plan.spaces)
 
@@ -168,11 +166,6 @@ class OnPolicyConfig(AlgorithmConfig):
     ) -> torch.optim.Optimizer | Sequence[torch.optim.Optimizer]:
         return torch.optim.Adam(parameters, lr=self.lr, eps=1e-5)
 
-    def complete(self, agent: Agent, spaces: Spaces) -> Agent:
-        if agent.rewards is None:
-            return replace(agent, rewards=Rewards(own=self.make_reward(spaces)))
-        return agent
-
     def make_learner(
         self, actor: DistributionActor, advantages: Advantages
     ) -> EpochLearner | TrustRegionLearner:
@@ -180,17 +173,18 @@ class OnPolicyConfig(AlgorithmConfig):
         raise NotImplementedError
 
     def epoch_learner(self, loss: LossModule, advantages: Advantages) -> EpochLearner:
-        """Build a loss's learner by `builders.make_epoch_learner`, with these settings."""
+        """Build the learner that makes passes over each rollout. It trains the encoder too."""
         # A trace is of one shape. Whole episodes come in many, and remote workers come and go.
         varies = self.episodes_per_batch or self.broker
-        return builders.make_epoch_learner(
-            loss.to(self.device),
-            advantages,
-            make_optimizer=self.make_optimizer,
-            epochs=self.epochs,
-            batch_size=self.batch_size,
-            refresh_advantages=self.refresh_advantages,
-            sequence_length=self.sequence_length if self.recurrent else None,
+        loss, encoder = loss.to(self.device), advantages.encoder
+        learner = TracedLearner(
+            loss,
+            self.make_optimizer([*loss.parameters(), *(encoder.parameters() if encoder else ())]),
+            transform=encoder and encoder.minibatch,
             mode="eager" if varies and not self.batch_size else self.learner,
             max_grad_norm=self.max_grad_norm,
+        )
+        length = self.sequence_length if self.recurrent else None
+        return EpochLearner(
+            learner, advantages, self.epochs, self.batch_size, self.refresh_advantages, length
         )

@@ -71,6 +71,11 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         """Over how many steps, at most, a sampled transition reaches."""
         return self._reading.n_step
 
+    @property
+    def discount(self) -> float:
+        """With which the rewards of those steps are summed."""
+        return self._reading.discount
+
     def set_sampler(self, sampler: SamplerOrFactory) -> stock.Sampler:
         """Sample with another sampler, tdrl's or TorchRL's, and return the previous one."""
         if callable(sampler) and not isinstance(sampler, stock.Sampler):

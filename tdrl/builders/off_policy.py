@@ -1,13 +1,8 @@
 """The parts of an off-policy algorithm."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
-from torch import nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
-from tdrl.agents import Agent, Rewards, StepReward
+from tdrl.agents import Rewards
 from tdrl.buffers import (
     NoveltyBonus,
     PrioritizedSampler,
@@ -17,57 +12,6 @@ from tdrl.buffers import (
     UniformSampler,
 )
 from tdrl.buffers.samplers import EpisodeSampler
-from tdrl.learners import TracedLearner
-from tdrl.modules import Blueprint, Critic, Explorer, Policy
-
-
-def make_agent(
-    policy: Policy,
-    exploration: nn.Module,
-    loss: LossModule,
-    *,
-    lr: float = 1e-3,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
-    actor_every: int = 1,
-    device: str = "cpu",
-    **learning: Any,
-) -> Agent:
-    """Join a policy and its loss into an agent.
-
-    Args:
-        policy: Holds the actor that `loss` trains. Its encoder is trained too.
-        exploration: An `Explorer`'s strategy.
-        loss: Any `LossModule`.
-        lr: The learning rate of Adam, if no `optimizer` is given.
-        optimizer: One or several, of the parameters of the loss and the encoder.
-        actor_every: The terms `loss_actor` and `loss_alpha` count in every n-th update.
-        device: Where the networks are moved to.
-        learning: Further arguments of `TracedLearner`, such as `target_updater`. Its `transform`
-            is `policy.prepare` unless one is given.
-    """
-    explorer, encoder = Explorer(policy, exploration).to(device), policy.module.encoder
-    parameters = [*loss.to(device).parameters(), *(encoder.parameters() if encoder else ())]
-    every = {"loss_actor": actor_every, "loss_alpha": actor_every}
-    options: dict[str, Any] = {"transform": policy.prepare, "every": every} | learning
-    optimizer = optimizer or torch.optim.Adam(parameters, lr=lr)
-    return Agent(explorer, TracedLearner(loss, optimizer, **options))
-
-
-def make_critic(
-    plan: Blueprint, hidden: Sequence[int], *, members: int = 2, outputs: int = 1, **layers: Any
-) -> Critic:
-    """Build an ensemble of critics, from the user's own networks if `plan` has any.
-
-    Args:
-        plan: Knows what the networks see of the env.
-        hidden: The widths of the hidden layers.
-        members: How many critics there are.
-        outputs: 1 for a plain value, or the number of quantiles or atoms.
-        layers: Further arguments of `Critic`, such as `layer_norm`.
-    """
-    if plan.own.critics:
-        return plan.own_critic(plan.own.critics, outputs)
-    return plan.critic(hidden, members=members, outputs=outputs, **layers)
 
 
 def make_target_updater(
@@ -115,7 +59,6 @@ def make_rewards(
     novelty: float,
     observation_size: int,
     discount: float = 0.99,
-    own: StepReward | None = None,
 ) -> Rewards:
     """Return what an off-policy loop is to do to sampled rewards.
 
@@ -124,8 +67,7 @@ def make_rewards(
         novelty: The weight of a novelty bonus, or 0 for none.
         observation_size: The length of the vector whose novelty counts.
         discount: The unit averages over as many steps as this looks ahead, but at most 50.
-        own: Gives the rewards of single steps, in place of the env's.
     """
     horizon = 1 / max(1 - discount, 0.02)
     bonus = NoveltyBonus(observation_size, novelty) if novelty else None
-    return Rewards(RewardScale(horizon) if scale else None, bonus, own)
+    return Rewards(RewardScale(horizon) if scale else None, bonus)

@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 
+from tdrl.errors import TdrlError
+
 
 class Optimizers:
     """Steps each of several optimisers, such as Muon for matrices and Adam for the rest."""
 
     def __init__(self, members: Sequence[torch.optim.Optimizer]) -> None:
         self.members = list(members)
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        if len(set(parameters)) < len(parameters):
+            raise TdrlError("A parameter is in two of the optimisers, so it would step twice.")
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -50,6 +55,12 @@ class Optimizers:
 
 def as_one(optimizer: Any) -> Any:
     """Return an optimiser as it is, and a list of them as one."""
-    if not isinstance(optimizer, list | tuple):
-        return optimizer
-    return optimizer[0] if len(optimizer) == 1 else Optimizers(optimizer)
+    members = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    if not members or not all(hasattr(member, "param_groups") for member in members):
+        raise TdrlError(f"A learner needs an optimiser, or a list of them, not {optimizer!r:.80}.")
+    return members[0] if len(members) == 1 else Optimizers(members)
+
+
+def has_scheduler(optimizer: Any) -> bool:
+    """Tell whether one of torch's schedulers sets the learning rate. They all leave this mark."""
+    return any("initial_lr" in group for group in optimizer.param_groups)

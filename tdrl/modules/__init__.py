@@ -13,6 +13,7 @@ from tdrl.modules.exploration import (
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
+from tdrl.modules.normalizer import ObservationNormalizer
 from tdrl.modules.policy import Policy, load_policy
 from tdrl.modules.residual import residual_mlp
 from tdrl.modules.stochastic import (
@@ -47,6 +48,7 @@ __all__ = [
     "MultiCategoricalActor",
     "Networks",
     "NormalActor",
+    "ObservationNormalizer",
     "OrnsteinUhlenbeckNoise",
     "Policy",
     "PolicySampling",

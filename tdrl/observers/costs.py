@@ -17,11 +17,13 @@ class ConstraintObserver(Observer):
         self._constraint, self._episodes = constraint, episodes
 
     def on_batch(self, run: RunView, batch: TensorDictBase) -> None:
+        rewards = run.agent and run.agent.rewards  # multipliers weigh costs against the user's own
         pairs = zip(run.latest_batches, self._episodes.latest_costs, strict=True)
         for rank, (each, costs) in enumerate(pairs):
             frames = each.numel() * run.config.frames_per_decision
             options = {"rank": rank} if rank else {}  # a subclass for one learner need not take it
-            self._constraint.update(each, costs, frames, **options)
+            steps = each if rewards is None else rewards.relabel(each)
+            self._constraint.update(steps, costs, frames, **options)
             run.metrics.record(per_cost("train/multiplier", self._constraint.multipliers))
 
 

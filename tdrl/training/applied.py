@@ -1,40 +1,62 @@
 """Whether the parts that a script has built do what its config says."""
 
+import math
 from collections.abc import Sized
 from typing import Any
 
 from torchrl.data import ReplayBuffer
+from torchrl.objectives import HardUpdate, SoftUpdate
 
 from tdrl.agents import Agent, Rewards
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig
-from tdrl.buffers import EpisodicBuffer
+from tdrl.buffers import EpisodicBuffer, NoveltyBonus, RewardScale
 from tdrl.config.origin import is_ours
-from tdrl.config.settings import as_flag
+from tdrl.config.settings import as_flag, settings_of
 from tdrl.errors import TdrlError, log
+from tdrl.learners import EagerLearner, EpochLearner
+from tdrl.learners.optimizers import has_scheduler
 from tdrl.modules import Explorer
+from tdrl.objectives import Advantages
+from tdrl.objectives.contract import LossContract
 from tdrl.objectives.max_entropy import MaxEntropyLoss
-from tdrl.training.stock_replay import multi_steps
+from tdrl.objectives.values import ScalarValues
+from tdrl.training.replays import n_step_of, stores_of, transform_of
+
+_OFF = {
+    **dict.fromkeys(("max_grad_norm", "recurrent", "final_entropy")),
+    **dict.fromkeys(("normalize", "scale_rewards", "center_entropy", "record"), False),
+    **dict.fromkeys(("novelty_bonus", "min_temperature", "recency", "priority_alpha"), 0),
+    **{"n_step": 1, "final_lr": 1, "lr_schedule": "constant"},
+}
+"""The value of each setting that turns its feature off."""
 
 
 def not_applied(
-    config: Any, chosen: set[str], agent: Agent, replay: Any, resuming: bool
+    config: Any, chosen: set[str], agent: Agent, source: Any, replay: Any, resuming: bool
 ) -> dict[str, Any]:
     """Return the settings that the parts do not follow, each with the value that they have.
 
     Raises:
-        TdrlError: If the user has `chosen` one of them, or the earlier data is not in the replay.
+        TdrlError: If the user has `chosen` one of them, or the parts do not fit the data.
     """
     if config.buffers and not resuming and isinstance(replay, Sized) and not len(replay):
         raise TdrlError(
             "This script's replay is empty, so --buffer has no effect. Use run.open_buffer(), or "
             "leave --buffer out."
         )
+    if not resuming:
+        _require_one_discount(agent.loss, replay)
     if not isinstance(config, AlgorithmConfig):
         return {}
-    found = {name: off for name, off in _missing(agent, replay).items() if hasattr(config, name)}
-    if is_ours(type(config).__module__):  # another class may give its values any meaning
-        found |= _numbers(config, agent, replay)
-    found = {name: value for name, value in found.items() if getattr(config, name) != value}
+    values = [*_of_policy(agent).items(), *_of_optimizer(config, agent).items()]
+    if agent.rollouts is not None:
+        values += _on_policy(agent, replay).items()
+    elif isinstance(config, OffPolicyConfig):
+        values += [*_of_learner(config, agent).items(), *_of_loss(agent.loss).items()]
+        values += [*_of_loop(config, agent, replay).items(), *_of_replay(replay, source).items()]
+    if not is_ours(type(config).__module__):  # another class may give its numbers any meaning
+        values = [(name, value) for name, value in values if name in _OFF and value == _OFF[name]]
+    found = {name: value for name, value in values if _differs(config, name, value)}
     if refused := sorted(found.keys() & chosen):
         asked = as_flag(refused[0], getattr(config, refused[0]))
         raise TdrlError(
@@ -48,43 +70,108 @@ def not_applied(
     return found
 
 
-def _missing(agent: Agent, replay: Any) -> dict[str, Any]:
-    """The features that the parts lack, each with the value of its setting that turns it off."""
-    lacks: dict[str, Any] = {}
-    if getattr(agent.learner, "max_grad_norm", True) is None:
-        lacks["max_grad_norm"] = None
-    if isinstance(agent.explorer, Explorer) and not agent.explorer.policy.normalizes:
-        lacks["normalize"] = False
-    if agent.rollouts is not None:
-        return lacks
-    rewards, loss = agent.rewards or Rewards(), agent.loss
-    if rewards.scale is None:
-        lacks["scale_rewards"] = False
-    if rewards.novelty is None:
-        lacks["novelty_bonus"] = 0.0
-    if isinstance(loss, MaxEntropyLoss):
-        lacks |= {} if loss.center_entropy else {"center_entropy": False}
-        lacks |= {} if loss.min_temperature else {"min_temperature": 0.0}
-    if isinstance(replay, ReplayBuffer):
-        if not (getattr(replay, "n_step", 1) > 1 or multi_steps(replay.transform)):
-            lacks["n_step"] = 1
-        if not hasattr(replay.sampler, "recency"):
-            lacks["recency"] = 0.0
-        if not hasattr(replay.sampler, "alpha"):
-            lacks["priority_alpha"] = 0.0
-    return lacks
+def _differs(config: AlgorithmConfig, name: str, value: Any) -> bool:
+    if name not in settings_of(type(config)):
+        return False
+    asked = getattr(config, name)
+    if isinstance(asked, int | float) and isinstance(value, float):
+        return not math.isclose(asked, value, rel_tol=1e-5)  # a loss holds it in float32
+    return bool(asked != value)
 
 
-def _numbers(config: AlgorithmConfig, agent: Agent, replay: Any) -> dict[str, Any]:
-    """The values that the parts have for settings that a script might spell out itself."""
+def _rounded(number: Any) -> float:
+    return float(f"{float(number):.6g}")
+
+
+def _of_policy(agent: Agent) -> dict[str, Any]:
+    if not isinstance(agent.explorer, Explorer):
+        return {}
+    policy = agent.explorer.policy
+    stateless = {} if policy.module.state_size else {"recurrent": None}
+    return {"normalize": policy.normalizes, **stateless}
+
+
+def _of_optimizer(config: AlgorithmConfig, agent: Agent) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    rates = [group["lr"] for group in agent.optimizer.param_groups] if agent.optimizer else []
-    if rates and config.lr not in rates:
-        found["lr"] = float(rates[0])
-    if isinstance(config, OffPolicyConfig) and agent.rollouts is None:
-        found |= {name: getattr(agent, name) for name in ("warmup", "updates_per_step", "overlap")}
-        if agent.batch_size != config.draws_per_update:
-            found["batch_size"] = agent.batch_size
-        if isinstance(replay, EpisodicBuffer):
-            found["n_step"] = replay.n_step
+    if agent.optimizer is None or has_scheduler(agent.optimizer):
+        found |= {"final_lr": 1.0, "lr_schedule": "constant"}
+    if agent.optimizer is not None:
+        rates = [group.get("initial_lr", group["lr"]) for group in agent.optimizer.param_groups]
+        found |= {} if config.lr in rates else {"lr": float(rates[0])}
     return found
+
+
+def _on_policy(agent: Agent, record: Any) -> dict[str, Any]:
+    assert agent.rollouts is not None
+    found: dict[str, Any] = {"record": False} if record is None else {}
+    found["scale_rewards"] = agent.rollouts.scale is not None
+    learner = getattr(agent.learner, "critic_learner", agent.learner)
+    if isinstance(learner, EpochLearner):
+        found |= {"epochs": learner.epochs, "batch_size": learner.batch_size}
+        found |= {"refresh_advantages": learner.refresh}
+        found |= {"max_grad_norm": learner.learner.max_grad_norm}
+        if isinstance(advantages := learner.estimator, Advantages):
+            found |= {"discount": advantages.discount, "gae_lambda": advantages.gae_lambda}
+    return found
+
+
+def _of_learner(config: OffPolicyConfig, agent: Agent) -> dict[str, Any]:
+    if not isinstance(learner := agent.learner, EagerLearner):
+        return {}
+    found = {"max_grad_norm": learner.max_grad_norm}
+    found["actor_every"] = learner.every.get("loss_actor", 1)
+    updater: Any = learner.target_updater
+    if type(updater) is SoftUpdate:
+        found |= {"hard_update_every": 0, "polyak": _rounded(1 - updater.eps)}
+    elif type(updater) is HardUpdate:
+        updates = updater.value_network_update_interval * learner.target_every
+        if abs(updates - config.hard_update_every) >= learner.target_every:  # it was rounded
+            found["hard_update_every"] = updates
+    return found
+
+
+def _of_loss(loss: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if isinstance(loss, LossContract) and hasattr(loss, "discount"):
+        found["discount"] = _rounded(loss.discount)
+    if not isinstance(loss, MaxEntropyLoss):
+        return found | {"final_entropy": None}
+    found |= {"center_entropy": loss.center_entropy, "min_temperature": loss.min_temperature}
+    found["temperature"] = _rounded(loss.log_alpha.detach().exp())
+    found["tune_temperature"] = loss.log_alpha.requires_grad
+    if loss.log_alpha.requires_grad:
+        found["target_entropy"] = _rounded(loss.target_entropy)
+    if isinstance(loss.values, ScalarValues):
+        found["combine"] = loss.values.target
+    return found
+
+
+def _of_loop(config: OffPolicyConfig, agent: Agent, replay: Any) -> dict[str, Any]:
+    found = {name: getattr(agent, name) for name in ("warmup", "updates_per_step", "overlap")}
+    if agent.batch_size != config.draws_per_update:
+        found["batch_size"] = agent.batch_size
+    rewards = agent.rewards or Rewards()
+    scales = rewards.scale, transform_of(replay, RewardScale)
+    found["scale_rewards"] = any(scale is not None for scale in scales)
+    bonuses = rewards.novelty, transform_of(replay, NoveltyBonus)
+    found["novelty_bonus"] = _rounded(sum(each.weight for each in bonuses if each is not None))
+    return found
+
+
+def _of_replay(replay: Any, source: Any) -> dict[str, Any]:
+    if not isinstance(store := stores_of(replay)[0], ReplayBuffer):
+        return {}
+    found: dict[str, Any] = {"n_step": n_step_of(replay, source)}
+    found["recency"] = getattr(store.sampler, "recency", 0.0)
+    found["priority_alpha"] = getattr(store.sampler, "alpha", 0.0)
+    return found
+
+
+def _require_one_discount(loss: Any, replay: Any) -> None:
+    store, discount = stores_of(replay)[0], _of_loss(loss).get("discount")
+    sums = isinstance(store, EpisodicBuffer) and store.n_step > 1
+    if sums and discount is not None and not math.isclose(store.discount, discount, rel_tol=1e-5):
+        raise TdrlError(
+            f"The buffer sums rewards with a discount of {store.discount:g}, and the loss has "
+            f"{discount:g}. Open the buffer with discount={discount:g}."
+        )

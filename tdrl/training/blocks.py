@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -72,8 +71,6 @@ class BlockLearner:
                 "goes into one: TracedLearner(loss, optimizer, target_updater)."
             )
         self._learner = learner
-        self.update_many: Callable[[TensorDictBase], Mapping[str, float]]
-        self.update_many = getattr(learner, "update_many", None) or partial(_one_by_one, learner)
 
     @property
     def has_begun(self) -> bool:
@@ -87,15 +84,18 @@ class BlockLearner:
             log.info(f"A {name} has no `start`, so it learns after each batch and not meanwhile.")
         return hasattr(self._learner, "start")
 
+    def update_many(self, batches: TensorDictBase) -> Mapping[str, float]:
+        """Make one update for each of `batches`, and return the means of the values to log."""
+        if hasattr(self._learner, "update_many"):
+            means: Mapping[str, float] = self._learner.update_many(batches)
+            return means
+        rows = batches.unbind(0)
+        metrics = [dict(self._learner.update(batch) or {}) for batch in rows]
+        if all("td_error" in batch for batch in rows):
+            batches.set("td_error", torch.stack([batch["td_error"].detach() for batch in rows]))
+        return mean_metrics([{k: float(v) for k, v in each.items()} for each in metrics])
+
     def start(self, batches: TensorDictBase) -> Callable[[], Mapping[str, float]]:
         """Begin `update_many`, and return the function that completes it."""
         finish: Callable[[], Mapping[str, float]] = self._learner.start(batches)
         return finish
-
-
-def _one_by_one(learner: Any, batches: TensorDictBase) -> dict[str, float]:
-    rows = batches.unbind(0)
-    metrics = [dict(learner.update(batch) or {}) for batch in rows]
-    if all("td_error" in batch for batch in rows):
-        batches.set("td_error", torch.stack([batch["td_error"].detach() for batch in rows]))
-    return mean_metrics([{k: float(v) for k, v in each.items()} for each in metrics])

@@ -76,7 +76,9 @@ class RunData(Observer):
         config, accept = self._config, sampling.pop("accept", ())
         sampling |= {"frame_stack": self._spaces.frame_stack, "stacked_input": True}
         sampling |= self._hindsight()
-        sampling.setdefault("drop", ["is_init"])  # our envs always give it
+        # Our envs and memories always give these, and our losses do not read them.
+        unread = {"is_init", "recurrent_state"} if getattr(config, "recurrent", 0) else {"is_init"}
+        sampling.setdefault("drop", sorted(unread - {*sampling.get("keep", ())}))
         earlier = self._open_earlier(config.buffers if start_from is None else start_from, sampling)
         if self._resuming:
             buffer = EpisodicBuffer.open(folder, write=True, **sampling)

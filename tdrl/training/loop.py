@@ -10,11 +10,13 @@ from tdrl.agents import Agent, Rewards, Rollouts
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig
 from tdrl.config.record import add_to_config
 from tdrl.errors import TdrlError, log
+from tdrl.learners.optimizers import has_scheduler
 from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Schedule, Source, Stateful
 from tdrl.training.applied import not_applied
 from tdrl.training.init import catch_up
 from tdrl.training.off_policy import OffPolicyLoop
 from tdrl.training.on_policy import OnPolicyLoop
+from tdrl.training.replays import beside_transforms
 
 if TYPE_CHECKING:
     from tdrl.training.run import Run
@@ -23,23 +25,28 @@ if TYPE_CHECKING:
 def train_agent(run: "Run[Any]", agent: Agent, source: Source, replay: Replay | None) -> None:
     """Do the work of `Run.train`."""
     config = run.config
-    run.agent = agent = _completed(run, agent)
+    run.agent = agent = _completed(run, agent, replay)
     run.constraint = agent.constraint or run.constraint
-    unapplied = not_applied(config, run.setup.chosen, agent, replay, run.resuming)
+    if agent.rollouts is not None and replay is None:
+        replay = run.buffer
+    unapplied = not_applied(config, run.setup.chosen, agent, source, replay, run.resuming)
     schedules = [*_schedules(config, agent, replay), *agent.schedules]
-    own = run.data.replay
-    if isinstance(config, OffPolicyConfig) and own is not None and replay is run.data.replay:
-        replay = config.replay(run, own, agent)
-    kind = OffPolicyLoop if agent.rollouts is None else OnPolicyLoop
-    loop = kind(run, agent, replay)
-
     rewards = agent.rewards or Rewards()
-    parts: dict[str, Any] = {"reward scale": rewards.scale, "novelty": rewards.novelty}
-    if isinstance(rewards.own, Observer):
+    if isinstance(rewards.own, Observer) and rewards.own not in run.observers:
         run.observers.append(rewards.own)
-    elif isinstance(rewards.own, Stateful):
-        parts["reward"] = rewards.own
-    parts = {name: part for name, part in parts.items() if part is not None}
+
+    loop: OffPolicyLoop | OnPolicyLoop
+    if agent.rollouts is not None:
+        loop = OnPolicyLoop(run, agent, replay)
+    else:
+        own: Any = run.data.replay
+        if isinstance(config, OffPolicyConfig) and own is not None and replay is run.data.replay:
+            replay = config.replay(run, own, agent)
+        loop = OffPolicyLoop(run, agent, source, replay)
+
+    parts = rewards.parts()
+    if isinstance(rewards.own, Observer):  # the run saves its observers
+        parts.pop("reward", None)
     parts |= _stateful(run, {"learner": agent.learner, "explorer": agent.explorer, **loop.parts})
     run.data.check_room(source, run.setup.envs.has_built)
     run.begin(agent.explorer, rewards.unscale_values(agent.loss), source, parts)
@@ -82,22 +89,36 @@ def train_on_policy(
     run.train(Agent(explorer, learner, schedules=schedules, rollouts=rollouts), source)
 
 
-def _completed(run: "Run[Any]", agent: Agent) -> Agent:
+def _completed(run: "Run[Any]", agent: Agent, replay: Replay | None) -> Agent:
     if not isinstance(run.config, AlgorithmConfig):
         return agent
-    saved = run.checkpoint.saved
-    if agent.rewards is None and saved and not saved.keys() & {"reward scale", "novelty"}:
-        own = run.config.make_reward(run.spaces)
-        agent = replace(agent, rewards=Rewards(own=own))  # it goes on as it was trained
-    return run.config.complete(agent, run.spaces)
+    agent = run.config.complete(agent, run.spaces)
+    rewards = agent.rewards or Rewards()
+    if (saved := run.checkpoint.saved) is None:
+        return replace(agent, rewards=beside_transforms(rewards, replay))
+    # A resumed run goes on with the parts that it was trained with.
+    scale = rewards.scale if "reward scale" in saved else None
+    novelty = rewards.novelty if "novelty" in saved else None
+    return replace(agent, rewards=replace(rewards, scale=scale, novelty=novelty))
 
 
 def _schedules(config: Any, agent: Agent, replay: Replay | None) -> list[Schedule]:
     """They are made last, so that they are of the optimiser and the loss that really train."""
     if not isinstance(config, AlgorithmConfig):
         return []
-    of_optimizer = [] if agent.optimizer is None else config.schedules(agent.optimizer, replay)
-    return [*config.annealing(agent), *of_optimizer]
+    if (first := agent.optimizer) is None:
+        return config.annealing(agent)
+    if has_scheduler(first):  # the user's, which the config's schedules would undo
+        constant: dict[str, Any] = {"lr_schedule": "constant", "final_lr": 1.0}
+        config = replace(config, **{k: v for k, v in constant.items() if hasattr(config, k)})
+
+    def hand_on_rates(_: float) -> None:
+        if agent.optimizer is not first:  # an observer has replaced it
+            for new, old in zip(agent.optimizer.param_groups, first.param_groups, strict=False):
+                new["lr"] = old["lr"]
+
+    of_optimizer = config.schedules(first, replay)
+    return [*config.annealing(agent), *of_optimizer, *([hand_on_rates] if of_optimizer else [])]
 
 
 def _stateful(run: "Run[Any]", parts: dict[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
 
 from tdrl.agents import Agent, Rewards
+from tdrl.buffers import EpisodicBuffer
 from tdrl.errors import TdrlError, log
 from tdrl.modules import Explorer
 from tdrl.protocols import Source, Stateful
 from tdrl.training.blocks import BlockLearner, BlockReplay
+from tdrl.training.replays import SUMMED_REWARDS, ScaleFollower, relabel_in_buffers, stores_of
 from tdrl.training.stock_replay import shift_terminations
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ class OffPolicyLoop:
         parts: What joins the checkpoint, beside the agent's learner and explorer.
     """
 
-    def __init__(self, run: "Run[Any]", agent: Agent, replay: Any) -> None:
+    def __init__(self, run: "Run[Any]", agent: Agent, source: Source, replay: Any) -> None:
         if replay is None or agent.batch_size is None:
             raise TdrlError("An agent without rollouts needs a replay, and a batch_size.")
         self._run, self._agent, self._rewards = run, agent, agent.rewards or Rewards()
@@ -36,14 +39,8 @@ class OffPolicyLoop:
         self._block = _updates_per_block(run, agent.batch_size)
         self._has_learned = False
         self.parts = {"replay": self._replay.stored}
-        # Only a buffer still has the single steps behind an n-step row.
-        self._buffers_relabel = run.buffer is not None and run.buffer.n_step > 1
-        if self._rewards.own is not None and self._buffers_relabel:
-            for buffer in run.data.buffers:
-                buffer.reward = self._rewards.own
-        if self._rewards.scale is not None and not run.resuming:
-            for steps in run.data.blocks():
-                self._rewards.observe(steps, "earlier")
+        self._relabels = False
+        self._join_rewards(replay, source)
 
     def batches(self, source: Source) -> Iterator[TensorDictBase]:
         """Start the source, once the run has begun."""
@@ -84,6 +81,20 @@ class OffPolicyLoop:
             self._has_data, self._has_learned = True, self._has_learned or updates > 0
         run.advance(batch)
 
+    def _join_rewards(self, replay: Any, source: Source) -> None:
+        """Have samples get the user's own rewards, and the scale start from the stored steps."""
+        run, rewards = self._run, self._rewards
+        buffers = [store for store in stores_of(replay) if isinstance(store, EpisodicBuffer)]
+        if rewards.own is not None:
+            self._relabels = not relabel_in_buffers(rewards, replay, source)
+        elif buffers and buffers[0].reward is not None:  # the scale has to be of what is sampled
+            self._rewards = replace(rewards, own=buffers[0].reward)
+        if rewards.scale is not None and rewards.learns and buffers:
+            run.observers.append(ScaleFollower(rewards, buffers, run.team))
+        elif rewards.scale is not None and not run.resuming:
+            for steps in run.data.blocks():
+                self._rewards.observe(steps, "earlier")
+
     def _collect_and_learn(self, batches: Iterator[TensorDictBase], updates: int) -> TensorDictBase:
         sample = self._last_block(updates)
         finish: Callable[[], Mapping[str, float]] = self._learner.start(sample)
@@ -117,11 +128,9 @@ class OffPolicyLoop:
 
     def _sample(self, updates: int) -> TensorDictBase:
         sample, constraint = self._replay.sample(updates, self._batch_size), self._run.constraint
-        if self._rewards.own is not None and not self._buffers_relabel:
+        if self._relabels:
             if (steps := sample.get("steps_to_next_obs", None)) is not None and steps.max() > 1:
-                raise TdrlError(
-                    "Rewards of your own with n-step rows need run.open_buffer's buffer."
-                )
+                raise TdrlError(SUMMED_REWARDS)
             sample = self._rewards.relabel(sample)
         sample = self._rewards(sample)
         return sample if constraint is None else constraint.clip_costs(sample)

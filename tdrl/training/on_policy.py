@@ -23,7 +23,7 @@ class OnPolicyLoop:
     def __init__(self, run: "Run[Any]", agent: Agent, replay: Any) -> None:
         self._run, self._learner = run, agent.learner
         self._rollouts, self._rewards = agent.rollouts or Rollouts(), agent.rewards or Rewards()
-        self._record = run.buffer if replay is None else replay
+        self._record = replay
         self._is_first = True
         self.parts: dict[str, Any] = {"rollouts": self._rollouts}
         if self._record is not None:

@@ -9,7 +9,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 import tdrl
 from tdrl import builders
 from tdrl.algorithms import ALGORITHMS, D4PGConfig, SACConfig
-from tdrl.modules import Blueprint, GaussianActor, Policy, PolicySampling
+from tdrl.modules import Blueprint, Explorer, GaussianActor, Policy, PolicySampling
 from tdrl.objectives import CategoricalValues, SACLoss
 from tdrl.training import Run
 
@@ -64,13 +64,13 @@ def test_an_agent_from_plain_arguments_learns():
     env = tdrl.make_env("Pendulum-v1", seed=0)
     plan = Blueprint(env.spaces)
     actor = plan.actor(GaussianActor, (8,))
-    loss = SACLoss(actor, builders.make_critic(plan, (8,)), discount=0.5)
+    loss = SACLoss(actor, plan.critic((8,)), discount=0.5)
     assert type(builders.make_target_updater(loss, 0.1, hard_update_every=3)) is HardUpdate
     updater = builders.make_target_updater(loss, 0.1)
     assert type(updater) is SoftUpdate
-    policy = Policy(env.spaces, actor)
-    options = {"lr": 0.03, "target_updater": updater, "mode": "eager"}
-    agent = builders.make_agent(policy, PolicySampling(), loss, **options)
+    optimizer = torch.optim.Adam(loss.parameters(), 0.03)
+    learner = tdrl.TracedLearner(loss, optimizer, updater, mode="eager")
+    agent = tdrl.Agent(Explorer(Policy(env.spaces, actor), PolicySampling()), learner)
     batch = env.rollout(32, agent.explorer)
     errors = [agent.learner.update(batch.clone())["loss_qvalue"] for _ in range(60)]
     assert errors[-1] < errors[0] / 4

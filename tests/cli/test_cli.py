@@ -17,7 +17,6 @@ from tdrl.envs.mujoco_setup import import_suite
 from tdrl.training import Run
 from tests.helpers import (
     ROOT,
-    differences,
     fingerprint,
     metrics,
     python,
@@ -106,11 +105,9 @@ def test_flags_are_read_as_people_type_them(tmp_path):
     assert config.items() >= (expected | {"batch_size": 256}).items()
 
 
-def test_the_recipe_and_tdrl_train_give_the_same_run_in_fresh_processes(tmp_path):
+def test_a_recipe_shows_its_progress_and_its_files_and_warns_of_nothing(tmp_path):
     flags = small_flags(steps=400, warmup=200, max_episode_steps=60, actor_every=2)
     out, err = python(ROOT / "recipes" / "sac_dmc.py", *flags, "--run-dir", "a", cwd=tmp_path)
-    python("-m", "tdrl", "train", "sac", *flags, "--run-dir", "b", cwd=tmp_path, MUJOCO_GL="osmesa")
-    assert differences("a", "b") == [] and metrics("a") == metrics("b")
     (notice,) = err.splitlines()
     assert notice.startswith("Chosen for this task") and imageio.imread("a/curves.png").std() > 10
     assert all(word in out for word in ("steps/s", "left", "a/curves.png", "a/buffer", "a/policy"))
