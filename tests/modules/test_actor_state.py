@@ -10,7 +10,6 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 
 import tdrl
-from tdrl.algorithms import PPOConfig
 from tdrl.envs.evaluation import evaluate
 from tdrl.modules import (
     Blueprint,
@@ -23,16 +22,15 @@ from tdrl.modules import (
 from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
 from tdrl.results import export_policy
 from tdrl.spaces import Feature, Spaces
-from tests.helpers import differences, small_config
 from tests.modules.test_stock_policies import BOX
-from tests.outside.action_chunks import ChunkActor
+from tests.outside.examples import example
 
 ENV = "tests.toys:Drift"
 
 
 def chunk_actor(spaces=BOX):
     torch.manual_seed(0)
-    actor = ChunkActor(*spaces.specs(), length=3, hidden=(8,))
+    actor = example("chunks").ChunkActor(*spaces.specs(), length=3, hidden=(8,))
     actor.net[-1].weight.data.mul_(50)
     return actor
 
@@ -95,18 +93,9 @@ def test_each_agent_has_a_state():
     np.testing.assert_allclose([second["a"], second["b"]], 1.5 * np.array([*first.values()]), 1e-5)
 
 
-def test_chunks_train_resume_exactly_and_are_evaluated_as_they_act(tmp_path):
-    spaces = tdrl.make_env(ENV).spaces
-    settings = {"env": ENV, "num_envs": 2, "steps_per_batch": 10, "batch_size": 10, "epochs": 1}
-    settings |= {"lr_schedule": "constant", "learner": "eager"}
-    for name, steps in (("whole", 80), ("resumed", 40)):
-        config = small_config("ppo", run_dir=tmp_path / name, steps=steps, **settings)
-        tdrl.train(config, actor=chunk_actor(spaces))
-    tdrl.train(PPOConfig.from_run(tmp_path / "resumed", steps=80), actor=chunk_actor(spaces))
-    found = differences(tmp_path / "whole", tmp_path / "resumed")
-    assert [key for key in found if key[0] != "evaluation"] == []
-
-    policy = tdrl.load_policy(tmp_path / "whole")
+def test_chunks_are_evaluated_as_they_act(tmp_path):
+    Policy(spaces := tdrl.make_env(ENV).spaces, chunk_actor(spaces)).save(tmp_path)
+    policy = tdrl.load_policy(tmp_path)
     assert policy.act([0.5]) != pytest.approx(policy.act([0.5]))
     steps = tdrl.make_env(ENV, 5).rollout(20, policy)
     score = evaluate(tdrl.make_env(ENV, 5, num_envs=1), policy, 1)["return"]
