@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -75,6 +76,13 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
     def discount(self) -> float:
         """With which the rewards of those steps are summed."""
         return self._reading.discount
+
+    @discount.setter
+    def discount(self, discount: float) -> None:
+        with self._lock:
+            self._reader.discard()
+            self._reading = replace(self._reading, discount=discount)
+            self._reader = BatchReader(self._steps, self._reader.sampler, self._reading)
 
     def set_sampler(self, sampler: SamplerOrFactory) -> stock.Sampler:
         """Sample with another sampler, tdrl's or TorchRL's, and return the previous one."""

@@ -9,7 +9,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 
 from tdrl.agents import Agent, Rewards
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig
-from tdrl.buffers import EpisodicBuffer, NoveltyBonus, RewardScale
+from tdrl.buffers import NoveltyBonus, RewardScale
 from tdrl.config.origin import is_ours
 from tdrl.config.settings import as_flag, settings_of
 from tdrl.errors import TdrlError, log
@@ -37,15 +37,13 @@ def not_applied(
     """Return the settings that the parts do not follow, each with the value that they have.
 
     Raises:
-        TdrlError: If the user has `chosen` one of them, or the parts do not fit the data.
+        TdrlError: If the user has `chosen` one of them, or the earlier data is not in the replay.
     """
     if config.buffers and not resuming and isinstance(replay, Sized) and not len(replay):
         raise TdrlError(
             "This script's replay is empty, so --buffer has no effect. Use run.open_buffer(), or "
             "leave --buffer out."
         )
-    if not resuming:
-        _require_one_discount(agent.loss, replay)
     if not isinstance(config, AlgorithmConfig):
         return {}
     values = [*_of_policy(agent).items(), *_of_optimizer(config, agent).items()]
@@ -165,13 +163,3 @@ def _of_replay(replay: Any, source: Any) -> dict[str, Any]:
     found["recency"] = getattr(store.sampler, "recency", 0.0)
     found["priority_alpha"] = getattr(store.sampler, "alpha", 0.0)
     return found
-
-
-def _require_one_discount(loss: Any, replay: Any) -> None:
-    store, discount = stores_of(replay)[0], _of_loss(loss).get("discount")
-    sums = isinstance(store, EpisodicBuffer) and store.n_step > 1
-    if sums and discount is not None and not math.isclose(store.discount, discount, rel_tol=1e-5):
-        raise TdrlError(
-            f"The buffer sums rewards with a discount of {store.discount:g}, and the loss has "
-            f"{discount:g}. Open the buffer with discount={discount:g}."
-        )

@@ -16,7 +16,7 @@ from tdrl.training.applied import not_applied
 from tdrl.training.init import catch_up
 from tdrl.training.off_policy import OffPolicyLoop
 from tdrl.training.on_policy import OnPolicyLoop
-from tdrl.training.replays import beside_transforms
+from tdrl.training.replays import beside_transforms, follow_discount
 
 if TYPE_CHECKING:
     from tdrl.training.run import Run
@@ -47,6 +47,9 @@ def train_agent(run: "Run[Any]", agent: Agent, source: Source, replay: Replay | 
     parts = rewards.parts()
     if isinstance(rewards.own, Observer):  # the run saves its observers
         parts.pop("reward", None)
+    saved = run.checkpoint.saved
+    if (saved is None or "same discount" in saved) and follow_discount(agent.loss, replay):
+        parts["same discount"] = nn.Module()  # a stored run without this mark goes on as it was
     parts |= _stateful(run, {"learner": agent.learner, "explorer": agent.explorer, **loop.parts})
     run.data.check_room(source, run.setup.envs.has_built)
     run.begin(agent.explorer, rewards.unscale_values(agent.loss), source, parts)

@@ -1,5 +1,6 @@
 """What a replay is made of, and how rewards of the user's own get into it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from tdrl.buffers import EpisodicBuffer, MixedReplay, NoveltyBonus, RewardScale
 from tdrl.buffers.shared import PooledBuffers
 from tdrl.errors import TdrlError
 from tdrl.learners.team import Team
+from tdrl.objectives.contract import LossContract
 from tdrl.protocols import Observer, RunView
 from tdrl.training import ranks
 
@@ -43,6 +45,22 @@ def n_step_of(replay: Any, source: Any) -> int | None:
         return int(summing.n_steps)
     store = stores_of(replay)[0]
     return getattr(store, "n_step", 1) if isinstance(store, ReplayBuffer) else None
+
+
+def follow_discount(loss: Any, replay: Any) -> bool:
+    """Have the buffers sum rewards with the discount that one of our losses bootstraps with.
+
+    Returns:
+        Whether any of them had another.
+    """
+    if not (isinstance(loss, LossContract) and hasattr(loss, "discount")):
+        return False
+    discount = float(loss.discount)
+    summing = [s for s in stores_of(replay) if isinstance(s, EpisodicBuffer) and s.n_step > 1]
+    others = [s for s in summing if not math.isclose(s.discount, discount, rel_tol=1e-6)]
+    for store in others:
+        store.discount = discount
+    return bool(others)
 
 
 def beside_transforms(rewards: Rewards, replay: Any) -> Rewards:

@@ -158,9 +158,13 @@ def test_a_collectors_multi_step_counts_as_n_step(summed, tmp_path):
             script(config, postproc=data.MultiStep(0.9, 3))
 
 
-def test_a_buffer_that_sums_with_another_discount_is_refused(tmp_path):
-    with pytest.raises(TdrlError, match=r"discount=0\.9\."):
-        script(SACConfig(run_dir=tmp_path, **TINY), lambda run: run.open_buffer(n_step=3))
+def test_a_buffer_sums_with_the_discount_of_the_loss(tmp_path):
+    config = SACConfig(run_dir=tmp_path, scale_rewards=False, **TINY | {"env": toys.Constant})
+    for resumes in (False, True):
+        if resumes:
+            config = SACConfig.from_run(tmp_path, env=toys.Constant, steps=100)
+        seen = script(config, lambda run: run.open_buffer(n_step=3), rewards=Rewards())
+        assert seen.rows[-1]["next", "reward"].max().item() == pytest.approx(1 + 0.9 + 0.81)
 
 
 @pytest.mark.parametrize("setting", [{"record": True}, {"epochs": 3}, {"gae_lambda": 0.5}])
