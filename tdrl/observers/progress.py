@@ -18,7 +18,8 @@ class Notices(logging.Handler):
     """Prints the package's notices above the bar, unless the application handles logging itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stderr)
+        # tqdm's lock would start multiprocessing's resource tracker, a process of its own.
+        tqdm.write(record.getMessage(), file=sys.stderr, nolock=True)
 
     def install(self, level: int) -> None:
         """Print the notices of `level` and above from now on."""
