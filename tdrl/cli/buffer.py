@@ -91,8 +91,8 @@ def _import(options: argparse.Namespace) -> "EpisodicBuffer":
     if is_log(options.dataset):
         with _notices():
             return import_log(options.dataset, options.out, columns=columns, **reading, **origin)
-    for name in [*reading, *columns]:
-        flag = name.replace("_", "-")
+    if unfit := [*reading, *columns]:
+        flag = unfit[0].replace("_", "-")
         raise TdrlError(f"--{flag} is for NPZ, HDF5 and CSV files, and {options.dataset} is none.")
     return import_minari(options.dataset, options.out, **origin)
 

@@ -10,9 +10,7 @@ def check_command(arguments: list[str]) -> None:
     """Run `tdrl check`. It exits with status 1 if the env has a problem."""
     parser = Parser(prog="tdrl check", description="Try an env out, and say what fits it.")
     parser.add_argument("env", metavar="ENV", help="a name, or module:factory")
-    parser.add_argument(
-        "--env-kwargs", "--env_kwargs", nargs="*", action="extend", default=[], metavar="KEY=VALUE"
-    )
+    parser.add_argument("--env-kwargs", nargs="*", action="extend", default=[], metavar="KEY=VALUE")
     parser.add_argument("--steps", default="2000", help="at most, in up to 10 s (default: 2000)")
     options = parser.parse_args(arguments)
     steps, kwargs = read_value("--steps", int, options.steps), read_kwargs(options.env_kwargs)

@@ -47,7 +47,7 @@ def eval_command(arguments: list[str]) -> None:
     torch.set_num_threads(1)
     for run in find_runs(options.runs):
         estimates = evaluate_run(run, episodes, seed, options.best, options.env, **changes)
-        which = ("best" if options.best else "last") + ", sampled" * options.stochastic
+        which = ("best" if options.best else "last") + (", sampled" if options.stochastic else "")
         where = run.path if run.finished or run.stopped else f"{run.path} (unfinished)"
         print(f"{where}: the {which} policy's means over {episodes} episodes (95% interval)")
         print(*(f"  {name:7} {estimate}" for name, estimate in estimates.items()), sep="\n")
@@ -124,7 +124,8 @@ def report_command(arguments: list[str]) -> None:
     else:
         fill_page(_with_folder(out), more or {"Scores": score_sections(group, None)["Scores"]})
     markdown = out.with_suffix(".md")
-    print(f"Wrote {out}" + f" and {markdown}" * (kind == ".html" and is_ours(markdown)))
+    has_both = kind == ".html" and is_ours(markdown)
+    print(f"Wrote {out} and {markdown}" if has_both else f"Wrote {out}")
 
 
 def export_command(arguments: list[str]) -> None:

@@ -130,7 +130,7 @@ def _read_union(name: str, options: tuple[Any, ...], value: Any) -> Any:
     if NoneType in options and str(only).lower() in ("none", "null"):
         return None
     kinds = [option for option in options if option is not NoneType]
-    *others, last = sorted(kinds, key=lambda kind: (kind is str) + 2 * adds_up(kind))
+    *others, last = sorted(kinds, key=lambda kind: (adds_up(kind), kind is str))
     for kind in others:
         with suppress(TdrlError):
             return read_value(name, kind, value)

@@ -34,7 +34,7 @@ GYM = ("Pendulum-v1", "Hopper-v5", "Ant-v5")
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tdrl.observers.outputs.draw_curves", lambda *_: None)
+    monkeypatch.setattr("tdrl.observers.outputs.plot_curves", lambda *_: None)
 
 
 def seeds(*paths):

@@ -12,6 +12,10 @@ import torch
 from tdrl import Result, load_policy, make_env
 from tdrl.algorithms import ALGORITHMS
 from tdrl.cli import main
+from tdrl.config import stored
+from tdrl.config.origin import Origin
+from tdrl.config.resolving import resolve
+from tdrl.config.rules import Task
 from tdrl.envs.sources import make_simulator
 from tdrl.results.curves import band
 from tdrl.results.experiments import experiments
@@ -35,7 +39,8 @@ def test_statistics_by_hand():
 
 def fake_run(folder, returns, steps=300, **settings):
     folder.mkdir(parents=True)
-    ALGORITHMS["sac"](**{"env": "walker-walk", "steps": steps, **settings}).write(folder)
+    config = ALGORITHMS["sac"](**{"env": "walker-walk", "steps": steps, **settings})
+    stored.write(resolve(config, Task()), Origin(), folder, has_masks=False, objects=())
     rows = [{"step": 100 * n, "time": 60 * n, "eval/return": r} for n, r in enumerate(returns, 1)]
     (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows) + '{"ste')
 
