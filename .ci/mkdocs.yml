@@ -26,7 +26,7 @@ nav:
   - tutorial.md
   - Train and compare: [training.md, envs.md, networks.md, masks.md, results.md, distributed.md, safety.md]
   - Reuse data: [reuse.md, buffer.md, logs.md]
-  - Write your own: [composing.md, learner.md]
+  - Write your own: [composing.md, extending.md, learner.md]
   - Algorithms:
       - algorithms/README.md
       - algorithms/parts.md
