@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 from html.parser import HTMLParser
 
@@ -14,7 +15,7 @@ from tdrl.algorithms import ALGORITHMS
 from tdrl.cli import main
 from tdrl.config import stored
 from tdrl.config.origin import Origin
-from tdrl.config.resolving import resolve
+from tdrl.config.resolving import Settings
 from tdrl.config.rules import Task
 from tdrl.envs.sources import make_simulator
 from tdrl.results.curves import band
@@ -40,7 +41,9 @@ def test_statistics_by_hand():
 def fake_run(folder, returns, steps=300, **settings):
     folder.mkdir(parents=True)
     config = ALGORITHMS["sac"](**{"env": "walker-walk", "steps": steps, **settings})
-    stored.write(resolve(config, Task()), Origin(), folder, has_masks=False, objects=())
+    usual = Settings(config, Task())
+    config = replace(config, **{name: usual.without_rules(name) for name in usual})
+    stored.write(config, Origin(), folder, has_masks=False, objects=())
     rows = [{"step": 100 * n, "time": 60 * n, "eval/return": r} for n, r in enumerate(returns, 1)]
     (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows) + '{"ste')
 
