@@ -9,6 +9,11 @@ import numpy as np
 import torch
 
 
+def derive_seed(seed: int, *branch: int) -> int:
+    """Return a 32-bit seed whose stream is unrelated to that of any other seed or branch."""
+    return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
+
+
 class GlobalRandomState:
     """The global generators of Python, NumPy and torch, as one part of a checkpoint."""
 

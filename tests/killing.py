@@ -18,7 +18,7 @@ import numpy as np
 
 from tdrl import EpisodicBuffer, load_policy
 from tdrl.cli import main
-from tdrl.envs.mujoco_setup import working_backend
+from tdrl.envs.simulators.mujoco_setup import working_backend
 from tdrl.observers.evaluation import Evaluator
 from tdrl.observers.video import Recorder
 from tdrl.tracing import toolchain

@@ -50,7 +50,7 @@ def stubborn(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_hung_envs_end_with_their_run(tmp_path, monkeypatch, number):
-    monkeypatch.setattr("tdrl.envs.processes._SECONDS_TO_CLOSE", 0.5)
+    monkeypatch.setattr("tdrl.envs.batches.processes._SECONDS_TO_CLOSE", 0.5)
 
     def train():
         with pytest.raises(Interrupted):

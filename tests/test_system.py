@@ -19,7 +19,7 @@ from tdrl import children, system
 from tdrl.cli import main
 from tdrl.collectors import PrivateBroker
 from tdrl.datasets.minari import import_minari
-from tdrl.envs.mujoco_setup import working_backend
+from tdrl.envs.simulators.mujoco_setup import working_backend
 from tdrl.files import write_atomically
 from tdrl.learners.team import Team
 from tdrl.tracing import toolchain
@@ -58,7 +58,7 @@ def test_each_system_renders_with_a_backend_that_dm_control_takes(
 ):
     on(answers)
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr("tdrl.envs.mujoco_setup._renders", lambda _: True)
+    monkeypatch.setattr("tdrl.envs.simulators.mujoco_setup._renders", lambda _: True)
     assert working_backend() == backend
 
 

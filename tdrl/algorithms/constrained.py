@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import AUTO, Count, Fraction, Range
-from tdrl.envs.safety import SAFETY_TASKS
+from tdrl.envs.simulators.safety import SAFETY_TASKS
 from tdrl.errors import TdrlError
 from tdrl.objectives import Constraint, ReturnScale
 from tdrl.spaces import Spaces

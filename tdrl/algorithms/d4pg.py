@@ -8,7 +8,7 @@ from tdrl.algorithms.families import DeterministicConfig, check_dropped
 from tdrl.algorithms.rules import CorrelatedNoiseRules, CriticRules, TaskRules
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import AUTO, Count, CountOrZero, Fraction, Inherited, Needs, Range
-from tdrl.envs.registry import is_suite_task
+from tdrl.envs.building.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint
 from tdrl.objectives import CategoricalValues, D4PGLoss, TruncatedQuantiles

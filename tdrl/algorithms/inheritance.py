@@ -16,10 +16,10 @@ from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, Inherited, marks, settings_of
 from tdrl.config.stored import settings_in
 from tdrl.config.trust import require_named, unnamed_kwargs, with_secrets
-from tdrl.envs.mujoco_setup import enable_rendering
-from tdrl.envs.registry import NO_ENV, canonical_name
-from tdrl.envs.roles import key_of
-from tdrl.envs.sources import name_of
+from tdrl.envs.building.factory import name_of
+from tdrl.envs.building.registry import NO_ENV, canonical_name
+from tdrl.envs.simulators.mujoco_setup import enable_rendering
+from tdrl.envs.specs.roles import key_of
 from tdrl.errors import EnvError, TdrlError, printable
 from tdrl.modules.saving.form import stored_spaces
 

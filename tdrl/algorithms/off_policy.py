@@ -33,7 +33,7 @@ from tdrl.config.settings import (
     Range,
     needs,
 )
-from tdrl.envs.registry import is_suite_task
+from tdrl.envs.building.registry import is_suite_task
 from tdrl.errors import TdrlError
 from tdrl.learners import TracedLearner
 from tdrl.learners.eager import Transform

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from tdrl.config.rules import Rules
 from tdrl.config.settings import AUTO, IfAbsent
-from tdrl.envs.registry import is_suite_task
+from tdrl.envs.building.registry import is_suite_task
 from tdrl.spaces import Spaces
 
 _SHORTEST_HORIZON = 20  # decisions

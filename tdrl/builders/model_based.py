@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tdrl.envs.registry import import_function, is_suite_task
+from tdrl.envs.building.registry import import_function, is_suite_task
 from tdrl.errors import TdrlError, log
 from tdrl.model_based import (
     Termination,

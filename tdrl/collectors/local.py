@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdrl.buffers import EpisodicBuffer
 from tdrl.envs import FlatEnv
-from tdrl.envs.progress import lossy_transforms, restore_progress, save_progress
+from tdrl.envs.stock.progress import lossy_transforms, restore_progress, save_progress
 from tdrl.errors import log
 from tdrl.internals.envs import carrier_of, counters_of, set_counters, skip_tidying
 from tdrl.modules import Explorer

@@ -26,7 +26,7 @@ from tdrl.config.settings import (
     needs,
 )
 from tdrl.config.values import checked_values
-from tdrl.envs.sources import name_of
+from tdrl.envs.building.factory import name_of
 from tdrl.errors import TdrlError
 from tdrl.spaces import Spaces
 

@@ -13,8 +13,8 @@ from tdrl.config.presets import defaults_of
 from tdrl.config.same_code import require_class, warn_code_changed
 from tdrl.config.settings import AUTO, MayChange, flag, marks, settings_of, values_if_absent
 from tdrl.config.trust import remember, require_named
+from tdrl.envs.building.factory import name_of
 from tdrl.envs.evaluation import MAX_DECISIONS
-from tdrl.envs.sources import name_of
 from tdrl.errors import TdrlError, log
 from tdrl.secrecy import hidden, without_passwords
 

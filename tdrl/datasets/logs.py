@@ -21,7 +21,7 @@ from tdrl.datasets import arrays, tables
 from tdrl.datasets.filling import Bound, LogFiller, log_keys
 from tdrl.datasets.rows import IMAGES, KEYS, Columns, Log, Rows
 from tdrl.envs import make_env
-from tdrl.envs.registry import canonical_name
+from tdrl.envs.building.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError, log, suggest
 from tdrl.files import require_own
 from tdrl.spaces import MASK, PRIVILEGED, Spaces

@@ -20,8 +20,8 @@ from tdrl.buffers.storage.origin import task_id
 from tdrl.buffers.transfer import new_buffer, open_all
 from tdrl.datasets.hdf5 import dataset_names, import_h5py, own_dataset
 from tdrl.datasets.logs import declared_origin
-from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tdrl.envs.sources import make_simulator
+from tdrl.envs.building.factory import make_simulator
+from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.files import write_atomically
 from tdrl.global_state import without_warnings

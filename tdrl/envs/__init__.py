@@ -1,12 +1,12 @@
 """Lean, batched `EnvBase`s over dm_control, Gymnasium and users' own simulators."""
 
-from tdrl.envs.base import FlatEnv
+from tdrl.envs.batches.native import NativeEnv
+from tdrl.envs.batches.singles import SimulatorEnv
+from tdrl.envs.batches.vector import GymVectorEnv
+from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.evaluation import evaluate
 from tdrl.envs.making import make_env
-from tdrl.envs.native import NativeEnv
-from tdrl.envs.reset_cost import ResetCost
-from tdrl.envs.singles import SimulatorEnv
-from tdrl.envs.vector import GymVectorEnv
+from tdrl.envs.stock.reset_cost import ResetCost
 
 __all__ = [
     "FlatEnv",

@@ -7,12 +7,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tdrl.envs.episodes import Episodes, any_of
-from tdrl.envs.lasting import lasting_state, remembering_wrapper
+from tdrl.envs.building.factory import SimulatorFactory
+from tdrl.envs.engine.episodes import Episodes, any_of
 from tdrl.envs.making import make_env
-from tdrl.envs.pool import is_pool
-from tdrl.envs.simulators import Simulator
-from tdrl.envs.sources import SimulatorFactory
+from tdrl.envs.probes.lasting import lasting_state, remembering_wrapper
+from tdrl.envs.simulators.adapters import Simulator
+from tdrl.envs.simulators.pool import is_pool
 from tdrl.errors import EnvError
 from tdrl.spaces import MASK, Spaces
 

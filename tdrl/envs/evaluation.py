@@ -10,14 +10,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.costs import per_cost
-from tdrl.envs.foreign_spaces import torchrl_entries
-from tdrl.envs.info import REACHED, SUCCESS, by_name
-from tdrl.envs.progress import layers
-from tdrl.envs.roles import with_roles
-from tdrl.envs.singles import SimulatorEnv
-from tdrl.envs.translation import Translation
+from tdrl.envs.batches.singles import SimulatorEnv
+from tdrl.envs.engine.flat_env import FlatEnv
+from tdrl.envs.engine.info import REACHED, SUCCESS, by_name
+from tdrl.envs.probes.costs import per_cost
+from tdrl.envs.specs.reading import torchrl_entries
+from tdrl.envs.specs.roles import with_roles
+from tdrl.envs.stock.progress import layers
+from tdrl.envs.stock.translation import Translation
 from tdrl.errors import EnvError
 from tdrl.protocols import AUTORESET
 from tdrl.spaces import Spaces

@@ -10,23 +10,24 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.costs import count_costs
-from tdrl.envs.episodes import Episodes, derive_seed
-from tdrl.envs.foreign_spaces import torchrl_entries
-from tdrl.envs.masks import with_side_masks
-from tdrl.envs.member import Member
-from tdrl.envs.mujoco_setup import enable_rendering
-from tdrl.envs.native import NativeEnv
-from tdrl.envs.pool import make_pool
-from tdrl.envs.processes import RemoteMember
-from tdrl.envs.registry import canonical_name, is_suite_task
-from tdrl.envs.roles import NO_MASKS, with_roles
-from tdrl.envs.simulators import Simulator, TorchRLSimulator
-from tdrl.envs.singles import SimulatorEnv, SingleEnvs, env_seeds
-from tdrl.envs.sources import EnvSource, SimulatorFactory
-from tdrl.envs.vector import GymVectorEnv, member_seed
+from tdrl.envs.batches.member import Member
+from tdrl.envs.batches.native import NativeEnv
+from tdrl.envs.batches.processes import RemoteMember
+from tdrl.envs.batches.singles import SimulatorEnv, SingleEnvs, env_seeds
+from tdrl.envs.batches.vector import GymVectorEnv, member_seed
+from tdrl.envs.building.factory import EnvSource, SimulatorFactory
+from tdrl.envs.building.registry import canonical_name, is_suite_task
+from tdrl.envs.engine.episodes import Episodes
+from tdrl.envs.engine.flat_env import FlatEnv
+from tdrl.envs.probes.costs import count_costs
+from tdrl.envs.probes.masks import with_side_masks
+from tdrl.envs.simulators.adapters import Simulator, TorchRLSimulator
+from tdrl.envs.simulators.mujoco_setup import enable_rendering
+from tdrl.envs.simulators.pool import make_pool
+from tdrl.envs.specs.reading import torchrl_entries
+from tdrl.envs.specs.roles import NO_MASKS, with_roles
 from tdrl.errors import EnvError
+from tdrl.randomness import derive_seed
 from tdrl.spaces import Feature, Spaces
 
 _UNSEEDED_STREAM = 8  # a branch of the seed 0

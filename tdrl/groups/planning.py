@@ -15,7 +15,7 @@ from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import MayChange, flag, marks, settings_of, values_if_absent
 from tdrl.config.stored import is_label, may_change
 from tdrl.config.trust import require_named, with_secrets
-from tdrl.envs.registry import canonical_name
+from tdrl.envs.building.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError
 from tdrl.groups.group import FORMAT, VERSION, Group, as_stored, read_group
 from tdrl.observers.loggers import require_loggers

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from tensordict import TensorDictBase
 
-from tdrl.envs.costs import costs_in, per_cost
+from tdrl.envs.probes.costs import costs_in, per_cost
 from tdrl.objectives import Constraint
 from tdrl.observers.tracking import EpisodeTracker
 from tdrl.protocols import Observer, RunView

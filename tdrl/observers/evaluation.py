@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from tdrl.envs import SimulatorEnv
-from tdrl.envs.costs import costs_in
 from tdrl.envs.evaluation import evaluate
+from tdrl.envs.probes.costs import costs_in
 from tdrl.modules import Policy
 from tdrl.modules.layers import evaluating
 from tdrl.modules.saving.form import BEST_POLICY_FILE

@@ -8,8 +8,8 @@ from torchrl.envs import EnvBase
 
 from tdrl.collectors import RabbitMQCollector
 from tdrl.envs import FlatEnv
-from tdrl.envs.info import InfoTotals, warn_of_missing
-from tdrl.envs.progress import layers
+from tdrl.envs.engine.info import InfoTotals, warn_of_missing
+from tdrl.envs.stock.progress import layers
 from tdrl.errors import log
 from tdrl.protocols import Observer, RunView
 

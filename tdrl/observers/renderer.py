@@ -15,11 +15,11 @@ from tensordict import TensorDict
 
 from tdrl.config.record import read_config
 from tdrl.config.trust import with_secrets
-from tdrl.envs.episodes import Episodes
-from tdrl.envs.member import Member
-from tdrl.envs.simulators import DmEnvSimulator
-from tdrl.envs.singles import SingleEnvs
-from tdrl.envs.sources import make_simulator
+from tdrl.envs.batches.member import Member
+from tdrl.envs.batches.singles import SingleEnvs
+from tdrl.envs.building.factory import make_simulator
+from tdrl.envs.engine.episodes import Episodes
+from tdrl.envs.simulators.adapters import DmEnvSimulator
 from tdrl.errors import TdrlError
 from tdrl.modules import Policy, load_policy
 

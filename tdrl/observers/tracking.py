@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.storage.schema import source_of
-from tdrl.envs.costs import per_cost
+from tdrl.envs.probes.costs import per_cost
 from tdrl.observers.metrics import MetricsLog
 from tdrl.protocols import AUTORESET, Observer, RunView
 

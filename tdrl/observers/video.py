@@ -17,8 +17,8 @@ import torch
 from tdrl import system
 from tdrl.children import Family, python_environment
 from tdrl.config.run_config import RunConfig
-from tdrl.envs.mujoco_setup import NO_GL, working_backend
-from tdrl.envs.registry import is_registered_by_user
+from tdrl.envs.building.registry import is_registered_by_user
+from tdrl.envs.simulators.mujoco_setup import NO_GL, working_backend
 from tdrl.errors import log
 from tdrl.protocols import Observer, RunView
 from tdrl.secrecy import for_child, without_secrets

@@ -10,17 +10,16 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from tdrl.config.run_config import env_options
 from tdrl.config.trust import require_named, with_secrets
 from tdrl.envs import make_env
-from tdrl.envs.costs import per_cost
-from tdrl.envs.episodes import derive_seed
+from tdrl.envs.building.registry import NO_ENV
+from tdrl.envs.engine.info import by_name
 from tdrl.envs.evaluation import play
-from tdrl.envs.info import by_name
-from tdrl.envs.lasting import lasting_state
-from tdrl.envs.mujoco_setup import enable_rendering
-from tdrl.envs.registry import NO_ENV
+from tdrl.envs.probes.costs import per_cost
+from tdrl.envs.probes.lasting import lasting_state
+from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.errors import TdrlError
 from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling
 from tdrl.modules.stochastic import DistributionActor, DistributionSampling
-from tdrl.randomness import GlobalRandomState
+from tdrl.randomness import GlobalRandomState, derive_seed
 from tdrl.results.runs import Result
 from tdrl.results.statistics import Estimate, mean_with_interval
 from tdrl.spaces import Spaces

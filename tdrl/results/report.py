@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
-from tdrl.envs.registry import is_suite_task
+from tdrl.envs.building.registry import is_suite_task
 from tdrl.errors import TdrlError, log
 from tdrl.files import require_own, write_atomically
 from tdrl.results import tables

@@ -4,7 +4,7 @@ import re
 import statistics
 from collections import defaultdict
 
-from tdrl.envs.registry import is_suite_task
+from tdrl.envs.building.registry import is_suite_task
 from tdrl.results.experiments import Experiment, differing
 from tdrl.results.statistics import interquartile_mean, number
 

@@ -19,9 +19,9 @@ from tdrl.buffers.shared import PooledBuffers, SharedReplay, reading_like
 from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.transfer import check_compatible, copy_episodes
 from tdrl.config.run_config import RunConfig
-from tdrl.envs.goals import goal_functions
-from tdrl.envs.registry import NO_ENV
-from tdrl.envs.sources import SimulatorFactory
+from tdrl.envs.building.factory import SimulatorFactory
+from tdrl.envs.building.registry import NO_ENV
+from tdrl.envs.probes.goals import goal_functions
 from tdrl.errors import StorageError, TdrlError, log
 from tdrl.modules import Policy
 from tdrl.protocols import Observer, RunView

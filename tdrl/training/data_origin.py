@@ -5,7 +5,7 @@ from dataclasses import replace
 from tdrl.algorithms.inheritance import is_env_of, task_to_play
 from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.config.run_config import RunConfig
-from tdrl.envs.registry import NO_ENV
+from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import log, printable
 from tdrl.spaces import Spaces
 

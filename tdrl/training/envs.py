@@ -8,16 +8,17 @@ from torchrl.envs import EnvBase
 
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import FlatEnv, SimulatorEnv, make_env
-from tdrl.envs.episodes import derive_seed, warn_of_own_limit
-from tdrl.envs.lasting import lasting_state, remembering_wrapper
-from tdrl.envs.nesting import share_a_simulator
-from tdrl.envs.progress import layers
-from tdrl.envs.registry import is_registered_by_user
-from tdrl.envs.singles import SingleEnvs
-from tdrl.envs.sources import ONLY_ONE, OnlyOneError, SimulatorFactory, is_batch, is_env
-from tdrl.envs.vector import VectorBatch
+from tdrl.envs.batches.singles import SingleEnvs
+from tdrl.envs.batches.vector import VectorBatch
+from tdrl.envs.building.factory import ONLY_ONE, OnlyOneError, SimulatorFactory, is_batch, is_env
+from tdrl.envs.building.nesting import share_a_simulator
+from tdrl.envs.building.registry import is_registered_by_user
+from tdrl.envs.engine.episodes import warn_of_own_limit
+from tdrl.envs.probes.lasting import lasting_state, remembering_wrapper
+from tdrl.envs.stock.progress import layers
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.modules.saving.form import stored_spaces
+from tdrl.randomness import derive_seed
 
 _EVALUATION_STREAM = 3  # a branch of the run's seed
 _MAX_EVALUATION_ENVS = 10

@@ -11,10 +11,10 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from tdrl import codec, system
-from tdrl.envs.episodes import derive_seed
 from tdrl.files import tree_from_bytes, tree_to_bytes, write_atomically
 from tdrl.learners.team import Team
 from tdrl.protocols import Stateful
+from tdrl.randomness import derive_seed
 from tdrl.training.checkpoint import plain_states, read_checkpoint, restore
 from tdrl.training.states import from_plain
 

@@ -20,14 +20,13 @@ from tdrl.config.record import read_config
 from tdrl.config.run_config import RunConfig
 from tdrl.config.same_code import resumed_origin
 from tdrl.envs import FlatEnv
-from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.modules import Explorer, Policy, as_policy
 from tdrl.objectives import Constraint
 from tdrl.observers.loggers import require_loggers
 from tdrl.observers.metrics import Callback, MetricsLog
 from tdrl.protocols import Replay, Source, Stateful
-from tdrl.randomness import GlobalRandomState
+from tdrl.randomness import GlobalRandomState, derive_seed
 from tdrl.training import ranks
 from tdrl.training.checkpoint import Checkpoint, Clock
 from tdrl.training.data import Paths, RunData

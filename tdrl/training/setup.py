@@ -12,7 +12,7 @@ from tdrl.config.record import group_of, read_config
 from tdrl.config.resolving import chosen, refuse_idle_settings, resolve, sources
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, as_flag
-from tdrl.envs.registry import NO_ENV
+from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import TdrlError
 from tdrl.modules.specs import with_action_range, with_stored_range
 from tdrl.spaces import Spaces

@@ -13,10 +13,10 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.collectors import NoCollection, RabbitMQCollector
 from tdrl.collectors.local import CollectorState
 from tdrl.config.run_config import RunConfig
-from tdrl.envs.episodes import derive_seed
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.modules import Explorer
 from tdrl.protocols import Observer, RunView, Stateful
+from tdrl.randomness import derive_seed
 from tdrl.training.envs import RunEnvs
 from tdrl.training.no_env import NoEnvs
 from tdrl.training.transforms import require_same_transforms

@@ -16,8 +16,8 @@ from torchrl.envs import (
 
 from tdrl.config.run_config import RunConfig
 from tdrl.envs import FlatEnv
-from tdrl.envs.lasting import parts_of
-from tdrl.envs.sources import SimulatorFactory
+from tdrl.envs.building.factory import SimulatorFactory
+from tdrl.envs.probes.lasting import parts_of
 from tdrl.errors import EnvError
 
 _BOOKKEEPING = DTypeCastTransform | RewardSum | StepCounter | InitTracker | TensorDictPrimer

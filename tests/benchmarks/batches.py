@@ -227,7 +227,7 @@ def cartpole(steps=40_000, seed=11):
 
 def frames(count=2000):
     """CPU microseconds per frame of cartpole, for 4 envs: the least of five tries."""
-    from tdrl.envs.mujoco_setup import import_suite
+    from tdrl.envs.simulators.mujoco_setup import import_suite
 
     def alone():
         envs = [import_suite().load("cartpole", "swingup") for _ in range(4)]

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 
-from tdrl.envs.safety import SAFETY_TASKS, SafetySimulator
+from tdrl.envs.simulators.safety import SAFETY_TASKS, SafetySimulator
 
 
 def main():

@@ -10,8 +10,8 @@ from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
 from tdrl import EpisodicBuffer, TdrlError, make_env
 from tdrl.buffers import Goals, Hindsight, SequenceSampler, UniformSampler
-from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tdrl.envs.goals import goal_functions
+from tdrl.envs.probes.goals import goal_functions
+from tdrl.envs.specs.reading import gymnasium_spaces
 from tests.goal_envs import Ledge, Track
 
 ACHIEVED, DESIRED, NAME = range(3)  # a Dict space sorts its keys

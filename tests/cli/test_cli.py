@@ -13,7 +13,7 @@ import pytest
 from tdrl import EpisodicBuffer, load_policy
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
-from tdrl.envs.mujoco_setup import import_suite
+from tdrl.envs.simulators.mujoco_setup import import_suite
 from tdrl.training import Run
 from tests.helpers import (
     ROOT,

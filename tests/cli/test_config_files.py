@@ -14,7 +14,7 @@ from tdrl.cli import main
 from tdrl.cli.config_files import read_config_file
 from tdrl.cli.settings import make_config, read_settings
 from tdrl.cli.values import read_value
-from tdrl.envs.registry import canonical_name
+from tdrl.envs.building.registry import canonical_name
 from tests.helpers import differences, small_run
 
 FILES = {

@@ -10,8 +10,8 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, PendulumEnv, RewardSum, TransformedEnv
 
 from tdrl import TdrlError, make_env
-from tdrl.envs.mujoco_setup import import_suite
-from tdrl.envs.registry import canonical_name, suite_tasks
+from tdrl.envs.building.registry import canonical_name, suite_tasks
+from tdrl.envs.simulators.mujoco_setup import import_suite
 from tests import toys
 
 

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 
 from tdrl import TdrlError, make_env
-from tdrl.envs import importing
+from tdrl.envs.building import importing
 from tests.envs.test_native import SHORT
 from tests.helpers import metrics, small_run
 

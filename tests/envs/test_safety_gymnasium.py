@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tdrl import TdrlError, make_env
-from tdrl.envs import safety
+from tdrl.envs.simulators import safety
 
 FIGURES = json.loads(Path(__file__).with_name("safety_figures.json").read_text())["tasks"]
 

@@ -9,7 +9,7 @@ from torchrl.envs import Compose, ParallelEnv, SerialEnv, TransformedEnv, check_
 
 from tdrl import EpisodicBuffer, TdrlError, load_policy, make_env
 from tdrl.cli import main
-from tdrl.envs.sources import make_simulator
+from tdrl.envs.building.factory import make_simulator
 from tdrl.spaces import Feature
 from tests import stock_envs, toys
 from tests.helpers import differences, metrics, python, resume, same, small_run
@@ -187,9 +187,9 @@ def test_stock_envs_are_filmed(tmp_path):
     assert load_policy(run).spaces.observation_size == 5
     script = f"""
 from pathlib import Path
-from tdrl.envs.mujoco_setup import enable_rendering
+from tdrl.envs.simulators.mujoco_setup import enable_rendering
 enable_rendering()
-from tdrl.envs.sources import make_simulator
+from tdrl.envs.building.factory import make_simulator
 for name in ("gym_pendulum", "dm_cartpole", "stacked_and_scaled"):
     simulator = make_simulator("tests.stock_envs:" + name, 0, render=True)
     simulator.reset(0)

@@ -15,8 +15,8 @@ from torchrl.envs import GymWrapper
 
 from tdrl import EpisodicBuffer, TdrlError, make_env
 from tdrl.builders import choose_termination
-from tdrl.envs.registry import canonical_name
-from tdrl.envs.sources import make_simulator
+from tdrl.envs.building.factory import make_simulator
+from tdrl.envs.building.registry import canonical_name
 from tests import toys
 from tests.envs.test_native import SHORT, collect
 from tests.envs.test_vector import Masked, Plain

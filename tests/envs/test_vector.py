@@ -19,7 +19,7 @@ from tdrl import EpisodicBuffer, TdrlError, load_policy, make_env
 from tdrl.algorithms import PPOConfig, SACConfig
 from tdrl.collectors import make_collector
 from tdrl.envs import GymVectorEnv, evaluate
-from tdrl.envs.mujoco_setup import import_suite
+from tdrl.envs.simulators.mujoco_setup import import_suite
 from tdrl.objectives import Advantages
 from tdrl.observers.metrics import MetricsLog
 from tdrl.observers.tracking import EpisodeTracker

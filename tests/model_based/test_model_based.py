@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torchrl.collectors import Collector
 
 from tdrl import EpisodicBuffer, make_env
-from tdrl.envs.mujoco_setup import import_suite
+from tdrl.envs.simulators.mujoco_setup import import_suite
 from tdrl.model_based import (
     DynamicsLoss,
     EnsembleFitter,

@@ -12,7 +12,7 @@ from torchrl.data import Bounded, Categorical, OneHot
 from torchrl.envs import DMControlEnv, ExplorationType, set_exploration_type
 
 from tdrl import TdrlError, load_policy
-from tdrl.envs.foreign_spaces import torchrl_spaces
+from tdrl.envs.specs.reading import torchrl_spaces
 from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling, as_policy
 from tdrl.results import export_policy
 from tdrl.spaces import ActionSpace, Feature, Spaces

@@ -17,7 +17,7 @@ from tdrl.config import stored
 from tdrl.config.origin import Origin
 from tdrl.config.resolving import Settings
 from tdrl.config.rules import Task
-from tdrl.envs.sources import make_simulator
+from tdrl.envs.building.factory import make_simulator
 from tdrl.results.curves import band
 from tdrl.results.experiments import experiments
 from tdrl.results.exporting import export_policy

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torchrl.envs import EnvBase, InitTracker, SerialEnv, TransformedEnv
 
-from tdrl.envs.registry import import_function
+from tdrl.envs.building.registry import import_function
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
 from tdrl.spaces import Spaces

@@ -11,7 +11,7 @@ from tdrl import codec
 from tdrl.collectors.rabbitmq.chunks import Assembler, Parcel
 from tdrl.collectors.rabbitmq.hub import Hub, Receipt
 from tdrl.collectors.rabbitmq.ledger import Ledger
-from tdrl.envs.info import InfoTotals, are_totals
+from tdrl.envs.engine.info import InfoTotals, are_totals
 from tdrl.errors import MessageError, log
 
 # What the broker holds for us between commits. It gives up on a delivery after 30 minutes.

@@ -14,8 +14,8 @@ from tdrl import codec
 from tdrl.collectors.rabbitmq import factories
 from tdrl.collectors.rabbitmq.factories import Factory
 from tdrl.envs import make_env
-from tdrl.envs.mujoco_setup import enable_rendering
-from tdrl.envs.registry import canonical_name
+from tdrl.envs.building.registry import canonical_name
+from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.errors import BrokerError
 from tdrl.modules import Explorer
 from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer

@@ -16,7 +16,7 @@ from tdrl.collectors.rabbitmq.factories import Factory
 from tdrl.collectors.rabbitmq.job import UNNAMED, Job
 from tdrl.collectors.rabbitmq.weights import on_host
 from tdrl.envs import make_env
-from tdrl.envs.registry import canonical_name
+from tdrl.envs.building.registry import canonical_name
 from tdrl.errors import BrokerError, log
 from tdrl.modules import Explorer
 

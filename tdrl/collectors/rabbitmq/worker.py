@@ -19,9 +19,9 @@ from tdrl.collectors.rabbitmq.job import Job
 from tdrl.collectors.rabbitmq.uplink import RunEnded, Uplink
 from tdrl.collectors.rabbitmq.weights import shared_weights, strategy_settings
 from tdrl.envs import FlatEnv
-from tdrl.envs.episodes import derive_seed
 from tdrl.errors import BrokerError, MessageError, log
 from tdrl.modules import Explorer
+from tdrl.randomness import derive_seed
 
 _WORKER_STREAM = 4  # a branch of the run's seed
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tdrl.envs.foreign_spaces import gymnasium_spaces
+from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import EnvError, require_package
 from tdrl.global_state import without_warnings
 from tdrl.spaces import Spaces

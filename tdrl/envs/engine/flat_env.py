@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from tdrl.envs.episodes import Episodes, all_finite, any_of
+from tdrl.envs.engine.episodes import Episodes, all_finite, any_of
 from tdrl.errors import EnvError
 from tdrl.internals.envs import set_unchecked, unchecked_tensordict
 from tdrl.protocols import AUTORESET

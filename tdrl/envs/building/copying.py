@@ -15,9 +15,9 @@ from gymnasium.utils import EzPickle
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
-from tdrl.envs.foreign_batches import is_dummy_vec_env, is_vec_env
-from tdrl.envs.nesting import nested
-from tdrl.envs.pool import is_pool, reseeded
+from tdrl.envs.building.nesting import nested
+from tdrl.envs.simulators.foreign_batches import is_dummy_vec_env, is_vec_env
+from tdrl.envs.simulators.pool import is_pool, reseeded
 from tdrl.errors import EnvError
 from tdrl.randomness import GlobalRandomState
 

@@ -8,25 +8,17 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tdrl.envs.autoreset import autoreset_mode, can_reset_some, declares_mode, reset_some
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.episodes import (
-    LATE_COST,
-    Arrays,
-    Batch,
-    Episodes,
-    Outcome,
-    any_of,
-    derive_seed,
-    merge,
-)
-from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tdrl.envs.info import InfoRows, vector_lookup
-from tdrl.envs.masks import vector_mask, with_vector_masks
-from tdrl.envs.nesting import nested
-from tdrl.envs.pool import is_pool, reseeded
-from tdrl.envs.roles import with_roles
+from tdrl.envs.batches.autoreset import autoreset_mode, can_reset_some, declares_mode, reset_some
+from tdrl.envs.building.nesting import nested
+from tdrl.envs.engine.episodes import LATE_COST, Arrays, Batch, Episodes, Outcome, any_of, merge
+from tdrl.envs.engine.flat_env import FlatEnv
+from tdrl.envs.engine.info import InfoRows, vector_lookup
+from tdrl.envs.probes.masks import vector_mask, with_vector_masks
+from tdrl.envs.simulators.pool import is_pool, reseeded
+from tdrl.envs.specs.reading import gymnasium_spaces
+from tdrl.envs.specs.roles import with_roles
 from tdrl.errors import EnvError
+from tdrl.randomness import derive_seed
 from tdrl.spaces import MASK, Spaces
 
 

@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from tdrl.envs.foreign_spaces import torchrl_spaces
-from tdrl.envs.translation import Translation
+from tdrl.envs.specs.reading import torchrl_spaces
+from tdrl.envs.stock.translation import Translation
 from tdrl.errors import EnvError
 from tdrl.spaces import Feature
 

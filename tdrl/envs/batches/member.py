@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.envs.episodes import LATE_COST, Arrays, derive_seed
-from tdrl.envs.masks import present_mask
-from tdrl.envs.simulators import Simulator
+from tdrl.envs.engine.episodes import LATE_COST, Arrays
+from tdrl.envs.probes.masks import present_mask
+from tdrl.envs.simulators.adapters import Simulator
 from tdrl.errors import EnvError
+from tdrl.randomness import derive_seed
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 _UNREADABLE = KeyError, IndexError, TypeError, ValueError

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchrl import envs
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
-from tdrl.envs.reset_cost import ResetCost
+from tdrl.envs.stock.reset_cost import ResetCost
 from tdrl.errors import EnvError
 
 # All that these remember is in their state_dict, or in the entries that pass from step to step.

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.envs.mujoco_setup import cannot_render, import_suite
-from tdrl.envs.simulators import GymnasiumSimulator
+from tdrl.envs.simulators.adapters import GymnasiumSimulator
+from tdrl.envs.simulators.mujoco_setup import cannot_render, import_suite
 from tdrl.errors import EnvError
 from tdrl.global_state import without_warnings
 

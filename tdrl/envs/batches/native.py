@@ -8,17 +8,18 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.episodes import Arrays, Batch, Episodes, Outcome, derive_seed, merge
-from tdrl.envs.foreign_spaces import torchrl_entries
-from tdrl.envs.info import lookup
-from tdrl.envs.progress import restore_progress, save_progress
-from tdrl.envs.reset_cost import ResetCost
-from tdrl.envs.roles import with_roles
-from tdrl.envs.teams import TeamTranslation, team_of
-from tdrl.envs.translation import Translation, require_single_agent, seeded_torch
+from tdrl.envs.engine.episodes import Arrays, Batch, Episodes, Outcome, merge
+from tdrl.envs.engine.flat_env import FlatEnv
+from tdrl.envs.engine.info import lookup
+from tdrl.envs.specs.reading import torchrl_entries
+from tdrl.envs.specs.roles import with_roles
+from tdrl.envs.stock.progress import restore_progress, save_progress
+from tdrl.envs.stock.reset_cost import ResetCost
+from tdrl.envs.stock.teams import TeamTranslation, team_of
+from tdrl.envs.stock.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
 from tdrl.internals.envs import hides_final_observations
+from tdrl.randomness import derive_seed
 from tdrl.spaces import MASK
 
 

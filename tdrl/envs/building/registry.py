@@ -8,10 +8,19 @@ from typing import Any
 
 import gymnasium
 
-from tdrl.envs.importing import import_module
-from tdrl.envs.mujoco_setup import import_suite, refuse_without_labmaze, tolerate_missing_renderer
-from tdrl.envs.safety import SAFETY_TASKS, VELOCITY_TASKS, SafetySimulator, VelocitySimulator
-from tdrl.envs.simulators import DmEnvSimulator, Simulator
+from tdrl.envs.building.importing import import_module
+from tdrl.envs.simulators.adapters import DmEnvSimulator, Simulator
+from tdrl.envs.simulators.mujoco_setup import (
+    import_suite,
+    refuse_without_labmaze,
+    tolerate_missing_renderer,
+)
+from tdrl.envs.simulators.safety import (
+    SAFETY_TASKS,
+    VELOCITY_TASKS,
+    SafetySimulator,
+    VelocitySimulator,
+)
 from tdrl.errors import EnvError, suggest
 from tdrl.global_state import without_warnings
 

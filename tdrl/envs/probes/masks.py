@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from tdrl.envs.nesting import nested
-from tdrl.envs.simulators import Simulator
-from tdrl.envs.sources import SimulatorFactory
+from tdrl.envs.building.factory import SimulatorFactory
+from tdrl.envs.building.nesting import nested
+from tdrl.envs.simulators.adapters import Simulator
 from tdrl.randomness import GlobalRandomState
 from tdrl.spaces import MASK, Feature, Spaces
 

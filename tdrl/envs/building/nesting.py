@@ -7,9 +7,9 @@ import gymnasium
 from gymnasium import vector
 from torchrl.envs import EnvBase, TransformedEnv
 
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.foreign_batches import ForeignBatch, is_dummy_vec_env, is_vec_env
-from tdrl.envs.simulators import Simulator
+from tdrl.envs.engine.flat_env import FlatEnv
+from tdrl.envs.simulators.adapters import Simulator
+from tdrl.envs.simulators.foreign_batches import ForeignBatch, is_dummy_vec_env, is_vec_env
 from tdrl.internals.envs import wrapped_env
 
 

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.data import OneHot
 from torchrl.envs import EnvBase
 
-from tdrl.envs.foreign_spaces import torchrl_spaces
+from tdrl.envs.specs.reading import torchrl_spaces
 from tdrl.errors import EnvError
 
 

@@ -14,19 +14,19 @@ from PIL import Image
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from tdrl.envs.atari import speed_up_seeding
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.foreign_spaces import dm_spaces, gymnasium_spaces
-from tdrl.envs.info import lookup
-from tdrl.envs.mujoco_setup import cannot_render
-from tdrl.envs.progress import (
+from tdrl.envs.engine.flat_env import FlatEnv
+from tdrl.envs.engine.info import lookup
+from tdrl.envs.simulators.atari import speed_up_seeding
+from tdrl.envs.simulators.mujoco_setup import cannot_render
+from tdrl.envs.specs.reading import dm_spaces, gymnasium_spaces
+from tdrl.envs.stock.progress import (
     layers,
     load_entries,
     load_transform_state,
     save_entries,
     transform_state,
 )
-from tdrl.envs.translation import Translation, require_single_agent, seeded_torch
+from tdrl.envs.stock.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
 from tdrl.internals.envs import wrapped_env
 from tdrl.spaces import MASK, Feature, Spaces

@@ -18,11 +18,11 @@ from torchrl.envs import (
     VecNormV2,
 )
 
-from tdrl.envs.copying import copy_env, sample_episode
-from tdrl.envs.foreign_batches import is_vec_env, members_have
-from tdrl.envs.nesting import nested, share_a_simulator
-from tdrl.envs.progress import own_transforms
-from tdrl.envs.sources import SimulatorFactory
+from tdrl.envs.building.copying import copy_env, sample_episode
+from tdrl.envs.building.factory import SimulatorFactory
+from tdrl.envs.building.nesting import nested, share_a_simulator
+from tdrl.envs.simulators.foreign_batches import is_vec_env, members_have
+from tdrl.envs.stock.progress import own_transforms
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _KNOWN = "gymnasium.", "safety_gymnasium.", "stable_baselines3."

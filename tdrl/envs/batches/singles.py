@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.envs.base import FlatEnv
-from tdrl.envs.episodes import Arrays, Batch, Episodes, Outcome, any_of, derive_seed
-from tdrl.envs.member import Member, UnfitError
-from tdrl.envs.processes import RemoteMember
+from tdrl.envs.batches.member import Member, UnfitError
+from tdrl.envs.batches.processes import RemoteMember
+from tdrl.envs.engine.episodes import Arrays, Batch, Episodes, Outcome, any_of
+from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.errors import EnvError
+from tdrl.randomness import derive_seed
 
 # An episode is restored by repeating its actions; past this many, it is given up instead.
 _MAX_REPLAYED_DECISIONS = 100_000

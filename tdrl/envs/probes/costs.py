@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from tdrl.envs.masks import present_mask
-from tdrl.envs.roles import usable_mask
-from tdrl.envs.simulators import Simulator
-from tdrl.envs.sources import SimulatorFactory
+from tdrl.envs.building.factory import SimulatorFactory
+from tdrl.envs.probes.masks import present_mask
+from tdrl.envs.simulators.adapters import Simulator
+from tdrl.envs.specs.roles import usable_mask
 from tdrl.spaces import Spaces
 
 # An env may name a cost only in the steps that have one, so one step is not enough to tell.

@@ -8,8 +8,8 @@ from gymnasium import vector
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward
 
-from tdrl.envs.nesting import nested
-from tdrl.envs.pool import is_pool
+from tdrl.envs.building.nesting import nested
+from tdrl.envs.simulators.pool import is_pool
 from tdrl.errors import EnvError
 
 

@@ -10,13 +10,23 @@ import gymnasium
 from gymnasium import vector
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
-from tdrl.envs.agents import ParallelSimulator
-from tdrl.envs.copying import checked_members_of, copy_env
-from tdrl.envs.foreign_batches import as_vector_env, is_dummy_vec_env, is_gym_batch, is_vec_env
-from tdrl.envs.mujoco_setup import mend_robotics, refuse_without_labmaze
-from tdrl.envs.nesting import share_a_simulator
-from tdrl.envs.registry import factory_of
-from tdrl.envs.simulators import DmEnvSimulator, GymnasiumSimulator, Simulator, TorchRLSimulator
+from tdrl.envs.building.copying import checked_members_of, copy_env
+from tdrl.envs.building.nesting import share_a_simulator
+from tdrl.envs.building.registry import factory_of
+from tdrl.envs.simulators.adapters import (
+    DmEnvSimulator,
+    GymnasiumSimulator,
+    Simulator,
+    TorchRLSimulator,
+)
+from tdrl.envs.simulators.agents import ParallelSimulator
+from tdrl.envs.simulators.foreign_batches import (
+    as_vector_env,
+    is_dummy_vec_env,
+    is_gym_batch,
+    is_vec_env,
+)
+from tdrl.envs.simulators.mujoco_setup import mend_robotics, refuse_without_labmaze
 from tdrl.errors import EnvError
 from tdrl.randomness import GlobalRandomState
 

@@ -18,9 +18,9 @@ import torch
 
 from tdrl import system
 from tdrl.children import Family
-from tdrl.envs.episodes import Arrays
-from tdrl.envs.info import REACHED, SUCCESS
-from tdrl.envs.member import Member, UnfitError
+from tdrl.envs.batches.member import Member, UnfitError
+from tdrl.envs.engine.episodes import Arrays
+from tdrl.envs.engine.info import REACHED, SUCCESS
 from tdrl.errors import EnvError, TdrlError
 from tdrl.spaces import Spaces
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.envs.info import REACHED, SUCCESS, EpisodeInfo, InfoTotals
-from tdrl.envs.roles import NoActionError, usable_mask
+from tdrl.envs.engine.info import REACHED, SUCCESS, EpisodeInfo, InfoTotals
+from tdrl.envs.specs.roles import NoActionError, usable_mask
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
@@ -23,11 +23,6 @@ LATE_COST = (
     "The env gave a cost that it had not declared. Give it an attribute `num_costs`: the number of "
     "its costs, to keep them in a new run, or 0 to ignore them."
 )
-
-
-def derive_seed(seed: int, *branch: int) -> int:
-    """Return a 32-bit seed whose stream is unrelated to that of any other seed or branch."""
-    return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
 
 
 class Batch(ABC):

@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 from torchrl.envs import EnvBase
 
-from tdrl.envs.progress import layers
-from tdrl.envs.simulators import Simulator
+from tdrl.envs.simulators.adapters import Simulator
+from tdrl.envs.stock.progress import layers
 from tdrl.errors import EnvError
 from tdrl.internals.envs import wrapped_env
 

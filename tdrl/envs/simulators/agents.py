@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.envs.foreign_spaces import gymnasium_spaces
-from tdrl.envs.info import lookup
-from tdrl.envs.simulators import Simulator
+from tdrl.envs.engine.info import lookup
+from tdrl.envs.simulators.adapters import Simulator
+from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import EnvError
 from tdrl.spaces import Feature, Spaces
 

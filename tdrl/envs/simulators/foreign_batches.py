@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from tdrl.envs.info import InfoRows
+from tdrl.envs.engine.info import InfoRows
 
 _BATCH_ATTRIBUTES = "num_envs", "single_observation_space", "single_action_space"
 

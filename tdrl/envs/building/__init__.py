@@ -1,0 +1,1 @@
+"""From a name, a factory or an instance to independent simulators."""

@@ -1,0 +1,1 @@
+"""Playing episodes on any batch, and the `EnvBase` around that."""

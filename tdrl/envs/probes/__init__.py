@@ -1,0 +1,1 @@
+"""Finding what no space declares: costs, masks, goals and lasting state."""

@@ -1,0 +1,1 @@
+"""Each library's envs behind one interface."""

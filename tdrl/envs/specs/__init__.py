@@ -1,0 +1,1 @@
+"""Reading what an env observes and takes, and which entries a policy is given."""

@@ -1,0 +1,1 @@
+"""TorchRL's own envs and transforms: reading them, and saving their state."""
