@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from tdrl.buffers import NoveltyBonus, RewardScale
 from tdrl.errors import DivergedError, TdrlError
-from tdrl.modules.layers import evaluating
+from tdrl.modules.networks.layers import evaluating
 from tdrl.protocols import Observer, Stateful
 
 StepReward = Callable[[TensorDictBase], Tensor]

@@ -12,7 +12,7 @@ from tdrl.config.settings import (
 )
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
-from tdrl.modules.layers import mlp
+from tdrl.modules.networks.layers import mlp
 from tdrl.objectives import IQLLoss
 from tdrl.spaces import Spaces
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from tdrl.functional import bound_log_variance
-from tdrl.modules.layers import ensemble_mlp
-from tdrl.modules.specs import observation_size
+from tdrl.modules.networks.layers import ensemble_mlp
+from tdrl.modules.networks.specs import observation_size
 
 
 class Prediction(NamedTuple):

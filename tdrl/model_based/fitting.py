@@ -15,7 +15,7 @@ from tdrl.functional import gaussian_nll
 from tdrl.learners import TracedLearner
 from tdrl.learners.team import Team
 from tdrl.model_based.ensemble import ProbabilisticEnsemble
-from tdrl.modules.layers import EnsembleLinear
+from tdrl.modules.networks.layers import EnsembleLinear
 from tdrl.objectives.contract import LossContract
 
 # From the first layer to the last, as in the MBPO code; other depths interpolate.

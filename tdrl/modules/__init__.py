@@ -1,11 +1,8 @@
 """Networks, and the policy that wraps them for acting and saving."""
 
-from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.blueprint import Blueprint, Networks
+from tdrl.modules.adapters.blueprint import Blueprint, Networks
+from tdrl.modules.adapters.to_torchrl import as_torchrl
 from tdrl.modules.correlated import CorrelatedNoise
-from tdrl.modules.critics import Critic
-from tdrl.modules.dynamics import DynamicsCritic
-from tdrl.modules.encoder import Encoder
 from tdrl.modules.exploration import (
     EpsilonGreedy,
     Explorer,
@@ -13,10 +10,13 @@ from tdrl.modules.exploration import (
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
-from tdrl.modules.normalizer import ObservationNormalizer
-from tdrl.modules.policy import Policy, load_policy
-from tdrl.modules.residual import residual_mlp
-from tdrl.modules.stochastic import (
+from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.networks.critics import Critic
+from tdrl.modules.networks.dynamics import DynamicsCritic
+from tdrl.modules.networks.encoder import Encoder
+from tdrl.modules.networks.normalizer import ObservationNormalizer
+from tdrl.modules.networks.residual import residual_mlp
+from tdrl.modules.networks.stochastic import (
     CategoricalActor,
     ChoiceSampling,
     DistributionActor,
@@ -26,8 +26,8 @@ from tdrl.modules.stochastic import (
     SquashedMeanActor,
     StateValues,
 )
+from tdrl.modules.policy import Policy, load_policy
 from tdrl.modules.stock import as_policy
-from tdrl.modules.to_torchrl import as_torchrl
 
 __all__ = [
     "Actor",

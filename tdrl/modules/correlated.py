@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import ContinuousActor
+from tdrl.modules.networks.actors import ContinuousActor
 
 
 class CorrelatedNoise(nn.Module):

@@ -13,14 +13,14 @@ from torchrl.envs.utils import exploration_type
 from tdrl.errors import TdrlError
 from tdrl.internals.envs import set_unchecked
 from tdrl.internals.layers import is_plain_call
-from tdrl.modules.actors import ContinuousActor, GaussianActor, QNetwork
 from tdrl.modules.correlated import CorrelatedNoise, noisy_action
-from tdrl.modules.extras import joined
-from tdrl.modules.layers import layers_with_modes, resting
-from tdrl.modules.memory import Carry
+from tdrl.modules.networks.actors import ContinuousActor, GaussianActor, QNetwork
+from tdrl.modules.networks.extras import joined
+from tdrl.modules.networks.layers import layers_with_modes, resting
+from tdrl.modules.networks.memory import Carry
+from tdrl.modules.networks.stochastic import ChoiceSampling, DistributionSampling
+from tdrl.modules.networks.structure import device_of
 from tdrl.modules.policy import Policy
-from tdrl.modules.stochastic import ChoiceSampling, DistributionSampling
-from tdrl.modules.structure import device_of
 from tdrl.spaces import MASK
 from tdrl.tracing.function import CompiledFunction, Function
 

@@ -11,19 +11,19 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 from tdrl.errors import StorageError, TdrlError, log
-from tdrl.modules.actors import Actor
-from tdrl.modules.blueprint import Networks
-from tdrl.modules.checks import check_policy, fit_to_extras
-from tdrl.modules.encoder import Encoder
-from tdrl.modules.extras import join_extras
-from tdrl.modules.layers import at_rest, layers_with_modes
-from tdrl.modules.memory import Carry
-from tdrl.modules.normalizer import normalize_batch
+from tdrl.modules.adapters.blueprint import Networks
+from tdrl.modules.adapters.checks import check_policy, fit_to_extras
+from tdrl.modules.networks.actors import Actor
+from tdrl.modules.networks.encoder import Encoder
+from tdrl.modules.networks.extras import join_extras
+from tdrl.modules.networks.layers import at_rest, layers_with_modes
+from tdrl.modules.networks.memory import Carry
+from tdrl.modules.networks.normalizer import normalize_batch
+from tdrl.modules.networks.steps import ActorNetwork, PolicyNetwork
+from tdrl.modules.networks.structure import structure
 from tdrl.modules.saving import form
 from tdrl.modules.saving.graphs import GraphError
 from tdrl.modules.saving.programs import ProgramNetwork, ProgramWriter
-from tdrl.modules.steps import ActorNetwork, PolicyNetwork
-from tdrl.modules.structure import structure
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
 

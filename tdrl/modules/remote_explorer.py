@@ -20,10 +20,10 @@ from tdrl.modules.exploration import (
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
-from tdrl.modules.layers import EXPLORING_LAYERS
+from tdrl.modules.networks.layers import EXPLORING_LAYERS
+from tdrl.modules.networks.stochastic import ChoiceSampling, DistributionSampling
 from tdrl.modules.policy import Policy
 from tdrl.modules.saving.graphs import CONSTANTS, GraphError
-from tdrl.modules.stochastic import ChoiceSampling, DistributionSampling
 from tdrl.spaces import Spaces
 
 # The only strategies that a description can name, with the attributes that they are built from.

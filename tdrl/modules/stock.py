@@ -4,10 +4,10 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import Actor
+from tdrl.modules.adapters.stock_policy import StockNetwork
 from tdrl.modules.exploration import Explorer
+from tdrl.modules.networks.actors import Actor
 from tdrl.modules.policy import Policy
-from tdrl.modules.stock_network import StockNetwork
 from tdrl.spaces import Spaces
 
 

@@ -12,9 +12,9 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
 from tdrl.errors import log
-from tdrl.modules.actors import DeterministicActor
-from tdrl.modules.dynamics import DynamicsCritic
-from tdrl.modules.loss_networks import as_actor, as_critic
+from tdrl.modules.adapters.loss_networks import as_actor, as_critic
+from tdrl.modules.networks.actors import DeterministicActor
+from tdrl.modules.networks.dynamics import DynamicsCritic
 from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
 from tdrl.objectives.values import Values
 

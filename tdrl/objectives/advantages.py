@@ -6,7 +6,7 @@ from torch import nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from tdrl.modules import Encoder
-from tdrl.modules.layers import at_rest
+from tdrl.modules.networks.layers import at_rest
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.return_scale import signals
 from tdrl.protocols import AUTORESET

@@ -10,7 +10,7 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 from tdrl.modules import DeterministicActor, DistributionActor
-from tdrl.modules.loss_networks import as_actor, as_distribution_actor, is_probabilistic
+from tdrl.modules.adapters.loss_networks import as_actor, as_distribution_actor, is_probabilistic
 from tdrl.objectives.contract import LossContract
 
 

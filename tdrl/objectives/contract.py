@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 
 from tdrl.errors import TdrlError
-from tdrl.modules.layers import evaluating, reset_all
+from tdrl.modules.networks.layers import evaluating, reset_all
 
 
 class EstimatorError(TdrlError, NotImplementedError):

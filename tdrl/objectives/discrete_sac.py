@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdrl.modules import CategoricalActor
-from tdrl.modules.extras import join_extras
-from tdrl.modules.loss_networks import as_actor, as_critic
+from tdrl.modules.adapters.loss_networks import as_actor, as_critic
+from tdrl.modules.networks.extras import join_extras
 from tdrl.objectives.actor_critic import Critics, call_with
 from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss
 from tdrl.objectives.values import Reduction, ScalarValues

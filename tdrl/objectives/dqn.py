@@ -11,8 +11,8 @@ from torchrl import objectives
 from torchrl.modules import QValueActor
 
 from tdrl.modules import QNetwork
-from tdrl.modules.extras import join_extras
-from tdrl.modules.loss_networks import as_actor
+from tdrl.modules.adapters.loss_networks import as_actor
+from tdrl.modules.networks.extras import join_extras
 from tdrl.objectives.contract import LossContract, check_multi_step
 from tdrl.spaces import MASK
 

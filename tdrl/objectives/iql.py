@@ -12,8 +12,8 @@ from torchrl import objectives
 from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal
 
 from tdrl.modules import Critic, DeterministicActor, GaussianActor
-from tdrl.modules.from_torchrl import adopt_state_value
-from tdrl.modules.loss_networks import as_actor, as_critic, is_probabilistic
+from tdrl.modules.adapters.from_torchrl import adopt_state_value
+from tdrl.modules.adapters.loss_networks import as_actor, as_critic, is_probabilistic
 from tdrl.objectives.contract import KeyedModule, LossContract, check_multi_step
 
 # TorchRL's loss hands its estimator only what lies under "next".

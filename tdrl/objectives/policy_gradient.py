@@ -18,9 +18,9 @@ from torchrl.objectives import ValueEstimators, value
 
 from tdrl.functional.distributions import entropy
 from tdrl.modules import DistributionActor
-from tdrl.modules.from_torchrl import adopt_state_value
-from tdrl.modules.layers import at_rest
-from tdrl.modules.loss_networks import as_distribution_actor, is_probabilistic
+from tdrl.modules.adapters.from_torchrl import adopt_state_value
+from tdrl.modules.adapters.loss_networks import as_distribution_actor, is_probabilistic
+from tdrl.modules.networks.layers import at_rest
 from tdrl.objectives.contract import EstimatorError, KeyedModule, LossContract
 
 _DIAGNOSTICS = "ESS", "max_ratio", "mean_ratio"

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
 from tdrl.modules import Critic
-from tdrl.modules.loss_networks import as_critic
+from tdrl.modules.adapters.loss_networks import as_critic
 from tdrl.objectives.actor_critic import Critics, call_with
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss

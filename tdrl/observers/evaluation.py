@@ -10,7 +10,7 @@ from tdrl.envs import SimulatorEnv
 from tdrl.envs.evaluation import evaluate
 from tdrl.envs.probes.costs import costs_in
 from tdrl.modules import Policy
-from tdrl.modules.layers import evaluating
+from tdrl.modules.networks.layers import evaluating
 from tdrl.modules.saving.form import BEST_POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.observers.metrics import RowWriter

@@ -13,7 +13,7 @@ from tdrl.errors import log
 from tdrl.learners.eager import named_tensors
 from tdrl.modules import Policy
 from tdrl.modules.carry_over import carry_over
-from tdrl.modules.layers import layers_with_modes
+from tdrl.modules.networks.layers import layers_with_modes
 from tdrl.training.checkpoint import read_checkpoint
 
 _TEMPERATURE = "log_alpha"

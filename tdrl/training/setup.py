@@ -14,7 +14,7 @@ from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, as_flag
 from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import TdrlError
-from tdrl.modules.specs import with_action_range, with_stored_range
+from tdrl.modules.networks.specs import with_action_range, with_stored_range
 from tdrl.spaces import Spaces
 from tdrl.training.devices import with_device
 from tdrl.training.envs import RunEnvs

@@ -19,9 +19,9 @@ from tdrl import EpisodicBuffer, TdrlError, load_policy, make_env
 from tdrl.buffers import SequenceSampler
 from tdrl.cli import main
 from tdrl.modules import Blueprint, Encoder, Explorer, GaussianActor, Policy, PolicySampling
-from tdrl.modules.agents import by_agent
-from tdrl.modules.images import random_shift
-from tdrl.modules.memory import Memory
+from tdrl.modules.networks.agents import by_agent
+from tdrl.modules.networks.images import random_shift
+from tdrl.modules.networks.memory import Memory
 from tdrl.pipelines import train
 from tests import toys
 from tests.helpers import episode, metrics, python, same, small_config, small_flags, small_run

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tdrl import functional
-from tdrl.modules.normalizer import ObservationNormalizer
+from tdrl.modules.networks.normalizer import ObservationNormalizer
 
 T = torch.tensor
 

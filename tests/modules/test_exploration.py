@@ -22,7 +22,7 @@ from tdrl.modules import (
     PolicySampling,
     QNetwork,
 )
-from tdrl.modules.stochastic import DistributionSampling, NormalActor
+from tdrl.modules.networks.stochastic import DistributionSampling, NormalActor
 from tdrl.tracing.program import Program
 
 PARTS = {

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Discrete
 
 from tdrl import load_policy
 from tdrl.cli import main
-from tdrl.modules.images import Brightness
-from tdrl.modules.normalizer import ObservationNormalizer
+from tdrl.modules.networks.images import Brightness
+from tdrl.modules.networks.normalizer import ObservationNormalizer
 from tests.helpers import small_run
 
 

@@ -6,7 +6,7 @@ import torch
 
 from tdrl import EpisodicBuffer, TdrlError, load_policy
 from tdrl.modules import Explorer, PolicySampling
-from tdrl.modules.normalizer import ObservationNormalizer
+from tdrl.modules.networks.normalizer import ObservationNormalizer
 from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
 from tests.helpers import differences, resume, small_run
 

@@ -27,7 +27,7 @@ from tdrl.modules import (
     QNetwork,
     StateValues,
 )
-from tdrl.modules.layers import mlp
+from tdrl.modules.networks.layers import mlp
 from tdrl.spaces import ActionSpace, Feature, Spaces
 from tests import stock
 from tests.objectives.test_objectives import (

@@ -13,7 +13,7 @@ from torchrl.data import Bounded, Categorical
 
 from tdrl import objectives
 from tdrl.modules import Critic, DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.layers import mlp
+from tdrl.modules.networks.layers import mlp
 from tests import stock
 from tests.stock import SPECS, transitions
 

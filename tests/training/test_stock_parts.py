@@ -30,7 +30,7 @@ from torchrl.record.loggers import CSVLogger
 import tdrl
 from tdrl.learners import EpochLearner
 from tdrl.modules import DeterministicActor, Explorer, Policy
-from tdrl.modules.layers import evaluating
+from tdrl.modules.networks.layers import evaluating
 from tdrl.objectives import SACLoss
 from tdrl.results import evaluate_run, export_policy
 from tdrl.training import Rollouts, Run, RunConfig, train_off_policy, train_on_policy

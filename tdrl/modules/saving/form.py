@@ -13,22 +13,22 @@ import torch
 
 from tdrl.errors import StorageError, quiet
 from tdrl.files import load_tree, save_tree
-from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.agents import PerAgent
-from tdrl.modules.blueprint import Blueprint, Networks
-from tdrl.modules.checks import fit_to_extras
-from tdrl.modules.saving.graphs import GraphError
-from tdrl.modules.saving.programs import ProgramNetwork
-from tdrl.modules.specs import with_stored_range
-from tdrl.modules.steps import ActorNetwork, PolicyNetwork
-from tdrl.modules.stochastic import (
+from tdrl.modules.adapters.blueprint import Blueprint, Networks
+from tdrl.modules.adapters.checks import fit_to_extras
+from tdrl.modules.adapters.stock_policy import StockNetwork
+from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.networks.agents import PerAgent
+from tdrl.modules.networks.specs import with_stored_range
+from tdrl.modules.networks.steps import ActorNetwork, PolicyNetwork
+from tdrl.modules.networks.stochastic import (
     CategoricalActor,
     MultiCategoricalActor,
     NormalActor,
     SquashedMeanActor,
 )
-from tdrl.modules.stock_network import StockNetwork
-from tdrl.modules.structure import structure
+from tdrl.modules.networks.structure import structure
+from tdrl.modules.saving.graphs import GraphError
+from tdrl.modules.saving.programs import ProgramNetwork
 from tdrl.spaces import Spaces
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.safetensors", "best.safetensors"

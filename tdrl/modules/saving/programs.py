@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Bounded
 
+from tdrl.modules.networks.specs import ActionBounds
+from tdrl.modules.networks.steps import PolicyNetwork, entry_dtypes, random_entries
+from tdrl.modules.networks.structure import device_of, scratch_copy, structure
 from tdrl.modules.saving.graphs import Graph, GraphError, export_graph
-from tdrl.modules.specs import ActionBounds
-from tdrl.modules.steps import PolicyNetwork, entry_dtypes, random_entries
-from tdrl.modules.structure import device_of, scratch_copy, structure
 from tdrl.spaces import Spaces
 
 _CHECKED_ROWS = 1, 16

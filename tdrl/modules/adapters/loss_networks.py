@@ -12,12 +12,12 @@ from torchrl.data import Bounded
 from torchrl.modules import TanhModule
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import ContinuousActor, DeterministicActor, GaussianActor
-from tdrl.modules.blueprint import Blueprint, Networks
-from tdrl.modules.critics import Critic
-from tdrl.modules.from_torchrl import StockDistribution, check_actor, entries_for
-from tdrl.modules.layers import evaluating
-from tdrl.modules.structure import device_of
+from tdrl.modules.adapters.blueprint import Blueprint, Networks
+from tdrl.modules.adapters.from_torchrl import StockDistribution, check_actor, entries_for
+from tdrl.modules.networks.actors import ContinuousActor, DeterministicActor, GaussianActor
+from tdrl.modules.networks.critics import Critic
+from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import MASK, ActionSpace, Feature, Spaces
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from tdrl.modules.layers import EnsembleLayerNorm, EnsembleLinear
+from tdrl.modules.networks.layers import EnsembleLayerNorm, EnsembleLinear
 
 
 class Residual(nn.Sequential):

@@ -12,10 +12,10 @@ from torch import Tensor, distributions, nn
 from torchrl import modules as stock
 
 from tdrl.errors import TdrlError, log
-from tdrl.modules.actors import DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.layers import evaluating
-from tdrl.modules.stochastic import CategoricalActor, DistributionActor, NormalActor
-from tdrl.modules.structure import device_of
+from tdrl.modules.networks.actors import DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.stochastic import CategoricalActor, DistributionActor, NormalActor
+from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import MASK
 
 _EXPLORERS = stock.EGreedyModule, stock.AdditiveGaussianModule, stock.OrnsteinUhlenbeckProcessModule

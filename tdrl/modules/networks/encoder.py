@@ -10,11 +10,11 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
-from tdrl.modules.agents import by_agent
-from tdrl.modules.extras import join_extras, joined
-from tdrl.modules.images import Brightness, image_network, random_shift
-from tdrl.modules.layers import evaluating
-from tdrl.modules.memory import Memory
+from tdrl.modules.networks.agents import by_agent
+from tdrl.modules.networks.extras import join_extras, joined
+from tdrl.modules.networks.images import Brightness, image_network, random_shift
+from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.memory import Memory
 from tdrl.spaces import Feature, Spaces
 
 

@@ -10,9 +10,9 @@ from torchrl.data import TensorSpec
 
 from tdrl.errors import TdrlError
 from tdrl.internals.layers import is_plain_call
-from tdrl.modules.critics import Critic
-from tdrl.modules.layers import EnsembleLinear
-from tdrl.modules.specs import is_choice
+from tdrl.modules.networks.critics import Critic
+from tdrl.modules.networks.layers import EnsembleLinear
+from tdrl.modules.networks.specs import is_choice
 
 
 class DynamicsCritic(Critic):

@@ -10,8 +10,8 @@ from torchrl.data import Composite, TensorSpec
 from tdrl.errors import TdrlError
 from tdrl.functional import tanh_gaussian_sample
 from tdrl.internals.layers import is_plain_call
-from tdrl.modules.layers import mlp
-from tdrl.modules.specs import ActionBounds, observation_size
+from tdrl.modules.networks.layers import mlp
+from tdrl.modules.networks.specs import ActionBounds, observation_size
 from tdrl.spaces import MASK, PRIVILEGED
 
 # Finite, so that a probability of 0 times its logarithm is 0.

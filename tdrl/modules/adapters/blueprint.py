@@ -10,23 +10,23 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import Actor
-from tdrl.modules.agents import Central, PerAgent
-from tdrl.modules.checks import fit_to_extras
-from tdrl.modules.critics import Critic
-from tdrl.modules.dynamics import DynamicsCritic
-from tdrl.modules.encoder import Encoder
-from tdrl.modules.extras import Leading
-from tdrl.modules.from_torchrl import (
+from tdrl.modules.adapters.checks import fit_to_extras
+from tdrl.modules.adapters.from_torchrl import (
     Members,
     action_value,
     adopt_actor,
     adopt_state_value,
     check_stateless,
 )
-from tdrl.modules.layers import evaluating
-from tdrl.modules.stochastic import DistributionActor, NormalActor, StateValues
-from tdrl.modules.structure import device_of
+from tdrl.modules.networks.actors import Actor
+from tdrl.modules.networks.agents import Central, PerAgent
+from tdrl.modules.networks.critics import Critic
+from tdrl.modules.networks.dynamics import DynamicsCritic
+from tdrl.modules.networks.encoder import Encoder
+from tdrl.modules.networks.extras import Leading
+from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.stochastic import DistributionActor, NormalActor, StateValues
+from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import Feature, Spaces
 
 SomeActor = TypeVar("SomeActor", bound=Actor)

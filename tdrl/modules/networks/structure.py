@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdrl.modules.layers import evaluating
+from tdrl.modules.networks.layers import evaluating
 from tdrl.randomness import GlobalRandomState
 
 _MAX_NESTING = 4

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
-from tdrl.modules.layers import ensemble_mlp
-from tdrl.modules.residual import residual_mlp
-from tdrl.modules.specs import critic_inputs, is_choice
+from tdrl.modules.networks.layers import ensemble_mlp
+from tdrl.modules.networks.residual import residual_mlp
+from tdrl.modules.networks.specs import critic_inputs, is_choice
 
 
 class Critic(nn.Module):

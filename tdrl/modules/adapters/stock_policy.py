@@ -11,9 +11,9 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 from tdrl.errors import TdrlError
-from tdrl.modules.layers import evaluating
-from tdrl.modules.steps import PolicyNetwork, entry_dtypes, random_entries
-from tdrl.modules.structure import device_of
+from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.steps import PolicyNetwork, entry_dtypes, random_entries
+from tdrl.modules.networks.structure import device_of
 from tdrl.randomness import GlobalRandomState
 from tdrl.spaces import Feature, Spaces
 

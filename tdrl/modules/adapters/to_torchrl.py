@@ -10,10 +10,10 @@ from torchrl import modules as stock
 from torchrl.data import Composite, OneHot, TensorSpec
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.critics import Critic
-from tdrl.modules.specs import ActionBounds
-from tdrl.modules.stochastic import (
+from tdrl.modules.networks.actors import DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.networks.critics import Critic
+from tdrl.modules.networks.specs import ActionBounds
+from tdrl.modules.networks.stochastic import (
     CategoricalActor,
     MultiCategoricalActor,
     NormalActor,

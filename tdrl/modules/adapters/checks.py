@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torchrl.modules import EGreedyModule
 
 from tdrl.errors import TdrlError
-from tdrl.modules.actors import Actor, DeterministicActor, GaussianActor
-from tdrl.modules.layers import evaluating
-from tdrl.modules.steps import ActorNetwork, PolicyNetwork, random_entries
-from tdrl.modules.stochastic import DistributionActor
-from tdrl.modules.stock_network import StockNetwork
-from tdrl.modules.structure import device_of, scratch_copy
+from tdrl.modules.adapters.stock_policy import StockNetwork
+from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor
+from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.steps import ActorNetwork, PolicyNetwork, random_entries
+from tdrl.modules.networks.stochastic import DistributionActor
+from tdrl.modules.networks.structure import device_of, scratch_copy
 from tdrl.spaces import MASK, Spaces
 
 _ROWS = 17  # unlike any usual number of envs, so that actions kept for those show

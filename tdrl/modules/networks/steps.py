@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from tdrl.modules.actors import Actor
-from tdrl.modules.encoder import Encoder
-from tdrl.modules.extras import joined
-from tdrl.modules.normalizer import ObservationNormalizer
-from tdrl.modules.structure import device_of
+from tdrl.modules.networks.actors import Actor
+from tdrl.modules.networks.encoder import Encoder
+from tdrl.modules.networks.extras import joined
+from tdrl.modules.networks.normalizer import ObservationNormalizer
+from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import MASK, Spaces
 
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.data import Composite, TensorSpec
 
-from tdrl.modules.actors import Actor
-from tdrl.modules.layers import mlp
-from tdrl.modules.specs import ActionBounds, critic_inputs, observation_size
+from tdrl.modules.networks.actors import Actor
+from tdrl.modules.networks.layers import mlp
+from tdrl.modules.networks.specs import ActionBounds, critic_inputs, observation_size
 from tdrl.spaces import MASK
 
 

@@ -1,0 +1,1 @@
+"""Actors, critics and encoders, and the layers that they are made of."""
