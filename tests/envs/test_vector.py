@@ -119,7 +119,7 @@ def test_episodes_are_added_up_across_batches(tmp_path_factory, lengths):
         collect(make_env(Plain(5)), sum(lengths)),
         MetricsLog(tmp_path_factory.mktemp("m") / "m"),
     )
-    tracker = EpisodeTracker(log, 0)
+    tracker = EpisodeTracker(log, 0, list)
     for batch in steps.split(lengths, 1):
         tracker.count(batch)
     ended = steps["next", "done"] & ~steps["is_autoreset"]
@@ -172,7 +172,7 @@ def test_gymnasiums_own_batch_and_wrappers_are_stepped_as_given(normalize):
 def test_python_work_does_not_grow_with_the_batch(kind, tmp_path):
     def calls(count):
         env, seen = make_env(kind(count)), []
-        tracker = EpisodeTracker(MetricsLog(tmp_path / "m"), 0)
+        tracker = EpisodeTracker(MetricsLog(tmp_path / "m"), 0, list)
         tracker.count(collect(env))
         sys.setprofile(lambda *_: seen.append(1))
         try:
