@@ -4,6 +4,7 @@ import math
 from collections.abc import Sized
 from typing import Any
 
+from torchrl.collectors import Collector
 from torchrl.data import ReplayBuffer
 from torchrl.objectives import HardUpdate, SoftUpdate
 
@@ -15,7 +16,7 @@ from tdrl.config.settings import as_flag, settings_of
 from tdrl.errors import TdrlError, log
 from tdrl.learners import EagerLearner, EpochLearner
 from tdrl.learners.optimizers import has_scheduler
-from tdrl.modules import Explorer
+from tdrl.modules import CorrelatedNoise, Explorer
 from tdrl.objectives import Advantages
 from tdrl.objectives.contract import LossContract
 from tdrl.objectives.max_entropy import MaxEntropyLoss
@@ -47,6 +48,7 @@ def not_applied(
     if not isinstance(config, AlgorithmConfig):
         return {}
     values = [*_of_policy(agent).items(), *_of_optimizer(config, agent).items()]
+    values += _of_source(config, source).items()
     if agent.rollouts is not None:
         values += _on_policy(agent, replay).items()
     elif isinstance(config, OffPolicyConfig):
@@ -86,7 +88,17 @@ def _of_policy(agent: Agent) -> dict[str, Any]:
         return {}
     policy = agent.explorer.policy
     stateless = {} if policy.module.state_size else {"recurrent": None}
-    return {"normalize": policy.normalizes, **stateless}
+    correlated = isinstance(agent.explorer.strategy, CorrelatedNoise)
+    return {"normalize": policy.normalizes, "correlated_noise": correlated, **stateless}
+
+
+def _of_source(config: AlgorithmConfig, source: Any) -> dict[str, Any]:
+    if not isinstance(source, Collector):
+        return {}
+    envs = source.env.batch_size.numel()
+    steps = source.requested_frames_per_batch // envs
+    length = {} if steps == config.steps_per_collection else {"steps_per_batch": steps}
+    return {"num_envs": envs, **length}
 
 
 def _of_optimizer(config: AlgorithmConfig, agent: Agent) -> dict[str, Any]:
@@ -160,6 +172,7 @@ def _of_replay(replay: Any, source: Any) -> dict[str, Any]:
     if not isinstance(store := stores_of(replay)[0], ReplayBuffer):
         return {}
     found: dict[str, Any] = {"n_step": n_step_of(replay, source)}
+    found["capacity"] = getattr(store, "capacity", store.storage.max_size)
     found["recency"] = getattr(store.sampler, "recency", 0.0)
     found["priority_alpha"] = getattr(store.sampler, "alpha", 0.0)
     return found

@@ -108,6 +108,7 @@ def script(config, make_replay=lambda run: stock(), postproc=None, **attributes)
         *({"priority_alpha": 0.5}, {"recurrent": "gru"}, {"normalize": False}, {"her": True}),
         *({"temperature": 0.3}, {"tune_temperature": False}, {"target_entropy": 0.3}),
         *({"min_temperature": 0.3}, {"novelty_bonus": 0.7}, {"buffer": "earlier"}),
+        *({"capacity": 900}, {"steps_per_batch": 7}),
     ],
     ids=lambda setting: next(iter(setting)),
 )
