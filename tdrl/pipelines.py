@@ -12,7 +12,7 @@ from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig, OnPolicyConfig
 from tdrl.algorithms.registry import check_class, config_class
 from tdrl.buffers import POLICY_KEYS
 from tdrl.config.origin import Code, Origin
-from tdrl.config.settings import settings_of
+from tdrl.config.settings import flag, settings_of
 from tdrl.datasets import export_log, import_log
 from tdrl.errors import TdrlError, suggest
 from tdrl.modules import Networks
@@ -23,6 +23,7 @@ from tdrl.training.setup import ConfigPrinted
 
 __all__ = ["export_log", "import_log", "train"]
 
+_OF_OUR_CRITICS = ("critic_hidden", "layer_norm", "residual_critics", "dynamics_weight")
 Network = nn.Module | Callable[[], nn.Module]
 
 
@@ -64,6 +65,9 @@ def train(
 
 def _train_in(run: Run[Any], own: Networks) -> None:
     config = run.config
+    names = sorted(run.setup.chosen.intersection(_OF_OUR_CRITICS))
+    if names and own.critics and not hasattr(config, "cost_critics"):
+        raise TdrlError(f"{flag(names[0])} has no effect on critics of your own. Leave it out.")
     agent = config.build(run.spaces, own)
     if isinstance(config, OnPolicyConfig):
         buffer = run.open_buffer(drop=POLICY_KEYS) if config.record else None

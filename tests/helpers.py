@@ -10,6 +10,8 @@ import torch
 from tensordict import TensorDict
 
 from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
+from tdrl.algorithms.inheritance import read_task
+from tdrl.config.resolving import resolve
 from tdrl.pipelines import train
 from tdrl.training.checkpoint import read_checkpoint
 
@@ -40,6 +42,11 @@ def small_config(algorithm, **settings):
         settings.pop("warmup", None)
         settings["capacity"] = settings["capacity"] if settings.get("record") else None
     return ALGORITHMS[algorithm](**settings)
+
+
+def inherited(config):
+    """The config with what it takes from earlier runs and data, before any env is built."""
+    return resolve(*read_task(config))
 
 
 def small_run(algorithm, run_dir, **settings):

@@ -111,6 +111,6 @@ class BufferObserver(Observer):
         self._buffer = buffer
 
     def before_row(self, run: RunView) -> None:
-        if run.metrics.has_values:
+        if run.metrics.has_values or run.done:  # the last row tells how far a run got
             sizes = {"steps": len(self._buffer), "episodes": self._buffer.episode_count}
             run.metrics.record({f"buffer/{name}": size for name, size in sizes.items()})

@@ -134,7 +134,7 @@ def test_epsilon_anneals_and_is_drawn_per_env(step, epsilon):
 
 
 def resolved(algorithm, env, **settings):
-    return ALGORITHMS[algorithm](env=env, **settings).with_env().with_spaces(make_env(env).spaces)
+    return ALGORITHMS[algorithm](env=env, **settings).resolved(make_env(env).spaces)
 
 
 COMMON = {"hidden": (256, 256), "lr": 3e-4, "batch_size": 256, "discount": 0.99, "polyak": 0.005}

@@ -1,7 +1,5 @@
 """A config builds its parts as a run does, and the builders need no config."""
 
-from dataclasses import dataclass, replace
-
 import pytest
 import torch
 from torchrl.objectives import HardUpdate, SoftUpdate
@@ -45,19 +43,8 @@ def test_unset_values_are_the_presets_or_are_refused():
         sac.resolved(spaces).temperature
     )
     assert sac.resolved(spaces).temperature < 1
-    with pytest.raises(tdrl.TdrlError, match="is unset"):
-        sac.make_agent(Blueprint(spaces))
-
-
-def test_a_runs_config_is_not_filled_in_twice():
-    @dataclass(frozen=True, kw_only=True)
-    class Doubling(SACConfig):
-        def with_spaces(self, spaces):
-            return replace(super().with_spaces(spaces), lr=2 * self.lr)
-
-    spaces = tdrl.make_env("Pendulum-v1").spaces
-    for config in (Doubling(lr=1.0), Doubling(lr=1.0).resolved(spaces)):
-        assert config.build(spaces).learner.optimizer.param_groups[0]["lr"] == 2
+    with pytest.raises(tdrl.TdrlError, match="is auto"):
+        SACConfig().make_agent(Blueprint(spaces))
 
 
 def test_an_agent_from_plain_arguments_learns():

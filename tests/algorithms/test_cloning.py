@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 
-from tdrl import TdrlError, load_policy
+from tdrl import TdrlError, load_policy, make_env
 from tdrl.algorithms import BCConfig
 from tdrl.buffers import EpisodicBuffer
 from tdrl.modules import CategoricalActor, DeterministicActor
@@ -54,6 +54,7 @@ def test_it_learns_the_rule_behind_the_data(env, tmp_path):
 
 
 def test_the_settings_of_critics_are_refused():
+    spaces = make_env("Pendulum-v1").spaces
     with pytest.raises(TdrlError, match="--n-step does not apply"):
-        BCConfig(n_step=3)
-    BCConfig(preset="paper")
+        BCConfig(n_step=3).resolved(spaces)
+    BCConfig(preset="paper").resolved(spaces)

@@ -99,7 +99,7 @@ def test_what_is_chosen_wins_over_the_rules_even_if_it_is_the_default():
 
 
 def test_a_rule_does_not_undo_a_related_choice():
-    choices = {"target_entropy": -4, "lr_schedule": "constant", "priority_alpha": 0.5}
+    choices = {"target_entropy": -4, "lr_schedule": "linear", "priority_alpha": 0.5}
     config = resolved(SACConfig(env="Hopper-v5", hidden=(8, 16), **choices))
     assert_has(config, final_entropy=None, final_lr=1, recency=0, critic_widths=(8, 16, 16))
 

@@ -220,3 +220,9 @@ def test_a_run_says_what_the_rules_chose_and_that_it_made_no_update(tmp_path, ca
     assert "--discount 0.98" in line and "--residual-critics" in line and "--critics" not in line
     out = capsys.readouterr().out
     assert "made no update: the warm-up is 2,000 frames" in out and "Trained" not in out
+    assert tdrl.Result(tmp_path).finished
+
+
+def test_a_setting_of_our_critics_is_refused_beside_ones_own(tmp_path):
+    with pytest.raises(TdrlError, match="--dynamics-weight has no effect on critics of your own"):
+        tdrl.train("sac", critic=torch.nn.Linear(6, 1), dynamics_weight=3, run_dir=tmp_path)

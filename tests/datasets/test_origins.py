@@ -18,7 +18,7 @@ from tdrl.buffers import DataOrigin, MixedReplay
 from tdrl.buffers.storage.manifest import Manifest
 from tdrl.cli import main
 from tdrl.results.evaluating import evaluate_run
-from tests.helpers import ROOT, differences, episode, resume, small_flags, small_run
+from tests.helpers import ROOT, differences, episode, inherited, resume, small_flags, small_run
 
 TASK = {"env_kwargs": {"g": 2}, "max_episode_steps": 20, "reset_cost": 1.0}
 BRIEF = {"steps": 40, "eval_episodes": 0}
@@ -95,7 +95,7 @@ def test_a_difference_is_refused_with_advice_that_works(light, capsys, flags, to
 
 
 def test_an_accepted_setting_is_not_inherited(light):
-    config = TD3Config(buffer=light, accept=("env-kwargs", "reset-cost")).with_env()
+    config = inherited(TD3Config(buffer=light, accept=("env-kwargs", "reset-cost")))
     assert (config.env_kwargs, config.reset_cost, config.max_episode_steps) == ({}, None, 20)
 
 
@@ -130,17 +130,17 @@ def test_recomputed_rewards_pass_offline_and_are_refused_beside_the_envs(light, 
 
 
 def test_what_a_file_names_is_not_imported_or_handed_to_an_env(capsys):
-    with pytest.raises(TdrlError, match="not enough to import a module"):
-        IQLConfig(buffer=stored(DataOrigin("this:s", {}))).with_env()
+    with pytest.raises(TdrlError, match="To import that, pass --env this:s"):
+        inherited(IQLConfig(buffer=stored(DataOrigin("this:s", {}))))
     assert "this" not in sys.modules
     shutil.rmtree("data")
     data = stored(DataOrigin("Pendulum-v1", {"g": 2, "parts": [{"kind": "os.system"}]}))
     with pytest.raises(
         TdrlError, match=re.escape("""--env-kwargs 'parts=[{"kind":"os.system"}]'""")
     ):
-        TD3Config(buffer=data).with_env()
+        inherited(TD3Config(buffer=data))
     given = {"parts": [{"kind": "os.system"}]}
-    assert TD3Config(buffer=data, env_kwargs=given).with_env().env_kwargs == {"g": 2, **given}
+    assert inherited(TD3Config(buffer=data, env_kwargs=given)).env_kwargs == {"g": 2, **given}
 
 
 def test_a_version_1_buffer_takes_the_rest_from_its_runs_config():
@@ -148,7 +148,7 @@ def test_a_version_1_buffer_takes_the_rest_from_its_runs_config():
     config = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(config | TASK))
     assert not Manifest.read(run / "buffer").origin
-    assert TD3Config(buffer=run).with_env().env_kwargs == {"g": 2}
+    assert inherited(TD3Config(buffer=run)).env_kwargs == {"g": 2}
     assert EpisodicBuffer.open(shutil.move(run / "buffer", "alone")).origin.env_kwargs is None
 
 
@@ -173,7 +173,7 @@ def test_an_offline_run_is_evaluated_on_minaris_eval_env_spec():
     assert run.config["env_kwargs"] == {"g": 3} and run.last("eval/length") == 7
     origin = EpisodicBuffer.open(resume("bc", "run", steps=200)).origin
     assert (origin.env_kwargs, origin.max_episode_steps, origin.mixed) == ({"g": 1}, None, ())
-    assert TD3Config(buffer="data").with_env().env_kwargs == {"g": 1}
+    assert inherited(TD3Config(buffer="data")).env_kwargs == {"g": 1}
 
 
 def halved():

@@ -245,9 +245,7 @@ def recorded(policy, source, names):
 def test_exports_match_the_policy(tmp_path):
     for name, (algorithm, source, settings) in EXPORTS.items():
         env = make_env(source, frame_stack=settings.get("frame_stack", 1))
-        config = ALGORITHMS[algorithm](hidden=(8,), memory_size=4, **settings).with_spaces(
-            env.spaces
-        )
+        config = ALGORITHMS[algorithm](hidden=(8,), memory_size=4, **settings).resolved(env.spaces)
         trained = config.build(env.spaces).explorer.policy
         trained.observe(env.rollout(20, break_when_any_done=False))
         for parameter in trained.module.actor.parameters():

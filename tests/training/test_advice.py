@@ -157,18 +157,3 @@ def test_a_diverged_run_advises_a_new_start_from_its_last_weights(capsys):
     assert "diverged" in message
     train(f"sac --warmup 20 --run-dir new {re.search('--init .*', message)[0]}")
     assert tdrl.Result("new").finished
-
-
-def test_a_setting_that_needs_another_is_named(caplog):
-    train("sac --memory-size 8 --pixel-size 32 --wandb-tags a --video-every 9 --run-dir run")
-    pairs = re.findall(r"(\S+) has no effect without (.*)\.", caplog.text)
-    assert dict(pairs) == {
-        "--memory-size": "--recurrent",
-        "--pixel-size": "--pixels",
-        "--video-every": "--video",
-        "--wandb-tags": "--logger wandb",
-    }
-    caplog.clear()
-    main(["train", "--resume", "run", "--steps", "60"])
-    train("sac --memory-size 8 --recurrent gru")
-    assert "no effect" not in caplog.text

@@ -32,8 +32,8 @@ def chosen(algorithm, image=False, **settings):
     spaces = tdrl.make_env("tests.toys:Reach").spaces
     if image:
         spaces = replace(spaces, features=(Feature((), (84, 84, 3), image=True),))
-    config = ALGORITHMS[algorithm](**{"device": "auto", "threads": 1} | settings).with_env()
-    return devices.with_device(config.with_spaces(spaces), spaces).device
+    config = ALGORITHMS[algorithm](**{"device": "auto", "threads": 1} | settings)
+    return devices.with_device(config.resolved(spaces), spaces).device
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ SEEN = torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
 def train(algorithm, run_dir, **settings):
     kind = ALGORITHMS[algorithm]
     if issubclass(kind, OnPolicyConfig):
-        settings = {"epochs": 1} | settings
+        settings = {"epochs": 1, "capacity": None} | settings
     elif not kind.offline:
         settings = {"warmup": 20, "updates_per_step": 0.2} | settings
     if algorithm.endswith("-lag"):
@@ -224,7 +224,7 @@ def test_a_network_of_your_own_is_filled(tmp_path, monkeypatch):
         ("sac", {"init": "nowhere"}, "is not a run"),
         ("sac", {"init": None, "catch_up": 5}, "--catch-up"),
         ("sac", {"init": "ppo"}, "its actor is a clipped Gaussian"),
-        ("sac", {"init": "sac-lag"}, "not enough to import a module"),
+        ("sac", {"init": "sac-lag"}, "To import it, pass --env tests.toys:CostlyReach"),
     ],
 )
 def test_what_does_not_fit_is_refused_by_name(target, settings, message, earlier, tmp_path):

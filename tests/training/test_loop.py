@@ -106,7 +106,7 @@ def test_a_run_is_the_same_whether_the_learner_or_the_collector_is_ahead(tmp_pat
 )
 def test_compiled_acting_equals_plain_acting_and_follows_the_weights(algorithm, env):
     env = tdrl.make_env(env, num_envs=3)
-    config = small_config(algorithm).with_spaces(env.spaces)
+    config = small_config(algorithm).resolved(env.spaces)
     plain, start = config.build(env.spaces).explorer, env.reset()
     compiled = Explorer(plain.policy, plain.strategy)
     compiled.use_compiler()
@@ -187,7 +187,7 @@ def test_evaluation_has_its_own_random_stream(tmp_path):
     starts = []
     for seed in (0, 1):
         with Run(RunConfig(env="Pendulum-v1", seed=seed, run_dir=tmp_path)) as run:
-            for env in (run.make_env(), run.envs.evaluation):
+            for env in (run.make_env(), run.setup.envs.evaluation):
                 starts += env.reset()["observation"].tolist()
     assert len(set(map(tuple, starts))) == 2 * (4 + 10)
 

@@ -10,7 +10,7 @@ from tdrl import EpisodicBuffer, TdrlError, load_policy
 from tdrl.algorithms import SACConfig
 from tdrl.cli.settings import read_settings
 from tdrl.training import Run
-from tests.helpers import fingerprint, metrics, resume, small_config, small_run
+from tests.helpers import fingerprint, inherited, metrics, resume, small_config, small_run
 from tests.training.test_resume import SHORT, Crash, assert_identical, crash_at
 
 QUICK = SHORT | {"learner": "eager", "updates_per_step": 0.1, "eval_episodes": 0}
@@ -40,7 +40,7 @@ def test_several_sources_are_copied_in_order(sources, tmp_path):
 
 
 def test_one_source_stays_one_path(sources):
-    assert SACConfig(buffer=[sources[0]], **LEDGE).with_env().buffer == str(sources[0] / "buffer")
+    assert inherited(SACConfig(buffer=[sources[0]], **LEDGE)).buffer == str(sources[0] / "buffer")
     for words, value in [("a", "a"), ("a b", ("a", "b")), ("a --buffer b", ("a", "b"))]:
         assert read_settings(SACConfig, ["--buffer", *words.split()])["buffer"] == value
 
@@ -51,7 +51,7 @@ def test_every_batch_has_the_share_and_each_earlier_step_the_same_chance(more, s
     with Run(small_config("sac", **settings)) as run:
         config = run.config
         replay = run.open_buffer(config.capacity, config.buffer, **config.sampling())
-        assert len(run.buffer) == 0 and run.reused_frames == 400
+        assert len(run.buffer) == 0 and run.data.reused_frames == 400
         replay.extend(run.make_env().rollout(20, break_when_any_done=False))
         sample, new = replay.sample((100, 40)), names(run.buffer[:])
     small, large = (names(EpisodicBuffer.open(path)[:]) for path in sources)
@@ -134,7 +134,7 @@ def test_fetch_and_hand_tasks_are_relabelled_as_they_come(task, tmp_path):
     with Run(small_config("sac", her=True, n_step=1, run_dir=tmp_path, **settings)) as run:
         buffer = run.open_buffer(1000, **run.config.sampling())
         buffer.extend(run.make_env().rollout(20))
-        after, goals = buffer.sample(100)["next"], run.reuse.goals
+        after, goals = buffer.sample(100)["next"], run.data._goals
     seen = after["observation"]
     reached = (seen[:, goals.achieved] == seen[:, goals.desired]).all(1)
     assert reached.any() and not after["reward"][reached].any() and not after["terminated"].any()
