@@ -115,6 +115,7 @@ def test_a_run_stores_no_secret_and_asks_for_it_again(tmp_path, capsys, monkeypa
     assert leaks(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_groups_runs_get_the_secret_and_show_it_nowhere(tmp_path, capsys):
     flags = small_flags(**TINY, run_dir=tmp_path / "group", seeds=2)
     out, err = python("-m", "tdrl", "train", "sac", *flags, *FLAGS)
@@ -125,11 +126,13 @@ def test_a_groups_runs_get_the_secret_and_show_it_nowhere(tmp_path, capsys):
     assert "again: --env-kwargs api_token=... link=..." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_workers_get_the_secret_and_show_it_nowhere(rabbitmq, tmp_path):
     tdrl.train("sac", **TINY, env_kwargs=KWARGS, workers=2, video=False, run_dir=tmp_path)
     assert tdrl.Result(tmp_path).step >= 10 and leaks(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_workers_forks_do_not_show_the_brokers_password(broker):
     worker = start_python("-m", "tdrl", "worker", "--broker", url_of(broker), "--processes", 2)
     try:
@@ -145,6 +148,7 @@ def test_a_workers_forks_do_not_show_the_brokers_password(broker):
         worker.communicate()
 
 
+@pytest.mark.slow
 def test_the_renderer_gets_the_secret(tmp_path):
     settings = TINY | {"env": f"{__name__}:filmed", "max_episode_steps": 2, "video_format": "gif"}
     tdrl.train("sac", **settings, env_kwargs={"password": KEY}, run_dir=tmp_path)

@@ -41,12 +41,14 @@ ONLINE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONLINE)
 def test_learns_to_reach(name, tmp_path):
     small_run(name.split()[0], tmp_path, **TOY | ONLINE[name])
     assert metrics(tmp_path)[-1]["eval/return"] > SOLVED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"), [("td3bc", {"bc_alpha": 25}), ("iql", {"inverse_temperature": 10})]
 )

@@ -143,6 +143,7 @@ def settled(run_dir, key="train/cost"):
     return np.mean(rows[len(rows) * 2 // 3 :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [

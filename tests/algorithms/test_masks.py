@@ -83,6 +83,7 @@ def test_a_native_batch_has_masks_and_privileged_entries(tmp_path):
     assert load_policy(small_run("ppo", tmp_path, **settings)).spaces.privileged_size == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [False, True])
 def test_workers_obey_masks(own, tmp_path, broker):
     algorithm = "sac" if own else "dqn"

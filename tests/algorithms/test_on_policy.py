@@ -249,6 +249,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Reach", "DiscreteReach"])
 @pytest.mark.parametrize("name", LEARNERS)
 def test_learns_to_reach(name, env, tmp_path):

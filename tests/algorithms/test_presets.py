@@ -244,6 +244,7 @@ def leave_the_corridor(algorithm, run_dir, settings=(), **task):
     return metrics(run_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("preset", ["fast", "efficient"])
 def test_sac_takes_the_exit_whatever_the_rewards_unit(preset, sparse, tmp_path):
@@ -260,6 +261,7 @@ def test_sac_takes_the_exit_whatever_the_rewards_unit(preset, sparse, tmp_path):
         assert 0.1 < abs(rows[-1]["train/q_value"]) / unit < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [0.001, 1000])
 @pytest.mark.parametrize("algorithm", ["dqn", "mbpo"])
 def test_others_take_the_exit_whatever_the_rewards_unit(algorithm, unit, tmp_path):

@@ -36,6 +36,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "column", "works"), cells())
 def test_a_cell(algorithm, column, works, tmp_path, request):
     kind, env = ALGORITHMS[algorithm], Team if column == "Agents" else Guess

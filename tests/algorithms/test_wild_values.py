@@ -69,6 +69,7 @@ def glitches(seed):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", SETTINGS)
 def test_the_task_is_learned_as_well_as_without_wild_values(algorithm, tmp_path):
     clean = learn(algorithm, tmp_path / "clean")

@@ -30,6 +30,7 @@ def test_sigkill_leaves_every_committed_row_and_no_torn_one(tmp_path):
     assert kill_writers(tmp_path, kills=8) > 8
 
 
+@pytest.mark.slow
 def test_a_script_that_just_ends_keeps_its_data(tmp_path):
     script = "import sys, tdrl, tests.helpers as h; b = tdrl.EpisodicBuffer(sys.argv[1], 9)"
     assert python("-c", f"{script}; b.extend(h.episode(0, 7))", tmp_path) == ("", "")

@@ -119,6 +119,7 @@ def run_recipe(monkeypatch, name, *flags):
     runpy.run_path(path, run_name="__main__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     sorted({p.stem for p in ROOT.glob("recipes/*.py")} - {"custom_loop", "custom_optuna_search"}),
@@ -151,6 +152,7 @@ def test_the_bare_torchrl_loop_learns(monkeypatch):
     assert load_policy("run").act([0.5]) < -0.3 and load_policy("run").act([-0.5]) > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env", ["cartpole-swingup", "Hopper-v5", "Pendulum-v1", "SafetyPointGoal1-v0"]
 )
@@ -162,6 +164,7 @@ def test_the_video_has_real_frames(env):
     assert len(frames) > 2 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()
 
 
+@pytest.mark.slow
 def test_without_gl_one_line_says_what_to_install(monkeypatch, capsys):
     import_suite()  # so that only the renderer's process sees the backend that cannot work
     monkeypatch.setenv("MUJOCO_GL", "glfw" if sys.platform == "linux" else "egl")

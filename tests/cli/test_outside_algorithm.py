@@ -66,6 +66,7 @@ def test_it_has_flags_and_presets(capsys):
     assert "fast|paper|gentle" in text
 
 
+@pytest.mark.slow
 def test_it_learns_compiled_resumes_after_sigkill_and_exports(tmp_path, caplog):
     settings = {"steps": 8000, "warmup": 500, "lr": 3e-3, "polyak": 0.02, "hidden": (64, 64)}
     settings |= {"batch_size": 64, "learner": "compiled", "eval_episodes": 10, "log_every": 500}
@@ -94,6 +95,7 @@ def test_it_learns_compiled_resumes_after_sigkill_and_exports(tmp_path, caplog):
     assert action[0] == pytest.approx(tdrl.load_policy("whole").act(observation[0]), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_its_seeds_have_their_own_row_in_a_report(capsys):
     main(["train", "damped-sac", *small_flags(**BRIEF), "--seeds", "2", "--run-dir", "runs/own"])
     main(["train", "sac", *small_flags(**BRIEF), "--run-dir", "runs/plain"])
@@ -103,6 +105,7 @@ def test_its_seeds_have_their_own_row_in_a_report(capsys):
     assert experiments(find_runs(["runs/own"]))[0].settings["damping"] == 0.01
 
 
+@pytest.mark.slow
 def test_workers_collect_for_it(broker):
     flags = small_flags(**BRIEF, broker=url_of(broker), workers=1, run_dir="run")
     main(["train", "damped-sac", *flags])

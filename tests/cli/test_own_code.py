@@ -104,6 +104,7 @@ def edit_config(run, without=(), **entries):
     Path(run, "config.json").write_text(json.dumps({k: config[k] for k in config.keys() - without}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "name"),
     [

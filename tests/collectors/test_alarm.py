@@ -9,6 +9,7 @@ from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling
 from tests.distributed import url_of
 
 
+@pytest.mark.slow
 def test_a_disk_alarm_is_reported_in_the_brokers_own_words(rabbitmq, caplog):
     spaces = tdrl.make_env("Pendulum-v1").spaces
     explorer = Explorer(Policy(spaces, GaussianActor(*spaces.specs(), (4,))), PolicySampling())

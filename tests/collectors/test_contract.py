@@ -77,6 +77,7 @@ def test_a_factorys_transforms_arrive_in_the_batches(broker, tmp_path, env, poli
         torch.testing.assert_close(first["action"], policy.module(first["observation"]).detach())
 
 
+@pytest.mark.slow
 def test_local_workers_import_a_partial_and_a_stock_policys_factory(broker):
     env = partial(stock_env, steps=3)
     assert importable_name(env) == (f"{HERE}:stock_env", {"steps": 3})

@@ -47,6 +47,7 @@ def finish(collector, buffer, workers):
     assert_exactly_once(buffer.path, [row for worker in workers for row in worker.result(60)])
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_broker_without_meeting(broker, tmp_path):
     buffers = [EpisodicBuffer(tmp_path / name, 10_000, drop=["is_init"]) for name in "ab"]
     runs = [
@@ -146,6 +147,7 @@ def test_malformed_messages_are_set_aside_and_counted(broker):
         wait_until(lambda: channel.queue_declare(aside, passive=True).method.message_count == 4)
 
 
+@pytest.mark.slow
 def test_silent_cuts_on_either_side_lose_nothing(broker, tmp_path):
     relays, buffer = (
         [Relay(broker), Relay(broker)],
@@ -199,6 +201,7 @@ def test_certificates_without_tls_are_refused(query):
         Address.parse(f"amqp://lab@127.0.0.1/?{query}")
 
 
+@pytest.mark.slow
 def test_a_private_node_runs_nothing_from_its_folder(rabbitmq, tmp_path):
     mark, folder = tmp_path / "ran", tmp_path / "broker"
     for place in (folder, folder / "home"):
@@ -226,6 +229,7 @@ def test_an_unreachable_broker_and_a_wrong_password(broker, tmp_path):
             worker_thread(url).result(60)
 
 
+@pytest.mark.slow
 def test_a_worker_that_does_not_match_says_so(broker, monkeypatch):
     def refusal(**options):
         return str(worker_thread(url_of(broker), collector.name, **options).exception(60))
@@ -254,6 +258,7 @@ def test_a_missing_rabbitmq_gets_one_line(monkeypatch, tmp_path):
         small_run("sac", tmp_path, env=TAGGED, workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [

@@ -143,6 +143,7 @@ def test_memory_does_not_grow_with_the_rows():
     assert peaks[1] < 1.5 * peaks[0]
 
 
+@pytest.mark.slow
 def test_offline_training_needs_no_env_and_resumes_exactly(caplog, capsys):
     import_log(save("log.npz", d4rl(200)), "data", action_low=-1, action_high=1.5)
     settings = {"buffer": "data", "video": True, "lr_schedule": "constant", "log_every": 50}
@@ -325,6 +326,7 @@ for command in ("import log.npz new", "export data out.h5", "export data out-v0"
 """
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_nothing_behind():
     import_log(save("log.npz", d4rl()), "data")
     out, _ = python("-c", TERMINATED, cwd=Path.cwd())

@@ -68,6 +68,7 @@ def record(env, name, **options):
     minari.create_dataset_from_buffers(name, [steps], env=env, **options)
 
 
+@pytest.mark.slow
 def test_a_run_inherits_the_task_of_its_data_and_resumes_with_it(light):
     settings = {"buffer": light, "warmup": 0, "eval_episodes": 0, "log_every": 20}
     config = Result(small_run("td3", "whole", steps=40, **settings)).config

@@ -15,6 +15,7 @@ from tdrl.envs.simulators.mujoco_setup import import_suite
 from tests import toys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("domain", sorted({domain for domain, _ in suite_tasks().values()}))
 def test_every_suite_task_resets_and_steps_quietly(domain, caplog):
     for name in (name for name, task in suite_tasks().items() if task[0] == domain):

@@ -139,6 +139,7 @@ def test_a_random_shift_is_a_crop_of_the_padded_image():
     assert set(map(str, random_shift(image.expand(99, -1, -1, -1), 1))) == crops
 
 
+@pytest.mark.slow
 def test_pixels_run_on_cartpole(tmp_path):
     flags = small_flags(steps=60, warmup=20, num_envs=1, max_episode_steps=20, batch_size=4)
     python("-m", "tdrl", "train", "sac", "--pixels", *flags, "--run-dir", tmp_path)
@@ -225,6 +226,7 @@ MEMORY = {"recurrent": "gru", "memory_size": 16, "eval_episodes": 20}
 CUE = {"burn_in": 0, "batch_size": 128, "steps": 2000}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "view", "action", "options"),
     [
@@ -250,6 +252,7 @@ def test_learns_what_only_the_view_shows(algorithm, view, action, options, tmp_p
     assert total >= 0.95 * 20 * (1 if view == "cue" else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize(("algorithm", "options"), [("dqn", DQN), ("sac", OFF), ("ppo", PPO)])
 def test_agents_learn_their_own_parts(algorithm, options, shared, tmp_path):
@@ -276,6 +279,7 @@ class TwoInputs(nn.Module):
         return self.layer(observation, action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "outputs", "make_critic"),
     [

@@ -66,6 +66,7 @@ def test_ours_as_members_of_a_stock_batch(batch, kind):
     assert same(alone, steps[0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A lambda")
 @pytest.mark.parametrize("batch", [SerialEnv, partial(ParallelEnv, mp_start_method="fork")])
 def test_unseeded_members_differ_and_a_seed_fixes_them(batch):
@@ -84,6 +85,7 @@ def test_unseeded_members_differ_and_a_seed_fixes_them(batch):
     env.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "name"),
     [
@@ -182,6 +184,7 @@ def test_features_are_the_envs_own_keys_without_bookkeeping():
     assert make_env(stock_envs.dm_cartpole, features=stored).reset()["observation"].shape == (6,)
 
 
+@pytest.mark.slow
 def test_stock_envs_are_filmed(tmp_path):
     run = small_run("sac", tmp_path / "run", env="tests.stock_envs:dm_cartpole", **SHORT)
     assert load_policy(run).spaces.observation_size == 5

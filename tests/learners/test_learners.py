@@ -71,6 +71,7 @@ def test_recorded_updates_equal_eager_ones(name, mode):
         assert_fully_compiled(learner)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("name", stock_losses.NAMES)
 def test_stock_losses_compile_whole_and_equal_eager_ones(name):

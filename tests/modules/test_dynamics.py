@@ -71,6 +71,7 @@ def test_a_critic_whose_net_was_replaced_learns_only_values_and_says_so(env, cap
     assert "--dynamics-weight has no effect" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg"])
 def test_the_compiled_critics_learn_the_dynamics(algorithm, tmp_path, caplog):
     settings = {"steps": 1000, "warmup": 400, "updates_per_step": 1, "lr": 3e-3, "log_every": 100}

@@ -117,6 +117,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("kind", ["sac", "td3", "dqn"])

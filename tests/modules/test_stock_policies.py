@@ -108,6 +108,7 @@ def test_a_stock_policy_acts_and_is_saved_as_itself(name, tmp_path):
         np.testing.assert_allclose(alone, wanted[:, -1], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tanh normal", "one-hot values", "lstm"])
 def test_a_stock_policy_is_exported(name, tmp_path):
     make, spaces = POLICIES[name]

@@ -292,6 +292,7 @@ def test_a_worker_takes_ones_own_encoder_and_an_actor_for_several_agents(name):
     assert_close(act(remote, x), act(explorer, x))
 
 
+@pytest.mark.slow
 def test_a_run_with_ones_own_actor_is_filmed_evaluated_and_exported(tmp_path, capsys):
     options = RUN | {"video": True, "video_seconds": 0.2, "learner": "eager"}
     train(small_config("sac", run_dir=tmp_path, **options), actor=moody(3, 2))

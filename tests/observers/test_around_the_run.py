@@ -136,6 +136,7 @@ def test_wandbs_own_variables_count_and_an_id_that_was_cut_heals(tmp_path, monke
         tdrl.train("sac", logger="wandb", wandb_tags="x" * 65)
 
 
+@pytest.mark.slow
 def test_fifty_recorded_evaluations_level_off(tmp_path):
     def measure(row):
         family = [psutil.Process(), *set(psutil.Process().children(recursive=True)) - before]
@@ -173,6 +174,7 @@ def test_the_optuna_recipe_prunes(tmp_path, monkeypatch, capsys):
     assert [tdrl.Result(tmp_path / f"trial{n}").step for n in (0, 1)] == [80, 20]
 
 
+@pytest.mark.slow
 def test_a_group_outlives_a_failure_and_resumes_as_a_whole(tmp_path):
     repository, group = tmp_path / "code", tmp_path / "group"
     repository.mkdir()
@@ -220,6 +222,7 @@ def test_a_group_shares_the_cores_by_each_runs_threads(tmp_path, monkeypatch):
     assert jobs == [8, 2, 1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_every_seed(tmp_path, capsys):
     flags = small_flags(**TINY, steps=10**8, run_dir=tmp_path / "g", log_every=100)
     child = start_python("-m", "tdrl", "train", "sac", *flags, "--seeds", 3, "--jobs", 2)

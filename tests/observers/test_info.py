@@ -42,6 +42,7 @@ def logged(run, kind):
     return {name: Result(run).last(f"{kind}/{name}") for name in EXPECTED}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"subprocess_envs": True}, {"workers": 1}], ids=str)
 def test_metrics_have_them(more, tmp_path, request):
     more = (

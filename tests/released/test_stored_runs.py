@@ -52,6 +52,7 @@ def env_flags(name):
     return ["--env", env] if ":" in env else []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "name"), [(v, name) for v in COMMANDS for name in COMMANDS[v]])
 def test_a_run_resumes(version, name):
     """The tolerance is for another processor's rounding."""
@@ -77,6 +78,7 @@ def test_a_run_acts_and_evaluates(version, name, capsys):
     assert "return" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "name"),
     [(version, name) for version in COMMANDS for name in ("sac", "ppo", "dqn")]

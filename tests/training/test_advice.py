@@ -109,6 +109,7 @@ def test_a_run_whose_evaluation_never_ends_resumes_with_a_limit(monkeypatch, cap
         resume("sac", "run", steps=300, max_episode_steps=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "advice", "remedy"),
     [

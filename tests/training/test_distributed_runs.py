@@ -51,6 +51,7 @@ def left_alive(processes):
     return left_alive(processes)
 
 
+@pytest.mark.slow
 def test_every_confirmed_step_survives_kills_and_pauses(rabbitmq, tmp_path, children):
     run_dir, logs = tmp_path / "run", [tmp_path / "first", tmp_path / "second"]
     with PrivateBroker(tmp_path / "broker") as broker:
@@ -83,6 +84,7 @@ def test_every_confirmed_step_survives_kills_and_pauses(rabbitmq, tmp_path, chil
     assert not any(broker.address.password.encode() in text for text in [printed.encode(), *files])
 
 
+@pytest.mark.slow
 def test_a_private_broker_and_its_workers_leave_with_the_learner(rabbitmq, tmp_path, children):
     flags = small_flags(**QUIET, workers=2, run_dir=tmp_path)
     for number in (signal.SIGKILL, signal.SIGINT):
@@ -105,6 +107,7 @@ def test_a_private_broker_and_its_workers_leave_with_the_learner(rabbitmq, tmp_p
     assert_exactly_once(tmp_path, EpisodicBuffer.open(tmp_path)[:1]["observation"].tolist())
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_ports(1)[0]]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
@@ -119,6 +122,7 @@ def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
         assert len(data[0]) == len(data[1]) == 240 and not data[0][0].equal(data[1][0])
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_all_resume_from_one_step(tmp_path, children):
     def start(*arguments):
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}

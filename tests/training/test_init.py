@@ -145,6 +145,7 @@ def test_critics_catch_up_before_the_actor_moves(algorithm, learner, earlier, tm
     assert not torch.equal(*means)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "learner"), [("sac", "traced"), ("td3", "eager"), ("ppo", "eager")]
 )
@@ -162,6 +163,7 @@ def test_batch_norm_stays_while_the_critics_catch_up(algorithm, learner, tmp_pat
     assert before and not torch.equal(later[1].running_mean, first[1].running_mean)
 
 
+@pytest.mark.slow
 def test_the_start_is_evaluated_and_may_stay_the_best(tmp_path):
     task = {"env": Bandit, "eval_episodes": 10}
     learn("sac", source := tmp_path / "source")
@@ -171,6 +173,7 @@ def test_the_start_is_evaluated_and_may_stay_the_best(tmp_path):
     assert torch.equal(actor(run / "best.safetensors"), actor(source))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "dqn", "ppo"])
 def test_a_source_in_other_units_of_reward_is_as_good(algorithm, tmp_path):
     returns, untrained = [], {"steps": 160, "lr": 1e-5}
@@ -186,6 +189,7 @@ def test_a_warmup_does_not_change_the_policy(earlier, tmp_path):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target", "catch_up"), [("iql", "sac", 120), ("sac", "sac", 40), ("bc", "ppo", 140)]
 )

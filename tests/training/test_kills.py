@@ -10,6 +10,7 @@ from tests.helpers import small_run
 from tests.killing import PHASES, TINY, Trial
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_any_phase_resumes_exactly_and_leaves_no_process(tmp_path):
     flags = f"sac --warmup 40 --capacity 100 --subprocess-envs --learner eager {TINY}"
     trial, chance = Trial(tmp_path, flags), random.Random(0)

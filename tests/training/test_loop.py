@@ -78,6 +78,7 @@ def test_with_overlap_the_same_updates_are_made_before_their_batch_is_stored(tmp
     assert calls[::2] == [(20, 20), (30, 30), (40, 40), (50, 50)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 def test_a_run_is_the_same_whether_the_learner_or_the_collector_is_ahead(tmp_path, monkeypatch):
     settings = {"env": "tests.toys:CostlyReach", "cost_limit": 1, "learner": "compiled"}
@@ -192,6 +193,7 @@ def test_evaluation_has_its_own_random_stream(tmp_path):
     assert len(set(map(tuple, starts))) == 2 * (4 + 10)
 
 
+@pytest.mark.slow
 def test_a_moved_policy_acts_the_same_in_a_new_process(reach_run, tmp_path):
     policy, observation = tdrl.load_policy(reach_run), np.array([1000.5])
     assert policy.module.normalizer.mean.item() == pytest.approx(1000, abs=1)
@@ -240,6 +242,7 @@ def glitch(tmp_path, monkeypatch):
 GLITCH = {"env": "tests.toys:Glitch", "steps": 300, "warmup": 100, "checkpoint_every": 100}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["observation", "reward"])
 def test_nan_from_the_env_is_reported_never_stored_and_resumable(tmp_path, glitch, field):
     glitch.write_text(field)

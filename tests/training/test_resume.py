@@ -95,6 +95,7 @@ GUESS, TEAM = {"env": "tests.own_envs:Guess"}, {"env": "tests.own_envs:spread"}
 PPO = {"num_envs": 4, "steps_per_batch": 8, "epochs": 2, "record": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -121,6 +122,7 @@ WRAPPING = {"steps": 1600, "warmup": 100, "updates_per_step": 0.05, "capacity": 
 WRAPPING |= {"max_episode_steps": 30, "action_repeat": 1, "priority_alpha": 0.6, "n_step": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "num_envs", "step"),
     [
@@ -141,6 +143,7 @@ def test_simulators_resume_before_and_after_the_ring_wraps(
     assert_identical(resume("sac", tmp_path / "resumed"), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing_save", [1, 5])
 def test_a_crash_between_the_buffers_commit_and_the_checkpoint(tmp_path, monkeypatch, failing_save):
     settings = {**WRAPPING, "env": "tests.toys:Reach"}
@@ -161,6 +164,7 @@ def test_a_crash_between_the_buffers_commit_and_the_checkpoint(tmp_path, monkeyp
     assert_identical(resume("sac", tmp_path / "resumed"), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_signal_at_a_random_moment(tmp_path, number):
     settings = {**WRAPPING, "env": "Pendulum-v1", "steps": 3000, "log_every": 100}

@@ -80,6 +80,7 @@ def test_the_statistics_of_goals_cover_those_that_were_reached(sources, tmp_path
     assert load_policy(run).module.normalizer.mean[1].isclose(goals.mean(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [

@@ -43,6 +43,7 @@ def test_a_slow_worker_is_waited_for_and_a_dead_one_is_not():
     assert stale == 0 and given[-10:] == [Counter([1, 2, 3])] * 10
 
 
+@pytest.mark.slow
 def test_every_counted_step_of_five_remote_workers_is_learned_from(broker, tmp_path, monkeypatch):
     def noting(self, *arguments):
         rollout = call(self, *arguments)

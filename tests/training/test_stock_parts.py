@@ -78,6 +78,7 @@ def prioritised():
     return data.TensorDictPrioritizedReplayBuffer(alpha=0.7, beta=0.5, storage=storage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stock_losses.NAMES)
 def test_each_stock_loss_trains_compiled_on_a_stock_env_and_buffer(name, tmp_path):
     env = "CartPole-v1" if name == "dqn" else "Pendulum-v1"
@@ -110,6 +111,7 @@ BUFFERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*BUFFERS, "ppo"])
 def test_stock_parts_resume_exactly_after_the_buffer_wraps(kind, tmp_path, monkeypatch):
     train = partial(stock_run, name="ppo" if kind == "ppo" else "sac", steps=240)
@@ -270,6 +272,7 @@ class Nudging(Resumable):
         self.bias += 0.1
 
 
+@pytest.mark.slow
 def test_a_multi_sync_collector_follows_the_weights_the_step_and_a_resume(tmp_path, caplog):
     def train(config):
         with Run(config) as run:
@@ -289,6 +292,7 @@ def test_a_multi_sync_collector_follows_the_weights_the_step_and_a_resume(tmp_pa
     assert (counts == 1).sum() == 20  # those of the warm-up
 
 
+@pytest.mark.slow
 def test_a_recurrent_stock_policy_on_an_envs_own_keys_is_evaluated_and_exported(tmp_path):
     settings = {"env": "cartpole-swingup", "max_episode_steps": 8, "steps": 20}
     with Run(config_for(tmp_path, **settings)) as run:
@@ -305,6 +309,7 @@ def test_a_recurrent_stock_policy_on_an_envs_own_keys_is_evaluated_and_exported(
     assert {"observation_position", "observation_velocity", "state"} <= {i.name for i in inputs}
 
 
+@pytest.mark.slow
 def test_a_torchrl_logger_gets_each_row_once_and_the_video(tmp_path, monkeypatch):
     def train(config):
         with Run(config, observers=[CSVLogger("trial", tmp_path / "logs")]) as run:

@@ -65,6 +65,7 @@ def test_transforms_that_it_has_or_does_not_need_are_taken(make_env, env, tmp_pa
     assert metrics(tmp_path)[-1]["eval/length"] == 10
 
 
+@pytest.mark.slow
 def test_each_worker_of_a_multi_sync_collector_has_noise_of_its_own(tmp_path):
     with Run(config_for(tmp_path, steps=40)) as run:
         explorer = Explorer(plain_policy(run), OrnsteinUhlenbeckNoise((1, 1)))
