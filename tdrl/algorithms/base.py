@@ -133,6 +133,6 @@ class AlgorithmConfig(RunConfig):
         """Return the schedules of the optimiser and the replay."""
         return builders.lr_schedules(optimizer, optimizer.param_groups[0]["lr"], self.lr_schedule)
 
-    def annealing(self, agent: Agent) -> list[Schedule]:
+    def agent_schedules(self, agent: Agent) -> list[Schedule]:
         """Return the schedules of the agent's other parts."""
         return []

@@ -77,7 +77,7 @@ class ActorCriticConfig(OffPolicyConfig):
         return plan.critic(
             self.critic_widths,
             self.dynamics_weight,
-            members=members or self.critics,
+            members=members or self.filled("critics"),
             outputs=outputs,
             layer_norm=self.layer_norm,
             residual=self.residual_critics,
@@ -143,11 +143,11 @@ class MaxEntropyConfig(ActorCriticConfig):
             "min_temperature": self.min_temperature,
         }
 
-    def annealing(self, agent: Agent) -> list[Schedule]:
+    def agent_schedules(self, agent: Agent) -> list[Schedule]:
         entropy = builders.annealing_schedules(
             agent.learner, final_entropy=self.final_entropy, span=self.anneal_span
         )
-        return [*super().annealing(agent), *entropy]
+        return [*super().agent_schedules(agent), *entropy]
 
 
 class _SampleEfficientRules(Rules):

@@ -279,6 +279,6 @@ class OffPolicyConfig(AlgorithmConfig):
             )
         return schedules
 
-    def annealing(self, agent: Agent) -> list[Schedule]:
+    def agent_schedules(self, agent: Agent) -> list[Schedule]:
         novelty = agent.rewards.novelty if agent.rewards else None
         return builders.annealing_schedules(agent.learner, novelty, span=self.anneal_span)

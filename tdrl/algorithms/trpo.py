@@ -60,7 +60,7 @@ class TrustRegionConfig(OnPolicyConfig):
             backtracks=self.backtracks,
         )
 
-    def annealing(self, agent: Agent) -> list[Schedule]:
+    def agent_schedules(self, agent: Agent) -> list[Schedule]:
         def anneal_kl(progress: float) -> None:
             agent.learner.max_kl = self.max_kl * (1 - progress)
 

@@ -110,7 +110,7 @@ def _schedules(config: Any, agent: Agent, replay: Replay | None) -> list[Schedul
     if not isinstance(config, AlgorithmConfig):
         return []
     if (first := agent.optimizer) is None:
-        return config.annealing(agent)
+        return config.agent_schedules(agent)
     if has_scheduler(first):  # the user's, which the config's schedules would undo
         constant: dict[str, Any] = {"lr_schedule": "constant", "final_lr": 1.0}
         config = replace(config, **{k: v for k, v in constant.items() if hasattr(config, k)})
@@ -121,7 +121,11 @@ def _schedules(config: Any, agent: Agent, replay: Replay | None) -> list[Schedul
                 new["lr"] = old["lr"]
 
     of_optimizer = config.schedules(first, replay)
-    return [*config.annealing(agent), *of_optimizer, *([hand_on_rates] if of_optimizer else [])]
+    return [
+        *config.agent_schedules(agent),
+        *of_optimizer,
+        *([hand_on_rates] if of_optimizer else []),
+    ]
 
 
 def _stateful(run: "Run[Any]", parts: dict[str, Any]) -> dict[str, Any]:

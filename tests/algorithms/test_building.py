@@ -44,7 +44,7 @@ def test_unset_values_are_the_presets_or_are_refused():
     )
     assert sac.resolved(spaces).temperature < 1
     with pytest.raises(tdrl.TdrlError, match="is auto"):
-        SACConfig().make_agent(Blueprint(spaces))
+        sac.make_agent(Blueprint(spaces))
 
 
 def test_an_agent_from_plain_arguments_learns():
