@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -316,3 +317,28 @@ def test_fast_scales_with_the_number_of_envs():
     sac = partial(resolved, SACConfig, "batch_size", "updates_per_step", "warmup", "capacity")
     assert sac() == sac(num_envs=64) == [128, 1, 2000, 1_000_000]
     assert sac(num_envs=4096) == [1024, 1 / 256, 40_960, 5_120_000]
+
+
+class Limited(Pairs):
+    """Ends after 3 steps as `VmasEnv(max_steps=3)` does. Then env 0 has also solved its task."""
+
+    def __init__(self):
+        super().__init__()
+        steps = torch.zeros(16)
+        scenario = SimpleNamespace(done=lambda: (steps == 3) & (torch.arange(16) == 0))
+        self._env = SimpleNamespace(max_steps=3, steps=steps, scenario=scenario)
+
+    def _reset(self, tensordict, **_):
+        self._env.steps.zero_()
+        return super()._reset(tensordict)
+
+    def _step(self, tensordict):
+        done = (self._env.steps.add_(1) >= 3)[:, None]
+        return super()._step(tensordict).update({"done": done, "terminated": done.clone()})
+
+
+def test_the_time_limit_of_vmas_is_no_termination():
+    steps = collect(make_env(Limited), 6)["next"]
+    assert steps["done"][..., 0].tolist() == [[0, 0, 1] * 2] * 16
+    assert steps["terminated"][..., 0].tolist() == [[0, 0, 1] * 2] + [[0] * 6] * 15
+    assert steps["truncated"][1:, 2].all() and not steps["agent_terminated"][1:].any()

@@ -13,12 +13,12 @@ from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.engine.info import lookup
 from tdrl.envs.specs.reading import torchrl_entries
 from tdrl.envs.specs.roles import with_roles
-from tdrl.envs.stock.progress import restore_progress, save_progress
+from tdrl.envs.stock.progress import layers, restore_progress, save_progress
 from tdrl.envs.stock.reset_cost import ResetCost
 from tdrl.envs.stock.teams import TeamTranslation, team_of
 from tdrl.envs.stock.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
-from tdrl.internals.envs import hides_final_observations
+from tdrl.internals.envs import hides_final_observations, wrapped_env
 from tdrl.randomness import derive_seed
 from tdrl.spaces import MASK
 
@@ -73,6 +73,9 @@ class NativeBatch(Batch):
             translation = TeamTranslation(env, team)
         super().__init__(translation.spaces, env.batch_size.numel(), [env])
         self.env, self._translation = env, translation
+        inner = wrapped_env(layers(env)[-1])
+        is_vmas = hasattr(inner, "scenario") and getattr(inner, "max_steps", None) is not None
+        self._vmas = inner if is_vmas else None
         self._carried: Any = None  # the input of the env's next step
         self._after: Any = None  # what its last step led to
         self.seed(seed)
@@ -101,6 +104,8 @@ class NativeBatch(Batch):
             inputs.set("_step", mask.reshape(inputs.shape))
         step = self.env.step(inputs)
         self._carried, self._after = self.env.step_mdp(step).exclude("_step"), step.get("next")
+        if self._vmas is not None:
+            _mark_time_limit(self._vmas, self._after)
         reward, *others = self._translation.outcome(self._after)
         return tuple(
             x.reshape(self.size, x.size // self.size) for x in (reward.astype(float), *others)
@@ -158,3 +163,10 @@ class NativeBatch(Batch):
             return self.spaces.encode(observed.reshape(-1))
         except (KeyError, ValueError) as error:
             raise EnvError(f"The env's observation does not fit its spec ({error}).") from error
+
+
+def _mark_time_limit(vmas: Any, after: TensorDictBase) -> None:
+    """`VmasEnv` calls the end at `max_steps` a termination. Only its scenario's is one."""
+    if (at_limit := vmas.steps >= vmas.max_steps).any():
+        terminated, cut_short = after.get("terminated"), at_limit & ~vmas.scenario.done()
+        after.set("terminated", terminated & ~cut_short.to(terminated).reshape(terminated.shape))
