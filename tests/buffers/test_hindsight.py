@@ -1,6 +1,7 @@
 """Relabelled rows against a plain loop over episodes."""
 
 from collections import Counter
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -220,3 +221,25 @@ def test_what_cannot_be_relabelled_is_refused(tmp_path):
         filled(tmp_path / "sequences", sampler=SequenceSampler(2)).sample(4)
     with pytest.raises(TdrlError, match="'achieved_goal'"):
         Goals(make_env("Pendulum-v1").spaces, LEDGE.compute_reward)
+
+
+class Bonus(gymnasium.Wrapper):
+    """Adds 10 where `earns(env)`, and takes off a cost of effort."""
+
+    def __init__(self, earns):
+        super().__init__(Ledge())
+        self.earns = earns
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + 10 * self.earns(self.env) - 0.1 * abs(action[0]), *rest
+
+
+def test_a_success_bonus_on_a_dense_reward_is_refused_and_other_bonuses_stay(tmp_path):
+    with pytest.raises(TdrlError, match="depends on the goal"):
+        succeeds = lambda env: env.compute_terminated(env.x, env.goal, {})  # noqa: E731
+        relabelled(tmp_path / "success", lambda: Bonus(succeeds), 2000)
+    for name, earns in {"late": lambda env: env.t == 4, "alive": lambda e: e.x[0] >= -1}.items():
+        distance, action, reward, _ = relabelled(tmp_path / name, partial(Bonus, earns), 2000)
+        bonus = reward + distance + 0.1 * action[:, 0].abs()
+        assert set(bonus.round(decimals=3).tolist()) == {0, 10}

@@ -14,6 +14,7 @@ GoalFunction = Callable[[np.ndarray, np.ndarray, dict[str, Any]], Any]
 
 _PROBED_ROWS = 32
 _FEWEST_OUTCOMES = 8  # rows that differ from the rest, for a correlation to mean anything
+_NEAR_SHARE = 0.05  # of the steps, those that are next to their goal
 
 
 class Goals:
@@ -48,6 +49,8 @@ class Goals:
         self._reward = _Batched(compute_reward, "compute_reward")
         self._terminated = compute_terminated and _Batched(compute_terminated, "compute_terminated")
         self._rest_is_free = False
+        self._bonus_episodes: set[int] = set()
+        self._least_paid_at_bonus = np.inf
 
     @property
     def knows_endings(self) -> bool:
@@ -79,12 +82,26 @@ class Goals:
         rest = stored - paid
         if has_rest and rest.std() > 1e-4 and abs(np.corrcoef(paid, rest)[0, 1]) > 0.99:
             row = abs(rest).argmax()
-            raise TdrlError(
-                f"compute_reward gives {paid[row]:.4g} for a step whose reward was "
-                f"{stored[row]:.4g}, and the difference depends on the goal. For --her, move that "
-                "part into compute_reward, or give the wrapper that adds it a compute_reward."
-            )
+            raise _depends_on_goal(paid[row], stored[row])
         self._rest_is_free = True
+
+    def check_bonus(self, paid: np.ndarray, stored: np.ndarray, episodes: np.ndarray) -> None:
+        """Refuse a bonus beyond `paid` that, in many episodes, came only next to the goal.
+
+        Successes may begin late in a run, so this looks at every sample. All have shape [rows].
+        """
+        rest = stored - paid - 1e-3 * (1 + abs(stored))
+        if rest.max(initial=0) <= 0:
+            return
+        has_bonus = rest > max(np.median(stored - paid), 0)
+        if not has_bonus.any() or len(others := paid[~has_bonus]) < _PROBED_ROWS:
+            return
+        self._least_paid_at_bonus = min(self._least_paid_at_bonus, paid[has_bonus].min())
+        if len(self._bonus_episodes) < _FEWEST_OUTCOMES:
+            self._bonus_episodes.update(episodes[has_bonus].tolist())
+        is_near = np.mean(others >= self._least_paid_at_bonus) <= _NEAR_SHARE
+        if is_near and len(self._bonus_episodes) >= _FEWEST_OUTCOMES:
+            raise _depends_on_goal(paid[rest.argmax()], stored[rest.argmax()])
 
     def as_reached(self, steps: TensorDictBase) -> TensorDictBase:
         """Return these steps, without `next`, with what each achieved as its desired goal."""
@@ -186,6 +203,14 @@ class _Batched:
         except Exception:  # whatever the env's code raises for a batch, it works for single rows
             return False
         return bool(np.allclose(together, expected))
+
+
+def _depends_on_goal(paid: float, stored: float) -> TdrlError:
+    return TdrlError(
+        f"compute_reward gives {paid:.4g} for a step whose reward was {stored:.4g}, and the "
+        "difference depends on the goal. For --her, move that part into compute_reward, or give "
+        "the wrapper that adds it a compute_reward."
+    )
 
 
 def _find(spaces: Spaces, name: str) -> tuple[Feature, slice]:

@@ -182,6 +182,7 @@ class Hindsight:
             fits = abs(stored[moved] - other) < abs(stored[moved] - paid[moved])
             old_goal[moved[fits]], paid[moved[fits]] = later_goal[moved[fits]], other[fits]
         goals.check_rest(achieved, old_goal, stored)
+        goals.check_bonus(paid, stored, ring.owner.array.take(rows))
 
         reward, ends = goals.reward(achieved, goal), goals.terminated(achieved, goal)
         explained = np.zeros_like(ended)
