@@ -16,18 +16,32 @@ from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.overview import ranges, widest
 from tdrl.buffers.rewards import name_of_function, with_rewards
 from tdrl.buffers.scratch import scratch_beside
-from tdrl.buffers.storage.folders import buffer_folders
+from tdrl.buffers.storage.folders import buffer_folders, run_of_rank
 from tdrl.buffers.storage.manifest import Field
 from tdrl.buffers.storage.origin import DataOrigin, require_same_origin
+from tdrl.buffers.storage.ring import Ring
 from tdrl.errors import StorageError
 
 _COPY = "(copy)"
+_FEWEST_COPIED = 10  # steps, since fewer can be the same by chance
 
 
 def open_all(*paths: str | os.PathLike[str]) -> list[EpisodicBuffer]:
     """Open buffers to read. A run stands for the buffer of each of its ranks."""
     folders = [folder for path in paths for folder in buffer_folders(path)]
-    return [EpisodicBuffer.open(folder) for folder in folders]
+    return without_repeats([EpisodicBuffer.open(folder) for folder in folders])
+
+
+def without_repeats(buffers: list[EpisodicBuffer]) -> list[EpisodicBuffer]:
+    """Have the readers of a run's ranks show only once the earlier data that each has copied."""
+    kept: list[EpisodicBuffer] = []
+    for buffer in buffers:
+        ring, run = buffer.storage.ring, run_of_rank(buffer.path)
+        peers = [each.storage.ring for each in kept if run_of_rank(each.path) == run]
+        ring.skip_to(max((_end_of_copies(ring, peer) for peer in peers), default=0))
+        if len(buffer) or not peers:
+            kept.append(buffer)
+    return kept
 
 
 def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
@@ -176,6 +190,15 @@ def conform(steps: TensorDictBase, fields: Sequence[Field]) -> TensorDictBase:
                 value = value.reshape(steps.shape + field.shape) if is_scalar else value
                 steps.set(key, value.to(dtype))
     return steps
+
+
+def _end_of_copies(ring: Ring, peer: Ring) -> int:
+    """The number of the episode after those that both begin with, by their checksums; or 0."""
+    first = max(ring.manifest.first_episode, peer.manifest.first_episode)
+    numbers = np.arange(first, min(ring.manifest.next_episode, peer.manifest.next_episode))
+    own = ring.records(numbers)
+    copied = np.logical_and.accumulate((own == peer.records(numbers)) & (own["crc32"] != 0))
+    return first + int(copied.sum()) if own["length"][copied].sum() >= _FEWEST_COPIED else 0
 
 
 def _check_actions(source: EpisodicBuffer, target: DataOrigin) -> None:

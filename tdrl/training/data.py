@@ -17,7 +17,7 @@ from tdrl.buffers.hindsight import Hindsight
 from tdrl.buffers.hindsight.goals import Goals
 from tdrl.buffers.shared import PooledBuffers, SharedReplay, reading_like
 from tdrl.buffers.storage.folders import buffer_folders
-from tdrl.buffers.transfer import check_compatible, copy_episodes
+from tdrl.buffers.transfer import check_compatible, copy_episodes, without_repeats
 from tdrl.config.run_config import RunConfig
 from tdrl.envs.building.factory import SimulatorFactory
 from tdrl.envs.building.registry import NO_ENV
@@ -216,7 +216,7 @@ class RunData(Observer):
                     "collected with them. To ignore the masks and allow forbidden actions, give "
                     "--no-action-masks."
                 )
-        return earlier
+        return without_repeats(earlier)
 
     def _share_with(self, buffer: EpisodicBuffer, earlier: list[EpisodicBuffer]) -> SharedReplay:
         self._shared, pool, share = earlier, PooledBuffers(earlier, buffer), self._share or 0.0

@@ -12,9 +12,11 @@ import pytest
 
 from tdrl import EpisodicBuffer, Result, TdrlError, load_policy
 from tdrl.buffers import merge_buffers
+from tdrl.buffers.transfer import open_all
 from tdrl.cli import main
 from tdrl.datasets.minari import import_minari
 from tdrl.pipelines import export_log, import_log
+from tdrl.training.checkpoint import read_checkpoint
 from tests.helpers import differences, metrics, python, resume, same, small_run
 
 
@@ -308,6 +310,22 @@ def test_a_run_stands_for_the_data_of_all_its_ranks(capsys):
     assert len(EpisodicBuffer.open(small_run("td3", "more", buffer="run", **settings))) == 120
     with pytest.raises(TdrlError, match="tdrl buffer merge run"):
         EpisodicBuffer.open("run")
+
+
+def test_earlier_data_that_each_rank_has_copied_counts_once():
+    settings = {"env": "Pendulum-v1", "steps": 40, "eval_episodes": 0, "warmup": 1000}
+    small_run("td3", "old", seed=9, **settings)
+    for rank, folder in enumerate(["run", "run/ranks/1", "run/ranks/2"]):
+        small_run("td3", folder, seed=rank, buffer="old", **settings)
+    rewards = np.load(export_log("run", "out.npz"))["rewards"]
+    assert len(rewards) == len(np.unique(rewards)) == len(merge_buffers(["run"], "merged")) == 160
+    settings |= {"seed": 5, "buffer": "run"}
+    assert len(EpisodicBuffer.open(small_run("td3", "more", **settings))) == 200
+    shared = small_run("td3", "shared", buffer_share=0.5, **settings | {"warmup": 0})
+    assert read_checkpoint(shared / "checkpoints/latest.safetensors")["run"]["reused_frames"] == 160
+    last = open_all("run")[-1]
+    assert set(last.sample(2000)["next", "reward"].flatten().tolist()) == set(rewards[-40:])
+    assert len(EpisodicBuffer.open("run/ranks/1")) == 80
 
 
 TERMINATED = """

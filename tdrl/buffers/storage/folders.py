@@ -22,6 +22,13 @@ def buffer_folders(path: str | os.PathLike[str]) -> list[Path]:
     return [first, *(each for each in others if not np.array_equal(_index(each), _index(first)))]
 
 
+def run_of_rank(folder: Path) -> Path:
+    """Return the run of which `folder` is a rank's buffer, or else `folder` itself."""
+    if folder.name != "buffer":
+        return folder
+    return folder.parents[2] if folder.parent.parent.name == "ranks" else folder.parent
+
+
 def require_vacant(folder: Path) -> None:
     """Refuse a folder that has anything in it."""
     if (folder / MANIFEST_FILE).exists():

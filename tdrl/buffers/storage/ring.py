@@ -95,6 +95,15 @@ class Ring:
         )
         return entries
 
+    def skip_to(self, number: int) -> None:
+        """Have a reader take the finished episodes before this one as evicted."""
+        manifest = self.manifest
+        if len(skipped := self.records(np.arange(manifest.first_episode, number))):
+            rest = self.all_records()[len(skipped) :]
+            manifest.tail = int(rest["first"].min(initial=manifest.head))
+            manifest.steps -= int(skipped["length"].sum())
+            manifest.first_episode = number
+
     def record_open_episodes(self) -> None:
         """Update the index entries of the open episodes, which appending does not do."""
         self.record_entries(self.manifest.open_episodes.entries)
