@@ -18,10 +18,9 @@ from tdrl.learners import EagerLearner, EpochLearner
 from tdrl.learners.optimizers import has_scheduler
 from tdrl.modules import CorrelatedNoise, Explorer
 from tdrl.objectives import Advantages
-from tdrl.objectives.contract import LossContract
 from tdrl.objectives.max_entropy import MaxEntropyLoss
 from tdrl.objectives.values import ScalarValues
-from tdrl.training.replays import n_step_of, stores_of, transform_of
+from tdrl.training.replays import discount_of, n_step_of, stores_of, transform_of
 
 _OFF = {
     **dict.fromkeys(("max_grad_norm", "recurrent", "final_entropy")),
@@ -142,8 +141,8 @@ def _of_learner(config: OffPolicyConfig, agent: Agent) -> dict[str, Any]:
 
 def _of_loss(loss: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    if isinstance(loss, LossContract) and hasattr(loss, "discount"):
-        found["discount"] = _rounded(loss.discount)
+    if (discount := discount_of(loss)) is not None:
+        found["discount"] = _rounded(discount)
     if not isinstance(loss, MaxEntropyLoss):
         return found | {"final_entropy": None}
     found |= {"center_entropy": loss.center_entropy, "min_temperature": loss.min_temperature}

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 from torch import nn
 from torchrl.data import MultiStep, ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform
+from torchrl.objectives import DistributionalDQNLoss, LossModule, default_value_kwargs
+from torchrl.objectives.value import ValueEstimatorBase
 
 from tdrl.agents import Rewards
 from tdrl.buffers import EpisodicBuffer, MixedReplay, NoveltyBonus, RewardScale
 from tdrl.buffers.shared import PooledBuffers
 from tdrl.errors import TdrlError
 from tdrl.learners.team import Team
-from tdrl.objectives.contract import LossContract
 from tdrl.protocols import Observer, RunView
 from tdrl.training import ranks
 
@@ -47,16 +48,31 @@ def n_step_of(replay: Any, source: Any) -> int | None:
     return getattr(store, "n_step", 1) if isinstance(store, ReplayBuffer) else None
 
 
+def discount_of(loss: Any) -> float | None:
+    """Return the discount that a loss bootstraps with, or None if it does not show just one."""
+    if hasattr(loss, "discount"):
+        return None if callable(loss.discount) else float(loss.discount)
+    found = set()
+    for part in loss.modules() if isinstance(loss, nn.Module) else ():
+        if isinstance(part, DistributionalDQNLoss):
+            found.add(float(part.gamma))
+        elif isinstance(part, LossModule) and part.default_value_estimator is not None:
+            # Reading `value_estimator` would make one, and so change the loss's state.
+            made = _module_of(part, ValueEstimatorBase)
+            default = default_value_kwargs(part.default_value_estimator)["gamma"]
+            found.add(float(getattr(made, "gamma", default)))
+    return found.pop() if len(found) == 1 else None
+
+
 def follow_discount(loss: Any, replay: Any) -> bool:
-    """Have the buffers sum rewards with the discount that one of our losses bootstraps with.
+    """Have the buffers sum rewards with the discount that the loss bootstraps with.
 
     Returns:
         Whether any of them had another.
     """
-    if not (isinstance(loss, LossContract) and hasattr(loss, "discount")):
-        return False
-    discount = float(loss.discount)
     summing = [s for s in stores_of(replay) if isinstance(s, EpisodicBuffer) and s.n_step > 1]
+    if not summing or (discount := discount_of(loss)) is None:
+        return False
     others = [s for s in summing if not math.isclose(s.discount, discount, rel_tol=1e-6)]
     for store in others:
         store.discount = discount

@@ -22,7 +22,7 @@ from tdrl.learners.eager import named_tensors
 from tdrl.modules import Explorer, Policy
 from tdrl.objectives import SACLoss
 from tdrl.training.checkpoint import read_checkpoint
-from tests import goal_envs, own_envs, toys
+from tests import goal_envs, own_envs, stock_losses, toys
 from tests.helpers import ROOT, differences, metrics
 from tests.training.test_own_rewards import Rows, stock
 
@@ -166,6 +166,27 @@ def test_a_buffer_sums_with_the_discount_of_the_loss(tmp_path):
             config = SACConfig.from_run(tmp_path, env=toys.Constant, steps=100)
         seen = script(config, lambda run: run.open_buffer(n_step=3), rewards=Rewards())
         assert seen.rows[-1]["next", "reward"].max().item() == pytest.approx(1 + 0.9 + 0.81)
+
+
+@pytest.mark.parametrize("gamma", [None, 0.5])
+def test_a_buffer_sums_with_the_gamma_of_a_torchrl_loss(gamma, tmp_path):
+    def train(**settings):
+        config = SACConfig(scale_rewards=False, **TINY | {"env": toys.Constant} | settings)
+        with Run(config, observers=[seen := Rows()]) as run:
+            spaces = run.spaces
+            parts = stock_losses.build("td3", spaces.observation_size, spaces.action_spec())
+            if gamma:
+                parts.loss.make_value_estimator(gamma=gamma)
+            optimizer = Adam(parts.loss.parameters(), run.config.lr)
+            learner = TracedLearner(parts.loss, optimizer, parts.updater, mode="eager")
+            agent = Agent(parts.actor, learner, rewards=Rewards())
+            buffer = run.open_buffer(n_step=2, discount=0.1)
+            run.train(agent, run.make_collector(parts.actor), buffer)
+        return seen.rows[-1]["next", "reward"].max().item()
+
+    assert train(run_dir=tmp_path / "run") == pytest.approx(1 + (gamma or 0.99))
+    with pytest.raises(TdrlError, match=r"does not apply --discount 0\.7"):
+        train(run_dir=tmp_path / "other", discount=0.7)
 
 
 @pytest.mark.parametrize("setting", [{"record": True}, {"epochs": 3}, {"gae_lambda": 0.5}])
