@@ -89,6 +89,7 @@ class RunView(Protocol):
     agent: Any
     policy: Any
     metrics: Any
+    team: Any
     latest_batches: list["TensorDictBase"]
 
     @property

@@ -12,29 +12,32 @@ from tdrl.config.origin import Origin, digest_of, file_of, is_installed, is_ours
 _STDLIB = sysconfig.get_path("stdlib")
 
 
-def own_code(
-    config: Any, origin: Origin, objects: Sequence[str], before: dict[str, Any]
-) -> dict[str, list[str]]:
-    """Return the entry `own_code` of config.json.
+def own_code(config: Any, origin: Origin, objects: Sequence[str]) -> dict[str, list[str]]:
+    """Return the entry `own_code` of config.json, as of now.
 
     Args:
         objects: The names of the arguments that were given Python objects, such as `callbacks`.
-        before: The entry so far, of a run that is resumed.
 
     Returns:
-        Under `objects` those names, and under `imports` a hash of the user's modules for each
-        version that the run has trained with. A run of installed code alone has no hash.
+        Under `objects` those names, and under `imports` a hash of the user's modules. A run of
+        installed code alone has no hash.
     """
     envs = [_module_of(env) for env in (config.env, config.eval_env) if isinstance(env, str)]
     in_main = ["env"] if "__main__" in envs else []
-    imports = list(before.get("imports", ()))
     # A script that takes flags is part of its runs if it makes their objects.
     with_script = bool(origin.launcher and (objects or origin.networks))
-    if origin or with_script or any(_is_own(name) for name in envs if name):
-        digest = digest_of(own_files(with_script))
-        if imports[-1:] != [digest]:
-            imports.append(digest)
-    return {"objects": sorted({*before.get("objects", ()), *objects, *in_main}), "imports": imports}
+    has_own = origin or with_script or any(_is_own(name) for name in envs if name)
+    imports = [digest_of(own_files(with_script))] if has_own else []
+    return {"objects": sorted({*objects, *in_main}), "imports": imports}
+
+
+def joined(before: dict[str, list[str]], now: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Return a resumed run's entry, which has a hash for each version that it has trained with."""
+    imports = before.get("imports", [])
+    return {
+        "objects": sorted({*before.get("objects", ()), *now["objects"]}),
+        "imports": imports + (now["imports"] if now["imports"] != imports[-1:] else []),
+    }
 
 
 def own_files(with_script: bool = False) -> list[str]:

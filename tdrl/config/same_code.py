@@ -90,7 +90,9 @@ def resumed_origin(folder: Path, document: dict[str, Any], present: Origin) -> O
     return present
 
 
-def warn_code_changed(folder: Path, document: dict[str, Any], present: Origin) -> None:
+def warn_code_changed(
+    folder: Path, document: dict[str, Any], present: Origin, imports: Sequence[str] = ()
+) -> None:
     """Warn if a run goes on with code that is not, to the letter, what made it."""
     stored = origin_of(folder, document)
     before, now = ({code.digest for code in origin.codes} for origin in (stored, present))
@@ -98,6 +100,12 @@ def warn_code_changed(folder: Path, document: dict[str, Any], present: Origin) -
         script = started_by(document) if document["version"] == 1 else None
         if script and not (folder / "source" / Path(script).name).exists():
             log.warning(printable(f"{folder} was started by {script}. It goes on with {present}."))
+        last = document.get("own_code", {}).get("imports", [])[-1:]
+        if last and imports and last != list(imports):
+            log.warning(
+                f"Since {folder} last ran, its env's module or another of yours has been edited, "
+                "or others are imported. If the task has changed, start a new run with --init."
+            )
     elif str(stored) == str(present):
         log.warning(f"The code of {folder} has been edited since it last ran: {present}.")
     else:

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 from tdrl.config import record
 from tdrl.config.origin import Origin
-from tdrl.config.own_code import own_code
+from tdrl.config.own_code import joined
 from tdrl.config.presets import defaults_of
 from tdrl.config.same_code import require_class, warn_code_changed
 from tdrl.config.settings import AUTO, MayChange, flag, marks, settings_of, values_if_absent
@@ -31,14 +31,14 @@ def as_json(config: Any) -> dict[str, Any]:
 
 
 def write(
-    config: Any, origin: Origin, run_dir: Path, has_masks: bool, objects: Sequence[str]
+    config: Any, origin: Origin, run_dir: Path, has_masks: bool, own: dict[str, list[str]]
 ) -> None:
     """Write a run's config.json: its settings, and the running code and its versions.
 
     Args:
         has_masks: Whether the env gives action masks. If not, reports pool the run with those
             that are older than `action_masks`.
-        objects: The names of the run's arguments that hold objects, such as `callbacks`.
+        own: What `own_code` has returned.
     """
     kind, settings = type(config), as_json(config)
     older = defaults_of(kind, config.preset) | values_if_absent(kind)
@@ -46,7 +46,7 @@ def write(
     older["action_masks"] |= config.action_masks and not has_masks
     changed = [name for name, value in settings.items() if older.get(name) != value]
     before = record.read_config(run_dir) if (run_dir / record.CONFIG_FILE).exists() else {}
-    own = own_code(config, origin, objects, before.get("own_code", {}))
+    own = joined(before.get("own_code", {}), own)
     record.write_config(run_dir, kind, settings, changed, origin, own)
     remember(settings)
 
@@ -78,8 +78,11 @@ def to_resume(kind: type, run_dir: Path, changes: Mapping[str, Any]) -> dict[str
     return settings
 
 
-def check_resumes(config: Any, origin: Origin, run_dir: Path) -> None:
-    """Refuse to go on with a run if this resolved config would change its course."""
+def check_resumes(config: Any, origin: Origin, run_dir: Path, imports: Sequence[str] = ()) -> None:
+    """Refuse to go on with a run if this resolved config would change its course.
+
+    `imports` has the hash of the user's modules as they are now, if the run uses any.
+    """
     kind, document = type(config), record.read_config(run_dir)
     require_class(run_dir, document, kind)
     saved, hint = kind(**settings_in(kind, document)), record.restart_hint(run_dir)
@@ -102,7 +105,7 @@ def check_resumes(config: Any, origin: Origin, run_dir: Path) -> None:
             f"From here on, episodes end after {config.max_episode_steps:,} frames. The earlier "
             f"returns of {run_dir} are of episodes without that limit."
         )
-    warn_code_changed(run_dir, document, origin)
+    warn_code_changed(run_dir, document, origin, imports)
 
 
 def may_change(kind: type, old_limit: int | None, new_limit: int | None) -> set[str]:

@@ -16,6 +16,7 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.collectors import NoCollection, make_collector
 from tdrl.config import stored
 from tdrl.config.origin import Origin
+from tdrl.config.own_code import own_code
 from tdrl.config.record import read_config
 from tdrl.config.run_config import RunConfig
 from tdrl.config.same_code import resumed_origin
@@ -97,8 +98,9 @@ class Run(Generic[Config]):
             self.team = take_process(self.config.device, self.config.thread_count, stack)
             self.setup = set_up(self.config, stack)
             self.config, self.spaces = self.setup.config, self.setup.spaces
+            self._own_code = own = own_code(self.config, self.origin, self._objects)
             if resumed:
-                stored.check_resumes(self.config, self.origin, start / resumed)
+                stored.check_resumes(self.config, self.origin, start / resumed, own["imports"])
             if self.config.print_config:
                 print(self.setup.table())
                 raise ConfigPrinted
@@ -123,7 +125,7 @@ class Run(Generic[Config]):
                 return
             if not isinstance(error, DivergedError):  # the learner and the buffer are still sound
                 try:
-                    self.save()
+                    self._save_unplanned()
                 except DivergedError as cause:  # weights that are not finite upset the env
                     error = cause
             what, advice = "stopped", f", for --resume {self.path}"
@@ -321,10 +323,10 @@ class Run(Generic[Config]):
         if finish is not None:
             finish()
         if batch is None:
-            self.save()
+            self._save_unplanned()
             raise TdrlError(
-                f"The source ran out at step {self.step:,} of {self.config.steps:,}, where the "
-                "run is saved. Give the collector total_frames=-1, and resume."
+                f"The source ran out at step {self.step:,} of {self.config.steps:,}. Give the "
+                f"collector total_frames=-1, and resume from step {self._saved_at:,}."
             )
         self.latest_batches = [] if batch.is_empty() else ranks.batches_of_all(self.team, batch)
         if self.latest_batches:
@@ -393,6 +395,7 @@ class Run(Generic[Config]):
     def _restore(self) -> None:
         self.checkpoint.restore()
         if len(set(ranks.exchange(self.team, self.step))) > 1:
+            # Up to version 2 of the checkpoint, a rank could save alone.
             log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
             ranks.align(self.team, self.checkpoint.parts)
         self.data.note_time_limit()
@@ -401,15 +404,19 @@ class Run(Generic[Config]):
         log.info(f"Resuming {self.path} from step {self.step:,}.")
 
     def _write_config(self) -> None:
-        stored.write(self.config, self.origin, self.path, bool(self.spaces.masks), self._objects)
+        stored.write(self.config, self.origin, self.path, bool(self.spaces.masks), self._own_code)
 
     def _write_checkpoint(self) -> None:
         self.checkpoint.save()
         self._saved_at, self._wants_checkpoint = self.step, False
         self.policy.save(self.path)
 
+    def _save_unplanned(self) -> None:
+        if self.team.size == 1:  # ranks save only together, so that they resume from one step
+            self.save()
+
     def _stop_if_signalled(self) -> None:
         if self.signals.received:
             if self._saved_at != self.step:
-                self.save()
+                self._save_unplanned()
             self.signals.raise_if_received()

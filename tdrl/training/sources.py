@@ -152,6 +152,17 @@ class ProcessDriver(SourceDriver):
 class WorkerDriver(SourceDriver):
     """Drives a `RabbitMQCollector`."""
 
+    def on_start(self, run: RunView) -> None:
+        self.source.commits_when_due = run.team.size == 1  # ranks save only together
+
+    def on_step(self, run: RunView) -> None:
+        if not self.source.commits_when_due and self.source.commit_is_due:
+            run.request_checkpoint()
+
+    def on_checkpoint(self, run: RunView) -> None:
+        if not self.source.commits_when_due:
+            self.source.acknowledge(commit=False)
+
     def before_row(self, run: RunView) -> None:
         run.metrics.record({f"workers/{k}": v for k, v in self.source.metrics().items()})
 

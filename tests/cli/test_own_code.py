@@ -20,7 +20,7 @@ from tdrl.cli import main
 from tdrl.config.same_code import OtherCodeError
 from tdrl.results.experiments import experiments
 from tdrl.results.summaries import read_runs
-from tests.helpers import ROOT, SMALL, differences, fingerprint, small_flags
+from tests.helpers import ROOT, SMALL, differences, fingerprint, python, small_flags
 
 V1 = ROOT / "tests" / "stored" / "v1"
 RECIPES = ROOT / "tests" / "stored" / "v2" / "recipes"
@@ -355,3 +355,14 @@ def test_a_default_that_the_dataclass_ignores_is_refused():
 
     with pytest.raises(TdrlError, match=r"Careless\.lr would be ignored"):
         tdrl.train(Careless, **BRIEF)
+
+
+def test_an_edit_of_the_envs_module_is_told():
+    source = "import gymnasium\n\ndef make():\n    return gymnasium.make('Pendulum-v1', g=2)\n"
+    Path("swing.py").write_text(source)
+    start = ["sac", *small_flags(**BRIEF | {"env": "swing:make"}), "--run-dir", "run"]
+    python("-m", "tdrl", "train", *start, cwd=Path.cwd())
+    resuming = "-m", "tdrl", "train", "--resume", "run"
+    assert "edited" not in python(*resuming, cwd=Path.cwd())[1]
+    Path("swing.py").write_text(source.replace("g=2", "g=20"))
+    assert "has been edited" in python(*resuming, cwd=Path.cwd())[1]

@@ -43,7 +43,7 @@ def fake_run(folder, returns, steps=300, **settings):
     config = ALGORITHMS["sac"](**{"env": "walker-walk", "steps": steps, **settings})
     usual = Settings(config, Task())
     config = replace(config, **{name: usual.without_rules(name) for name in usual})
-    stored.write(config, Origin(), folder, has_masks=False, objects=())
+    stored.write(config, Origin(), folder, has_masks=False, own={"objects": [], "imports": []})
     rows = [{"step": 100 * n, "time": 60 * n, "eval/return": r} for n, r in enumerate(returns, 1)]
     (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows) + '{"ste')
 

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -123,14 +124,37 @@ def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_rank_is_named_and_all_resume_from_one_step(tmp_path, children):
-    def start(*arguments):
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
-        children.extend(
-            start_python(*arguments, **place, RANK=str(rank), WORLD_SIZE="2") for rank in (0, 1)
-        )
-        return [child.communicate(timeout=300)[1] for child in children[-2:]]
+def two_ranks(children, *arguments):
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
+    children.extend(
+        start_python(*arguments, **place, RANK=str(rank), WORLD_SIZE="2") for rank in (0, 1)
+    )
+    return [child.communicate(timeout=300)[1] for child in children[-2:]]
 
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_no_rank_saves_alone(workers, tmp_path, children):
+    """Rank 1's source fails. With workers, its commits also come due before rank 0's."""
+    failing = """if True:
+        import os, tdrl.cli, tdrl.errors, tdrl.training
+        from tdrl.collectors.rabbitmq import intake
+        intake._MAX_CHUNKS = 3 if os.environ["RANK"] == "1" else 1000
+        collect = tdrl.training.Run.collect
+        def failing(run, *more):
+            if run.rank and run.step >= 200:
+                raise tdrl.errors.EnvError("It broke.")
+            return collect(run, *more)
+        tdrl.training.Run.collect = failing
+        tdrl.cli.main()"""
+    settings = QUIET | {"steps": 400, "checkpoint_every": 160, "steps_per_batch": 10, "num_envs": 1}
+    flags = small_flags(**settings, learner="eager", workers=workers, run_dir=tmp_path)
+    assert "It broke" in two_ranks(children, "-c", failing, "train", "sac", *flags)[1]
+    first, second = map(saved_step, (tmp_path, tmp_path / "ranks" / "1"))
+    assert first == second and 160 <= first <= (200 if workers else 160)
+
+
+def test_a_killed_rank_is_named_and_all_resume_from_one_step(tmp_path, children):
+    start = partial(two_ranks, children)
     dying = """if True:
         import os, tdrl.cli, tdrl.training
         save = tdrl.training.Run.save

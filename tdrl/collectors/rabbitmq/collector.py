@@ -109,6 +109,7 @@ class RabbitMQCollector(BaseCollector):
         self.postproc = postproc
         self.name = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', label)[:80]}-{secrets.token_hex(4)}"
         self._commit, self._waiting, self._timeout = commit, waiting, timeout
+        self.commits_when_due = True  # or else its owner does, and then calls `acknowledge`
         self._queue_length, self._policy_factory = queue_length, _named(policy_factory)
         self._workers = LocalWorkers(workers)
         self._forks = bool(workers) and self._needs_forks()
@@ -136,7 +137,7 @@ class RabbitMQCollector(BaseCollector):
                 self.pre_collect_hook()
             hub, batch, deadline = self.start(), None, time.monotonic() + self._timeout
             while batch is None:
-                if self._commit is None or self._intake.commit_is_due:
+                if self._commit is None or (self.commits_when_due and self.commit_is_due):
                     self.acknowledge()
                 batch = self._intake.take(hub, self._replies.version, timeout=0.2)
                 if batch is None and hub.inbox.empty():
@@ -226,9 +227,14 @@ class RabbitMQCollector(BaseCollector):
         self._intake.resets = self._replies.request_reset(int(seed), static_seed)
         return seed
 
-    def acknowledge(self) -> None:
-        """Commit, and release the broker from all batches so far."""
-        if self._commit is not None:
+    @property
+    def commit_is_due(self) -> bool:
+        """Whether the broker has held so many batches, or so long, that it is time to commit."""
+        return self._intake.commit_is_due
+
+    def acknowledge(self, commit: bool = True) -> None:
+        """Commit, unless that is done, and release the broker from all batches so far."""
+        if commit and self._commit is not None:
             self._commit()
         if self._hub is not None:
             self._intake.acknowledge(self._hub)
