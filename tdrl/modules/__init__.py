@@ -2,32 +2,30 @@
 
 from tdrl.modules.adapters.blueprint import Blueprint, Networks
 from tdrl.modules.adapters.to_torchrl import as_torchrl
-from tdrl.modules.correlated import CorrelatedNoise
-from tdrl.modules.exploration import (
+from tdrl.modules.exploration import Explorer
+from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
+from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
+from tdrl.modules.networks.encoder import Encoder
+from tdrl.modules.networks.layers import residual_mlp
+from tdrl.modules.networks.normalizer import ObservationNormalizer
+from tdrl.modules.networks.stochastic import (
+    CategoricalActor,
+    DistributionActor,
+    MultiCategoricalActor,
+    NormalActor,
+    SquashedMeanActor,
+)
+from tdrl.modules.policy import Policy, load_policy
+from tdrl.modules.stock import as_policy
+from tdrl.modules.strategies import (
+    ChoiceSampling,
+    CorrelatedNoise,
+    DistributionSampling,
     EpsilonGreedy,
-    Explorer,
     GaussianNoise,
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
-from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.networks.critics import Critic
-from tdrl.modules.networks.dynamics import DynamicsCritic
-from tdrl.modules.networks.encoder import Encoder
-from tdrl.modules.networks.normalizer import ObservationNormalizer
-from tdrl.modules.networks.residual import residual_mlp
-from tdrl.modules.networks.stochastic import (
-    CategoricalActor,
-    ChoiceSampling,
-    DistributionActor,
-    DistributionSampling,
-    MultiCategoricalActor,
-    NormalActor,
-    SquashedMeanActor,
-    StateValues,
-)
-from tdrl.modules.policy import Policy, load_policy
-from tdrl.modules.stock import as_policy
 
 __all__ = [
     "Actor",

@@ -32,32 +32,30 @@ _SQUASHED = {"gaussian", "deterministic", "squashed-mean"}
 
 @torch.no_grad()
 def carry_over(source: Path, policy: Policy) -> None:
-    """Make `policy` act as the one that is stored in `source`, by filling its tensors in place.
+    """Make `policy` act as the one in `source`, a run's folder or a policy file, in place.
 
     Actors whose best action is the tanh of a network's output fit each other, whatever their noise.
-
-    Args:
-        source: A run's folder, or a policy file.
-        policy: The policy to fill.
 
     Raises:
         TdrlError: If the spaces or the networks do not fit. It names the difference.
     """
     stored, own = read_policy_file(source), policy.describe()
     tensors, weights = policy.module.state_dict(), dict(stored["weights"])
-    difference = _other_spaces(Spaces.from_json(stored["spaces"]), policy.spaces)
-    difference = difference or _other_actor(stored, own)
-    if not difference and stored["actor"] != own["actor"] and own["actor"] in _SQUASHED:
-        _convert_last_layer(weights, tensors, policy.spaces.action.size)
-        weights.pop(_DEVIATION, None)
-        weights |= {name: tensors[name] for name in tensors.keys() & {_DEVIATION}}
-    difference = difference or _other_tensors(weights, tensors)
-    if difference := difference or _other_range(weights, tensors):
-        raise TdrlError(f"--init {source} does not fit this run: {difference}.")
+    spaces = Spaces.from_json(stored["spaces"])
+    try:
+        _check_spaces(spaces, policy.spaces)
+        _check_actor(stored, own)
+        if stored["actor"] != own["actor"] and own["actor"] in _SQUASHED:
+            _convert_last_layer(weights, tensors, policy.spaces.action.size)
+            weights.pop(_DEVIATION, None)
+            weights |= {name: tensors[name] for name in tensors.keys() & {_DEVIATION}}
+        _check_tensors(weights, tensors)
+    except TdrlError as error:
+        raise TdrlError(f"--init {source} does not fit this run: {error}.") from None
     policy.module.load_state_dict(weights)
 
 
-def _other_spaces(theirs: Spaces, ours: Spaces) -> str | None:
+def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
     def describe(spaces: Spaces) -> dict[str, Any]:
         return {
             "observation size": spaces.observation_size,
@@ -69,32 +67,30 @@ def _other_spaces(theirs: Spaces, ours: Spaces) -> str | None:
             "action size": spaces.action.parts or spaces.action.size,
         }
 
-    if difference := _first_difference(describe(theirs), describe(ours)):
-        return difference
+    _require_same(describe(theirs), describe(ours))
     # A policy that was learned from a log has one flat vector, whose entries have no names.
-    names = [[f.name for f in each.features if f.path] for each in (theirs, ours)]
-    if all(names) and names[0] != names[1]:
-        return f"it observes {', '.join(names[0])}, and this env gives {', '.join(names[1])}"
+    old, new = (", ".join(f.name for f in each.features if f.path) for each in (theirs, ours))
+    if old and new and old != new:
+        raise TdrlError(f"it observes {old}, and this env gives {new}")
     bounds = [[list(each.action.low), list(each.action.high)] for each in (theirs, ours)]
     if not np.allclose(bounds[0], bounds[1]):
-        return f"its actions have the bounds {bounds[0]}, and this env's have {bounds[1]}"
-    return None
+        raise TdrlError(f"its actions have the bounds {bounds[0]}, and this env's have {bounds[1]}")
 
 
-def _other_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+def _check_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     kinds = theirs["actor"], ours["actor"]
     if kinds[0] != kinds[1] and not {*kinds} <= _SQUASHED:
         first, second = (_WHO_HAS.get(kind, "a module of your own") for kind in kinds)
-        return (
+        raise TdrlError(
             f"its actor is {first}, and this one is {second}. To learn from its data instead, "
             "use --buffer"
         )
-    is_custom = [bool(each.get("custom")) for each in (theirs, ours)]
-    if is_custom[0] != is_custom[1]:
-        return f"only {'it' if is_custom[0] else 'this run'} has a network of your own"
+    is_custom = bool(theirs.get("custom"))
+    if is_custom != bool(ours["custom"]):
+        raise TdrlError(f"only {'it' if is_custom else 'this run'} has a network of your own")
 
     def describe(policy: Mapping[str, Any]) -> dict[str, Any]:
-        settings = {} if any(is_custom) else policy.get("settings", {})
+        settings = {} if is_custom else policy.get("settings", {})
         return {
             "--hidden": settings.get("hidden"),
             "--activation": settings.get("activation", "relu"),
@@ -105,33 +101,27 @@ def _other_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | No
             "--share-parameters": not policy.get("blueprint", {}).get("separate"),
         }
 
-    return _first_difference(describe(theirs), describe(ours))
+    _require_same(describe(theirs), describe(ours))
 
 
-def _other_tensors(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> str | None:
+def _check_tensors(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> None:
     filled_in = {name for name in ours if _SINCE_VERSION_3.search(name)}
     names = sorted(theirs.keys() | ours.keys() - filled_in)
-    shapes = (
-        {name: list(each[name].shape) if name in each else "missing" for name in names}
-        for each in (theirs, ours)
-    )
-    return _first_difference(*shapes)
+
+    def describe(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        found = {key: list(tensors[key].shape) if key in tensors else "missing" for key in names}
+        for side in ("low", "high"):
+            if (bound := tensors.get(f"actor.bounds.{side}")) is not None:
+                found[f"--action-{side}"] = bound.tolist()
+        return found
+
+    _require_same(describe(theirs), describe(ours))
 
 
-def _other_range(theirs: Mapping[str, Tensor], ours: Mapping[str, Tensor]) -> str | None:
-    names = {f"--action-{side}": f"actor.bounds.{side}" for side in ("low", "high")}
-    ranges = (
-        {flag: each[name].tolist() for flag, name in names.items() if name in each}
-        for each in (theirs, ours)
-    )
-    return _first_difference(*ranges)
-
-
-def _first_difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+def _require_same(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     for name, value in theirs.items():
         if value != ours[name]:
-            return f"its {name} is {value}, and here it is {ours[name]}"
-    return None
+            raise TdrlError(f"its {name} is {value}, and here it is {ours[name]}")
 
 
 def _convert_last_layer(weights: dict[str, Tensor], own: Mapping[str, Tensor], size: int) -> None:

@@ -1,4 +1,4 @@
-"""The policy that collects data, and the ways in which it can explore."""
+"""The policy that collects data."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,18 +13,33 @@ from torchrl.envs.utils import exploration_type
 from tdrl.errors import TdrlError
 from tdrl.internals.envs import set_unchecked
 from tdrl.internals.layers import is_plain_call
-from tdrl.modules.correlated import CorrelatedNoise, noisy_action
-from tdrl.modules.networks.actors import ContinuousActor, GaussianActor, QNetwork
 from tdrl.modules.networks.extras import joined
 from tdrl.modules.networks.layers import layers_with_modes, resting
 from tdrl.modules.networks.memory import Carry
-from tdrl.modules.networks.stochastic import ChoiceSampling, DistributionSampling
 from tdrl.modules.networks.structure import device_of
 from tdrl.modules.policy import Policy
+from tdrl.modules.strategies import (
+    ChoiceSampling,
+    CorrelatedNoise,
+    DistributionSampling,
+    EpsilonGreedy,
+    GaussianNoise,
+    PolicySampling,
+    noisy_action,
+)
 from tdrl.spaces import MASK
 from tdrl.tracing.function import CompiledFunction, Function
 
 _EXPLORING = (None, ExplorationType.RANDOM)
+# The strategies that can be compiled, and are known to obey action masks.
+_OUR_STRATEGIES = (
+    PolicySampling,
+    ChoiceSampling,
+    DistributionSampling,
+    EpsilonGreedy,
+    GaussianNoise,
+    CorrelatedNoise,
+)
 
 
 class Explorer(TensorDictModuleBase):
@@ -219,99 +234,3 @@ def _without_exploration(actor: Any, observation: Tensor, strategy: nn.Module) -
     distribution = actor.distribution(observation)
     mode = distribution.mode
     return actor.to_action(mode), mode, distribution.log_prob(mode)
-
-
-class PolicySampling(nn.Module):
-    """A strategy that takes a tanh-Gaussian actor's own samples, as SAC does."""
-
-    def forward(self, actor: GaussianActor, observation: Tensor, *_: Any) -> Tensor:
-        """Return a sample, [envs, actions], for each observation, [envs, features]."""
-        mean, log_std = actor.mean_and_log_std(observation)
-        return actor.bounds.from_unit(mean.addcmul(log_std.exp(), torch.randn_like(mean)).tanh())
-
-
-class GaussianNoise(nn.Module):
-    """A strategy that adds independent Gaussian noise to the best action, as TD3 does.
-
-    Args:
-        std: The noise's standard deviation, in units of half the action range.
-    """
-
-    def __init__(self, std: float) -> None:
-        super().__init__()
-        self.std = std
-
-    def forward(self, actor: ContinuousActor, observation: Tensor, *_: Any) -> Tensor:
-        """Return a noisy action within the bounds, [envs, actions], for each observation."""
-        action = actor.best_unit_action(observation)
-        return actor.bounds.from_unit(action.add(torch.randn_like(action), alpha=self.std))
-
-
-class OrnsteinUhlenbeckNoise(nn.Module):
-    """A strategy that adds correlated noise to the best action, as DDPG does.
-
-    The noise follows x <- (1 - theta) x + std * N(0, 1), from 0 at each env's episode start.
-
-    Args:
-        shape: That of the batched env's actions, [envs, actions].
-        std: The size of each change, in units of half the action range.
-        theta: The share of the noise that fades at each step.
-    """
-
-    noise: Tensor
-
-    def __init__(self, shape: tuple[int, ...], std: float = 0.2, theta: float = 0.15) -> None:
-        super().__init__()
-        self.shape, self.std, self.theta = list(shape), std, theta
-        self.register_buffer("noise", torch.zeros(shape))
-
-    def forward(
-        self, actor: ContinuousActor, observation: Tensor, is_init: Tensor, step: int
-    ) -> Tensor:
-        """Move the noise on, and return a noisy action within the bounds for each observation."""
-        self.noise.masked_fill_(is_init.to(self.noise.device), 0).mul_(1 - self.theta)
-        self.noise.add_(torch.randn_like(self.noise), alpha=self.std)
-        return actor.bounds.from_unit(actor.best_unit_action(observation) + self.noise)
-
-
-class EpsilonGreedy(nn.Module):
-    """A strategy in which each env acts at random with a chance that falls linearly, as in DQN.
-
-    Args:
-        start: The chance at step 0.
-        end: The chance from `steps` on.
-        steps: The number of frames over which it falls.
-    """
-
-    def __init__(self, start: float, end: float, steps: int) -> None:
-        super().__init__()
-        self.start, self.end, self.steps = start, end, steps
-        self._draws = torch.empty(0)
-
-    def epsilon(self, step: int) -> float:
-        """Return the chance of a random action after `step` frames."""
-        return self.start + (self.end - self.start) * min(step / self.steps, 1)
-
-    def forward(self, actor: QNetwork, observation: Tensor, is_init: Tensor, step: int) -> Tensor:
-        """Return the best or a random action, [envs], for each observation."""
-        return self.explore(actor, observation, actor.best_action(observation), step)
-
-    def explore(self, actor: QNetwork, observation: Tensor, best: Tensor, step: int) -> Tensor:
-        """Replace each of the actions `best`, [envs], by a random one with the chance epsilon."""
-        if self._draws.shape != best.shape:
-            self._draws = torch.empty(best.shape, device="cpu")
-        chosen = self._draws.uniform_().numpy() < self.epsilon(step)  # quicker than torch.rand
-        if 1 not in chosen.tobytes():  # and this than any()
-            return best
-        return actor.random_action(observation).where(torch.as_tensor(chosen).to(best.device), best)
-
-
-# Those that can be compiled, and are known to obey action masks.
-_OUR_STRATEGIES = (
-    PolicySampling,
-    ChoiceSampling,
-    DistributionSampling,
-    EpsilonGreedy,
-    GaussianNoise,
-    CorrelatedNoise,
-)

@@ -34,7 +34,6 @@ class Policy(TensorDictModule):
     or `reset`. Dropout and batch norm are at rest whenever it acts.
 
     Args:
-        spaces: The env's observations and actions.
         actor: The network that chooses actions. `as_policy` and `load_policy` give a whole
             `PolicyNetwork` here instead.
         normalize: Whether vectors are standardised by the statistics that `observe` gathers.
@@ -131,8 +130,9 @@ class Policy(TensorDictModule):
             network.normalizer.update(batch.get("observation"), time_dim)
         if self.normalizes and self.spaces.privileged:
             network.privileged_normalizer.update(batch.get(PRIVILEGED), time_dim)
-        for key, brightness in self.encoder.brightness.items() if self.encoder else ():
-            brightness.update(batch.get(key))
+        if self.encoder:
+            for key, brightness in self.encoder.brightness.items():
+                brightness.update(batch.get(key))
 
     def normalize(self, batch: TensorDictBase) -> TensorDictBase:
         """Return a shallow copy of a batch of raw transitions, with its vectors normalised.
@@ -234,7 +234,8 @@ class Policy(TensorDictModule):
     def _best_action(self, entries: Any) -> Tensor:
         spaces, carry = self.spaces, self._carry
         first = entries[spaces.keys[0]]
-        batch = first.shape[: -1 - bool(spaces.agents) if spaces.observation_size else -3]
+        entry_dims = 1 + len(spaces.agent_shape) if spaces.observation_size else 3
+        batch = first.shape[:-entry_dims]
         rows = {key: entries[key] for key in spaces.keys}
         if len(batch) != 1:  # a user's network may count on one batch dimension
             rows = {key: x.reshape(-1, *x.shape[len(batch) :]) for key, x in rows.items()}

@@ -12,39 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from tdrl.errors import MessageError, TdrlError, log
-from tdrl.modules.correlated import CorrelatedNoise
-from tdrl.modules.exploration import (
+from tdrl.modules.exploration import Explorer
+from tdrl.modules.networks.layers import EXPLORING_LAYERS
+from tdrl.modules.policy import Policy
+from tdrl.modules.saving.graphs import CONSTANTS, GraphError
+from tdrl.modules.strategies import (
+    ChoiceSampling,
+    CorrelatedNoise,
+    DistributionSampling,
     EpsilonGreedy,
-    Explorer,
     GaussianNoise,
     OrnsteinUhlenbeckNoise,
     PolicySampling,
 )
-from tdrl.modules.networks.layers import EXPLORING_LAYERS
-from tdrl.modules.networks.stochastic import ChoiceSampling, DistributionSampling
-from tdrl.modules.policy import Policy
-from tdrl.modules.saving.graphs import CONSTANTS, GraphError
 from tdrl.spaces import Spaces
 
-# The only strategies that a description can name, with the attributes that they are built from.
-_STRATEGIES: dict[type[nn.Module], tuple[str, ...]] = {
-    PolicySampling: (),
-    ChoiceSampling: (),
-    DistributionSampling: (),
-    GaussianNoise: ("std",),
-    OrnsteinUhlenbeckNoise: ("shape", "std", "theta"),
-    CorrelatedNoise: ("std", "correlations"),
-    EpsilonGreedy: ("start", "end", "steps"),
-}
-# What each of them calls on an actor.
-_METHODS: dict[type[nn.Module], tuple[str, ...]] = {
-    PolicySampling: ("mean_and_log_std", "random_action"),
-    ChoiceSampling: ("sample", "random_action"),
-    DistributionSampling: ("sample", "to_action"),
-    GaussianNoise: ("best_unit_action", "random_action"),
-    OrnsteinUhlenbeckNoise: ("best_unit_action", "random_action"),
-    CorrelatedNoise: ("best_unit_action", "random_action"),
-    EpsilonGreedy: ("best_action", "random_action"),
+# The only strategies that a description can name. Each has the attributes that it is built from,
+# and the methods that it calls on an actor.
+_STRATEGIES: dict[type[nn.Module], tuple[list[str], list[str]]] = {
+    PolicySampling: ([], ["mean_and_log_std", "random_action"]),
+    ChoiceSampling: ([], ["sample", "random_action"]),
+    DistributionSampling: ([], ["sample", "to_action"]),
+    GaussianNoise: (["std"], ["best_unit_action", "random_action"]),
+    OrnsteinUhlenbeckNoise: (["shape", "std", "theta"], ["best_unit_action", "random_action"]),
+    CorrelatedNoise: (["std", "correlations"], ["best_unit_action", "random_action"]),
+    EpsilonGreedy: (["start", "end", "steps"], ["best_action", "random_action"]),
 }
 _MAX_WIDTH, _MAX_LAYERS = 8_192, 32
 _MAX_WEIGHTS, _MAX_CONSTANTS = 2**28, 100_000
@@ -59,8 +51,10 @@ def describe_explorer(explorer: Explorer) -> dict[str, Any] | None:
     kind = type(strategy)
     if kind not in _STRATEGIES:
         return None
-    has_actors_noise = kind is CorrelatedNoise and strategy.std is None
-    methods = [f"actor.{name}" for name in _METHODS[PolicySampling if has_actors_noise else kind]]
+    attributes, calls = _STRATEGIES[kind]
+    if kind is CorrelatedNoise and strategy.std is None:  # it takes the place of the actor's noise
+        _, calls = _STRATEGIES[PolicySampling]
+    methods = [f"actor.{name}" for name in calls]
     methods += ["perceive", "execute"] if policy.module.actor.state_size else ["perceive"]
     try:
         if any(isinstance(layer, EXPLORING_LAYERS) for layer in policy.modules()):
@@ -69,7 +63,7 @@ def describe_explorer(explorer: Explorer) -> dict[str, Any] | None:
     except GraphError as error:
         log.warning("Your network cannot be sent to workers, so they need --policy. %s", error)
         return None
-    arguments = [getattr(strategy, name) for name in _STRATEGIES[kind]]
+    arguments = [getattr(strategy, name) for name in attributes]
     return {"policy": saved, "strategy": kind.__name__, "arguments": arguments}
 
 

@@ -22,26 +22,22 @@ def as_policy(module: nn.Module, spaces: Spaces) -> Policy:
             or a plain module from observations to actions. A TensorDictModule may read the env's
             own keys, such as "position". Its exploration modules rest, and the state of an
             `LSTMModule` or a `GRUModule` is carried for each env.
-        spaces: The env's observations and actions.
 
     Raises:
         TdrlError: The module cannot act on such an env, ignores its action masks, or has a state
             that cannot be saved.
     """
-    policy = _wrapped(module, spaces)
+    if isinstance(module, Policy):
+        policy = module
+    elif isinstance(module, Explorer):
+        policy = module.policy
+    elif isinstance(module, Actor):
+        policy = Policy(spaces, module)
+    elif isinstance(module, nn.Module):
+        if not hasattr(module, "in_keys"):
+            module = TensorDictModule(module, list(spaces.seen_keys), ["action"])
+        policy = Policy(spaces, StockNetwork(module, spaces))
+    else:
+        raise TdrlError(f"A policy must be an nn.Module to be saved, not {type(module).__name__}.")
     policy.check()
     return policy
-
-
-def _wrapped(module: nn.Module, spaces: Spaces) -> Policy:
-    if isinstance(module, Policy):
-        return module
-    if isinstance(module, Explorer):
-        return module.policy
-    if isinstance(module, Actor):
-        return Policy(spaces, module)
-    if not isinstance(module, nn.Module):
-        raise TdrlError(f"A policy must be an nn.Module to be saved, not {type(module).__name__}.")
-    if not hasattr(module, "in_keys"):
-        module = TensorDictModule(module, list(spaces.seen_keys), ["action"])
-    return Policy(spaces, StockNetwork(module, spaces))

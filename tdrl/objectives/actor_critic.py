@@ -14,7 +14,7 @@ from torchrl.objectives.value import TD0Estimator
 from tdrl.errors import log
 from tdrl.modules.adapters.loss_networks import as_actor, as_critic
 from tdrl.modules.networks.actors import DeterministicActor
-from tdrl.modules.networks.dynamics import DynamicsCritic
+from tdrl.modules.networks.critics import DynamicsCritic
 from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
 from tdrl.objectives.values import Values
 
@@ -43,7 +43,6 @@ class ActorCriticLoss(LossContract, LossModule):
             list of `ValueOperator`s. The error of a `DynamicsCritic` joins `loss_qvalue`, and is
             reported as `dynamics_error`.
         values: What the critic's outputs mean.
-        discount: The discount of one step.
         target_actor: Whether `target_actor_params` is a delayed copy, or the actor's own weights.
         target_critic: The same for `target_critic_params`.
     """
@@ -89,8 +88,9 @@ class ActorCriticLoss(LossContract, LossModule):
         self.in_keys = ["observation", "action", *following]
         self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]
         self.learns_dynamics = isinstance(critic, DynamicsCritic) and critic.can_predict
-        self.out_keys += ["dynamics_error"] * self.learns_dynamics
-        if isinstance(critic, DynamicsCritic) and not self.learns_dynamics:
+        if self.learns_dynamics:
+            self.out_keys += ["dynamics_error"]
+        elif isinstance(critic, DynamicsCritic):
             log.warning("The critic's last layer is your own, so --dynamics-weight has no effect.")
         self.convert_to_functional(actor, "actor", create_target_params=target_actor)
         self.convert_to_functional(critic, "critic", create_target_params=target_critic)
@@ -195,10 +195,7 @@ class ActorCriticLoss(LossContract, LossModule):
         observation, next_observation = batch["observation"], batch["next", "observation"]
         action = self.actor.bounds.to_unit(batch["action"])
         with torch.no_grad():
-            # Only termination stops the bootstrap: a time limit is not part of the task.
-            discount = self.discount * ~batch["next", "terminated"].reshape(-1, 1)
-            if "steps_to_next_obs" in batch:
-                discount = discount ** batch["steps_to_next_obs"].reshape(-1, 1)
+            discount = self._discounts(batch)
             next_action, bonus = self.next_action(next_observation)
             reward = batch["next", "reward"].reshape(-1, 1) + discount * bonus
         prediction, ahead = self.predictions(observation, action, next_observation, next_action)
@@ -212,14 +209,20 @@ class ActorCriticLoss(LossContract, LossModule):
         losses, priority = self.values.regress(prediction, ahead, reward, discount)
         if error is not None:
             losses = losses + self.critic.dynamics_weight * error.sum(0)
-        if "priority_weight" in batch:
-            losses = losses * batch["priority_weight"].reshape(-1)
+        loss = weighted_mean(losses, batch)
 
         q_value = self.values.for_policy(prediction.detach()).mean()
         terms = self.policy_terms(observation.detach(), action)  # an encoder learns from critics
         terms |= self.more_terms(batch, action, next_action, discount)
         terms |= {} if error is None else {"dynamics_error": error.detach().mean()}
-        return {"loss_qvalue": losses.mean(), "q_value": q_value, **terms}, priority.detach()
+        return {"loss_qvalue": loss, "q_value": q_value, **terms}, priority.detach()
+
+    def _discounts(self, batch: TensorDictBase) -> Tensor:
+        # Only termination stops the bootstrap: a time limit is not part of the task.
+        discount = self.discount * ~batch["next", "terminated"].reshape(-1, 1)
+        if "steps_to_next_obs" in batch:
+            discount = discount ** batch["steps_to_next_obs"].reshape(-1, 1)
+        return discount
 
     def _predicts_plainly(self) -> bool:
         return self.critic.is_plain and all(
@@ -250,3 +253,10 @@ def call_with(params: TensorDictBase, network: nn.Module, *inputs: Tensor) -> An
     """Return `network(*inputs)` as computed with the weights `params`, such as a target's."""
     with params.to_module(network, preserve_module_state=False):
         return network(*inputs)
+
+
+def weighted_mean(losses: Tensor, batch: TensorDictBase) -> Tensor:
+    """Return the mean of the rows' losses, [batch], each times any `priority_weight`."""
+    if "priority_weight" in batch:
+        losses = losses * batch["priority_weight"].reshape(-1)
+    return losses.mean()

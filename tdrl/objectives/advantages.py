@@ -19,7 +19,6 @@ class Advantages:
 
     Args:
         critic: Maps observations to [..., 1], or with a `constraint` to [..., 1 + costs].
-        discount: The discount of one step.
         gae_lambda: From 0 for one-step errors to 1 for whole returns.
         normalize: Whether advantages are standardised over the whole batch.
         constraint: It blends the advantages of the reward and of the costs into one.

@@ -100,9 +100,8 @@ class Constraint:
     def start_from(self, state: dict[str, Any]) -> None:
         """Take the multipliers of an earlier run's `state_dict`, if it had as many limits."""
         if len(state["multipliers"]) == len(self.limits):
-            self.multipliers, self._integral = map(
-                np.array, (state["multipliers"], state["_integral"])
-            )
+            self.multipliers = np.array(state["multipliers"])
+            self._integral = np.array(state["_integral"])
             self.weights.copy_(state["weights"])
             if self._scale is not None and state["scale"]:
                 self._scale.start_from(state["scale"])

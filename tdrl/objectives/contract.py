@@ -50,9 +50,10 @@ class LossContract:
         vars(self).setdefault("_given", {})[module_name] = networks, _weighted_layers(networks[0])
         self._share_tensors()
 
-    def networks(self, name: str) -> list[Any]:
-        """Return the network that was registered under `name`, or each of a list of them."""
-        return list(vars(self)["_given"][name][0])
+    def networks(self, *names: str) -> list[Any]:
+        """Return the networks that were registered under `names`, or else all of them."""
+        given = vars(self).get("_given", {})
+        return [network for name in names or given for network in given[name][0]]
 
     def check_networks(self) -> None:
         """Raise a `TdrlError` if a network has other weights than those that this loss trains."""
@@ -68,13 +69,10 @@ class LossContract:
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw new weights for all networks, in place, and copy them to the target networks."""
-        given = vars(self).get("_given", {})
-        children = self.children()  # type: ignore[attr-defined]
-        reset_all(
-            *(network for name in given for network in self.networks(name)),
-            *(child for child in children if not isinstance(child, TensorDictParams)),
-        )
-        for name, targets in self.named_children():  # type: ignore[attr-defined]
+        children = dict(self.named_children())  # type: ignore[attr-defined]
+        modules = [child for child in children.values() if not isinstance(child, TensorDictParams)]
+        reset_all(*self.networks(), *modules)
+        for name, targets in children.items():
             if name.startswith("target_") and name.endswith("_params"):
                 sources = getattr(self, name.removeprefix("target_"))
                 for key, target in targets.items(True, True):
@@ -87,9 +85,8 @@ class LossContract:
     @contextmanager
     def observing(self) -> Iterator[None]:
         """Call the networks without gradients, and with no effect on them or on the generator."""
-        held = [one for name in vars(self).get("_given", ()) for one in self.networks(name)]
         with torch.random.fork_rng(devices=[]), ExitStack() as stack:
-            for network in (self, *held):
+            for network in (self, *self.networks()):
                 stack.enter_context(evaluating(network))  # type: ignore[arg-type]
             yield
 
@@ -123,11 +120,8 @@ class LossContract:
 class KeyedModule(TensorDictModuleBase):
     """A network as a TensorDictModule whose keys follow a loss's `set_keys`.
 
-    Args:
-        module: Takes one tensor for each of `reads`, and gives one.
-        keys: The loss's `tensor_keys`.
-        reads: The fields of `keys` that name the inputs.
-        writes: The field of `keys` that names the output.
+    `reads` and `writes` are the fields of `keys`, the loss's `tensor_keys`, that name the
+    network's inputs and its output.
     """
 
     def __init__(self, module: nn.Module, keys: Any, reads: Sequence[str], writes: str) -> None:
@@ -136,16 +130,13 @@ class KeyedModule(TensorDictModuleBase):
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        """The present names of the inputs."""
         return [getattr(self.keys, name) for name in self._reads]
 
     @property
     def out_keys(self) -> list[NestedKey]:
-        """The present name of the output."""
         return [getattr(self.keys, self._writes)]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Write the network's output into `tensordict`."""
         return tensordict.set(self.out_keys[0], self.module(*map(tensordict.get, self.in_keys)))
 
 

@@ -12,11 +12,7 @@ from tdrl.objectives.values import Reduction, ScalarValues, Values
 class DeterministicLoss(ActorCriticLoss):
     """The deterministic policy gradient (Silver et al. 2014), bootstrapping from a target actor.
 
-    Args:
-        actor: Maps observations to actions in [-1, 1].
-        critic: An ensemble of critics.
-        values: What the critic's outputs mean.
-        discount: The discount of one step.
+    The actor maps observations to actions in [-1, 1]. The arguments are `ActorCriticLoss`'s.
     """
 
     def __init__(
@@ -59,13 +55,12 @@ class D4PGLoss(DeterministicLoss):
     """
 
 
-class SmoothedTwinLoss(DeterministicLoss):
-    """Twin critics and smoothed targets (Fujimoto et al. 2018, algorithm 1).
+class TD3Loss(DeterministicLoss):
+    """Twin Delayed DDPG (Fujimoto et al. 2018, algorithm 1). The actor follows the first critic.
+
+    The delay is the learner's: `every={"loss_actor": 2}, target_every=2`.
 
     Args:
-        actor: Maps observations to actions in [-1, 1].
-        critic: An ensemble of critics. The actor follows the first.
-        discount: The discount of one step.
         target_noise: The deviation of the noise on the next action, in half action ranges.
         target_noise_clip: The largest size of that noise.
         combine: How the critics' targets become one.
@@ -97,23 +92,14 @@ class SmoothedTwinLoss(DeterministicLoss):
         return slice(1)
 
 
-class TD3Loss(SmoothedTwinLoss):
-    """Twin Delayed DDPG. The delay is the learner's: `every={"loss_actor": 2}, target_every=2`."""
-
-
-class TD3BCLoss(SmoothedTwinLoss):
+class TD3BCLoss(TD3Loss):
     """TD3 with behaviour cloning (Fujimoto and Gu 2021, equations 3 and 5).
 
     `bc_alpha` is the paper's alpha: the larger, the more the value counts against cloning.
     """
 
     def __init__(
-        self,
-        actor: nn.Module,
-        critic: Critics,
-        *,
-        bc_alpha: float = 2.5,
-        **td3_options: Any,
+        self, actor: nn.Module, critic: Critics, *, bc_alpha: float = 2.5, **td3_options: Any
     ) -> None:
         super().__init__(actor, critic, **td3_options)
         self.register_buffer("bc_alpha", torch.tensor(float(bc_alpha)))
@@ -121,5 +107,4 @@ class TD3BCLoss(SmoothedTwinLoss):
     def actor_loss(self, value: Tensor, action: Tensor, action_taken: Tensor) -> Tensor:
         """Return the squared distance from the data's actions, less the scaled value."""
         weight = self.bc_alpha / value.detach().abs().mean().clamp(min=1e-8)
-        loss: Tensor = (action - action_taken).square().mean() - weight * value.mean()
-        return loss
+        return (action - action_taken).square().mean() - weight * value.mean()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tdrl.modules import CategoricalActor
 from tdrl.modules.adapters.loss_networks import as_actor, as_critic
 from tdrl.modules.networks.extras import join_extras
-from tdrl.objectives.actor_critic import Critics, call_with
+from tdrl.objectives.actor_critic import Critics, call_with, weighted_mean
 from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss
 from tdrl.objectives.values import Reduction, ScalarValues
 from tdrl.spaces import MASK
@@ -61,16 +61,13 @@ class DiscreteSACLoss(MaxEntropyLoss):
         batch = join_extras(batch, [MASK] if self.actor.mask_size and MASK in batch else [])
         observation = batch["observation"]
         with torch.no_grad():
-            discount = self.discount * ~batch["next", "terminated"].reshape(-1, 1)
-            if "steps_to_next_obs" in batch:
-                discount = discount ** batch["steps_to_next_obs"].reshape(-1, 1)
+            discount = self._discounts(batch)
             ahead = self.soft_value(batch["next", "observation"])
         predictions = call_with(self.critic_params, self.critic, observation)
         taken, reward = _chosen(predictions, batch["action"]), batch["next", "reward"]
         losses, priority = self.values.regress(taken, ahead[None], reward.reshape(-1, 1), discount)
-        if "priority_weight" in batch:
-            losses = losses * batch["priority_weight"].reshape(-1)
-        terms = {"loss_qvalue": losses.mean(), "q_value": self._combined(taken.detach()).mean()}
+        terms = {"loss_qvalue": weighted_mean(losses, batch)}
+        terms["q_value"] = self._combined(taken.detach()).mean()
         # An encoder learns from the critics alone.
         terms |= self._actor_terms(observation.detach(), self._combined(predictions.detach()))
         return terms, priority.detach()

@@ -26,7 +26,6 @@ class DQNLoss(LossContract, objectives.DQNLoss):
 
     Args:
         network: A `QNetwork`, or a `QValueActor`.
-        discount: The discount of one step.
         double: The network picks the next action that its target values (van Hasselt et al. 2016).
         error: The squared error, or "smooth_l1" for the paper's clipped one.
     """
@@ -90,8 +89,7 @@ class DQNLoss(LossContract, objectives.DQNLoss):
     @property
     def discount(self) -> Tensor:
         """The discount of one step."""
-        gamma: Tensor = self.value_estimator.gamma
-        return gamma
+        return self.value_estimator.gamma
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
         """Choose TD(0), TD(1) or TD(lambda), as in TorchRL. Without `gamma`, the discount stays."""
@@ -111,8 +109,7 @@ class DQNLoss(LossContract, objectives.DQNLoss):
         if observation.dtype == torch.float64:  # as some of TorchRL's envs give it
             observation = observation.to(next(self.parameters()).dtype)
         with params.to_module(self.value_network, preserve_module_state=False):
-            values: Tensor = self.network(self.network.seen(observation))
-        return values
+            return self.network(self.network.seen(observation))
 
 
 def _chosen(values: Tensor, action: Tensor) -> Tensor:

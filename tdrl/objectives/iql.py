@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torchrl import objectives
 from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal
 
-from tdrl.modules import Critic, DeterministicActor, GaussianActor
+from tdrl.modules import DeterministicActor, GaussianActor
 from tdrl.modules.adapters.from_torchrl import adopt_state_value
 from tdrl.modules.adapters.loss_networks import as_actor, as_critic, is_probabilistic
+from tdrl.modules.adapters.to_torchrl import ActorOutputs, OnlyMember
 from tdrl.objectives.contract import KeyedModule, LossContract, check_multi_step
 
 # TorchRL's loss hands its estimator only what lies under "next".
@@ -30,7 +31,6 @@ class IQLLoss(LossContract, objectives.IQLLoss):
             a Gaussian that is squashed by tanh.
         critics: Critics of one member each, or `ValueOperator`s.
         value: Maps observations to [batch, 1].
-        discount: The discount of one step.
         expectile: The expectile of the action values that `value` is fitted to.
         inverse_temperature: How strongly the actor favours advantageous actions; 0 only clones.
     """
@@ -53,10 +53,12 @@ class IQLLoss(LossContract, objectives.IQLLoss):
     ) -> None:
         actor = as_actor(actor, GaussianActor if is_probabilistic(actor) else DeterministicActor)
         is_squashed = isinstance(actor, GaussianActor)
-        network = _Squashed(actor) if is_squashed else _Gaussian(actor)
+        network = ActorOutputs(actor) if is_squashed else _Gaussian(actor)
         gaussian = TensorDictModule(network, ["observation"], ["loc", "scale"])
         distribution = TanhNormal if is_squashed else IndependentNormal
-        singles = [_OnlyMember(as_critic(critic, actor)) for critic in critics]
+        singles = [OnlyMember(as_critic(critic, actor)) for critic in critics]
+        if any(one.critic.members != 1 for one in singles):
+            raise ValueError("IQLLoss takes a list of critics with members=1.")
         keys, reads = self._AcceptedKeys(), ("observation", "action")
         members = [KeyedModule(one, keys, reads, "state_action_value") for one in singles]
         super().__init__(
@@ -95,8 +97,7 @@ class IQLLoss(LossContract, objectives.IQLLoss):
     @property
     def discount(self) -> Tensor:
         """The discount of one step."""
-        gamma: Tensor = self.value_estimator.gamma
-        return gamma
+        return self.value_estimator.gamma
 
     def set_keys(self, **keys: NestedKey | None) -> None:
         """Rename entries, as in `set_keys(action=("agent", "torque"))`. None restores a name."""
@@ -134,28 +135,3 @@ class _Gaussian(nn.Module):
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.actor(observation)
         return mean, self.log_std.clamp(-5, 2).exp().expand_as(mean)
-
-
-class _Squashed(nn.Module):
-    def __init__(self, actor: GaussianActor) -> None:
-        super().__init__()
-        self.actor = actor
-
-    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.actor.mean_and_log_std(observation)
-        return mean, log_std.exp()
-
-
-class _OnlyMember(nn.Module):
-    def __init__(self, critic: Critic) -> None:
-        super().__init__()
-        if critic.members != 1:
-            raise ValueError("IQLLoss takes a list of critics with members=1.")
-        self.critic = critic
-
-    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        if observation.ndim > 2:
-            rows = self(observation.flatten(0, -2), action.flatten(0, -2))
-            return rows.unflatten(0, observation.shape[:-1])
-        value: Tensor = self.critic(observation, action)[0]
-        return value

@@ -29,9 +29,6 @@ class MaxEntropyLoss(ActorCriticLoss):
 
     Args:
         actor: Maps observations to a sampled action in [-1, 1] and its log-probability.
-        critic: An ensemble of critics.
-        values: What the critic's outputs mean.
-        discount: The discount of one step.
         temperature: The weight of the entropy bonus, or its first value if it is tuned.
         tune_temperature: Whether `loss_alpha` steers the entropy towards `target_entropy`.
         target_entropy: It is of actions in [-1, 1]. None means minus the number of actions.
@@ -59,13 +56,14 @@ class MaxEntropyLoss(ActorCriticLoss):
         target_critic: bool = True,
     ) -> None:
         super().__init__(actor, critic, values, discount, False, target_critic)
-        self.out_keys = [*self.out_keys, "alpha", "entropy", *["loss_alpha"] * tune_temperature]
+        self.out_keys = [*self.out_keys, "alpha", "entropy"]
         if temperature < 0 or (tune_temperature and temperature == 0):
             raise ValueError(f"temperature must be positive, or 0 if fixed; not {temperature}.")
         self._first_log_alpha = math.log(temperature) if temperature else -math.inf
         log_alpha = torch.tensor(self._first_log_alpha)
         if tune_temperature:
             self.log_alpha = nn.Parameter(log_alpha)
+            self.out_keys += ["loss_alpha"]
         else:
             self.register_buffer("log_alpha", log_alpha)
         target = -self.actor.bounds.size if target_entropy is None else target_entropy

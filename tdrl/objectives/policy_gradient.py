@@ -79,10 +79,8 @@ class PPOLoss(LossContract, objectives.ClipPPOLoss):
     """Proximal Policy Optimization (Schulman et al. 2017, equations 7 and 9).
 
     Args:
-        actor: Gives a distribution for each observation.
         critic: Maps observations to state values, [batch, 1].
         clip: The objective gains nothing from probability ratios further than this from 1.
-        entropy_weight: The weight of the entropy bonus.
         critic_weight: The weight of the critic's squared error.
     """
 
@@ -184,12 +182,7 @@ class StateValueLoss(LossContract, objectives.LossModule):
 class TRPOLoss(LossContract, objectives.LossModule):
     """The surrogate of Schulman et al. 2015 (equation 14), and the critic's loss.
 
-    The bound on the KL divergence is `TrustRegionLearner`'s job.
-
-    Args:
-        actor: Gives a distribution for each observation.
-        critic: Maps observations to state values, [batch, 1].
-        entropy_weight: The weight of the entropy bonus.
+    The bound on the KL divergence is `TrustRegionLearner`'s job. The arguments are `PPOLoss`'s.
     """
 
     default_keys = _AcceptedKeys = _Keys
@@ -237,5 +230,4 @@ class TRPOLoss(LossContract, objectives.LossModule):
         keys = self.tensor_keys
         ratio = (distribution.log_prob(batch[keys.action]) - batch[keys.sample_log_prob]).exp()
         gain = ratio * batch[keys.advantage].squeeze(-1)
-        loss: Tensor = -(gain + self.entropy_weight * entropy(distribution)).mean()
-        return loss
+        return -(gain + self.entropy_weight * entropy(distribution)).mean()

@@ -19,7 +19,7 @@ _ENOUGH = 10_000  # steps, after which an earlier run's moments are no longer of
 def signals(batch: TensorDictBase, costs: int) -> Tensor:
     """Return each step's reward, and then its costs if any are wanted: [..., 1 + costs]."""
     after = batch.get("next")
-    return torch.cat([after.get(key) for key in ("reward", "cost")[: 1 + bool(costs)]], dim=-1)
+    return torch.cat([after["reward"], after["cost"]], dim=-1) if costs else after["reward"]
 
 
 class ReturnScale:

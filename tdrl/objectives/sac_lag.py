@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tdrl.modules import Critic
 from tdrl.modules.adapters.loss_networks import as_critic
-from tdrl.objectives.actor_critic import Critics, call_with
+from tdrl.objectives.actor_critic import Critics, call_with, weighted_mean
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.max_entropy import EntropyOptions, MaxEntropyLoss
 from tdrl.objectives.values import Reduction, ScalarValues
@@ -50,17 +50,16 @@ class SACLagLoss(MaxEntropyLoss):
         self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
     ) -> dict[str, Tensor]:
         """Return the cost critic's squared error `loss_cost`, and its mean `cost_value`."""
+        critic, targets = self.cost_critic, self.target_cost_critic_params
         cost = batch["next", "cost"]
         with torch.no_grad():
-            ahead = self._costs(self.target_cost_critic_params, batch["next"], next_action).mean(0)
+            ahead = call_with(targets, critic, batch["next", "observation"], next_action).mean(0)
             # The actor seeks out the critic's lowest errors, and bootstrapping would compound
             # them into negative values of a cost that is never negative.
             ahead = ahead.where((cost < 0).any(0), ahead.clamp(min=0))
-        prediction = self._costs(self.cost_critic_params, batch, action)
+        prediction = call_with(self.cost_critic_params, critic, batch["observation"], action)
         losses = (prediction - (cost + discount * ahead)).square().sum((0, 2))
-        if "priority_weight" in batch:
-            losses = losses * batch["priority_weight"].reshape(-1)
-        return {"loss_cost": losses.mean(), "cost_value": prediction.detach().mean()}
+        return {"loss_cost": weighted_mean(losses, batch), "cost_value": prediction.detach().mean()}
 
     def actor_objective(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return the constraint's blend of the values, [batch]."""
@@ -68,7 +67,3 @@ class SACLagLoss(MaxEntropyLoss):
         costs = call_with(critics, self.cost_critic, observation, action).mean(0)
         reward = self.policy_value(observation, action)
         return self.constraint.blend(torch.cat([reward[:, None], costs], dim=-1))
-
-    def _costs(self, params: TensorDictBase, state: TensorDictBase, action: Tensor) -> Tensor:
-        prediction: Tensor = call_with(params, self.cost_critic, state["observation"], action)
-        return prediction

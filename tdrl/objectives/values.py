@@ -97,10 +97,7 @@ class TruncatedQuantiles(Values):
 class CategoricalValues(Values):
     """Each critic gives logits over fixed returns, as in C51 (Bellemare et al. 2017) and D4PG.
 
-    Args:
-        low: The least return.
-        high: The greatest return.
-        atoms: The number of returns, which are evenly spaced.
+    There are `atoms` returns, evenly spaced from `low` to `high`.
     """
 
     support: Tensor

@@ -17,8 +17,14 @@ from tdrl.envs.probes.costs import per_cost
 from tdrl.envs.probes.lasting import lasting_state
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.errors import TdrlError
-from tdrl.modules import Explorer, GaussianActor, Policy, PolicySampling
-from tdrl.modules.networks.stochastic import DistributionActor, DistributionSampling
+from tdrl.modules import (
+    DistributionActor,
+    DistributionSampling,
+    Explorer,
+    GaussianActor,
+    Policy,
+    PolicySampling,
+)
 from tdrl.randomness import GlobalRandomState, derive_seed
 from tdrl.results.runs import Result
 from tdrl.results.statistics import Estimate, mean_with_interval

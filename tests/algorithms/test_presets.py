@@ -13,7 +13,7 @@ from tdrl.algorithms import ALGORITHMS, SACConfig
 from tdrl.builders import annealing_schedules
 from tdrl.learners.recorded import RecordedUpdate
 from tdrl.modules import CorrelatedNoise
-from tdrl.modules.networks.residual import Residual
+from tdrl.modules.networks.layers import Residual
 from tests.helpers import metrics, small_run
 
 

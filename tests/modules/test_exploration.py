@@ -14,15 +14,16 @@ from tdrl.collectors import make_collector
 from tdrl.modules import (
     CorrelatedNoise,
     DeterministicActor,
+    DistributionSampling,
     EpsilonGreedy,
     Explorer,
     GaussianActor,
     GaussianNoise,
+    NormalActor,
     Policy,
     PolicySampling,
     QNetwork,
 )
-from tdrl.modules.networks.stochastic import DistributionSampling, NormalActor
 from tdrl.tracing.program import Program
 
 PARTS = {

@@ -20,12 +20,11 @@ from tdrl.modules.adapters.from_torchrl import (
 )
 from tdrl.modules.networks.actors import Actor
 from tdrl.modules.networks.agents import Central, PerAgent
-from tdrl.modules.networks.critics import Critic
-from tdrl.modules.networks.dynamics import DynamicsCritic
+from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
 from tdrl.modules.networks.encoder import Encoder
 from tdrl.modules.networks.extras import Leading
 from tdrl.modules.networks.layers import evaluating
-from tdrl.modules.networks.stochastic import DistributionActor, NormalActor, StateValues
+from tdrl.modules.networks.stochastic import DistributionActor, NormalActor
 from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import Feature, Spaces
 
@@ -49,18 +48,16 @@ class Networks:
     @property
     def critics(self) -> list[nn.Module]:
         """The critics as a list, which may be empty."""
-        several = isinstance(self.critic, list | tuple | nn.ModuleList)
-        return list(self.critic) if several else [self.critic] if self.critic is not None else []  # type: ignore[arg-type, list-item]
+        if isinstance(self.critic, Sequence | nn.ModuleList):
+            return list(self.critic)
+        return [] if self.critic is None else [self.critic]
 
 
 class Blueprint:
     """Builds the networks of an algorithm for an env, around those that the user brings.
 
     Args:
-        spaces: The env's observations and actions.
-        own: The user's networks.
-        recurrent: "gru" or "lstm" adds a memory to the encoder.
-        memory_size: The number of the memory's units.
+        recurrent: "gru" or "lstm" adds a memory of `memory_size` units to the encoder.
         separate: Whether each agent has an actor and a critic of its own.
 
     Attributes:
@@ -148,11 +145,10 @@ class Blueprint:
             *self.features.specs(), (), members=len(networks), outputs=outputs or 1
         )
         critic.net, critic.is_batched = Members(networks, sizes), False
-        for index, network in enumerate(networks):
+        for network, apart in zip(networks, critic.net.apart, strict=True):
             check_stateless(network, "critic")
-            inputs = sizes if critic.net.apart[index] else [sum(sizes)]
-            call = partial(action_value, network) if critic.net.apart[index] else None
-            critic.outputs = outputs = self._check(network, "critic", inputs, outputs, call)
+            inputs = sizes if apart else [sum(sizes)]
+            critic.outputs = outputs = self._check(network, "critic", inputs, outputs)
         return critic
 
     def state_values(
@@ -163,7 +159,7 @@ class Blueprint:
         With `central`, each agent's critic also sees the features of all agents.
         """
         agents = len(self.spaces.agents)
-        size = self.critic_inputs * (1 + agents * central)
+        size = self.critic_inputs * (1 + agents if central else 1)
         spec = Spaces((Feature((), (size,)),), self.features.action).observation_spec()
         values: Any = StateValues(spec, hidden, activation, costs)
         if len(self.own.critics) > 1 + costs:
@@ -195,18 +191,12 @@ class Blueprint:
         actor.is_custom = True
         return actor
 
-    def _check(
-        self,
-        network: nn.Module,
-        role: str,
-        inputs: list[int],
-        outputs: int | None,
-        call: Any = None,
-    ) -> int:
+    def _check(self, network: nn.Module, role: str, inputs: list[int], outputs: int | None) -> int:
         """Try a user's network out, and return its number of outputs."""
         shapes = " and ".join(f"[batch, {size}]" for size in inputs)
         needed = f"Here the {role} must turn {shapes} into [batch, {outputs or 'outputs'}]"
-        call, generator = call or network, torch.Generator()
+        call = partial(action_value, network) if len(inputs) == 2 else network
+        generator = torch.Generator()
         rows = [torch.randn(2, size, generator=generator).to(device_of(network)) for size in inputs]
         try:
             with evaluating(network):

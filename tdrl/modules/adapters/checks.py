@@ -77,11 +77,11 @@ def fit_to_extras(actor: Actor, features: Spaces) -> None:
             acting, learning = (
                 actor.best_action(torch.from_numpy(x).float().to(device_of(actor))) for x in rows
             )
-        heeds = _agree(acting, learning)
-        heeds = heeds and (not features.masks or space.allows(mask, acting.cpu().numpy()))
+        is_right = _agree(acting, learning)
+        is_right = is_right and (not features.masks or space.allows(mask, acting.cpu().numpy()))
     except RuntimeError:
-        heeds = False
-    if not heeds:
+        is_right = False
+    if not is_right:
         raise TdrlError(
             f"Here the features are followed by {' and '.join(features.extra_keys)}, which "
             f"{type(actor).__name__} does not heed. Give its network self.seen(observation), and "

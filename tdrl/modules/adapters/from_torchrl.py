@@ -23,6 +23,7 @@ _CHOICES = (
     *(distributions.Categorical, distributions.OneHotCategorical, stock.OneHotCategorical),
     *(stock.MaskedCategorical, stock.MaskedOneHotCategorical),
 )
+_GAUSSIANS = stock.TanhNormal, stock.IndependentNormal, distributions.Normal
 _ELSE = "Give the plain network inside it, or train it with a TorchRL loss in tdrl's loop."
 
 
@@ -34,7 +35,6 @@ class Unwrapped(nn.Module):
         self.module, self.key = module, key
 
     def forward(self, x: Tensor) -> Tensor:
-        """Map [..., features] to the output."""
         return self.module(entries_for(self.module, x))[self.key]
 
 
@@ -73,19 +73,16 @@ class AdoptedNormalActor(NormalActor):
         """Do nothing, since the deviation belongs to the network."""
 
     def distribution(self, observation: Tensor) -> distributions.Distribution:
-        """Return the Gaussian over samples."""
         mean, log_std = self._outputs(observation).chunk(2, dim=-1)
         normal = distributions.Normal(mean, log_std.exp(), validate_args=False)
         return distributions.Independent(normal, 1, validate_args=False)
 
     def to_action(self, sample: Tensor) -> Tensor:
-        """Return the env's action for a sample."""
         return self.bounds.from_unit(
             sample.tanh() if self.squashed else self.bounds.to_unit(sample)
         )
 
     def best_action(self, observation: Tensor) -> Tensor:
-        """Return the action of the mean."""
         return self.to_action(self._outputs(observation).chunk(2, dim=-1)[0])
 
 
@@ -97,7 +94,6 @@ class StockDistribution(DistributionActor):
         self.module = module
 
     def distribution(self, observation: Tensor) -> distributions.Distribution:
-        """Return the distribution over the env's actions."""
         return self.module.get_dist(entries_for(self.module, observation))
 
 
@@ -202,8 +198,7 @@ def _takes_two(critic: nn.Module) -> bool:
 
 
 def _adopt_distribution(actor: Any, module: Any, x: Tensor) -> tuple[Any, int]:
-    net: Any = DistributionParameters(module)
-    outputs = actor.net[-1].out_features
+    net = DistributionParameters(module)
     try:
         with evaluating(module):
             found, numbers = module.get_dist(entries_for(module, x)), net(x)
@@ -214,13 +209,11 @@ def _adopt_distribution(actor: Any, module: Any, x: Tensor) -> tuple[Any, int]:
         ) from error
     kind = type(found)
     if isinstance(actor, CategoricalActor) and kind in _CHOICES:
-        actor.net = net
-        return actor, outputs
-    squashed, plain = kind is stock.TanhNormal, (stock.IndependentNormal, distributions.Normal)
-    on_policy = isinstance(actor, NormalActor)
-    if not (on_policy and kind in plain) and not (
-        squashed and (on_policy or isinstance(actor, GaussianActor))
-    ):
+        actor.add_module("net", net)
+        return actor, actor.choices
+    squashed, on_policy = kind is stock.TanhNormal, isinstance(actor, NormalActor)
+    fits = kind in _GAUSSIANS if on_policy else squashed and isinstance(actor, GaussianActor)
+    if not fits:
         raise TdrlError(
             f"This algorithm cannot train a {kind.__name__}. SAC and its kin take TanhNormal, and "
             f"on-policy algorithms also IndependentNormal and Categorical. {_ELSE}"

@@ -15,7 +15,6 @@ from tdrl.errors import TdrlError
 from tdrl.modules.adapters.blueprint import Blueprint, Networks
 from tdrl.modules.adapters.from_torchrl import StockDistribution, check_actor, entries_for
 from tdrl.modules.networks.actors import ContinuousActor, DeterministicActor, GaussianActor
-from tdrl.modules.networks.critics import Critic
 from tdrl.modules.networks.layers import evaluating
 from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import MASK, ActionSpace, Feature, Spaces
@@ -70,8 +69,7 @@ def as_critic(critic: Any, actor: Any) -> Any:
         action = ActionSpace((), "int64", choices=actor.choices)
     with torch.random.fork_rng(devices=[]):
         plan = Blueprint(_spaces(actor, action), Networks(critic=critic))
-        adopted: Critic = plan.own_critic(plan.own.critics)
-    return adopted
+        return plan.own_critic(plan.own.critics)
 
 
 def is_probabilistic(actor: Any) -> bool:

@@ -40,11 +40,11 @@ class StockNetwork(PolicyNetwork):
         self._carried = [key for key in reads if ("next", *key) in writes]
         self._states: dict[Key, Tensor] = {}
         # The state's last element tells the module whether the episode has begun.
-        self._counts_steps = ("is_init",) in reads
+        self._reads_is_init = ("is_init",) in reads
         with GlobalRandomState().forked(0), evaluating(actor):
             after = self._choose_inputs(reads)
         self._states = {key: torch.zeros_like(after["next", *key][0]) for key in self._carried}
-        self.state_size = sum(x.numel() for x in self._states.values()) + self._counts_steps
+        self.state_size = sum(x.numel() for x in self._states.values()) + int(self._reads_is_init)
 
     def step(
         self, entries: Mapping[str, Tensor], state: Tensor | None
@@ -60,7 +60,7 @@ class StockNetwork(PolicyNetwork):
         after = self._run(inputs)
         if state is not None:
             parts = [after["next", *key].reshape(-1, x.numel()) for key, x in self._states.items()]
-            parts += [torch.ones_like(state[:, :1])] if self._counts_steps else []
+            parts += [torch.ones_like(state[:, :1])] if self._reads_is_init else []
             state = torch.cat(parts, dim=-1).float()
         return self._action(after), state
 
@@ -92,7 +92,8 @@ class StockNetwork(PolicyNetwork):
         doubles = any(weight.dtype == torch.float64 for weight in self.actor.parameters())
         dtypes = (torch.float64, torch.float32) if doubles else (torch.float32, torch.float64)
         entries, errors = random_entries(self.spaces, _TRIAL_ROWS), []
-        for self._own_keys, self._dtype in product((True,) if foreign else (False, True), dtypes):
+        for form in product((True,) if foreign else (False, True), dtypes):
+            self._own_keys, self._dtype = form
             inputs = self._inputs(entries) | self._first_states()
             try:
                 after = self._run(inputs)

@@ -11,14 +11,9 @@ from torchrl.data import Composite, OneHot, TensorSpec
 
 from tdrl.errors import TdrlError
 from tdrl.modules.networks.actors import DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.networks.critics import Critic
+from tdrl.modules.networks.critics import Critic, StateValues
 from tdrl.modules.networks.specs import ActionBounds
-from tdrl.modules.networks.stochastic import (
-    CategoricalActor,
-    MultiCategoricalActor,
-    NormalActor,
-    StateValues,
-)
+from tdrl.modules.networks.stochastic import CategoricalActor, MultiCategoricalActor, NormalActor
 from tdrl.spaces import MASK
 
 
@@ -39,12 +34,11 @@ def as_torchrl(network: nn.Module, action_spec: TensorSpec) -> Any:
     | `StateValues` | a `ValueOperator` |
 
     Args:
-        network: An actor or a critic of tdrl's.
         action_spec: The spec of one env's action. If it is `OneHot`, so are the actions.
     """
     if isinstance(network, Critic):
         reads, bounds = ["observation", "action"], ActionBounds(action_spec)
-        members = [stock.ValueOperator(_Member(one, bounds), reads) for one in _members(network)]
+        members = [stock.ValueOperator(OnlyMember(one, bounds), reads) for one in _members(network)]
         return members if len(members) > 1 else members[0]
     if isinstance(network, StateValues):
         return stock.ValueOperator(network)
@@ -52,10 +46,11 @@ def as_torchrl(network: nn.Module, action_spec: TensorSpec) -> Any:
     if isinstance(network, QNetwork):
         return stock.QValueActor(network, spec=action_spec, action_mask_key=mask)
     if isinstance(network, DeterministicActor):
-        return stock.Actor(_Outputs(network), spec=action_spec)
+        return stock.Actor(ActorOutputs(network), spec=action_spec)
     names, kind, options = _distribution(network, action_spec)
+    reads = ["observation", mask] if mask else ["observation"]
     return stock.ProbabilisticActor(
-        TensorDictModule(_Outputs(network), ["observation", *filter(None, [mask])], names),
+        TensorDictModule(ActorOutputs(network), reads, names),
         names,
         spec=Composite(action=action_spec),
         distribution_class=kind,
@@ -89,7 +84,9 @@ class _SeveralChoices(distributions.Independent):
         return self.mode
 
 
-class _Outputs(nn.Module):
+class ActorOutputs(nn.Module):
+    """An actor as a function to its action, its `loc` and `scale`, or its `logits`."""
+
     def __init__(self, actor: Any) -> None:
         super().__init__()
         self.actor = actor
@@ -111,15 +108,18 @@ class _Outputs(nn.Module):
         return inner.logits
 
 
-class _Member(nn.Module):
-    def __init__(self, critic: Critic, bounds: ActionBounds) -> None:
+class OnlyMember(nn.Module):
+    """A one-member critic, for any batch shape. With `bounds`, actions are in the env's range."""
+
+    def __init__(self, critic: Critic, bounds: ActionBounds | None = None) -> None:
         super().__init__()
         self.critic, self.bounds = critic, bounds
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        rows = (x.reshape(-1, x.shape[-1]) for x in (observation, self.bounds.to_unit(action)))
-        value: Tensor = self.critic(*rows)[0]
-        return value.reshape(*action.shape[:-1], -1)
+        if observation.ndim != 2:
+            rows = (x.reshape(-1, x.shape[-1]) for x in (observation, action))
+            return self(*rows).reshape(*action.shape[:-1], -1)
+        return self.critic(observation, self.bounds.to_unit(action) if self.bounds else action)[0]
 
 
 def _members(critic: Critic) -> list[Critic]:

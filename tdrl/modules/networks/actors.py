@@ -24,6 +24,9 @@ class Actor(nn.Module):
     Observations are features of shape [..., features], and actions are those of the env's spec.
     Where the env has privileged entries or masks, those follow the features: a subclass gives its
     network `seen(observation)`, and passes its scores of the actions through `masked`.
+
+    Our actors are built from the spec of the features, whose last dimension is their number, the
+    spec of the env's actions, and the width of each `hidden` layer.
     """
 
     settings: dict[str, Any]
@@ -78,13 +81,11 @@ class Actor(nn.Module):
 
 
 class ContinuousActor(Actor):
-    """The base of actors whose `net` gives actions before tanh.
+    """The base of actors whose `net` gives actions before tanh."""
 
-    Args:
-        observation_spec: The spec of the features, whose last dimension is their number.
-        action_spec: The spec of the env's actions.
-        hidden: The width of each hidden layer.
-    """
+    outputs_per_action = 1
+    net_gives_actions = False
+    """Whether `net` ends in the env's own range, as a TorchRL actor does, and not before tanh."""
 
     def __init__(
         self,
@@ -98,10 +99,6 @@ class ContinuousActor(Actor):
         outputs = self.outputs_per_action * self.bounds.size
         self.net = mlp(observation_size(observation_spec), hidden, outputs)
         self.read_extras(observation_spec)
-
-    outputs_per_action = 1
-    net_gives_actions = False
-    """Whether `net` ends in the env's own range, as a TorchRL actor does, and not before tanh."""
 
     def best_unit_action(self, observation: Tensor) -> Tensor:
         """Return the best action in [-1, 1], [..., actions]."""
@@ -153,9 +150,6 @@ class QNetwork(Actor):
     """The network of DQN, which values each discrete action.
 
     Args:
-        observation_spec: The spec of the features, whose last dimension is their number.
-        action_spec: The spec of the env's actions.
-        hidden: The width of each hidden layer.
         dueling: Whether `net` gives a state value and then advantages (Wang et al. 2016).
     """
 
@@ -170,7 +164,8 @@ class QNetwork(Actor):
         self.settings = {"hidden": list(hidden), "dueling": dueling}
         self.choices = int(action_spec.n)
         self.dueling = dueling
-        self.net = mlp(observation_size(observation_spec), hidden, self.choices + dueling)
+        outputs = self.choices + 1 if dueling else self.choices
+        self.net = mlp(observation_size(observation_spec), hidden, outputs)
         self.read_extras(observation_spec)
 
     def forward(self, observation: Tensor) -> Tensor:

@@ -24,9 +24,7 @@ class Encoder(nn.Module):
     Images pass a convolutional network, agents get their number, and memory comes last.
 
     Args:
-        spaces: The env's observations and actions.
-        recurrent: "gru" or "lstm" adds a memory.
-        memory_size: The number of the memory's units.
+        recurrent: "gru" or "lstm" adds a memory of `memory_size` units.
         own: A module that takes the place of the convolutions. It gets the env's one entry as a
             tensor with one batch dimension, or several as a dict. Images are floats from
             -0.5 to 0.5.
@@ -92,11 +90,7 @@ class Encoder(nn.Module):
         """Return replayed steps as flat rows, with features as their observations.
 
         Rows that must not count are replaced by others, so that no loss has to know about them.
-
-        Args:
-            batch: Transitions, [batch], or with memory sequences of them, [batch, time].
-            shift: Images are moved at random by up to this many pixels.
-            burn_in: This many steps of each sequence only warm the memory up.
+        The arguments are those of `Policy.prepare`.
         """
         x = self(batch, shift)
         with torch.no_grad():

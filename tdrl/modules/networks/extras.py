@@ -37,5 +37,4 @@ class Leading(nn.Module):
         self.network, self.size = network, size
 
     def forward(self, x: Tensor) -> Any:
-        """Return the network's output for [..., features]."""
         return self.network(x[..., : self.size])

@@ -1,4 +1,4 @@
-"""Multi-layer perceptrons, single or as a batched ensemble."""
+"""Multi-layer perceptrons, single or as a batched ensemble, and the modes of layers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -56,7 +56,6 @@ class EnsembleLayerNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members, 1, width))
 
     def reset_parameters(self) -> None:
-        """Return the scale to 1 and the shift to 0."""
         nn.init.ones_(self.weight)
         nn.init.zeros_(self.bias)
 
@@ -85,8 +84,10 @@ class _Perceptron(nn.Sequential):
             kind = type(layer) if is_plain_call(layer) else None
             if kind is nn.Linear or kind is _OrthogonalLinear:
                 x = linear(x, *weight_and_bias(layer))
+            elif kind is nn.ReLU:
+                x = x.relu()
             else:
-                x = x.relu() if kind is nn.ReLU else x.tanh() if kind is nn.Tanh else layer(x)
+                x = x.tanh() if kind is nn.Tanh else layer(x)
         return x
 
 
@@ -100,7 +101,6 @@ def mlp(
     """Build a perceptron that maps [..., inputs] to [..., outputs].
 
     Args:
-        hidden: The width of each hidden layer.
         activation: Either "relu" or "tanh".
         last_gain: If given, weights are orthogonal, with this gain in the last layer. A small one
             starts a policy out the same in all states (Andrychowicz et al. 2021).
@@ -135,6 +135,30 @@ def ensemble_mlp(
             layers.append(EnsembleLayerNorm(members, width))
         layers.append(activation())
     return nn.Sequential(*layers, EnsembleLinear(members, sizes[-1], outputs))
+
+
+class Residual(nn.Sequential):
+    """Layers whose input is added to their output."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def residual_mlp(
+    members: int, inputs: int, hidden: Sequence[int], outputs: int, layer_norm: bool = True
+) -> nn.Sequential:
+    """Build an ensemble that maps [batch, inputs] to [members, batch, outputs].
+
+    Each hidden layer is Linear, LayerNorm and ReLU. One that is as wide as the hidden layer before
+    it is residual, as in BRO (Nauman et al. 2024), but with one linear map to a block and not two.
+    """
+    sizes = [inputs, *hidden]
+    blocks: list[nn.Module] = []
+    for before, width in pairwise(sizes):
+        block = Residual if blocks and before == width else nn.Sequential
+        norm = [EnsembleLayerNorm(members, width)] if layer_norm else []
+        blocks.append(block(EnsembleLinear(members, before, width), *norm, nn.ReLU()))
+    return nn.Sequential(*blocks, EnsembleLinear(members, sizes[-1], outputs))
 
 
 def reset_all(*networks: nn.Module) -> None:

@@ -9,10 +9,7 @@ from torch import Tensor, nn
 class Memory(nn.Module):
     """A recurrent cell whose state is one vector. Its features are its input and its output.
 
-    Args:
-        kind: Either "gru" or "lstm".
-        inputs: The number of input features.
-        width: The number of units. An LSTM's state is twice as long.
+    `kind` is "gru" or "lstm". An LSTM's state is twice as long as the `width`.
     """
 
     def __init__(self, kind: str, inputs: int, width: int) -> None:
@@ -38,9 +35,8 @@ class Memory(nn.Module):
         """
         state = x.new_zeros(len(x), self.state_size) if state is None else state
         states = []
-        for t, (gates, keep) in enumerate(
-            zip(self._project(x).unbind(1), (~is_init).unbind(1), strict=True)
-        ):
+        steps = zip(self._project(x).unbind(1), (~is_init).unbind(1), strict=True)
+        for t, (gates, keep) in enumerate(steps):
             state = self._advance(gates, state * keep)
             if t < burn_in:
                 state = state.detach()
@@ -85,5 +81,4 @@ class Carry(nn.Module):
         return self.state
 
     def set_extra_state(self, state: Any) -> None:
-        """Go on from a saved state."""
         self.state = state

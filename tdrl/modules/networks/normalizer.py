@@ -26,7 +26,6 @@ class ObservationNormalizer(nn.Module):
     A feature that has never varied gives 0 whatever its value, since no weight has learned it.
 
     Args:
-        size: The length of the vectors.
         damp_spikes: Whether a feature whose kurtosis k is above a Gaussian's 3 is also multiplied
             by 3 / k, though by at least 0.05. A contact force is mostly 0, so standardising alone
             makes it the loudest input whenever it is not.

@@ -1,4 +1,4 @@
-"""The networks of on-policy algorithms: actors with a distribution, and state values."""
+"""The actors of on-policy algorithms, which have a distribution."""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
-from torchrl.data import Composite, TensorSpec
+from torchrl.data import TensorSpec
 
 from tdrl.modules.networks.actors import Actor
 from tdrl.modules.networks.layers import mlp
-from tdrl.modules.networks.specs import ActionBounds, critic_inputs, observation_size
-from tdrl.spaces import MASK
+from tdrl.modules.networks.specs import ActionBounds, observation_size
 
 
 class DistributionActor(Actor):
     """The base of on-policy actors: a distribution over samples, which become actions.
 
-    To change what one computes, override `distribution`.
+    To change what one computes, override `distribution`. An `activation` is "tanh" or "relu".
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -63,13 +62,6 @@ class NormalActor(DistributionActor):
     """A Gaussian with a learned deviation that is the same in all states.
 
     Samples are in units of half the action range, and are clipped only on their way to the env.
-
-    Args:
-        observation_spec: The spec of the features, whose last dimension is their number.
-        action_spec: The spec of the env's actions.
-        hidden: The width of each hidden layer.
-        activation: Either "tanh" or "relu".
-        initial_std: The first deviation.
     """
 
     def __init__(
@@ -128,14 +120,7 @@ class SquashedMeanActor(NormalActor):
 
 
 class CategoricalActor(DistributionActor):
-    """A softmax over the discrete actions that are allowed.
-
-    Args:
-        observation_spec: The spec of the features, whose last dimension is their number.
-        action_spec: The spec of the env's actions.
-        hidden: The width of each hidden layer.
-        activation: Either "tanh" or "relu".
-    """
+    """A softmax over the discrete actions that are allowed."""
 
     def __init__(
         self,
@@ -201,57 +186,3 @@ class MultiCategoricalActor(DistributionActor):
 
     def _logits(self, observation: Tensor) -> Tensor:
         return self._outputs(observation)[..., self.outputs].masked_fill(self.excluded, -1e4)
-
-
-class StateValues(nn.Module):
-    """The critic of on-policy algorithms, which values the reward and then each of `costs` costs.
-
-    Each has a network of its own, so that a rare cost does not disturb the reward's features.
-    """
-
-    takes_rows = False
-    """Whether the networks must be given exactly one batch dimension, as a user's may."""
-    inputs: int | None = None
-    """The number of features that the networks take, if an action mask follows them."""
-
-    def __init__(
-        self,
-        observation_spec: TensorSpec,
-        hidden: Sequence[int] = (64, 64),
-        activation: str = "tanh",
-        costs: int = 0,
-    ) -> None:
-        super().__init__()
-        inputs = critic_inputs(observation_spec)
-        if isinstance(observation_spec, Composite) and MASK in observation_spec:
-            self.inputs = inputs
-        self.nets = nn.ModuleList(
-            mlp(inputs, hidden, 1, activation, last_gain=1.0) for _ in range(1 + costs)
-        )
-
-    def forward(self, observation: Tensor) -> Tensor:
-        """Map [..., features] to [..., 1 + costs]."""
-        if self.inputs is not None:
-            observation = observation[..., : self.inputs]
-        rows = observation.reshape(-1, observation.shape[-1]) if self.takes_rows else observation
-        values = torch.cat([net(rows) for net in self.nets], dim=-1)
-        return values.reshape(*observation.shape[:-1], -1) if self.takes_rows else values
-
-
-class DistributionSampling(nn.Module):
-    """An `Explorer`'s strategy that also keeps what a policy gradient needs."""
-
-    extra_keys = ("sample", "action_log_prob")
-
-    def forward(self, actor: DistributionActor, observation: Tensor, *_: Any) -> tuple[Tensor, ...]:
-        """Return the env's action, the sample behind it, and the sample's log-probability."""
-        sample, log_prob = actor.sample(observation)
-        return actor.to_action(sample), sample, log_prob
-
-
-class ChoiceSampling(nn.Module):
-    """An `Explorer`'s strategy that takes a softmax actor's own samples, as discrete SAC does."""
-
-    def forward(self, actor: CategoricalActor, observation: Tensor, *_: Any) -> Tensor:
-        """Return a sampled index, [envs], for each observation."""
-        return actor.sample(observation)[0]

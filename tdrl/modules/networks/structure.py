@@ -32,21 +32,17 @@ def device_of(module: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
-def _detached_copy(module: nn.Module) -> nn.Module:
-    """Return a deep copy, also of a module that holds results with gradients, as attributes."""
-    held = [value for layer in module.modules() for value in vars(layer).values()]
-    results = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
-    return copy.deepcopy(module, results)
-
-
 @contextmanager
 def scratch_copy(module: nn.Module) -> Iterator[Any]:
     """Give a copy in evaluation mode to try things on, and restore the random generators after.
 
     A module that cannot be copied, because it holds a lock or a file, is given itself.
     """
+    # deepcopy refuses attributes that are results with gradients, so it is given their copies.
+    held = [value for layer in module.modules() for value in vars(layer).values()]
     with suppress(TypeError, RuntimeError, ValueError):
-        module = _detached_copy(module)
+        memo = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+        module = copy.deepcopy(module, memo)
     with GlobalRandomState().forked(0), evaluating(module):
         yield module
 

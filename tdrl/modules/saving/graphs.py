@@ -8,7 +8,8 @@ A graph is JSON: the names of its `tensors`, the number of its `inputs`, its `st
 
 import copy
 import io
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from typing import Any
 
@@ -17,7 +18,6 @@ from torch import Tensor, fx, nn
 
 from tdrl.errors import TdrlError, quiet
 from tdrl.global_state import shared_context
-from tdrl.modules.saving.operators import find_operator, name_of
 
 MAX_STEPS, MAX_NESTING = 100_000, 8
 _PRIME = 211
@@ -27,6 +27,35 @@ CONSTANTS = {
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format)
 }
 
+# The operators that a graph may name touch nothing but tensors. These work on sizes, or pick one of
+# several results.
+_PYTHON = {
+    function.__name__: function
+    for function in (
+        *(operator.getitem, operator.add, operator.sub, operator.mul, operator.neg),
+        *(operator.floordiv, operator.truediv, operator.mod),
+        *(torch.sym_max, torch.sym_min, torch.sym_float),
+    )
+}
+# Beside these, torch's core and pointwise operators are allowed. Any other is first broken down
+# into those, which takes seconds; so this lists what networks commonly use.
+_COMMON = """
+    linear bilinear matmul einsum conv1d conv2d conv3d scaled_dot_product_attention
+    lstm gru lstm_cell gru_cell rnn_tanh rnn_relu
+    layer_norm batch_norm group_norm instance_norm rms_norm dropout feature_dropout
+    max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d
+    softmax log_softmax logsumexp softplus prelu glu log_sigmoid hardswish one_hot
+    relu_ elu_ silu_ leaky_relu_ hardtanh_ clamp_ add_ sub_ mul_ div_ copy_ exponential_ uniform_
+    max min sum mean std var all norm linalg_vector_norm where masked_fill
+    reshape flatten unflatten view_as expand_as squeeze transpose t movedim narrow pad
+    chunk split unbind stack concat contiguous detach detach_ to type_as lift_fresh_copy
+    zeros ones eye arange zeros_like ones_like full_like empty_like new_zeros new_ones new_empty
+    rand rand_like randn_like randint normal multinomial broadcast_tensors
+"""
+_ATEN = frozenset(_COMMON.split())
+# These trust their arguments about memory.
+_UNCHECKED = ("backward", "resize", "strided", "embedding_bag")
+
 
 class GraphError(TdrlError):
     """A module cannot be turned into a graph, or a stored graph cannot be run."""
@@ -35,9 +64,7 @@ class GraphError(TdrlError):
 class Graph:
     """A checked graph, ready to run.
 
-    Args:
-        data: The graph as JSON values. It has at most 100,000 steps of allowed operators, and
-            its arguments are nested at most 8 deep.
+    It has at most 100,000 steps of allowed operators, whose arguments are nested at most 8 deep.
     """
 
     def __init__(self, data: dict[str, Any]) -> None:
@@ -48,13 +75,13 @@ class Graph:
                 raise ValueError(f"it has more than {MAX_STEPS:,} steps")
             known = len(self.tensors) + int(data["inputs"])
             for index, (name, arguments, options) in enumerate(data["steps"], known):
-                if find_operator(name) is None:
+                if _find_operator(name) is None:
                     raise ValueError(f"{name:.80} is not among the operators that tdrl runs")
                 _check([*arguments, *options.values()], index)
             _check([*data["outputs"]], known + len(data["steps"]))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise GraphError(f"The graph cannot be used: {error}.") from error
-        self._steps: list[Any] = [(find_operator(name), *rest) for name, *rest in data["steps"]]
+        self._steps: list[Any] = [(_find_operator(name), *rest) for name, *rest in data["steps"]]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Graph":
         return self
@@ -154,11 +181,15 @@ def _describe(program: torch.export.ExportedProgram) -> dict[str, Any]:
         "tensors": [names[node] for node in tensors],
         "inputs": len(inputs),
         "steps": [
-            [name_of(node.target), plain(node.args), {k: plain(v) for k, v in node.kwargs.items()}]
-            for node in steps
+            [_name_of(n.target), plain(n.args), {key: plain(x) for key, x in n.kwargs.items()}]
+            for n in steps
         ],
         "outputs": plain(graph.output_node().args[0]),
     }
+
+
+def _name_of(function: Any) -> str:
+    return function.__name__ if function in _PYTHON.values() else str(function)
 
 
 def _check(item: Any, known: int, depth: int = 0) -> None:
@@ -175,3 +206,18 @@ def _check(item: Any, known: int, depth: int = 0) -> None:
             raise ValueError("a multiple of the batch size is not a whole number")
     elif isinstance(item, dict) and item["torch"] != "device" and item["torch"] not in CONSTANTS:
         raise ValueError(f"{item['torch']!s:.80} is not a constant that tdrl knows")
+
+
+def _find_operator(name: str) -> Callable[..., Any] | None:
+    """The operator of a name such as "aten.linear.default", or None unless it is allowed."""
+    if name in _PYTHON:
+        return _PYTHON[name]
+    if name.count(".") != 2 or any(word in name for word in _UNCHECKED):
+        return None
+    library, family, overload = name.split(".")
+    overloads = getattr(torch.ops.aten, family, None) if library == "aten" else None
+    if overload not in getattr(overloads, "overloads", list)():
+        return None
+    found: Any = getattr(overloads, overload)
+    tagged = {torch.Tag.core, torch.Tag.pointwise} & set(found.tags)
+    return found if family in _ATEN or tagged else None

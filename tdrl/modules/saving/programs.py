@@ -6,7 +6,7 @@ A program is the `graph` of `step`, the `constants` that this reads beside the w
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -112,7 +112,6 @@ class ProgramNetwork(PolicyNetwork):
     def step(
         self, entries: Mapping[str, Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the action and the next state, as the network that was saved would."""
         return self._run_on_entries("step", entries, state)
 
     def perceive(
@@ -210,8 +209,10 @@ def _inner(name: str) -> str:
 
 
 def _tensor_at(module: nn.Module, name: str, default: Tensor) -> Tensor:
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)  # type: ignore[arg-type, return-value]
-    return found.detach() if isinstance(found, Tensor) else default
+    with suppress(AttributeError):
+        if isinstance(found := attrgetter(name)(module), Tensor):
+            return found.detach()
+    return default
 
 
 def _holds(weights: Mapping[str, Any], name: str, tensor: Tensor) -> bool:
