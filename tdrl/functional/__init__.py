@@ -1,7 +1,6 @@
 """Stateless maths on tensors."""
 
-from tdrl.functional.distributions import tanh_gaussian_sample
-from tdrl.functional.likelihood import bound_log_variance, gaussian_nll
+from tdrl.functional.distributions import bound_log_variance, gaussian_nll, tanh_gaussian_sample
 from tdrl.functional.trust_region import conjugate_gradient
 from tdrl.functional.value_distributions import (
     categorical_projection,

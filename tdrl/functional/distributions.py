@@ -1,4 +1,4 @@
-"""Action distributions."""
+"""Distributions of actions, and of the predictions of a dynamics model."""
 
 import math
 
@@ -31,3 +31,13 @@ def entropy(distribution: Distribution) -> Tensor:
         return distribution.entropy()
     except NotImplementedError:
         return -distribution.log_prob(distribution.rsample())
+
+
+def gaussian_nll(mean: Tensor, log_variance: Tensor, target: Tensor) -> Tensor:
+    """Return twice each negative log-likelihood, less its constant (Chua et al. 2018, eq. 1)."""
+    return (mean - target).square() * (-log_variance).exp() + log_variance
+
+
+def bound_log_variance(log_variance: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Clamp softly, so that the bounds get gradients too (Chua et al. 2018, appendix A.1)."""
+    return low + softplus(high - softplus(high - log_variance) - low)

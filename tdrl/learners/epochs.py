@@ -12,12 +12,11 @@ Estimator = Callable[[TensorDictBase], TensorDictBase]
 
 
 class EpochLearner:
-    """Learns from a rollout by passes over it, in minibatches drawn without replacement.
+    """Learns from a rollout by `epochs` passes over it, in minibatches drawn without replacement.
 
     Args:
         learner: Makes one update from each minibatch.
         estimator: Returns a rollout with its advantages and value targets set.
-        epochs: The number of passes.
         batch_size: The rows of a minibatch, or None for all. Rows that do not fill a last
             minibatch are left out of that pass.
         refresh: Whether to estimate the advantages anew before each pass (Andrychowicz et al.

@@ -23,12 +23,10 @@ class Optimizers:
         return [group for member in self.members for group in member.param_groups]
 
     def zero_grad(self) -> None:
-        """Drop the gradients of all parameters."""
         for member in self.members:
             member.zero_grad()
 
     def step(self) -> None:
-        """Step each member."""
         for member in self.members:
             member.step()
 
@@ -43,7 +41,6 @@ class Optimizers:
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up what `state_dict` returned."""
         groups, start = iter(state["param_groups"]), 0
         for member in self.members:
             own = [next(groups) for _ in member.param_groups]

@@ -40,7 +40,6 @@ class RecordedUpdate:
     Args:
         rules: The steps of the optimiser and of the updater. Without them, the programs end with
             the gradients, and the learner has to take those steps.
-        compiled: Whether to compile the programs.
 
     Attributes:
         programs: One for each phase, that is, each set of terms that `every` lets rest.
@@ -59,7 +58,7 @@ class RecordedUpdate:
         self._learner, self._example, self._rules = learner, example, rules
         self._parameters = list(learner.parameters)
         self.not_compiled: str | None = None
-        self._has_priorities = False
+        self._reported = 1  # the outputs before the gradients
         self._is_lasting = lambda tensor: rehearsal.snapshot.reaches(tensor)
         # What `backward` would add to tensors that the optimiser does not have, and so not clear.
         self._strays: dict[Tensor, Tensor] = {}
@@ -79,7 +78,7 @@ class RecordedUpdate:
             graph.program = rehearsal.program(step, inputs, compiled, learner.team.size == 1)
             _refuse_if_it_reads_progress(learner, rehearsal)
         self.programs = [graph.program for graph in self._graphs.values()]
-        self._series = Series(self.programs, inputs, reported=1 + self._has_priorities)
+        self._series = Series(self.programs, inputs, reported=self._reported)
         self.in_one_call = rules is not None and self._series.in_one_call
 
     @property
@@ -118,9 +117,8 @@ class RecordedUpdate:
                 rules[0].count(active)
                 rules[1].count(weights)
             self._hand_over_gradients(graphs[-1])
-            values = iter(
-                torch.cat([terms for terms, *_ in outputs]).tolist()
-            )  # one wait for a GPU
+            # All in one, so that a GPU is waited for once.
+            values = iter(torch.cat([terms for terms, *_ in outputs]).tolist())
             terms = [{name: next(values) for name in graph.names} for graph in graphs]
             return terms, [priority for _, *priorities in outputs for priority in priorities]
 
@@ -129,7 +127,7 @@ class RecordedUpdate:
     def _hand_over_gradients(self, graph: _Graph) -> None:
         if self._rules is None:
             self._learner.optimizer.zero_grad()
-        gradients = iter(graph.program.outputs[1 + self._has_priorities :])
+        gradients = iter(graph.program.outputs[self._reported :])
         for parameter, has_gradient in zip(self._parameters, graph.has_gradient, strict=True):
             gradient = next(gradients).clone() if has_gradient else None
             if has_gradient or self._rules is not None:
@@ -146,9 +144,8 @@ class RecordedUpdate:
         learner = self._learner
         total, scalars, priority = learner._evaluate(self._example.copy(), phase[0])
         leaves = leaves_of(total)
-        found = dict(
-            zip(leaves, torch.autograd.grad(total, leaves, allow_unused=True), strict=True)
-        )
+        of_leaves = torch.autograd.grad(total, leaves, allow_unused=True)
+        found = dict(zip(leaves, of_leaves, strict=True))
         gradients = [found.get(parameter) for parameter in self._parameters]
         with torch.no_grad():
             terms = torch.stack(list(scalars.values()))  # before the step, since one may be a view
@@ -173,7 +170,7 @@ class RecordedUpdate:
                     self._rules[1].apply(target_weight)
         graph.names = list(scalars)
         graph.has_gradient = [gradient is not None for gradient in gradients]
-        self._has_priorities = priority is not None
+        self._reported = 1 if priority is None else 2
         return [output for output in (terms, priority, *gradients) if output is not None]
 
     def _stray(self, leaf: Tensor) -> Tensor:

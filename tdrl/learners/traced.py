@@ -23,11 +23,6 @@ from tdrl.tracing.toolchain import CompileError
 from tdrl.tracing.traces import Traces
 
 Mode = Literal["compiled", "traced", "eager"]
-_HOW = {
-    "eager": "runs eagerly",
-    "stepping": "is traced up to the gradients, and then calls step",
-    "uncompiled": "is traced but not compiled",
-}
 
 
 class TracedLearner(EagerLearner):
@@ -58,7 +53,7 @@ class TracedLearner(EagerLearner):
         self.reason: str | None = None
         self._traces: Traces[RecordedUpdate] = Traces()
         self._adam: AdamRule | None = None
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
         self._unfinished = False
 
     @property
@@ -79,8 +74,9 @@ class TracedLearner(EagerLearner):
         trace, traces = self._trace, self._traces
         lines = [f"Mode: {self.mode}" + (f", because {self.reason}." if self.reason else ".")]
         if trace is None or traces.snapshot is None:
-            is_due = self.mode != "eager"
-            return "\n".join([*lines, *["Nothing is traced until the next update."] * is_due])
+            if self.mode != "eager":
+                lines.append("Nothing is traced until the next update.")
+            return "\n".join(lines)
         shape, _, _, *entries = traces.roots["the batch's layout"]
         entries = [f"{_name(key)} {list(size)} {dtype}" for key, size, dtype in entries if dtype]
         variables = sorted(
@@ -148,7 +144,7 @@ class TracedLearner(EagerLearner):
             self._traces.discard("a value that it branches on")
             outcomes = super()._run(batches)
             self._trace = None
-            self._tell("eager", "eager", "a value that it branches on has changed")
+            self._slow_down("eager", "runs eagerly", "a value that it branches on has changed")
             return outcomes
         if not trace.is_whole:
             self._step()
@@ -177,12 +173,13 @@ class TracedLearner(EagerLearner):
                 make = partial(self._record, batches, rules)
                 trace = self._trace = self._traces.find(make, self.parameters[0].device, uncounted)
         except UntraceableError as error:
-            self._tell("eager", "eager", str(error))
+            self._slow_down("eager", "runs eagerly", str(error))
             return None, [], None
         if stepping is not None:
-            self._tell("traced", "stepping", stepping)
+            how = "is traced up to the gradients, and then calls step"
+            self._slow_down("traced", how, stepping)
         elif trace.not_compiled is not None:
-            self._tell("traced", "uncompiled", trace.not_compiled)
+            self._slow_down("traced", "is traced but not compiled", trace.not_compiled)
         else:
             self._mode, self.reason = self._fastest, None
         return trace, columns, rules
@@ -201,9 +198,8 @@ class TracedLearner(EagerLearner):
         except UntraceableError as error:
             state, reason = (None,) * 4, str(error)
         traces.roots.update(loss=self.loss, transform=self.transform)
-        traces.roots.update(
-            zip(("exp_avg", "exp_avg_sq", "targets", "sources"), state, strict=True)
-        )
+        names = "exp_avg", "exp_avg_sq", "targets", "sources"
+        traces.roots.update(zip(names, state, strict=True))
         traces.set("the optimiser's parameters", tuple(map(id, self.parameters)))
         traces.roots.setdefault("parameters", [])[:] = self.parameters
         periods = tuple(self.every.items()), self.target_every
@@ -230,11 +226,11 @@ class TracedLearner(EagerLearner):
                 trace.not_compiled = str(error)
                 return trace
 
-    def _tell(self, mode: Mode, how: str, reason: str) -> None:
+    def _slow_down(self, mode: Mode, how: str, reason: str) -> None:
         self._mode, self.reason = mode, reason
-        if reason not in self._told:
-            self._told.add(reason)
-            log.warning("The update %s, because %s.", _HOW[how], reason)
+        if reason not in self._logged:
+            self._logged.add(reason)
+            log.warning("The update %s, because %s.", how, reason)
 
 
 def _layout(batches: TensorDictBase) -> tuple[Hashable, list[Tensor]]:

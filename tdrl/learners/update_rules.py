@@ -41,7 +41,7 @@ class AdamRule:
         self.parameters: list[Tensor] = []
         self.means: list[Tensor] = []
         self.squares: list[Tensor] = []
-        self._unborn: dict[Tensor, dict[str, Tensor]] = {}
+        self._first_states: dict[Tensor, dict[str, Tensor]] = {}
         self.decays = False
         self._tabulated: object = None
         self.refresh()
@@ -93,9 +93,10 @@ class AdamRule:
         for step, before, count in zip(self._steps, self._counts, counts, strict=True):
             step.fill_(before + count)
         self._counts = tuple(map(add, self._counts, counts))
-        for parameter, count in zip(self.parameters, counts, strict=True) if self._unborn else ():
-            if count and not self.optimizer.state.get(parameter):
-                self.optimizer.state[parameter].update(self._unborn.pop(parameter))
+        if self._first_states:
+            for parameter, count in zip(self.parameters, counts, strict=True):
+                if count and not self.optimizer.state.get(parameter):
+                    self.optimizer.state[parameter].update(self._first_states.pop(parameter))
         internals.mark_as_stepped(self.optimizer)
 
     def apply(self, gradients: list[Tensor | None], coefficients: Tensor) -> None:
@@ -115,10 +116,10 @@ class AdamRule:
             parameter.sub_(step_size * mean / (square.sqrt() * unbias + eps))
 
     def _first_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        state = self._unborn.get(parameter)
+        state = self._first_states.get(parameter)
         if state is None or state["exp_avg"].shape != parameter.shape:
             state = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            state = self._unborn[parameter] = {"step": torch.zeros((), device="cpu"), **state}
+            state = self._first_states[parameter] = {"step": torch.zeros((), device="cpu"), **state}
         return state
 
 
@@ -136,9 +137,8 @@ def _require_plain_adam(optimizer: Any) -> None:
     if internals.has_step_hooks(optimizer):
         raise UntraceableError("the optimiser has a hook")
     own = vars(optimizer)
-    if "zero_grad" in own or not (
-        "step" not in own or internals.is_schedulers_wrapper(own["step"], optimizer)
-    ):
+    has_own_step = "step" in own and not internals.is_schedulers_wrapper(own["step"], optimizer)
+    if has_own_step or "zero_grad" in own:
         raise UntraceableError("a method of the optimiser has been replaced")
 
 
@@ -179,8 +179,9 @@ class TargetRule:
 
     def count(self, weights: list[float]) -> None:
         """Note in the updater that the steps with these `weights` have been made."""
-        for weight in weights if isinstance(self._updater, HardUpdate) else ():
-            self._updater.counter = 0 if weight else self._updater.counter + 1
+        if isinstance(self._updater, HardUpdate):
+            for weight in weights:
+                self._updater.counter = 0 if weight else self._updater.counter + 1
 
     def apply(self, weight: Tensor) -> None:
         """Move each target by `weight`, a tensor of one number."""

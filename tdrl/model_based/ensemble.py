@@ -24,12 +24,7 @@ class ProbabilisticEnsemble(nn.Module):
     """Predicts the change of state and the reward, as a Gaussian for each member.
 
     Args:
-        observation_spec: The spec of the observations, whose last dimension is their number.
-        action_spec: The spec of the env's actions.
-        hidden: The width of each hidden layer.
-        members: The number of models.
         elites: How many of the best members `sample` draws from.
-        learn_termination: Whether it also predicts termination.
     """
 
     elites: Tensor
@@ -54,7 +49,7 @@ class ProbabilisticEnsemble(nn.Module):
         self.members, self.learn_termination = members, learn_termination
         inputs = observation_size(observation_spec) + action_spec.shape[-1]
         self._targets = targets = observation_size(observation_spec) + 1
-        outputs = 2 * targets + learn_termination
+        outputs = 2 * targets + (1 if learn_termination else 0)
         self.net = ensemble_mlp(members, inputs, hidden, outputs, activation=nn.SiLU)
         self.max_log_variance = nn.Parameter(torch.full((targets,), 0.5))
         self.min_log_variance = nn.Parameter(torch.full((targets,), -10.0))

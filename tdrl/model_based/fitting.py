@@ -46,7 +46,8 @@ class DynamicsLoss(LossContract, LossModule):
         self.model = model
         self.in_keys = list(_KEYS)
         self.out_keys = ["loss_model", "loss_model_penalty"]
-        self.out_keys += ["loss_termination"] * model.learn_termination
+        if model.learn_termination:
+            self.out_keys += ["loss_termination"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the scalars of `out_keys` for transitions of shape [B] or [members, B]."""

@@ -32,7 +32,6 @@ def imagine(
     """Return the flat transitions of model rollouts, each of which stops where it terminates.
 
     Args:
-        model: The learned dynamics.
         policy: It writes `action` for a batch of `observation`.
         observation: Shape [rollouts, size]. The states to start from.
         horizon: The most steps in a rollout.
@@ -89,9 +88,8 @@ class _Pool:
 
     def sample(self, shape: tuple[int, ...]) -> TensorDictBase:
         picks = torch.randint(len(self), shape).flatten()
-        return self.rows.apply(lambda x: x.index_select(0, picks), batch_size=picks.shape).reshape(
-            shape
-        )
+        rows = self.rows.apply(lambda x: x.index_select(0, picks), batch_size=picks.shape)
+        return rows.reshape(shape)
 
     def update_tensordict_priority(self, batch: TensorDictBase) -> None:
         pass  # imagined rows are drawn uniformly

@@ -68,12 +68,7 @@ _POSITIONS = {"Ant": 2, "Hopper": 1, "Humanoid": 2, "Walker2d": 1}  # before the
 
 
 def known_termination(env: str, kwargs: Mapping[str, Any] | None = None) -> Termination | None:
-    """Return the termination function of a Gymnasium id, or None if there is none.
-
-    Args:
-        env: The id.
-        kwargs: The arguments that the env is built with.
-    """
+    """Return the termination function of a Gymnasium id built with `kwargs`, if it is known."""
     (robot, _, version), kwargs = env.rpartition("-"), kwargs or {}
     function = _ROBOTS.get(robot) if version in ("v4", "v5") else None
     if function is None:
