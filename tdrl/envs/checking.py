@@ -71,9 +71,8 @@ def _watch(simulator: Simulator, trial: Trial) -> None:
             pairs = [(env.observation_space, raw)]
         for space, value in pairs:
             if found := _outside(space, value, "observation"):
-                trial.problems.setdefault(
-                    "bounds", f"Outside its space at step {trial.steps}: {found}."
-                )
+                problem = f"Outside its space at step {trial.steps}: {found}."
+                trial.problems.setdefault("bounds", problem)
         trial.seconds -= time.perf_counter() - started
         return raw
 
@@ -91,38 +90,38 @@ def _outside(space: Any, value: Any, name: str) -> str | None:
         return next(filter(None, found), None)
     if isinstance(space, gymnasium.spaces.Box) and np.shape(value) == space.shape:
         own = np.asarray(value, space.dtype if space.dtype.kind == "f" else float)
-        for index in np.flatnonzero((own < space.low) | (own > space.high)):
+        if (outside := (own < space.low) | (own > space.high)).any():
+            index = outside.argmax()
             low, high = space.low.flat[index], space.high.flat[index]
             return f"{name} holds {own.flat[index]:g}, where the bounds are {low:g} to {high:g}"
     return None
 
 
 def _random_step(episodes: Episodes, generator: np.random.Generator) -> tuple[float, int]:
-    """Return the first env's reward, and its episode's length if that has ended, or else 0."""
+    """Return the first env's return so far, and its episode's length if that has ended, or 0."""
     spaces, batch = episodes.spaces, episodes.batch
     if spaces.masks:
         actions = np.stack([spaces.random_action(generator, m) for m in episodes.entries[MASK]])
     else:  # the others act like the first
         actions = spaces.random_action(generator)[None].repeat(batch.size, 0)
-    rewards, *_, done = episodes.step(actions)
+    *_, done = episodes.step(actions)
+    total = float(episodes.returns[0, 0])
     length = int(batch.frames[0, 0]) if done[0, 0] else 0
     if any_of(done):
         episodes.reset(done)
-    return float(rewards[0].sum()), length
+    return total, length
 
 
 def _play(episodes: Episodes, trial: Trial, steps: int, seconds: float) -> None:
-    generator, started, total = np.random.default_rng(0), time.perf_counter(), 0.0
+    generator, started = np.random.default_rng(0), time.perf_counter()
     episodes.reset()
     try:
         while trial.steps < steps and time.perf_counter() < started + seconds:
             trial.steps += 1
-            reward, length = _random_step(episodes, generator)
-            total += reward
+            total, length = _random_step(episodes, generator)
             if length:
                 trial.lengths.append(length)
                 trial.returns.append(total)
-                total = 0.0
     finally:
         trial.seconds += time.perf_counter() - started
 
@@ -134,8 +133,8 @@ def _check_seeds(episodes: Episodes, trial: Trial) -> None:
         episodes.reset()
         for _ in range(20):
             seen += [rows[0].tobytes() for rows in episodes.entries.values()]
-            reward, length = _random_step(episodes, generator)
-            seen.append(reward)
+            total, length = _random_step(episodes, generator)
+            seen.append(total)
             if length:
                 break
         return seen

@@ -1,7 +1,7 @@
 """Deterministic episodes, and how the critic's estimates compare with their returns."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,21 +27,25 @@ ValueFunction = Callable[[Tensor, Tensor], Tensor]
 PolicyCall = Callable[[TensorDictBase], TensorDictBase]
 
 
+@dataclass
 class _Episode:
-    def __init__(self) -> None:
-        self.observations: list[Any] = []
-        self.actions: list[np.ndarray] = []
-        self.rewards: list[float] = []
-        self.cost: np.ndarray = np.zeros(())
-        self.terminated = False
-        self.info: dict[str, float] = {}
+    observations: list[Any] = field(default_factory=list)
+    actions: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    cost: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    terminated: bool = False
+    info: dict[str, float] = field(default_factory=dict)
 
-    def check_length(self) -> None:
+    def add(self, observation: Any, action: np.ndarray, reward: float, cost: np.ndarray) -> None:
         if len(self.rewards) >= MAX_DECISIONS:
             raise EnvError(
                 f"An evaluation episode has not ended after {MAX_DECISIONS:,} decisions. "
                 "Give the env a time limit, or set --max-episode-steps."
             )
+        self.observations.append(observation)
+        self.actions.append(action)
+        self.rewards.append(reward)
+        self.cost = self.cost + cost
 
 
 @torch.no_grad()
@@ -140,10 +144,9 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
             episode = current[index]
             if unplayed[index] and not episode.rewards:  # a step that was spent on a reset
                 continue
-            episode.observations.append(before[index])
-            episode.actions.append(actions[index])
-            episode.rewards.append(sum(float(np.sum(reward[index])) for reward in paid))
-            episode.cost = episode.cost + np.ravel([] if costs[index] is None else costs[index])
+            reward = sum(float(np.sum(part[index])) for part in paid)
+            cost = np.ravel([] if costs[index] is None else costs[index])
+            episode.add(before[index], actions[index], reward, cost)
             if reached[index] is not None:
                 best = max(episode.info.get("success", 0.0), float(np.mean(reached[index])))
                 episode.info = {"success": best}
@@ -156,7 +159,6 @@ def _play_batch(env: EnvBase, policy: PolicyCall, episodes: int) -> list[_Episod
                     episode.info = {"success": float(np.mean(rows(after, SUCCESS)[index]))}
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
-            current[index].check_length()
     return played
 
 
@@ -171,10 +173,8 @@ class _Translated:
             own = self._translation.spaces = replace(own, features=spaces.features)
         if spaces.masks:
             own = self._translation.spaces = with_roles(own, others=torchrl_entries(env))
-        same_actions = (own.action.kind, own.action.size) == (
-            spaces.action.kind,
-            spaces.action.size,
-        )
+        action = spaces.action
+        same_actions = (own.action.kind, own.action.size) == (action.kind, action.size)
         if own.observation_spec() != spaces.observation_spec() or not same_actions:
             raise EnvError(
                 "The env has other observations or actions than the policy. If the policy stacks "
@@ -182,11 +182,9 @@ class _Translated:
             )
 
     def __call__(self, state: TensorDictBase, is_init: np.ndarray) -> TensorDictBase:
-        spaces = self._translation.spaces
-        entries = spaces.encode(self._translation.observation(state).reshape(-1))
-        inputs = TensorDict(entries | {"is_init": is_init[:, None]}, [len(is_init)])
-        action = self._policy(inputs)["action"].numpy(force=True)
-        return self._translation.set_action(state, spaces.to_env(action))
+        entries = self._translation.encode(state) | {"is_init": is_init[:, None]}
+        action = self._policy(TensorDict(entries, [len(is_init)]))["action"].numpy(force=True)
+        return self._translation.set_action(state, self._translation.spaces.to_env(action))
 
 
 def _play_singles(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[_Episode]:
@@ -205,35 +203,21 @@ def _play_singles(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[
         rewards, again = engine.exact_reward.sum(1).tolist(), []
         for index in playing:
             episode = current[index]
-            episode.observations.append(before[index])
-            episode.actions.append(actions[index, ...])
-            episode.rewards.append(rewards[index])
-            episode.cost = episode.cost + engine.cost[index]
+            episode.add(before[index], actions[index, ...], rewards[index], engine.cost[index])
             if done[index, 0]:
                 episode.observations.append(engine.entries.get("observation", before)[index])
                 episode.terminated, episode.info = terminated[index, 0], env.episode_info(index)
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
-                again += [index] if left[index] else []
-            current[index].check_length()
+                if left[index]:
+                    again.append(index)
         if again:
             engine.reset(batch.mask_of(again))
     return played
 
 
-@set_exploration_type(ExplorationType.DETERMINISTIC, thread_local=True)
-def _act(policy: PolicyCall, observations: Tensor) -> Tensor:
-    action: Tensor = policy(TensorDict({"observation": observations}, [len(observations)]))[
-        "action"
-    ]
-    return action
-
-
 def _estimates_and_returns(
-    episode: _Episode,
-    policy: PolicyCall,
-    value: ValueFunction,
-    discount: float,
+    episode: _Episode, policy: PolicyCall, value: ValueFunction, discount: float
 ) -> np.ndarray:
     """[2, steps]. The critic also values what lies past a time limit, where no reward was seen.
 
@@ -242,7 +226,9 @@ def _estimates_and_returns(
     """
     observations = torch.from_numpy(np.array(episode.observations))
     actions = torch.from_numpy(np.array(episode.actions))
-    estimates = value(observations, torch.cat([actions, _act(policy, observations[-1:])])).tolist()
+    with set_exploration_type(ExplorationType.DETERMINISTIC, thread_local=True):
+        last_action = policy(TensorDict({"observation": observations[-1:]}, [1]))["action"]
+    estimates = value(observations, torch.cat([actions, last_action])).tolist()
     returns = [0.0 if episode.terminated else estimates[-1]]
     for reward in reversed(episode.rewards):
         returns.append(reward + discount * returns[-1])

@@ -32,7 +32,6 @@ from tdrl.spaces import Feature, Spaces
 
 _UNSEEDED_STREAM = 8  # a branch of the seed 0
 _unseeded = itertools.count()
-_Limits = tuple[int, int | None, int, float | None]
 
 
 def make_env(
@@ -89,40 +88,39 @@ def make_env(
     if not 0 <= seed < 2**32:
         raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     counts = {"num_envs": num_envs, "action_repeat": action_repeat, "frame_stack": frame_stack}
-    for name, count in (
-        counts | {"max_episode_steps": max_episode_steps, "pixels": pixels}
-    ).items():
+    counts |= {"max_episode_steps": max_episode_steps, "pixels": pixels}
+    for name, count in counts.items():
         if count is not None and count < 1:
             raise EnvError(f"{name} must be at least 1, not {count}.")
     limits = action_repeat, max_episode_steps, frame_stack, reset_cost
     roles: dict[str, Any] = {"action_masks": action_masks, "privileged": privileged, "info": info}
     if simulator != "default":
         unfit = {"--env-kwargs": kwargs, "--pixels": pixels, "--subprocess-envs": subprocess}
-        _check_pool(simulator, name_or_factory, [flag for flag, value in unfit.items() if value])
+        _check_pool(simulator, name_or_factory, unfit)
         return _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, **roles)
     if pixels:
         enable_rendering()
-    supply = SimulatorFactory(name_or_factory, kwargs, bool(pixels), copies_only)
-    first = supply.take_any(seed)
+    factory = SimulatorFactory(name_or_factory, kwargs, bool(pixels), copies_only)
+    first = factory.take_any(seed)
     if not isinstance(first, Simulator):
         if pixels or subprocess:
             flag = "--pixels" if pixels else "--subprocess-envs"
             raise EnvError(f"{flag} needs single envs, and this is a batch with no members.")
         kind = GymVectorEnv if isinstance(first, VectorEnv) else NativeEnv
         return kind(first, seed, *limits, **roles)
-    members = supply.members
+    members = factory.members
     seeds = env_seeds(seed, num_envs or members or 1)
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
-    apart = subprocess and not (supply.is_instance or members)
-    simulators = [first] if apart else supply.take_beside(first, seeds[1:])
+    apart = subprocess and not (factory.is_instance or members)
+    simulators = [first] if apart else factory.take_beside(first, seeds[1:])
     spaces = _spaces_of(first, features, pixels, action_masks, privileged)
-    spaces = with_side_masks(spaces, first, supply) if action_masks else spaces
-    costs = count_costs(first, supply, costs, spaces)
+    spaces = with_side_masks(spaces, first, factory) if action_masks else spaces
+    costs = count_costs(first, factory, costs, spaces)
     spaces = replace(spaces, costs=costs, time_limit=first.time_limit)
 
     def member(made: Simulator | None, own: int) -> Member:
         # Forks would all draw the same numbers from the global generators.
-        return Member(made or supply.take(own), spaces, bool(pixels), seeds_globals=subprocess)
+        return Member(made or factory.take(own), spaces, bool(pixels), seeds_globals=subprocess)
 
     if apart:
         first.close()
@@ -156,16 +154,17 @@ def _spaces_of(
     return with_roles(replace(spaces, features=tuple(features)), action_masks, privileged, offered)
 
 
-def _check_pool(simulator: str, source: EnvSource, unfit: list[str]) -> None:
+def _check_pool(simulator: str, source: EnvSource, unfit: dict[str, Any]) -> None:
     if simulator != "envpool":
         raise EnvError(f"The simulator must be default or envpool, not {simulator!r}.")
     if not isinstance(source, str) or ":" in source:
         raise EnvError("--simulator envpool takes a dm_control task or a Gymnasium id by its name.")
-    if unfit:
-        raise EnvError(f"--simulator envpool takes no {unfit[0]}. Leave one of them out.")
+    for flag, is_given in unfit.items():
+        if is_given:
+            raise EnvError(f"--simulator envpool takes no {flag}. Leave one of them out.")
 
 
-def _pool_env(name: str, seed: int, count: int, limits: _Limits, **roles: Any) -> FlatEnv:
+def _pool_env(name: str, seed: int, count: int, limits: tuple[Any, ...], **roles: Any) -> FlatEnv:
     usual = SimulatorFactory(name).take(seed)  # it gives the layout
     usual.close()
     if usual.may_hide_masks and roles["action_masks"] and usual.spaces.action.discrete:
@@ -180,4 +179,4 @@ def _next_seed() -> int:
     if multiprocessing.parent_process() is not None:  # its siblings count from the same number
         return secrets.randbits(32)
     count = next(_unseeded)
-    return count and derive_seed(0, _UNSEEDED_STREAM, count)
+    return derive_seed(0, _UNSEEDED_STREAM, count) if count else 0

@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase
 
 from tdrl.collectors import RabbitMQCollector
 from tdrl.envs import FlatEnv
-from tdrl.envs.engine.info import InfoTotals, warn_of_missing
+from tdrl.envs.engine.info import InfoTotals
 from tdrl.envs.stock.progress import layers
 from tdrl.errors import log
 from tdrl.protocols import Observer, RunView
@@ -43,7 +43,9 @@ class InfoObserver(Observer):
             return
         episodes = totals.pop("episodes", [0.0, 0])[1]
         if not self._checked:
-            warn_of_missing(run.config.info, totals)
+            missing = ", ".join(key for key in run.config.info if f"info/{key}" not in totals)
+            if missing:
+                log.warning(f"--info names {missing}, which the first episodes' info lacked.")
         self._checked, self._has_success = True, self._has_success or "success" in totals
         if self._has_success and episodes:  # an env may tell only of its successes
             totals["success"] = [totals.get("success", [0.0])[0], episodes]

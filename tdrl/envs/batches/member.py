@@ -24,7 +24,6 @@ class Member:
     """Plays a simulator frame by frame.
 
     Args:
-        simulator: The env to play.
         spaces: The simulator's own, with any costs, masks and rendered frames.
         pixels: Whether to observe rendered frames, of the size that `spaces` give.
         seeds_globals: Whether each episode also seeds the generators of the process.
@@ -72,7 +71,6 @@ class Member:
         return np.nan if values is None or not values.size else float(values.mean())
 
     def close(self) -> None:
-        """Close the simulator."""
         self.simulator.close()
 
     def _cost(self) -> np.ndarray | None:

@@ -10,13 +10,18 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from tdrl.envs.engine.episodes import Arrays, Batch, Episodes, Outcome, merge
 from tdrl.envs.engine.flat_env import FlatEnv
-from tdrl.envs.engine.info import lookup
+from tdrl.envs.engine.info import vector_lookup
 from tdrl.envs.specs.reading import torchrl_entries
 from tdrl.envs.specs.roles import with_roles
 from tdrl.envs.stock.progress import layers, restore_progress, save_progress
 from tdrl.envs.stock.reset_cost import ResetCost
-from tdrl.envs.stock.teams import TeamTranslation, team_of
-from tdrl.envs.stock.translation import Translation, require_single_agent, seeded_torch
+from tdrl.envs.stock.translation import (
+    TeamTranslation,
+    Translation,
+    require_single_agent,
+    seeded_torch,
+    team_of,
+)
 from tdrl.errors import EnvError
 from tdrl.internals.envs import hides_final_observations, wrapped_env
 from tdrl.randomness import derive_seed
@@ -107,9 +112,7 @@ class NativeBatch(Batch):
         if self._vmas is not None:
             _mark_time_limit(self._vmas, self._after)
         reward, *others = self._translation.outcome(self._after)
-        return tuple(
-            x.reshape(self.size, x.size // self.size) for x in (reward.astype(float), *others)
-        )
+        return reward.astype(float), *others
 
     def observe(self, before: Arrays) -> Arrays:
         return self._encode(self._after)
@@ -117,8 +120,8 @@ class NativeBatch(Batch):
     def has_info(self, key: str) -> bool:
         return key in self._after
 
-    def read_info(self, key: str) -> np.ndarray | None:
-        return lookup(self._after, key)
+    def read_info(self, key: str) -> np.ndarray:
+        return vector_lookup(self._after, key, self.size)
 
     def snapshot(self, episodes: Episodes) -> list[dict[str, Any]]:
         arrays = {"frames": self.frames, **episodes.entries}
@@ -143,9 +146,9 @@ class NativeBatch(Batch):
         restarted = restore_progress(self.env, state, restart, replay)
         resumed = ~self.mask_of(restarted)
         arrays = {key: value.numpy() for key, value in state["arrays"].items()}
-        self.frames = arrays.pop("frames") * resumed
+        self.frames = np.where(resumed, arrays.pop("frames"), 0)
         episodes.entries = episodes.entries | merge(resumed, arrays, episodes.entries)
-        self._resets = state["resets"] + bool(restarted)
+        self._resets = state["resets"] + (1 if restarted else 0)
         return restarted
 
     def close(self) -> None:
@@ -153,14 +156,7 @@ class NativeBatch(Batch):
 
     def _encode(self, tensordict: TensorDictBase) -> Arrays:
         try:
-            observed = self._translation.observation(tensordict)
-            if self.spaces.agents:
-                rows = observed.numpy().astype(np.float32)
-                rows = rows.reshape(self.size, len(self.spaces.agents), -1)
-                ended = tensordict["terminated"].numpy(force=True).reshape(-1, 1, 1)
-                ended = ended.repeat(len(self.spaces.agents), 1)  # all stay to the episode's end
-                return {"observation": rows, "alive": ~ended, "agent_terminated": ended}
-            return self.spaces.encode(observed.reshape(-1))
+            return self._translation.encode(tensordict)
         except (KeyError, ValueError) as error:
             raise EnvError(f"The env's observation does not fit its spec ({error}).") from error
 

@@ -34,7 +34,6 @@ class SingleEnvs(Batch):
     Each episode has a seed of its own, so its number and its actions are its whole state.
 
     Args:
-        members: One for each env.
         seed: That of the first env's first episode, from which all others are derived.
 
     Attributes:
@@ -69,10 +68,8 @@ class SingleEnvs(Batch):
                 member.begin(derive_seed(seed, 0, *place), within)
                 continue
             number = self._numbers[index] = self._numbers[index] + 1
-            self._starts[index] = member.begin(
-                derive_seed(seed, 0, number) if number else seed, within
-            )
-            self._taken[index] = []
+            episode_seed = derive_seed(seed, 0, number) if number else seed
+            self._starts[index], self._taken[index] = member.begin(episode_seed, within), []
             if start := self._replayed_starts.pop(index, None):
                 self._starts[index] = start
                 member.load_start(start)
@@ -93,8 +90,8 @@ class SingleEnvs(Batch):
                 taken.append(actions)
             rewards[index], ended, cut, cost = members[index].step(own[index], observes)
             if ended or cut:
-                row = self.mask_of([index])
-                terminated, truncated = terminated | (row & ended), truncated | (row & cut)
+                terminated, truncated = terminated.copy(), truncated.copy()
+                terminated[index], truncated[index] = ended, cut
             if cost is not None:
                 costs[index] = cost
         return rewards, terminated, truncated, costs
@@ -178,11 +175,12 @@ class SingleEnvs(Batch):
         return [index for index in self._everyone if not arrived(index)]
 
     def _own_actions(self, actions: np.ndarray) -> list[Any]:
-        if self.spaces.agents:
-            return [self.spaces.to_env(own) for own in actions]
-        if self.spaces.action.choices:
-            return [choice + self.spaces.action.start for choice in actions.tolist()]
-        rows = self.spaces.action.to_env(actions)
+        spaces = self.spaces
+        if spaces.agents or self.size == 1:  # for one row, broadcasting costs more than it saves
+            return [spaces.to_env(actions[index, ...]) for index in self._everyone]
+        if spaces.action.choices:
+            return [choice + spaces.action.start for choice in actions.tolist()]
+        rows = spaces.action.to_env(actions)
         return [rows[index, ...] for index in self._everyone]
 
     def _indices(self, mask: np.ndarray | None) -> list[int]:

@@ -182,9 +182,8 @@ class VectorBatch(Batch):
             return entries
         if self.spaces.mask_source in ("info", "method"):  # those at hand are the new episodes'
             given = _on_host(self._info.get("final_info", {}).get(MASK))
-            entries[MASK] = np.where(
-                self._ended, True if given is None else given != 0, entries[MASK]
-            )
+            allowed = True if given is None else given != 0
+            entries[MASK] = np.where(self._ended, allowed, entries[MASK])
         if (final := self._final_observations()) is None:
             return self._without_final(entries, before)
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
@@ -214,15 +213,12 @@ class VectorBatch(Batch):
     def has_info(self, key: str) -> bool:
         return key in self._info or key in self._info.get("final_info", ())
 
-    def read_info(self, key: str) -> np.ndarray | None:
+    def read_info(self, key: str) -> np.ndarray:
         values = vector_lookup(self._info, key, self.size)
         if self._mode is not AutoresetMode.SAME_STEP or "final_info" not in self._info:
             return values
         final = vector_lookup(self._info["final_info"], key, self.size)
-        if values is None and final is None:
-            return None
-        columns = [np.nan if column is None else column for column in (final, values)]
-        return np.where(self._ended[:, 0], columns[0], columns[1])
+        return np.where(self._ended[:, 0], final, values)
 
     def _costs(self) -> np.ndarray:
         if not self.spaces.costs:

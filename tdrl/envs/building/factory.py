@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import dm_env
@@ -41,11 +42,7 @@ ONLY_ONE = (
 
 
 class OnlyOneError(EnvError):
-    """There cannot be two independent simulators of an env.
-
-    Attributes:
-        env: The one that there is.
-    """
+    """There cannot be two independent simulators of an env. `env` is the one that there is."""
 
     def __init__(self, message: str, env: Any = None) -> None:
         super().__init__(message)
@@ -79,8 +76,7 @@ class SimulatorFactory:
     """Makes simulators one by one: new ones, the members of a vector env, or copies of an instance.
 
     Args:
-        source: A name, a function or class that builds an env, or an env.
-        kwargs: Arguments for the function or class.
+        kwargs: Arguments for a function or class that builds the env.
         render: Whether to ask for `render_mode="rgb_array"`.
         copies_only: Whether to leave an instance untouched. Otherwise it is the first simulator.
     """
@@ -107,9 +103,7 @@ class SimulatorFactory:
     def take(self, seed: int) -> Simulator:
         """Return the next simulator. A function that has a `seed` parameter is given `seed`."""
         made = self.take_any(seed)
-        if not isinstance(made, Simulator):
-            return _single_version(made)
-        return made
+        return made if isinstance(made, Simulator) else _single_version(made)
 
     def take_beside(self, first: Simulator, seeds: list[int]) -> list[Simulator]:
         """Return `first` and a further simulator for each seed, none of which moves another."""
@@ -202,7 +196,7 @@ def _members(env: Any, copies: bool) -> list[Callable[[], Any]]:
         env.close()
         return members
     pairs = zip(env.create_env_fn, env.create_env_kwargs, strict=True)
-    return [lambda f=f, k=k: f(**k) for f, k in pairs]  # type: ignore[misc]
+    return [partial(build, **kwargs) for build, kwargs in pairs]
 
 
 def _copy(env: Any, only: Any) -> Any:

@@ -69,13 +69,12 @@ def canonical_name(name: str) -> str:
 
 
 def _newest_version(name: str) -> str | None:
-    ids = (
-        other.rpartition("-v") for other in (*gymnasium.registry, *SAFETY_TASKS, *VELOCITY_TASKS)
-    )
-    versions = [
-        (int(v), base) for base, _, v in ids if v.isdigit() and _loosely(base) == _loosely(name)
-    ]
-    return "{1}-v{0}".format(*max(versions)) if versions else None
+    versions = {}
+    for known in (*gymnasium.registry, *SAFETY_TASKS, *VELOCITY_TASKS):
+        base, _, version = known.rpartition("-v")
+        if version.isdigit() and _loosely(base) == _loosely(name):
+            versions[int(version)] = known
+    return versions[max(versions)] if versions else None
 
 
 def is_suite_task(name: str) -> bool:
@@ -98,18 +97,10 @@ def factory_of(name: str) -> Any:
     if is_suite_task(name):
         return partial(_load_suite_task, name)
     if name in SAFETY_TASKS:
-        return lambda: SafetySimulator(name)
+        return partial(SafetySimulator, name)
     if name in VELOCITY_TASKS:
         return partial(VelocitySimulator, name)
-    return import_function(name) if ":" in name else _gymnasium_factory(name)
-
-
-def _gymnasium_factory(name: str) -> Callable[..., Any]:
-    def make(render_mode: str | None = None, **options: Any) -> Any:
-        rendering = {"render_mode": render_mode} if render_mode else {}
-        return _make_gymnasium(name, **rendering, **options)
-
-    return make
+    return import_function(name) if ":" in name else partial(_make_gymnasium, name)
 
 
 def _loosely(name: str) -> str:
@@ -128,7 +119,9 @@ def _load_suite_task(name: str, seed: int, **task_kwargs: Any) -> Simulator:
     return simulator
 
 
-def _make_gymnasium(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
+def _make_gymnasium(name: str, /, render_mode: str | None = None, **options: Any) -> Any:
+    if render_mode:
+        options["render_mode"] = render_mode
     if "mujoco" in str(gymnasium.registry[name].entry_point):
         import_suite()
     try:
@@ -150,7 +143,7 @@ def import_function(name: str) -> Callable[..., Any]:
     if not hasattr(module, attribute):
         known = attribute if attribute in gymnasium.registry else _newest_version(attribute)
         if known in gymnasium.registry:
-            return _gymnasium_factory(known)
+            return partial(_make_gymnasium, known)
     factory: Callable[..., Any] | None = getattr(module, attribute, None)
     if factory is None:
         names = [name for name, value in vars(module).items() if callable(value)]

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tdrl.envs.engine.info import REACHED, SUCCESS, EpisodeInfo, InfoTotals
-from tdrl.envs.specs.roles import NoActionError, usable_mask
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
@@ -30,7 +29,6 @@ class Batch(ABC):
 
     Args:
         spaces: Those of one env.
-        size: The number of envs.
         envs: What it steps in this process.
 
     Attributes:
@@ -81,8 +79,8 @@ class Batch(ABC):
         """Tell whether the last frame's `info` may have an entry for any env."""
 
     @abstractmethod
-    def read_info(self, key: str) -> np.ndarray | None:
-        """Return an entry of the last frame's `info`, [envs, ...], with NaN where it is absent."""
+    def read_info(self, key: str) -> np.ndarray:
+        """Return an entry of the last frame's `info`, [envs], with NaN where it is absent."""
 
     @abstractmethod
     def snapshot(self, episodes: "Episodes") -> list[dict[str, Any]]:
@@ -117,7 +115,6 @@ class Episodes:
     """Plays a batch's episodes in NumPy, checks what it gives, and does no work for each env.
 
     Args:
-        batch: The simulators.
         action_repeat: Frames per step. Their rewards and costs are summed. An env's step is over
             early where its episode ends, or where a mask forbids its action.
         max_episode_steps: Truncates each env's episodes after this many frames.
@@ -156,7 +153,7 @@ class Episodes:
         self.entries: Arrays = {}
         self.returns, self.exact_reward = np.zeros((batch.size, 1)), batch.no_reward
         self.cost = batch.no_cost.astype(np.float32)
-        self.info, self.finished = EpisodeInfo(info, batch.size), InfoTotals()
+        self.info, self.finished = EpisodeInfo(info, batch.size, batch.read_info), InfoTotals()
         self.expected_length = 0
         self._frames_left = range(action_repeat - 1, -1, -1)
         self._max_frames, self._reset_cost = max_episode_steps, reset_cost
@@ -169,7 +166,8 @@ class Episodes:
         chosen = chosen if self.entries else None
         fresh = batch.all if chosen is None else chosen
         batch.frames[fresh] = self.returns[fresh] = 0
-        self.cost = np.where(fresh, 0, self.cost) if self.spaces.costs else self.cost
+        if self.spaces.costs:
+            self.cost = np.where(fresh, 0, self.cost)
         try:
             first = batch.begin(chosen, within=False)
         except TdrlError:
@@ -230,9 +228,9 @@ class Episodes:
             if self.spaces.costs:
                 cost = cost + charged
             if self.info.keys:
-                self.info.step(batch.read_info)
+                self.info.step()
             if batch.has_info(REACHED):
-                self.info.note_success(batch.read_info)
+                self.info.note_success()
                 self._has_info = True
             if over := any_of(ended) or any_of(cut):
                 terminated, truncated = terminated | ended, truncated | cut
@@ -244,20 +242,20 @@ class Episodes:
             if left:
                 playing = playing & ~(ended | cut)
                 if masked:
-                    playing &= self._allows(seen, actions, ~playing)
+                    pairs = zip(self._usable_mask(seen, ~playing), actions, strict=True)
+                    playing &= np.array([[self.spaces.action.allows(*pair)] for pair in pairs])
                 if not any_of(playing):
                     break
         return last, reward, terminated, truncated, cost
 
     def _finish(self, terminated: np.ndarray, truncated: np.ndarray) -> None:
         """Sum up the episodes that the last frame has ended."""
-        batch, values = self.batch, Arrays()
+        batch = self.batch
         ended = truncated if self._reset_cost is not None else terminated | truncated
         if batch.unplayed is not batch.none:
             ended = ended & ~batch.unplayed
         self._has_info = self._has_info or batch.has_info(SUCCESS)
-        if self._has_info:
-            values = self.info.finish(ended[:, 0], batch.read_info)
+        values = self.info.finish(ended[:, 0]) if self._has_info else {}
         self.finished.add(int(np.count_nonzero(ended)), values)
         if self.expected_length:
             early = batch.frames[ended & truncated & (batch.frames < self.expected_length)]
@@ -265,17 +263,19 @@ class Episodes:
                 warn_of_own_limit(self.expected_length, early.min())
                 self.expected_length = 0
 
-    def _allows(self, entries: Arrays, actions: np.ndarray, resting: np.ndarray) -> np.ndarray:
-        pairs = zip(self._usable_mask(entries, resting), actions, strict=True)
-        return np.array([[self.spaces.action.allows(mask, action)] for mask, action in pairs])
-
     def _usable_mask(self, entries: Arrays, resting: np.ndarray) -> np.ndarray:
-        acts = ~resting[:, None] & entries["alive"] if self.spaces.agents else ~resting
-        try:
-            return usable_mask(entries[MASK], self.spaces.action, acts)
-        except NoActionError as error:
-            who = "".join(f" (of {self.spaces.agents[agent]})" for agent in error.row[1:])
-            raise self.batch.fault(error.row[0], f"{error}{who}") from None
+        """Where no action follows, an empty mask becomes a full one, to keep targets finite."""
+        action, agents = self.spaces.action, self.spaces.agents
+        acts = ~resting[:, None] & entries["alive"] if agents else ~resting
+        dead = action.dead_ends(entries[MASK])
+        if any_of(stuck := dead & acts):
+            env, *agent, choice = np.argwhere(stuck)[0].tolist()
+            part = np.searchsorted(np.cumsum(action.parts), choice, side="right")
+            what = f"every choice in part {part} of the action" if action.parts else "every action"
+            whose = f" (of {agents[agent[0]]})" if agents else ""
+            fault = f"its action mask forbids {what}, though the episode goes on{whose}"
+            raise self.batch.fault(env, fault)
+        return entries[MASK] | dead
 
     def _keep(self, entries: Arrays, resting: np.ndarray) -> None:
         """Check the entries and make them the present ones. No action follows where `resting`."""

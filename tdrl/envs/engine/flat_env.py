@@ -47,8 +47,9 @@ class FlatEnv(EnvBase):
         if spaces.costs:  # beside the reward, it would leave the env with no `reward_key`
             observed["cost"] = Unbounded((*batch, spaces.costs))
         per_agent = (*batch, *spaces.agent_shape, 1)
-        for key in ("alive", "agent_terminated") if spaces.agents else ():
-            observed[key] = Categorical(2, per_agent, dtype=torch.bool)
+        if spaces.agents:
+            observed["alive"] = Categorical(2, per_agent, dtype=torch.bool)
+            observed["agent_terminated"] = observed["alive"].clone()
         if episodes.batch.marks:
             observed[AUTORESET] = flag.clone()
         self.observation_spec = observed
@@ -100,9 +101,7 @@ class FlatEnv(EnvBase):
         # keys than most simulators spend on physics, so it is kept for unusual inputs.
         entries = dict(tensordict.items())
         if not self._usual_inputs.issuperset(entries):
-            generic: tuple[TensorDictBase, TensorDictBase]
-            generic = super().step_and_maybe_reset(tensordict)
-            return generic
+            return super().step_and_maybe_reset(tensordict)
         after, done = self._advance(tensordict, entries["action"], None)
         set_unchecked(tensordict, "next", unchecked_tensordict(after, self._shape))
         if not any_of(done):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.errors import EnvError, log
+from tdrl.errors import EnvError
 
 SUCCESS = "is_success"
 """Counts at an episode's last step, as in Stable-Baselines3 and the Fetch tasks."""
@@ -66,10 +66,11 @@ class InfoRows(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
-def vector_lookup(info: Any, key: str, envs: int) -> np.ndarray | None:
-    """Return an entry of a vector env's `info` as [envs], with NaN for the envs that lack it."""
-    if (values := lookup(info, key)) is None:
-        return None
+def vector_lookup(info: Any, key: str, envs: int) -> np.ndarray:
+    """Return an entry of a batch's `info` as [envs], with NaN for the envs that lack it."""
+    values = lookup(info, key)
+    if values is None or not values.size:
+        return np.full(envs, np.nan)
     column = values.reshape(envs, -1).mean(1) if values.ndim else np.full(envs, values)
     outer, dot, last = key.rpartition(".")
     given = lookup(info, f"{outer}{dot}_{last}")
@@ -84,11 +85,11 @@ class EpisodeInfo:
 
     Args:
         keys: The entries to follow, beside those of success.
-        envs: The number of envs.
+        read: Gives a key's values in the last frame, [envs], with NaN where it has none.
     """
 
-    def __init__(self, keys: Sequence[str], envs: int) -> None:
-        self.keys, self._envs = tuple(keys), envs
+    def __init__(self, keys: Sequence[str], envs: int, read: Callable[[str], np.ndarray]) -> None:
+        self.keys, self._read = tuple(keys), read
         self._last, self._sums, self._counts = np.zeros((3, len(self.keys), envs))
         self._reached = np.full(envs, np.nan)
         self._final: Columns = {}
@@ -98,23 +99,23 @@ class EpisodeInfo:
         self._sums[:, envs] = self._counts[:, envs] = 0
         self._reached[envs] = np.nan
 
-    def note_success(self, read: Callable[[str], np.ndarray | None]) -> None:
+    def note_success(self) -> None:
         """Take in a frame's `info["success"]`, unless that is no number."""
         with suppress(EnvError, ValueError):
-            self._reached = np.fmax(self._reached, self._column(read(REACHED)))
+            self._reached = np.fmax(self._reached, self._read(REACHED))
 
-    def step(self, read: Callable[[str], np.ndarray | None]) -> None:
-        """Take in a frame. `read` gives a key's values, [envs, ...], with NaN where it has none."""
+    def step(self) -> None:
+        """Take in a frame's values of the keys."""
         for index, key in enumerate(self.keys):
-            values = self._column(read(key))
+            values = self._read(key)
             given = np.isfinite(values)
             self._last[index, given] = values[given]
             self._sums[index, given] += values[given]
             self._counts[index] += given
 
-    def finish(self, ended: np.ndarray, read: Callable[[str], np.ndarray | None]) -> Columns:
+    def finish(self, ended: np.ndarray) -> Columns:
         """Return the values of the episodes that `ended`, [envs], marks, with NaN for none."""
-        success = self._column(read(SUCCESS))
+        success = self._read(SUCCESS)
         columns = {"success": np.where(np.isnan(success), self._reached, success)}
         counts = np.where(self._counts > 0, self._counts, np.nan)
         for key, last, total, count in zip(self.keys, self._last, self._sums, counts, strict=True):
@@ -128,12 +129,6 @@ class EpisodeInfo:
         """Return the values of the episode that an env ended last."""
         return {name: float(x[env]) for name, x in self._final.items() if np.isfinite(x[env])}
 
-    def _column(self, values: np.ndarray | None) -> np.ndarray:
-        if values is None or not values.size:
-            return np.full(self._envs, np.nan)
-        column: np.ndarray = values.reshape(self._envs, -1).mean(1)
-        return column
-
 
 class InfoTotals:
     """Adds up the values of finished episodes, until a logger takes them."""
@@ -141,11 +136,12 @@ class InfoTotals:
     def __init__(self) -> None:
         self._totals: Totals = {}
 
-    def add(self, episodes: int, values: Mapping[str, Any]) -> None:
-        """Take in so many episodes, with a number or an array under each name. NaN is left out."""
-        self.merge({"episodes": [0.0, episodes]} if episodes else {})
-        for name, column in values.items():
-            if (given := np.ravel(column)[np.isfinite(np.ravel(column))]).size:
+    def add(self, episodes: int, columns: Columns) -> None:
+        """Take in so many episodes, with their values under each name. NaN is left out."""
+        if episodes:
+            self.merge({"episodes": [0.0, episodes]})
+        for name, column in columns.items():
+            if (given := column[np.isfinite(column)]).size:
                 self.merge({name: [float(given.sum()), given.size]})
 
     def merge(self, totals: Totals) -> None:
@@ -173,9 +169,3 @@ def by_name(episodes: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
     names = dict.fromkeys(name for episode in episodes for name in episode)
     filled = [{"success": 0.0, **episode} for episode in episodes]
     return {name: [episode[name] for episode in filled if name in episode] for name in names}
-
-
-def warn_of_missing(keys: Sequence[str], totals: Totals) -> None:
-    """Tell the user which keys of `--info` no episode in `totals` has had."""
-    if missing := [key for key in keys if f"info/{key}" not in totals]:
-        log.warning(f"--info names {', '.join(missing)}, which the first episodes' info lacked.")

@@ -9,7 +9,6 @@ import numpy as np
 from tdrl.envs.building.factory import SimulatorFactory
 from tdrl.envs.probes.masks import present_mask
 from tdrl.envs.simulators.adapters import Simulator
-from tdrl.envs.specs.roles import usable_mask
 from tdrl.spaces import Spaces
 
 # An env may name a cost only in the steps that have one, so one step is not enough to tell.
@@ -17,14 +16,14 @@ _MAX_STEPS, _MAX_SECONDS = 1_000, 0.5
 
 
 def count_costs(
-    first: Simulator, supply: SimulatorFactory, known: int | None, spaces: Spaces
+    first: Simulator, factory: SimulatorFactory, known: int | None, spaces: Spaces
 ) -> int:
     """Return the number of costs: as `first` declares, as is `known`, or as a spare env shows."""
     if not first.may_hide_costs:
         return first.spaces.costs
     if known is not None:
         return known
-    return supply.try_spare(first, partial(_costs_seen, spaces)) or 0
+    return factory.try_spare(first, partial(_costs_seen, spaces)) or 0
 
 
 def _costs_seen(spaces: Spaces, spare: Simulator) -> int:
@@ -32,7 +31,8 @@ def _costs_seen(spaces: Spaces, spare: Simulator) -> int:
     mask, deadline = None, time.monotonic() + _MAX_SECONDS
     for _ in range(_MAX_STEPS):
         if spaces.masks:
-            mask = usable_mask(present_mask(spare, spaces, raw), spaces.action, acts=False)
+            mask = present_mask(spare, spaces, raw)
+            mask = mask | spaces.action.dead_ends(mask)
         raw, _, *ended = spare.step(spaces.to_env(spaces.random_action(generator, mask)))
         if any(ended) or spare.cost is not None or time.monotonic() > deadline:
             break

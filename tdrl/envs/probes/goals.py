@@ -1,30 +1,30 @@
 """Finding an env's functions of goals, below whatever wraps it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import gymnasium
 import numpy as np
-from torchrl.envs import EnvBase
+from gymnasium.vector import VectorEnv
 
-from tdrl.envs.simulators.adapters import Simulator
-from tdrl.envs.stock.progress import layers
+from tdrl.envs.building.nesting import nested
+from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.errors import EnvError
-from tdrl.internals.envs import wrapped_env
 
 
-def goal_functions(env: Simulator | EnvBase) -> tuple[Any, Any, Any]:
+def goal_functions(env: Any) -> tuple[Any, Any, Any]:
     """Return the outermost `compute_reward` and `compute_terminated`, and the type of goals.
 
     The last two are None if the env does not have them. The reward passes through the
     `RewardWrapper`s around its owner.
-
-    Raises:
-        EnvError: If it has no `compute_reward`.
     """
-    found = list(_outside_in(env))
+    found = []
+    for layer in nested(env):
+        found.append(layer)
+        if isinstance(layer, VectorEnv | FlatEnv):  # it may change what its members pay
+            break
 
     def outermost(name: str) -> Any:
         own = (getattr(layer, name) for layer in found if hasattr(layer, name))
@@ -46,17 +46,3 @@ def goal_functions(env: Simulator | EnvBase) -> tuple[Any, Any, Any]:
 
 def _wrapped(change: Callable[[Any], Any], reward: Callable[..., Any], *goals: Any) -> Any:
     return change(np.asarray(reward(*goals))[()])
-
-
-def _outside_in(env: Any) -> Iterator[Any]:
-    if isinstance(env, Simulator):
-        yield from _outside_in(env.env)
-    elif isinstance(env, EnvBase):
-        base = layers(env)[-1]
-        yield base
-        if (inner := wrapped_env(base)) is not None and inner is not base:
-            yield from _outside_in(inner)
-    else:
-        yield env
-        if isinstance(env, gymnasium.Wrapper):
-            yield from _outside_in(env.env)

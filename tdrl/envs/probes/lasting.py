@@ -9,20 +9,13 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import vector
-from torchrl.envs import (
-    ObservationNorm,
-    ParallelEnv,
-    SerialEnv,
-    TransformedEnv,
-    VecNorm,
-    VecNormV2,
-)
+from torchrl import envs
 
 from tdrl.envs.building.copying import copy_env, sample_episode
 from tdrl.envs.building.factory import SimulatorFactory
 from tdrl.envs.building.nesting import nested, share_a_simulator
 from tdrl.envs.simulators.foreign_batches import is_vec_env, members_have
-from tdrl.envs.stock.progress import own_transforms
+from tdrl.envs.stock.progress import taken_apart
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _KNOWN = "gymnasium.", "safety_gymnasium.", "stable_baselines3."
@@ -33,20 +26,20 @@ def parts_of(env: Any) -> Iterator[Any]:
     """Yield an env and its wrappers and transforms. Of a batch, those of its first member."""
     for layer in nested(env):
         yield layer
-        if isinstance(layer, TransformedEnv):
-            yield from own_transforms(layer)
-        elif isinstance(layer, SerialEnv | ParallelEnv):  # its own members are out of sight
+        if isinstance(layer, envs.TransformedEnv):
+            yield from taken_apart(layer.transform)
+        elif isinstance(
+            layer, envs.SerialEnv | envs.ParallelEnv
+        ):  # its own members are out of sight
             member = layer.create_env_fn[0](**layer.create_env_kwargs[0])
             yield from parts_of(member)
             member.close(raise_if_closed=False)
 
 
-def lasting_state(env: Any, supply: SimulatorFactory | None = None) -> str | None:
+def lasting_state(env: Any, factory: SimulatorFactory | None = None) -> str | None:
     """Say which normaliser of an env has statistics that its copies lack, if one does.
 
-    Args:
-        env: Any env. It is only looked at.
-        supply: Builds another like it, whose frozen statistics must be the same.
+    `factory` builds another like it, whose frozen statistics must be the same.
     """
     parts = list(parts_of(env))
     for part in parts:
@@ -55,9 +48,9 @@ def lasting_state(env: Any, supply: SimulatorFactory | None = None) -> str | Non
                 f"The env's {running[0]} changes its statistics as it goes, and evaluation and the "
                 f"saved policy would not have them. {_LEAVE_OUT}, with {running[1]}."
             )
-    if supply is None or not (own := _statistics(parts)):
+    if factory is None or not (own := _statistics(parts)):
         return None
-    theirs = supply.try_spare(env, lambda spare: _statistics(list(parts_of(spare))))
+    theirs = factory.try_spare(env, lambda spare: _statistics(list(parts_of(spare))))
     for (name, first), (_, second) in zip(own, theirs or (), strict=False):
         if first != second:
             return (
@@ -67,20 +60,19 @@ def lasting_state(env: Any, supply: SimulatorFactory | None = None) -> str | Non
     return None
 
 
-def remembering_wrapper(env: Any, supply: SimulatorFactory) -> str | None:
+def remembering_wrapper(env: Any, factory: SimulatorFactory) -> str | None:
     """Say which of the user's wrappers makes an episode depend on earlier ones, if one does."""
 
     def culprit(spare: Any) -> str | None:
         wrappers = _users_wrappers(spare)
-        if share_a_simulator(env, spare) or sample_episode(wrappers[0]) == sample_episode(
-            wrappers[0]
-        ):
+        outer, core = wrappers[0], wrappers[-1].env
+        if share_a_simulator(env, spare) or sample_episode(outer) == sample_episode(outer):
             return None
-        if not _remembers(wrappers[0]) or _remembers(wrappers[-1].env):
+        if not _remembers(outer) or _remembers(core):
             return None
         return type(next(filter(_remembers, reversed(wrappers)))).__name__
 
-    name = supply.try_spare(env, culprit) if _users_wrappers(env) else None
+    name = factory.try_spare(env, culprit) if _users_wrappers(env) else None
     return name and (
         f"The env's {name} keeps state from one episode to the next, which evaluation and the "
         "saved policy would not have. Clear it in reset, or leave the wrapper out. If it is only "
@@ -91,7 +83,7 @@ def remembering_wrapper(env: Any, supply: SimulatorFactory) -> str | None:
 def _running_normalizer(part: Any) -> tuple[str, str] | None:
     """Return the name of a normaliser that is not frozen, and what freezes it."""
     name, switch = type(part).__name__, "update_running_mean"
-    if isinstance(part, VecNorm | VecNormV2):
+    if isinstance(part, envs.VecNorm | envs.VecNormV2):
         return None if part.frozen else (name, "freeze()")
     if is_vec_env(part) and "ret_rms" in vars(part):
         acts = part.training and (part.norm_obs or part.norm_reward)
@@ -112,7 +104,7 @@ def _statistics(parts: list[Any]) -> list[tuple[str, Any]]:
     """Return the name of each normaliser, and its numbers."""
     found = []
     for part in parts:
-        if isinstance(part, ObservationNorm | VecNorm | VecNormV2):
+        if isinstance(part, envs.ObservationNorm | envs.VecNorm | envs.VecNormV2):
             with suppress(Exception):  # it has none yet
                 found.append((type(part).__name__, _numbers([part.loc, part.scale])))
         for name in ("obs_rms", "return_rms", "ret_rms"):

@@ -15,30 +15,33 @@ from tdrl.randomness import GlobalRandomState
 from tdrl.spaces import MASK, Feature, Spaces
 
 
-def with_side_masks(spaces: Spaces, first: Simulator, supply: SimulatorFactory) -> Spaces:
+def with_side_masks(spaces: Spaces, first: Simulator, factory: SimulatorFactory) -> Spaces:
     """Return the spaces with the masks of an `action_masks()` method or of `info`, if any."""
     if spaces.masks or spaces.action.kind == "continuous":
         return spaces
     if first.mask_method() is not None:
-        source = "method"
-    elif first.may_hide_masks and _info_has_mask(first, supply):
-        source = "info"
-    else:
-        return spaces
-    paths: list[Any] = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
-    masks = tuple(Feature(path, (spaces.action.size,)) for path in paths)
-    return replace(spaces, masks=masks, mask_source=source)
+        return _with_masks(spaces, "method")
+    if first.may_hide_masks and _info_has_mask(first, factory):
+        return _with_masks(spaces, "info")
+    return spaces
 
 
 def with_vector_masks(spaces: Spaces, env: Any) -> Spaces:
     """Return what `with_side_masks` does, for a Gymnasium vector env. That may reset it."""
     if spaces.masks or spaces.action.kind == "continuous":
         return spaces
-    source = "method" if _vector_method(env) else ""
+    if _vector_method(env):
+        return _with_masks(spaces, "method")
     with suppress(Exception), GlobalRandomState().forked(0):
-        source = source or ("info" if MASK in env.reset()[1] else "")
-    masks = (Feature((MASK,), (spaces.action.size,)),)
-    return replace(spaces, masks=masks, mask_source=source) if source else spaces
+        if MASK in env.reset()[1]:
+            return _with_masks(spaces, "info")
+    return spaces
+
+
+def _with_masks(spaces: Spaces, source: str) -> Spaces:
+    paths: list[Any] = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
+    masks = tuple(Feature(path, (spaces.action.size,)) for path in paths)
+    return replace(spaces, masks=masks, mask_source=source)
 
 
 def vector_mask(env: Any, spaces: Spaces, info: Mapping[str, Any]) -> Any:
@@ -47,9 +50,8 @@ def vector_mask(env: Any, spaces: Spaces, info: Mapping[str, Any]) -> Any:
 
 
 def _vector_method(env: Any) -> Any:
-    own = (
-        getattr(layer, "action_masks", None) for layer in nested(env) if hasattr(layer, "num_envs")
-    )
+    batches = (layer for layer in nested(env) if hasattr(layer, "num_envs"))
+    own = (getattr(batch, "action_masks", None) for batch in batches)
     method, base = next(filter(callable, own), None), env.unwrapped
     is_loop = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
     if method is None and is_loop and all(base.call("has_wrapper_attr", "action_masks")):
@@ -60,14 +62,8 @@ def _vector_method(env: Any) -> Any:
 def present_mask(simulator: Simulator, spaces: Spaces, raw: Any, over: bool = False) -> np.ndarray:
     """Return the actions that are allowed now, as [choices] or [agents, choices].
 
-    Args:
-        simulator: It has just been reset or stepped.
-        spaces: They say where the mask is found.
-        raw: The simulator's observation.
-        over: Whether the episode has ended, so that the mask may be missing.
-
-    Raises:
-        ValueError: The mask is missing, or has the wrong size.
+    `raw` is what the simulator has just observed. A mask of the wrong size is a `ValueError`, and
+    so is a missing one, unless the episode is `over`.
     """
     if spaces.mask_source == "observation":
         return spaces.flatten(raw, spaces.masks) != 0
@@ -87,14 +83,14 @@ def _given_mask(simulator: Simulator, spaces: Spaces) -> Any:
     return {a: info[a][MASK] for a in spaces.agents if MASK in info.get(a, ())} or None
 
 
-def _info_has_mask(first: Simulator, supply: SimulatorFactory) -> bool:
+def _info_has_mask(first: Simulator, factory: SimulatorFactory) -> bool:
     """No space declares `info`, so an env has to be reset: a spare one, if there can be one."""
 
     def shows_mask(simulator: Simulator) -> bool:
         simulator.reset(0)
         return _given_mask(simulator, simulator.spaces) is not None
 
-    if (found := supply.try_spare(first, shows_mask)) is None:
+    if (found := factory.try_spare(first, shows_mask)) is None:
         with GlobalRandomState().forked(0), suppress(Exception):
             found = shows_mask(first)
     return bool(found)

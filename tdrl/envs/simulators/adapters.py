@@ -19,13 +19,7 @@ from tdrl.envs.engine.info import lookup
 from tdrl.envs.simulators.atari import speed_up_seeding
 from tdrl.envs.simulators.mujoco_setup import cannot_render
 from tdrl.envs.specs.reading import dm_spaces, gymnasium_spaces
-from tdrl.envs.stock.progress import (
-    layers,
-    load_entries,
-    load_transform_state,
-    save_entries,
-    transform_state,
-)
+from tdrl.envs.stock import progress
 from tdrl.envs.stock.translation import Translation, require_single_agent, seeded_torch
 from tdrl.errors import EnvError
 from tdrl.internals.envs import wrapped_env
@@ -87,7 +81,7 @@ class Simulator(ABC):
 
     def render(self) -> np.ndarray | None:
         """Return a uint8 frame of shape [height, width, 3], or None if the env has none."""
-        return None
+        return _frame(self.env)
 
     def picture(self, size: int) -> np.ndarray:
         """Return a uint8 frame of shape [size, size, 3], to serve as an observation."""
@@ -101,7 +95,6 @@ class Simulator(ABC):
         return {}
 
     def close(self) -> None:
-        """Close the env."""
         self.env.close()
 
 
@@ -113,15 +106,15 @@ class GymnasiumSimulator(Simulator):
         self.spaces = gymnasium_spaces(env.observation_space, env.action_space)
         self.frames_per_second = _frame_rate(env)
         self.time_limit = env.spec.max_episode_steps if env.spec else None
-        self.may_hide_costs = not all(map(_is_gymnasiums_own, _layers(env)))
-        known = all(type(x).__module__.startswith(("gymnasium.", "ale_py.")) for x in _layers(env))
+        packages = {type(layer).__module__.partition(".")[0] for layer in _layers(env)}
+        self.may_hide_costs = packages != {"gymnasium"}
+        known = packages <= {"gymnasium", "ale_py"}
         self.may_hide_masks = not known or env.has_wrapper_attr("action_mask")  # as Taxi has
         speed_up_seeding(env.unwrapped)
         if env.has_wrapper_attr("num_costs"):
             self.declare_costs(int(env.get_wrapper_attr("num_costs")))
 
     def reset(self, seed: int) -> Any:
-        """Reset the env with `seed`, and return its first observation."""
         try:
             result = self.env.reset(seed=seed)
         except TypeError as error:
@@ -134,12 +127,10 @@ class GymnasiumSimulator(Simulator):
         return result[0]
 
     def mask_method(self) -> Any:
-        """Return the method `action_masks` of the env or of a wrapper, or None."""
         methods = (getattr(layer, "action_masks", None) for layer in _layers(self.env))
         return next(filter(callable, methods), None)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        """Return observation, reward, terminated and truncated, and keep any cost."""
         result: Any = self.env.step(action)
         if len(result) == 5:
             self.cost = result[4].get("cost") if isinstance(result[4], _INFO) else None
@@ -154,18 +145,9 @@ class GymnasiumSimulator(Simulator):
         self.info = result[4] if isinstance(result[4], _INFO) else {}
         return result[0], _scalar(result[1]), bool(result[2]), bool(result[3])
 
-    def render(self) -> np.ndarray | None:
-        """Return a frame, if the env has the render mode `rgb_array`."""
-        return _frame(self.env)
-
 
 class DmEnvSimulator(Simulator):
-    """A dm_env, such as a task of dm_control.
-
-    Args:
-        env: The env.
-        built_with_seed: The seed that its task was given, whose first episode is then kept.
-    """
+    """A dm_env. If its task was `built_with_seed`, that seed's first episode is kept."""
 
     def __init__(self, env: dm_env.Environment, built_with_seed: int | None = None) -> None:
         super().__init__(env)
@@ -174,15 +156,14 @@ class DmEnvSimulator(Simulator):
         found = getattr(task, "random", None) or getattr(env, "random_state", None)
         self._generator = found if isinstance(found, np.random.RandomState) else None
         # Some tasks draw their model from the generator first, and the episode from what follows.
-        self._as_built: tuple[int | None, Any]
-        self._as_built = built_with_seed, self._generator and self._generator.get_state()
+        self._first_seed = built_with_seed
+        self._first_state: Any = self._generator and self._generator.get_state()
         self.spaces = dm_spaces(env)
         self.frames_per_second = _frame_rate(env)
 
     def reset(self, seed: int) -> Any:
-        """Seed the task's generator if it has one, reset, and return the first observation."""
-        if self._generator is not None and seed == self._as_built[0]:
-            self._generator.set_state(self._as_built[1])
+        if self._generator is not None and seed == self._first_seed:
+            self._generator.set_state(self._first_state)
         elif self._generator is not None:
             self._generator.seed(seed)
         return self.env.reset().observation
@@ -190,7 +171,7 @@ class DmEnvSimulator(Simulator):
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         """Step the env. A last step terminates if its discount is 0, and truncates otherwise."""
         try:
-            if self.observes or self._as_built[0] is None:
+            if self.observes or self._first_seed is None:
                 step = self.env.step(action)
             else:
                 step = self._step_unobserved(action)
@@ -205,7 +186,7 @@ class DmEnvSimulator(Simulator):
     def _step_unobserved(self, action: Any) -> Any:
         """A task of the suite takes about as long to observe as to simulate."""
         task = self.env.task
-        task.get_observation = _nothing
+        task.get_observation = lambda physics: None
         try:
             step = self.env.step(action)
         finally:
@@ -214,13 +195,8 @@ class DmEnvSimulator(Simulator):
             return step._replace(observation=task.get_observation(self.env.physics))
         return step
 
-    def render(self, height: int = 240, width: int = 320) -> np.ndarray | None:
-        """Return a frame of the first camera, if the env has MuJoCo physics."""
-        return _frame(self.env, height, width)
-
     def picture(self, size: int) -> np.ndarray:
-        """Return a frame of shape [size, size, 3], rendered at that size."""
-        frame = self.render(size, size)
+        frame = _frame(self.env, size, size)
         return super().picture(size) if frame is None else frame
 
 
@@ -231,8 +207,11 @@ class TorchRLSimulator(Simulator):
         super().__init__(env)
         self._translation = Translation(env)
         self.spaces = self._translation.spaces
-        base = layers(env)[-1]
-        self._inner = _innermost(base)
+        base = progress.layers(env)[-1]
+        if isinstance(base, FlatEnv):  # it has no simulator here if that is in another process
+            self._inner = next(iter(base.episodes.batch.envs), None)
+        else:
+            self._inner = wrapped_env(base)
         self.frames_per_second = _frame_rate(self._inner)
         if isinstance(base, FlatEnv) and base.spaces.agents:
             size = env.observation_spec["observation"].shape[1:]
@@ -242,21 +221,19 @@ class TorchRLSimulator(Simulator):
             require_single_agent(env)
 
     def reset(self, seed: int) -> Any:
-        """Seed the env and torch's generators, reset it, and return its entries on the CPU."""
         with seeded_torch(seed):
             self.env.set_seed(seed)
             self._carried = self.env.reset()
         return self._observe(self._carried)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool]:
-        """Step the env, and return its entries, reward, terminated and truncated."""
         agents = self.spaces.agents
         action = np.stack([action[agent] for agent in agents]) if agents else action
         step = self.env.step(self._translation.set_action(self._carried, action))
         self._carried, self.info = self.env.step_mdp(step), step["next"]
         reward, terminated, truncated, cost = self._translation.outcome(step["next"])
-        self.cost = cost if cost.size else None
-        total = reward.astype(float) if agents else float(reward.item())
+        self.cost = cost[0] if cost.size else None
+        total = reward[0].astype(float) if agents else float(reward.item())
         return self._observe(step["next"]), total, terminated.item(), truncated.item()
 
     def mask_method(self) -> Any:
@@ -268,13 +245,14 @@ class TorchRLSimulator(Simulator):
 
     def save_start(self) -> dict[str, Any] | None:
         """Return the state of the transforms and the first entries, if the former have any."""
-        state = transform_state(self.env)
-        return {"transforms": state, "entries": save_entries(self._carried)} if any(state) else None
+        state = progress.transform_state(self.env)
+        if not any(state):
+            return None
+        return {"transforms": state, "entries": progress.save_entries(self._carried)}
 
     def load_start(self, start: dict[str, Any]) -> Any:
-        """Put back what `save_start` returned, and return the first observation."""
-        load_transform_state(self.env, start["transforms"])
-        load_entries(self._carried, start["entries"])
+        progress.load_transform_state(self.env, start["transforms"])
+        progress.load_entries(self._carried, start["entries"])
         return self._observe(self._carried)
 
     def render(self) -> np.ndarray | None:
@@ -287,12 +265,10 @@ class TorchRLSimulator(Simulator):
         return frame
 
     def agent_flags(self) -> dict[str, np.ndarray]:
-        """Return `alive` and `agent_terminated`, if the env has several agents."""
         keys = ("alive", "agent_terminated") if self.spaces.agents else ()
         return {key: self._carried[key].numpy(force=True).copy() for key in keys}
 
     def close(self) -> None:
-        """Close the env, unless it is closed."""
         self.env.close(raise_if_closed=False)
 
     def _observe(self, entries: TensorDictBase) -> Any:
@@ -300,13 +276,6 @@ class TorchRLSimulator(Simulator):
             rows = entries["observation"].numpy(force=True)
             return dict(zip(self.spaces.agents, rows, strict=True))
         return entries.detach().cpu()
-
-
-def _innermost(env: EnvBase) -> Any:
-    """Find the simulator inside an env from `make_env`, a `GymEnv` or a `DMControlEnv`."""
-    if isinstance(env, FlatEnv):
-        return next(iter(env.episodes.batch.envs), None)  # none if it is in another process
-    return wrapped_env(env)
 
 
 def _frame_rate(env: Any) -> float:
@@ -338,14 +307,6 @@ def _frame(env: Any, height: int = 240, width: int = 320) -> np.ndarray | None:
 
 def _layers(env: Any) -> list[Any]:
     return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
-
-
-def _is_gymnasiums_own(layer: object) -> bool:
-    return type(layer).__module__.startswith("gymnasium.")
-
-
-def _nothing(physics: Any) -> None:
-    return None
 
 
 def _scalar(reward: Any) -> float:

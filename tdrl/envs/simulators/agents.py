@@ -1,5 +1,6 @@
 """PettingZoo's parallel envs. Only the user's own factory imports PettingZoo."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from tdrl.envs.engine.info import lookup
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import EnvError
-from tdrl.spaces import Feature, Spaces
+from tdrl.spaces import Spaces
 
 
 class ParallelSimulator(Simulator):
@@ -34,7 +35,7 @@ class ParallelSimulator(Simulator):
             if spaces.images:
                 raise EnvError("Several agents cannot observe images; give them vectors.")
         features = [
-            Feature(**{**vars(feature), "path": (agent, *feature.path)})
+            replace(feature, path=(agent, *feature.path))
             for agent, spaces in zip(agents, own, strict=True)
             for feature in spaces.features
         ]
@@ -42,7 +43,6 @@ class ParallelSimulator(Simulator):
         self.frames_per_second = getattr(env, "metadata", {}).get("render_fps") or 10
 
     def reset(self, seed: int) -> Any:
-        """Reset the env with `seed`, and return a dict of the agents' observations."""
         observations, self.info = self.env.reset(seed=seed)
         self._latest = dict(observations)
         self._terminated: set[Any] = set()
@@ -66,11 +66,9 @@ class ParallelSimulator(Simulator):
         return np.array(means) if means else None
 
     def agent_flags(self) -> dict[str, np.ndarray]:
-        """Return `alive` and `agent_terminated`, each of shape [agents, 1]."""
         groups = {"alive": self.env.agents, "agent_terminated": self._terminated}
         agents = self.spaces.agents
         return {key: np.array([[a in group] for a in agents]) for key, group in groups.items()}
 
     def render(self) -> np.ndarray | None:
-        """Return a frame, if the env was built with the render mode `rgb_array`."""
         return self.env.render() if getattr(self.env, "render_mode", "") == "rgb_array" else None

@@ -44,7 +44,6 @@ class ForeignBatch(VectorEnv[Any, Any, Any]):
         self.env, self.metadata = env, {"autoreset_mode": mode}
 
     def close_extras(self, **kwargs: Any) -> None:
-        """Close the batch."""
         self.env.close()
 
 
@@ -60,11 +59,9 @@ class GymBatch(ForeignBatch):
             self.single_action_space = Box(outer.low[0], outer.high[0], dtype=actions.dtype)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        """Reset the batch."""
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: Any) -> Any:
-        """Step the batch."""
         return self.env.step(actions)
 
 
@@ -82,7 +79,6 @@ class VecEnvBatch(ForeignBatch):
             self.action_masks = self._members_masks
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        """Reset all envs."""
         if seed is not None:
             self.env.seed(seed)
         return self.env.reset(), InfoRows(self._reset_infos())

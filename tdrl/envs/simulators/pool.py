@@ -16,12 +16,7 @@ def is_pool(env: object) -> bool:
 def make_pool(name: str, is_suite_task: bool, spaces: Spaces, count: int, seed: int) -> Any:
     """Build EnvPool's version of a task, and check that it has all that `spaces` describe.
 
-    Args:
-        name: A task of the dm_control suite, or a Gymnasium id.
-        is_suite_task: Which of the two it is.
-        spaces: Those of the task in its usual simulator.
-        count: The number of envs.
-        seed: The first env's, from which the others count up.
+    Those are the usual simulator's. `seed` is the first env's, from which the others count up.
     """
     require_package("envpool", "--simulator envpool", "'tdrl[envpool]'")
     import envpool

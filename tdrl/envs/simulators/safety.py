@@ -64,19 +64,16 @@ class SafetySimulator(GymnasiumSimulator):
         self._sensors, task.observation_flatten = list(task.obs_info.obs_space_dict), False
 
     def reset(self, seed: int) -> Any:
-        """Lay out the scene that `seed` determines, and return its first observation."""
-        self._close_renderer()  # each episode has a model of its own
+        self.close()  # the renderer, since each episode has a model of its own
         super().reset(seed)
         return self._observe()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        """Return observation, reward, terminated and truncated, and keep the cost."""
         _, reward, terminated, truncated = super().step(action)
         wanted = self.observes or terminated or truncated
         return self._observe() if wanted else None, reward, terminated, truncated
 
     def render(self) -> np.ndarray:
-        """Return a frame of the scene."""
         import mujoco
 
         task, options = self.env.task, mujoco.MjvOption()
@@ -86,19 +83,14 @@ class SafetySimulator(GymnasiumSimulator):
         except (mujoco.FatalError, AttributeError) as error:
             raise cannot_render(error) from error
         self._renderer.update_scene(task.data, "fixedfar", options)
-        frame: np.ndarray = self._renderer.render()
-        return frame
-
-    def close(self) -> None:
-        """Close the renderer, if there is one."""
-        self._close_renderer()
+        return self._renderer.render()
 
     def _observe(self) -> np.ndarray:
         """What Gymnasium's `flatten` would give, in a fraction of its time."""
         readings = self._sense()
         return np.concatenate([readings[name] for name in self._sensors], axis=None)
 
-    def _close_renderer(self) -> None:
+    def close(self) -> None:
         if self._renderer is not None:
             self._renderer.close()
             self._renderer = None
@@ -118,12 +110,10 @@ class VelocitySimulator(GymnasiumSimulator):
         self.time_limit, self._frames = 1000, 0
 
     def reset(self, seed: int) -> Any:
-        """Start the episode that `seed` determines, and return its first observation."""
         self._frames = 0
         return super().reset(seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        """Return observation, reward, terminated and truncated, and keep the cost."""
         observation, reward, terminated, _ = super().step(action)
         self._frames += 1
         return observation, reward, terminated, self._frames == self.time_limit

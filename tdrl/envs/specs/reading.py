@@ -9,15 +9,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
-from torchrl.data import (
-    Binary,
-    Bounded,
-    Categorical,
-    MultiCategorical,
-    NonTensor,
-    OneHot,
-    Unbounded,
-)
+from torchrl import data
 from torchrl.envs import EnvBase
 
 from tdrl.errors import EnvError
@@ -26,6 +18,7 @@ from tdrl.spaces import ActionSpace, Feature, Spaces
 Path = tuple[str | int, ...]
 MAX_DEPTH = 32
 _BOOKKEEPING = "is_init|step_count|traj_count|episode_reward|recurrent_state.*"  # of transforms
+_OBSERVED = r"observation|pixels(_\d+)?"
 _GOALS = "(achieved_|desired_)?goal"
 _SUPPORTED_ACTIONS = "tdrl takes a Box of floats, a Discrete, a MultiDiscrete or a MultiBinary."
 
@@ -37,12 +30,18 @@ def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[
 
 def dm_spaces(env: dm_env.Environment) -> Spaces:
     """Describe a dm_env's specs. Dict keys are taken in the spec's own order."""
-    return Spaces(tuple(_dm_features(env.observation_spec())), _dm_action(env))
+    return Spaces(tuple(_dm_features(env.observation_spec())), _dm_action(env.action_spec()))
 
 
 def torchrl_spaces(env: EnvBase) -> Spaces:
     """Describe one env of an `EnvBase`. The features' paths are its keys, in sorted order."""
-    return Spaces(tuple(_torchrl_features(env)), _torchrl_action(env))
+    features = torchrl_entries(env)
+    # With an "observation" or "pixels" entry, the others but goals are taken for bookkeeping.
+    if any(re.fullmatch(_OBSERVED, str(f.path[0])) for f in features):
+        seen = [f for f in features if re.fullmatch(f"{_OBSERVED}|{_GOALS}", str(f.path[0]))]
+    else:
+        seen = [f for f in features if not re.fullmatch(_BOOKKEEPING, str(f.path[-1]))]
+    return Spaces(tuple(seen or features), torchrl_action(env.action_spec_unbatched))
 
 
 def _several(shape: tuple[int, ...], dtype: Any, sizes: Any, starts: Any = 0) -> ActionSpace:
@@ -102,8 +101,7 @@ def _dm_features(spec: Any, path: Path = ()) -> Iterator[Feature]:
         yield Feature.of_array(path, tuple(spec.shape), spec.dtype)
 
 
-def _dm_action(env: dm_env.Environment) -> ActionSpace:
-    spec = env.action_spec()
+def _dm_action(spec: Any) -> ActionSpace:
     if isinstance(spec, dm_env.specs.DiscreteArray):
         return ActionSpace((), "int64", choices=int(spec.num_values))
     if isinstance(spec, dm_env.specs.Array):
@@ -114,39 +112,32 @@ def _dm_action(env: dm_env.Environment) -> ActionSpace:
 
 def torchrl_entries(env: EnvBase) -> list[Feature]:
     """Describe every entry that an `EnvBase` observes, also those that a policy is not given."""
-    return list(_torchrl_features(env, every=True))
-
-
-def _torchrl_features(env: EnvBase, every: bool = False) -> Iterator[Feature]:
     specs = {
         (key,) if isinstance(key, str) else key: spec
         for key, spec in env.full_observation_spec_unbatched.items(True, True)
-        if key != "cost" and not isinstance(spec, NonTensor)
+        if key != "cost" and not isinstance(spec, data.NonTensor)
     }
-    # With an "observation" or "pixels" entry, the others are taken for bookkeeping.
-    paths = [path for path in specs if re.fullmatch(r"observation|pixels(_\d+)?", path[0])]
-    if paths:  # but not a goal
-        paths += [p for p in specs if p not in paths and re.fullmatch(_GOALS, p[0])]
-    paths = paths or [path for path in specs if not re.fullmatch(_BOOKKEEPING, path[-1])]
-    for path in sorted(specs if every else paths or specs):
-        shape = tuple(specs[path].shape)
-        if type(specs[path]) is Categorical and specs[path].dtype != torch.bool:
-            count = specs[path].shape.numel()
-            yield Feature(path, shape, (int(specs[path].n),) * count, (0,) * count)
-        else:
-            yield Feature.of_array(path, shape, specs[path].dtype)
+    return [torchrl_feature(path, specs[path]) for path in sorted(specs)]
 
 
-def _torchrl_action(env: EnvBase) -> ActionSpace:
-    spec = env.action_spec_unbatched
-    if (type(spec) is OneHot and spec.ndim == 1) or (
-        type(spec) is Categorical and spec.shape.numel() == 1
+def torchrl_feature(path: Path, spec: Any) -> Feature:
+    """Describe the spec of one entry."""
+    if type(spec) is data.Categorical and spec.dtype != torch.bool:
+        count = spec.shape.numel()
+        return Feature(path, tuple(spec.shape), (int(spec.n),) * count, (0,) * count)
+    return Feature.of_array(path, tuple(spec.shape), spec.dtype)
+
+
+def torchrl_action(spec: Any) -> ActionSpace:
+    """Describe the action spec of one env or agent."""
+    if (type(spec) is data.OneHot and spec.ndim == 1) or (
+        type(spec) is data.Categorical and spec.shape.numel() == 1
     ):
         return ActionSpace((), "int64", choices=int(spec.n))
-    if type(spec) in (Categorical, MultiCategorical, Binary):
-        sizes = spec.nvec.cpu() if type(spec) is MultiCategorical else spec.space.n
-        return _several(tuple(spec.shape), "int64", 2 if type(spec) is Binary else sizes)
-    if isinstance(spec, Bounded | Unbounded):
+    if type(spec) in (data.Categorical, data.MultiCategorical, data.Binary):
+        sizes = spec.nvec.cpu() if type(spec) is data.MultiCategorical else spec.space.n
+        return _several(tuple(spec.shape), "int64", 2 if type(spec) is data.Binary else sizes)
+    if isinstance(spec, data.Bounded | data.Unbounded):
         dtype = spec.zero().cpu().numpy().dtype
         return _box(tuple(spec.shape), dtype, spec.space.low.cpu(), spec.space.high.cpu())
     raise EnvError(f"The env's action spec is {type(spec).__name__}; {_SUPPORTED_ACTIONS}")

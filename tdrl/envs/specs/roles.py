@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from tdrl.errors import EnvError, suggest
-from tdrl.spaces import MASK, ActionSpace, Feature, Spaces
+from tdrl.spaces import MASK, Feature, Spaces
 
 NO_MASKS = "To learn without masks, give --no-action-masks."
 
@@ -27,18 +25,17 @@ def with_roles(
     """
     known = {feature.path for feature in spaces.features}
     offered = [*spaces.features, *(feature for feature in others if feature.path not in known)]
-
     names = {feature: key_of(feature, spaces) for feature in offered}
 
     def under(*keys: str) -> list[Feature]:
         return [f for f in offered if any(f"{names[f]}.".startswith(f"{key}.") for key in keys)]
 
-    choices = sorted({*names.values()} - {""})
-    for key in (key for key in privileged if not under(key)):
-        has = f"has {', '.join(choices):.200}" if choices else "is one array: make it a Dict"
-        raise EnvError(
-            f"--privileged names {key!r}, but the env's observation {has}.{suggest(key, choices)}"
-        )
+    for key in privileged:
+        if not under(key):
+            choices = sorted({*names.values()} - {""})
+            has = f"has {', '.join(choices):.200}" if choices else "is one array: make it a Dict"
+            hint = suggest(key, choices)
+            raise EnvError(f"--privileged names {key!r}, but the env's observation {has}.{hint}")
     masks = under(MASK) if action_masks and spaces.action.kind != "continuous" else []
     hidden = [feature for feature in under(*privileged) if feature not in masks]
     seen = tuple(feature for feature in spaces.features if feature not in (*masks, *hidden))
@@ -63,33 +60,4 @@ def with_roles(
 
 def key_of(feature: Feature, spaces: Spaces) -> str:
     """Return the key by which `--privileged` names a feature."""
-    return ".".join(map(str, feature.path[bool(spaces.agents) :]))
-
-
-def usable_mask(mask: np.ndarray, action: ActionSpace, acts: np.ndarray | bool) -> np.ndarray:
-    """Return a mask that leaves a choice everywhere, so that targets stay finite.
-
-    Args:
-        mask: Shape [..., choices].
-        action: The env's actions.
-        acts: Shape [..., 1]. Where no action follows, an empty mask becomes a full one.
-
-    Raises:
-        NoActionError: The mask forbids everything where an action has to follow.
-    """
-    dead = action.dead_ends(mask)
-    if dead.any() and (stuck := dead & acts).any():
-        *row, choice = np.argwhere(stuck)[0].tolist()
-        part = np.searchsorted(np.cumsum(action.parts), choice, side="right")
-        what = f"every choice in part {part} of the action" if action.parts else "every action"
-        raise NoActionError(f"its action mask forbids {what}, though the episode goes on", row)
-    usable: np.ndarray = mask | dead
-    return usable
-
-
-class NoActionError(ValueError):
-    """A mask leaves no action. `row` is its index among the envs or agents."""
-
-    def __init__(self, message: str, row: list[int]) -> None:
-        super().__init__(message)
-        self.row = row
+    return ".".join(map(str, feature.path[1:] if spaces.agents else feature.path))

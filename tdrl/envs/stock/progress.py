@@ -31,18 +31,14 @@ def layers(env: EnvBase) -> list[EnvBase]:
 
 def transforms(env: EnvBase) -> list[Transform]:
     """Return all transforms around `env`, with every `Compose` taken apart."""
-    return [part for layer in layers(env)[:-1] for part in own_transforms(layer)]
+    return [part for layer in layers(env)[:-1] for part in taken_apart(layer.transform)]
 
 
-def own_transforms(env: TransformedEnv) -> list[Transform]:
-    """Return those that `env` itself adds to its base env."""
-
-    def parts(transform: Transform) -> list[Transform]:
-        if type(transform) is not Compose:
-            return [transform]
-        return [part for member in transform for part in parts(member)]
-
-    return parts(env.transform)
+def taken_apart(transform: Transform) -> list[Transform]:
+    """Return the members of a `Compose`, at any depth, or else the transform itself."""
+    if type(transform) is not Compose:
+        return [transform]
+    return [part for member in transform for part in taken_apart(member)]
 
 
 def transform_state(env: EnvBase) -> list[Any]:
@@ -84,7 +80,9 @@ def save_progress(env: EnvBase, carried: TensorDictBase | None) -> dict[str, Any
         carried: The input of its next step, or None if that is lost.
     """
     base = layers(env)[-1]
-    state: dict[str, Any] = {"episodes": base.snapshot() if _has_snapshots(base) else None}
+    # On the class, since SerialEnv and the wrappers answer for any attribute of their members.
+    has_snapshots = hasattr(type(base), "snapshot") and hasattr(type(base), "restore")
+    state: dict[str, Any] = {"episodes": base.snapshot() if has_snapshots else None}
     if _stateful_parts(env):
         state["transforms"] = transform_state(env)
     if state["episodes"] is not None and carried is not None:
@@ -101,7 +99,6 @@ def restore_progress(
 
     Args:
         env: An env like the saved one, which has been reset at least once.
-        state: What `save_progress` returned.
         reset: Resets `env`, and returns the input of its next step, which is then changed in place.
         replay: If false, all episodes start anew.
 
@@ -129,14 +126,10 @@ def lossy_transforms(env: EnvBase) -> list[str]:
     return [type(part).__name__ for part in transforms(env) if type(part) not in _FULLY_SAVED]
 
 
-def _has_snapshots(env: EnvBase) -> bool:
-    # On the class, since SerialEnv and the wrappers answer for any attribute of their members.
-    return hasattr(type(env), "snapshot") and hasattr(type(env), "restore")
-
-
 def _stateful_parts(env: EnvBase) -> list[Any]:
-    base = layers(env)[-1]  # a batch answers with the state of its members' transforms
-    return [*transforms(env), *[base] * isinstance(base, SerialEnv | ParallelEnv)]
+    parts, base = transforms(env), layers(env)[-1]
+    # A batch answers with the state of its members' transforms.
+    return [*parts, base] if isinstance(base, SerialEnv | ParallelEnv) else parts
 
 
 def _plain(state: Any) -> Any:

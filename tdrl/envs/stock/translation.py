@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import OneHot
+from torchrl.data import Composite, OneHot
 from torchrl.envs import EnvBase
 
-from tdrl.envs.specs.reading import torchrl_spaces
+from tdrl.envs.specs.reading import torchrl_action, torchrl_feature, torchrl_spaces
 from tdrl.errors import EnvError
+from tdrl.spaces import Feature, Spaces
 
 
 class Translation:
@@ -22,19 +23,19 @@ class Translation:
     """
 
     def __init__(self, env: EnvBase) -> None:
-        self.spaces, self._batch = torchrl_spaces(env), tuple(env.batch_size)
+        self.spaces, self._envs = torchrl_spaces(env), env.batch_size.numel()
         for specs in (env.observation_spec, env.full_reward_spec):
             if "cost" in specs:
-                count = specs["cost"].shape[len(self._batch) :].numel()
+                count = specs["cost"].shape[len(env.batch_size) :].numel()
                 self.spaces = replace(self.spaces, costs=count)
         self._action_key, self._action_spec = env.action_key, env.action_spec
         self._reward_key = next(key for key in env.reward_keys if key != "cost")
 
-    def observation(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Return the entries that the features name, on the CPU."""
+    def encode(self, tensordict: TensorDictBase) -> dict[str, np.ndarray]:
+        """Return the flat entries of what the envs observe, [envs, ...]."""
         spaces = self.spaces
         paths = [f.path for f in (*spaces.features, *spaces.privileged, *spaces.masks)]
-        return tensordict.select(*paths).detach().cpu()
+        return spaces.encode(tensordict.select(*paths).detach().cpu().reshape(-1))
 
     def set_action(self, tensordict: TensorDictBase, action: Any) -> TensorDictBase:
         """Write what `Spaces.to_env` returns, with the key, shape, type and device of the spec."""
@@ -47,20 +48,67 @@ class Translation:
     def outcome(self, after: TensorDictBase) -> tuple[np.ndarray, ...]:
         """Read reward, terminated, truncated and cost from the entries under `next`.
 
-        Each has shape [*batch, n], where n is 1 for the flags. An episode that is done without
+        Each has shape [envs, n], where n is 1 for the flags. An episode that is done without
         having terminated counts as truncated.
         """
 
         def read(key: Any) -> np.ndarray:
-            array: np.ndarray = after.get(key).numpy(force=True).reshape(*self._batch, -1)
-            return array
+            return after.get(key).numpy(force=True).reshape(self._envs, -1)
 
         terminated = read("terminated")
         truncated = read("done") & ~terminated
         if "truncated" in after:
             truncated |= read("truncated")
-        cost = read("cost") if self.spaces.costs else np.zeros((*self._batch, 0), np.float32)
+        cost = read("cost") if self.spaces.costs else np.zeros((self._envs, 0), np.float32)
         return read(self._reward_key), terminated, truncated, cost
+
+
+class TeamTranslation(Translation):
+    """For envs that each have a group of agents under the key `team`, as VMAS's have.
+
+    Their entries have the shape [*batch, agents, ...], and `done` is the whole env's.
+    """
+
+    def __init__(self, env: EnvBase, team: str) -> None:
+        self._envs, self._observation_key = env.batch_size.numel(), (team, "observation")
+        self._action_key, self._reward_key = (team, "action"), (team, "reward")
+        self._action_spec = env.full_action_spec[self._action_key]
+        observed = env.full_observation_spec_unbatched[team]
+        actions = env.full_action_spec_unbatched[self._action_key]
+        agents = range(observed.shape[0])
+        specs = [observed[agent]["observation"] for agent in agents]
+        is_nested = any(isinstance(spec, Composite) for spec in specs)
+        seen = set() if is_nested else {torchrl_feature((), spec) for spec in specs}
+        taken = {torchrl_action(actions[agent]) for agent in agents}
+        if len(seen) != 1 or len(taken) != 1 or any(f.image or f.categories for f in seen):
+            raise EnvError(
+                "The agents of a batch must all observe one vector of the same size, and have the "
+                "same actions. Pad them, or give the env as a PettingZoo parallel env."
+            )
+        names = (getattr(env, "group_map", None) or {}).get(team) or agents
+        features = tuple(Feature((name,), tuple(specs[0].shape)) for name in names)
+        self.spaces = Spaces(features, taken.pop(), agents=tuple(names))
+
+    def encode(self, tensordict: TensorDictBase) -> dict[str, np.ndarray]:
+        ended = tensordict["terminated"].numpy(force=True).reshape(-1, 1, 1)
+        ended = ended.repeat(len(self.spaces.agents), 1)  # all stay to the episode's end
+        rows = tensordict[self._observation_key].numpy(force=True).astype(np.float32)
+        rows = rows.reshape(*ended.shape[:2], -1)
+        return {"observation": rows, "alive": ~ended, "agent_terminated": ended}
+
+
+def team_of(env: EnvBase) -> str | None:
+    """Return the key under which an env has its agents, or None if it has no agents."""
+    groups = {key[0] for key in env.action_keys if isinstance(key, tuple)}
+    teams = sorted(name for name in groups if (name, "reward") in env.reward_keys)
+    if not teams or env.full_reward_spec[teams[0], "reward"].ndim != len(env.batch_size) + 2:
+        return None
+    if len(teams) > 1:
+        raise EnvError(
+            f"The env has the groups {', '.join(teams)}, and tdrl trains one. Build it with "
+            "group_map=MarlGroupMapType.ALL_IN_ONE_GROUP."
+        )
+    return teams[0]
 
 
 def require_single_agent(env: EnvBase) -> None:
