@@ -34,11 +34,12 @@ def new_group(
         seeds: How many, from the configs' own seed upwards.
         given: The settings that they were made with, except the env.
     """
-    first, envs = configs[0], {}
+    first, envs, steps = configs[0], {}, 0
     require_loggers(first.logger)
     for config in configs:
         with ExitStack() as cleanup:
-            env = set_up(config, cleanup).config.env_name
+            resolved = set_up(config, cleanup).config
+        env, steps = resolved.env_name, max(steps, resolved.steps)
         envs[env] = re.sub(r"[^\w-]+", "_", env)[-60:]
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{os.getpid()}"
     path = Path(first.run_dir or f"runs/{first.algorithm}_{stamp}").expanduser()
@@ -51,7 +52,7 @@ def new_group(
             unique = name if names.count(name) == 1 else f"{name}_{index}"
             runs[f"{unique}_seed{seed}"] = {"env": env, "seed": seed}
     experiment = os.environ.get("WANDB_RUN_GROUP") or path.absolute().name
-    settings = {"experiment": experiment, **_shared(given), "steps": first.steps}
+    settings = {"experiment": experiment, **_shared(given), "steps": steps}
     header = {"format": FORMAT, "version": VERSION, "algorithm": first.algorithm}
     return Group(path, header | {"made_by": asdict(origin)}, with_secrets(settings), runs)
 

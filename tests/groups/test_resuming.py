@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tdrl import Result
+from tdrl import Result, cli
 from tdrl.cli import main
 from tdrl.results.experiments import experiments
 from tdrl.results.runs import find_runs
@@ -101,3 +101,11 @@ def test_a_group_may_be_given_a_first_time_limit_and_no_other(capsys, monkeypatc
     with pytest.raises(SystemExit):
         main(["train", "--resume", "group", "--max-episode-steps", "5"])
     assert "cannot change --max-episode-steps" in capsys.readouterr().err
+
+
+def test_a_group_without_steps_takes_the_default(monkeypatch):
+    started = []
+    monkeypatch.setattr(f"{__name__}.main", started.append)
+    cli.main(["train", "ppo", "--env", "CartPole-v1", "--seeds", "2", "--run-dir", "group"])
+    assert json.loads(Path("group/group.json").read_text())["settings"]["steps"] == 1_000_000
+    assert len(started) == 2
