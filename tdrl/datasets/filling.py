@@ -1,7 +1,6 @@
 """From the rows of a log to the steps of a buffer."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -12,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.overview import actions_within, ranges
+from tdrl.datasets.marks import is_unmarked, refuse_unread_marks
 from tdrl.datasets.rows import OBSERVED, Log, Rows, as_steps
 from tdrl.errors import StorageError, TdrlError, log
 from tdrl.spaces import MASK, PRIVILEGED, ActionSpace, Feature, Spaces
@@ -21,12 +21,6 @@ LOG_KEYS = {"observation": "observations", MASK: "action_masks", PRIVILEGED: "pr
 """What a log calls a buffer's entries, where that is not their own name."""
 
 _MOST_CHOICES = 1024  # whole numbers that span more are measurements
-_ENDS = {"terminals", "timeouts", "episode", "episode_starts", "next_observations"}
-_MAY_MARK_ENDS = re.compile(
-    r"(?<![a-z])(done|ep|episode|trial|traj|trajectory|reset|start|first|last|demo|rollout)s?"
-    r"(?![a-z])",
-    re.IGNORECASE,
-)
 
 
 class LogFiller:
@@ -52,14 +46,9 @@ class LogFiller:
             raise TdrlError("Give both --action-low and --action-high, or else --choices.")
         self._log, self._spaces, self._bounds, self._choices = rows, spaces, bounds, choices
         self._rows, self._guessed = 0, False
-        keys = {key.partition("/")[0] for key in rows.titles}
-        self._is_unmarked = not (one_episode or rows.groups or keys & _ENDS)
-        marks = [name for name in rows.unused if _MAY_MARK_ENDS.search(name)]
-        if self._is_unmarked and marks:
-            raise TdrlError(
-                f"In {rows.path}, {marks[0]!r} may mark episodes. Name it with --episode, "
-                "--episode-starts, --terminals or --timeouts; or give --one-episode."
-            )
+        self._is_unmarked = not one_episode and is_unmarked(rows)
+        if not one_episode:
+            refuse_unread_marks(rows)
         before = {key for key in rows.titles if key.partition("/")[0] in OBSERVED}
         after = {key.removeprefix("next_") for key in rows.titles if key.startswith("next_")}
         for key in sorted(before ^ after if after else ()):

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tdrl.buffers.storage.manifest import Field
 from tdrl.buffers.storage.origin import task_id
 from tdrl.buffers.transfer import new_buffer, open_all
 from tdrl.config.trust import remember
-from tdrl.datasets import arrays, tables
+from tdrl.datasets import arrays, marks, tables
 from tdrl.datasets.filling import Bound, LogFiller, log_keys
 from tdrl.datasets.rows import IMAGES, KEYS, Columns, Log, Rows
 from tdrl.envs import make_env
@@ -68,7 +68,7 @@ def import_log(
     path, folder = Path(file).expanduser(), Path(destination).expanduser()
     with (
         scratch_beside(folder) as scratch,
-        _open(path, columns or {}, decimal_comma, scratch) as rows,
+        _open_with_marks(path, columns or {}, decimal_comma, scratch) as rows,
     ):
         origin = declared_origin(_stored_origin(rows), env, **settings)
         if "rewards" not in rows.titles:
@@ -150,6 +150,19 @@ def declared_origin(origin: DataOrigin, env: str | None = None, **settings: Any)
     if given.keys() - {"action_repeat"}:
         given["env_kwargs"] = (origin.env_kwargs or {}) | given.get("env_kwargs", {})
     return DataOrigin.from_json(replace(origin, **given).to_json())
+
+
+@contextmanager
+def _open_with_marks(
+    path: Path, columns: Mapping[str, str | Sequence[str]], decimal_comma: bool, scratch: Path
+) -> Iterator[Log]:
+    with _open(path, columns, decimal_comma, scratch) as rows:
+        if "episode" in columns or not (counter := marks.step_counter(rows)):
+            yield marks.with_true_terminals(rows)
+            return
+    (again := scratch / "again").mkdir()
+    with _open(path, {**columns, "episode": counter}, decimal_comma, again) as rows:
+        yield marks.by_counter(rows)
 
 
 def _open(

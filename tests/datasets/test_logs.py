@@ -295,6 +295,42 @@ def test_only_an_hdf5_files_own_bytes_are_read(kind, is_minari):
         import_minari("out-v0", "data") if is_minari else import_log(path, "data")
 
 
+STEP = np.array([0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3])
+UNMARKED = {key: d4rl()[key] for key in ("observations", "actions", "rewards")}
+
+
+@pytest.mark.parametrize(
+    ("more", "columns", "message"),
+    [
+        ({"done": STEP == 3, "timeouts": d4rl()["timeouts"]}, {}, "'done' may"),
+        ({"dones": STEP == 3, "next_obs": d4rl(13)["observations"][1:]}, {}, "'dones' may"),
+        ({"terminals": d4rl()["terminals"], "episode_id": np.arange(12) // 4}, {}, "'episode_id'"),
+        ({"episodeStart": STEP == 0}, {}, "'episodeStart' may"),
+        ({"is_init": STEP == 0}, {}, "'is_init' may"),
+        ({"episode_starts": STEP == 0}, {"terminals": "episode_starts"}, "marks first rows"),
+    ],
+)
+def test_a_mark_of_episodes_is_not_left_unread_or_misread(more, columns, message):
+    with pytest.raises(TdrlError, match=message):
+        import_log(save("log.npz", UNMARKED | more), "data", columns=columns)
+
+
+def test_done_beside_timeouts_is_a_terminal_only_in_the_other_rows():
+    more = {"done": STEP == 3, "timeouts": d4rl()["timeouts"], "episode_return": STEP}
+    data = import_log(save("log.npz", UNMARKED | more), "data", columns={"terminals": "done"})
+    ends = [(len(each), each["next", "terminated"][-1].item()) for each in data.episodes()]
+    assert ends == [(4, True), (3, False), (4, True)]
+
+
+def test_an_episode_begins_where_a_count_of_steps_goes_back():
+    data = import_log(save("log.npz", UNMARKED | {"timestep": STEP}), "data")
+    assert data.episodes().lengths.tolist() == [3, 3, 3]
+    for name, counts, lengths in (("resets", STEP, [3, 3, 3]), ("one", range(12), [11])):
+        lines = [f"{count},{row},0.5,1" for row, count in enumerate(counts)]
+        Path("log.csv").write_text("\n".join(["Step,obs,action,reward", *lines]))
+        assert import_log("log.csv", name).episodes().lengths.tolist() == lengths
+
+
 def test_a_run_stands_for_the_data_of_all_its_ranks(capsys):
     settings = {"env": "Pendulum-v1", "steps": 40, "eval_episodes": 0, "warmup": 100}
     small_run("td3", "run", **settings)
