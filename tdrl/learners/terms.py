@@ -1,5 +1,6 @@
 """Finding the outputs of a loss that are meant to be minimised, but would not be."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from tdrl.errors import TdrlError
 
 NAMING = "Only top-level outputs whose names begin with `loss` are minimised"
+_NAMED_LIKE_A_TERM = re.compile("loss|penalty|regulari[sz]", re.IGNORECASE)
 
 
 class TermCheck:
@@ -68,7 +70,7 @@ def _check(outputs: dict[Any, Tensor], loss: nn.Module, parameters: Sequence[Ten
     for key, value in outputs.items():
         if value.grad_fn is None or value.grad_fn in minimised:
             continue
-        if "loss" in str(key).lower() or not untrained.isdisjoint(leaves_of(value)):
+        if _NAMED_LIKE_A_TERM.search(str(key)) or not untrained.isdisjoint(leaves_of(value)):
             name = (key if isinstance(key, str) else "_".join(key)).lower().replace("loss", "")
             raise TdrlError(
                 f"The loss's output {key!r} has a gradient, but is not minimised. {NAMING}: call "

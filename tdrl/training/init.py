@@ -61,6 +61,11 @@ def catch_up(
         return lambda _: None
     held = _held_tensors(policy, _critics_loss(learner)) if config.catch_up else []
     until = start + (config.catch_up or 0) if held else start
+    if until >= config.steps and held:
+        log.warning(
+            f"The warm-up and --catch-up last {until:,} frames, so in {config.steps:,} steps the "
+            "policy stays that of --init. Raise --steps, or lower --catch-up."
+        )
     training = [layer for layer in layers_with_modes(policy) if layer.training]
 
     def release(free: bool = True) -> None:

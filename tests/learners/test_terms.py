@@ -34,6 +34,7 @@ def learn(loss, mode="eager"):
 IDLE = {
     "call it `loss_actor`": lambda t, bc: t.rename_key_("loss_actor", "actor_loss"),
     "call it `loss_bc`": lambda t, bc: t.set("bc_loss", bc),
+    "call it `loss_bc_penalty`": lambda t, bc: t.set("bc_penalty", bc),
     "call it `loss_aux`": lambda t, bc: t.set(("aux", "loss"), bc),
     "call it `loss_objective`": lambda t, bc: t.rename_key_("loss_actor", "objective"),
     "reaches the actor": lambda t, bc: t.set("loss_actor", t["loss_actor"].detach()),
