@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tdrl.children import Family, python_environment
+from tdrl.config.record import GROUP_FILE
 from tdrl.config.run_config import RunConfig
 from tdrl.config.trust import remember
 from tdrl.errors import StorageError, TdrlError
@@ -35,8 +36,23 @@ class _Member:
         return self.folder.with_name(f"{self.folder.name}.log")
 
     @property
+    def settings_file(self) -> Path:
+        return self.folder.with_name(f".{self.folder.name}.json")
+
+    @property
     def has_failed(self) -> bool:
         return bool(self.process and self.process.returncode)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether it failed before its first step, which leaves no folder."""
+        return self.has_failed and not self.folder.exists()
+
+    @property
+    def cause(self) -> str:
+        lines = self.log.read_text(errors="replace").strip().splitlines()
+        causes = [line for line in lines[-4:] if line.startswith("error:")] or lines[-1:]
+        return " ".join(causes[-1:])
 
     def follow(self) -> None:
         """Take in the rows that it has logged since the last call."""
@@ -52,9 +68,7 @@ class _Member:
     def outcome(self) -> str:
         """Return its last evaluation, or why it failed."""
         if self.has_failed:
-            lines = self.log.read_text(errors="replace").strip().splitlines()
-            causes = [line for line in lines[-4:] if line.startswith("error:")] or lines[-1:]
-            return f"FAILED, see {self.log}. {' '.join(causes[-1:])}"
+            return f"FAILED, see {self.log}. {self.cause}"
         figures = {key: self.latest.get(f"eval/{key}") for key in ("return", "cost")}
         return ", ".join(f"{k} {v:.1f}" for k, v in figures.items() if v is not None) or "done"
 
@@ -81,11 +95,19 @@ def run_group(group: Group, command: list[str], jobs: int) -> None:
         raise StorageError(f"Cannot use {path} for a group: {error.strerror}.") from error
     members = [_Member(path / name) for name in group.runs]
     with lock:
+        is_new = not (path / GROUP_FILE).exists()
         group.write()
         for name in group.runs:
             remember(as_stored(group.settings_of(name)))
         print(f"{len(members)} runs in {path}, {min(jobs, len(members))} at a time.", flush=True)
         _supervise(group, members, command, jobs)
+    causes = {member.cause if member.was_refused else "" for member in members}
+    if len(causes) == 1 and (cause := causes.pop()).startswith("error: "):
+        if is_new:  # so that the corrected command finds the folder free
+            files = [file for m in members for file in (m.log, m.settings_file)]
+            for file in (*files, path / GROUP_FILE, path / ".lock"):
+                file.unlink(missing_ok=True)
+        raise TdrlError(cause.removeprefix("error: "))
     for member in members:
         print(f"  {member.folder.name}: {member.outcome()}")
     if failed := sum(member.has_failed for member in members):
@@ -128,8 +150,7 @@ def _supervise(group: Group, members: list[_Member], command: list[str], jobs: i
 def _start(
     group: Group, member: _Member, command: list[str], family: Family
 ) -> "subprocess.Popen[bytes]":
-    name = member.folder.name
-    file = group.path / f".{name}.json"
+    name, file = member.folder.name, member.settings_file
     write_atomically(file, json.dumps(as_stored(group.settings_of(name))).encode())
     with member.log.open("ab") as log:
         member.process = family.start(
