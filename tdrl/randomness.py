@@ -14,6 +14,11 @@ def derive_seed(seed: int, *branch: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=branch).generate_state(1)[0])
 
 
+def new_generator(seed: int | None = None) -> np.random.Generator:
+    """Return a stream of its own, whose seed is drawn from NumPy's global generator if None."""
+    return np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+
+
 class GlobalRandomState:
     """The global generators of Python, NumPy and torch, as one part of a checkpoint."""
 

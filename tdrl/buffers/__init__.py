@@ -3,7 +3,7 @@
 from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.hindsight import Goals, Hindsight
-from tdrl.buffers.mixed import MixedReplay
+from tdrl.buffers.mixed import MixedReplay, PooledBuffers
 from tdrl.buffers.overview import plot_episodes
 from tdrl.buffers.samplers import (
     EpisodeSampler,
@@ -13,7 +13,6 @@ from tdrl.buffers.samplers import (
     SliceSampler,
     UniformSampler,
 )
-from tdrl.buffers.shared import PooledBuffers
 from tdrl.buffers.storage.keys import POLICY_KEYS
 from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.buffers.transfer import merge_buffers

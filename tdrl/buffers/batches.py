@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
-from tdrl.buffers.episodes import RewardFunction
 from tdrl.buffers.hindsight import Hindsight, Relabelling
+from tdrl.buffers.rewards import RewardFunction
 from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.journal import REWARD
@@ -40,13 +40,13 @@ class Reading:
     discount: float = 0.99
     frame_stack: int = 1
     device: torch.device | str | None = None
-    prefetch: int = 0
+    prefetch: int | None = None
     hindsight: Hindsight | None = None
 
     def __post_init__(self) -> None:
         if self.n_step < 1 or self.frame_stack < 1 or not 0 <= self.discount <= 1:
             raise ValueError("n_step and frame_stack must be at least 1, and discount from 0 to 1.")
-        if self.prefetch < 0:
+        if self.prefetch and self.prefetch < 0:
             raise ValueError(f"prefetch must be at least 0, not {self.prefetch}.")
 
 
@@ -55,17 +55,11 @@ class BatchReader:
 
     With `reading.prefetch`, the rows of that many further batches are drawn at once, and a thread
     reads them. Random numbers are drawn only by the caller, so a seed still fixes every batch.
-
-    Args:
-        storage: The steps.
-        sampler: What chooses the rows.
-        reading: How they are read.
     """
 
     def __init__(self, storage: EpisodeStorage, sampler: EpisodeSampler, reading: Reading) -> None:
-        self.sampler = sampler
-        self._storage, self._reading = storage, reading
-        self._thread = ThreadPoolExecutor(1, "tdrl prefetch") if reading.prefetch else None
+        self._storage, self.sampler, self.reading = storage, sampler, reading
+        self._thread = ThreadPoolExecutor(1, "tdrl prefetch")  # which starts at its first task
         self._ahead: deque[Future[Batch]] = deque()
         self._shape: Shape = ()
 
@@ -79,14 +73,14 @@ class BatchReader:
 
         Batches that were drawn ahead are dropped if they have another shape, or lack those.
         """
-        if self._thread is None:
+        if not self.reading.prefetch:
             return self._read(self._draw(shape), shape, singles)
         ahead = self._ahead
         if shape != self._shape or (singles and ahead and ahead[0].result().single_steps is None):
             self.discard()
             self._shape = shape
         batch = ahead.popleft().result() if ahead else self._read(self._draw(shape), shape, singles)
-        while len(ahead) < self._reading.prefetch and not self.sampler.ran_out:
+        while len(ahead) < self.reading.prefetch and not self.sampler.ran_out:
             ahead.append(self._thread.submit(self._read, self._draw(shape), shape, singles))
         return batch
 
@@ -120,10 +114,10 @@ class BatchReader:
             self._ahead[-1].set_result(Batch(self._restored(saved), added, steps))
 
     def _restored(self, saved: dict[str, Any]) -> TensorDictBase:
-        return TensorDict(saved["entries"], saved["shape"], self._reading.device).clone()
+        return TensorDict(saved["entries"], saved["shape"], self.reading.device).clone()
 
     def _draw(self, shape: Shape) -> tuple[Draw, Relabelling | None]:
-        ring, hindsight = self._storage.ring, self._reading.hindsight
+        ring, hindsight = self._storage.ring, self.reading.hindsight
         if not ring.manifest.steps:
             raise StorageError(f"Cannot sample from {ring.folder}: it is empty.")
         try:
@@ -137,14 +131,14 @@ class BatchReader:
     def _read(self, draw: tuple[Draw, Relabelling | None], shape: Shape, singles: bool) -> Batch:
         (rows, extras), chosen = draw
         in_sequences = rows.shape != shape or ("next", "done") in extras
-        batch = self._transitions(rows, chosen, self._reading.n_step, in_sequences)
+        batch = self._transitions(rows, chosen, self.reading.n_step, in_sequences)
         steps = self._single_steps(batch, rows, chosen, in_sequences) if singles else None
         for key, array in extras.items():
             value = torch.from_numpy(np.ascontiguousarray(array))
             if key[0] == "next" and value.dtype == torch.bool and key in batch:
                 value = value | batch.get(key)  # a slice ends here, or an n-step row's episode does
             batch.set(key, value)
-        if (device := self._reading.device) is not None:
+        if (device := self.reading.device) is not None:
             batch = batch.to(device)
             steps = None if steps is None else steps.to(device)
         return Batch(batch, ["row", "index", *extras], steps)
@@ -152,7 +146,7 @@ class BatchReader:
     def _transitions(
         self, rows: np.ndarray, chosen: Relabelling | None, n_step: int, with_episode: bool
     ) -> TensorDictBase:
-        reading, ring, read = self._reading, self._storage.ring, self._storage.read
+        reading, ring, read = self.reading, self._storage.ring, self._storage.read
         if reading.hindsight and chosen:
             read = partial(reading.hindsight.read, self._storage, chosen=chosen)
         try:
@@ -172,13 +166,13 @@ class BatchReader:
         self, batch: TensorDictBase, rows: np.ndarray, chosen: Relabelling | None, episodes: bool
     ) -> TensorDictBase:
         """Read the steps that each transition reaches over, one transition's after another's."""
-        if self._reading.n_step == 1:
+        if self.reading.n_step == 1:
             return batch.copy()
         line = [rows.reshape(-1)]
-        for _ in range(self._reading.n_step - 1):
+        for _ in range(self.reading.n_step - 1):
             # Past an episode's end the links are negative, and what follows is left out.
             line.append(self._storage.ring.link.array.take(line[-1], mode="clip"))
-        reached = _reached(batch, self._reading.n_step).numpy()
+        reached = _reached(batch, self.reading.n_step).numpy()
         if chosen:
             goal_rows = np.full(rows.size, -1)
             goal_rows[chosen.places] = chosen.goal_rows

@@ -2,23 +2,21 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from tdrl.buffers.rewards import RewardFunction
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.manifest import Field
-from tdrl.buffers.storage.origin import DataOrigin, with_run_settings
+from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.errors import StorageError
 
 if TYPE_CHECKING:
     from tdrl.buffers.episodic import EpisodicBuffer
-
-RewardFunction = Callable[[TensorDictBase], Any]
-"""Maps steps of any shape to their rewards, in that shape or with a last dimension of 1."""
 
 _BLOCK_BYTES = 4 << 20
 
@@ -28,10 +26,6 @@ class Episodes(Sequence[TensorDictBase]):
 
     Each is read and checked on access, as a TensorDict of shape [time]. A slice gives a list of
     them. A mask, or an array of places, gives those episodes as another `Episodes`.
-
-    Args:
-        storage: The buffer's storage.
-        finished_only: Whether to leave out the episodes in progress.
 
     Attributes:
         ids: Shape [episodes]. An id is never used twice in a buffer.
@@ -63,8 +57,7 @@ class Episodes(Sequence[TensorDictBase]):
     @property
     def origin(self) -> DataOrigin:
         """The task that they are from."""
-        ring = self._storage.ring
-        return with_run_settings(ring.manifest.read_origin(), ring.folder)
+        return self._storage.ring.origin
 
     @property
     def fields(self) -> list[Field]:

@@ -9,16 +9,14 @@ from typing import Any, NoReturn, Self
 import torch
 from tensordict import NestedKey, TensorDictBase
 
-from tdrl.buffers.batches import Reading
 from tdrl.buffers.episodes import Episodes
-from tdrl.buffers.hindsight import Hindsight
 from tdrl.buffers.sampling import SampledBuffer
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.folders import buffer_folders, require_vacant
 from tdrl.buffers.storage.journal import Journal, lock, ring_size
 from tdrl.buffers.storage.keys import KeyFilter
 from tdrl.buffers.storage.manifest import Field, Manifest
-from tdrl.buffers.storage.origin import DataOrigin, with_run_settings
+from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.buffers.storage.ring import Ring
 from tdrl.buffers.storage.schema import Steps, source_of
 from tdrl.buffers.storage.writer import EpisodeWriter
@@ -107,11 +105,11 @@ class EpisodicBuffer(SampledBuffer):
                 f"them: tdrl buffer merge {path} --out DIR"
             )
         ring, journal = Ring(folder, Manifest.read(folder), writable=False), None
-        if write:
+        if write:  # only now, so that a folder that is no buffer gets no lock file
             held = lock(folder)
-            journal = Journal(Ring(folder, Manifest.read(folder), writable=True), held)
+            ring = Ring(folder, Manifest.read(folder), writable=True)
+            journal = Journal(ring, held)
             journal.end_abandoned()
-            ring = journal.ring
         buffer = cls.__new__(cls)
         buffer._assemble(ring, journal, **sampling)
         return buffer
@@ -121,23 +119,17 @@ class EpisodicBuffer(SampledBuffer):
         ring: Ring,
         journal: Journal | None,
         *,
-        n_step: int = 1,
-        discount: float = 0.99,
         frame_stack: int = 1,
         stacked_input: bool = False,
-        device: torch.device | str | None = None,
-        prefetch: int | None = None,
-        hindsight: Hindsight | None = None,
         keep: Iterable[NestedKey] = (),
         drop: Iterable[NestedKey] = (),
         **options: Any,
     ) -> None:
         self._ring, self._has_split = ring, False
         try:
-            reading = Reading(n_step, discount, frame_stack, device, prefetch or 0, hindsight)
             self._episodes = EpisodeWriter(journal, KeyFilter(keep, drop))
             storage = EpisodeStorage(ring, frames_added=frame_stack if stacked_input else 1)
-            super().__init__(storage, self._episodes, reading, **options)
+            super().__init__(storage, self._episodes, frame_stack=frame_stack, **options)
         except BaseException:
             if journal is not None:  # so that the corrected call finds the folder free
                 journal.close(commit=False)
@@ -168,7 +160,7 @@ class EpisodicBuffer(SampledBuffer):
     @property
     def origin(self) -> DataOrigin:
         """The task that the data is from: the env, its arguments, and changes to the rewards."""
-        return with_run_settings(self._ring.manifest.read_origin(), self.path)
+        return self._ring.origin
 
     @property
     def fields(self) -> list[Field]:
@@ -202,15 +194,7 @@ class EpisodicBuffer(SampledBuffer):
         journal.check_space()
 
     def add(self, data: TensorDictBase, *, source: str = "") -> torch.Tensor:
-        """Add one step of each env.
-
-        Args:
-            data: A transition, of shape [] or [envs].
-            source: As for `extend`.
-
-        Returns:
-            The steps' indices, shape [envs], or [1] for a single env.
-        """
+        """Add one step, of shape [] or [envs], as `extend` would. Its indices are [envs] or [1]."""
         return self._store(data, self._episodes.add, source, prioritize=True)
 
     def extend(
@@ -230,14 +214,7 @@ class EpisodicBuffer(SampledBuffer):
         return self._store(tensordicts, self._episodes.extend, source, update_priority is not False)
 
     def add_episode(self, episode: TensorDictBase) -> torch.Tensor:
-        """Add a whole episode. If its last step is not done, it counts as truncated.
-
-        Args:
-            episode: Transitions of shape [time].
-
-        Returns:
-            The steps' indices, shape [time].
-        """
+        """Add a whole episode, [time], and return its indices. Unless done, it ends truncated."""
         if episode.ndim != 1 or not len(episode):
             raise StorageError(f"An episode has shape [time], not {list(episode.shape)}.")
         with self._lock:
@@ -254,10 +231,11 @@ class EpisodicBuffer(SampledBuffer):
         """Close as truncated the episodes in progress of a `source`, or of some of its `envs`."""
         with self._lock:
             self._reader.finish_reading()
-            for stream in self._ring.manifest.open_episodes.to_json():
+            episodes = self._ring.manifest.open_episodes
+            for stream in episodes.to_json():
                 origin, _, env = stream.rpartition("/")
                 if origin == source and (envs is None or int(env) in envs):
-                    self._episodes.journal.end(stream)
+                    self._episodes.journal.truncate(episodes.slots([stream]))
 
     def commit(self) -> None:
         """Make all that was added durable and visible to new readers. It costs what has changed."""

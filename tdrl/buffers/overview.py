@@ -41,7 +41,7 @@ def actions_within(low: np.ndarray, high: np.ndarray, discrete: bool = False) ->
     if discrete:
         return ActionSpace((), "int64", choices=int(high[0]) + 1)
     low, high = low.astype(np.float32), high.astype(np.float32)
-    room = (low == high) * np.maximum(abs(low), 1) / 1000  # a box needs a width
+    room = np.where(low == high, np.maximum(abs(low), 1) / 1000, 0)  # a box needs a width
     return ActionSpace(
         low.shape, "float32", tuple((low - room).tolist()), tuple((high + room).tolist())
     )
@@ -79,10 +79,7 @@ def spaces_of_data(buffer: EpisodicBuffer) -> Spaces:
 def plot_episodes(episodes: Episodes, path: str | Path, title: str = "") -> None:
     """Draw returns and lengths by episode, and histograms of rewards, actions and observations.
 
-    Args:
-        episodes: A buffer's episodes, or some of them.
-        path: A PNG, SVG or PDF file, which must be new or an earlier plot.
-        title: Is written above.
+    `path` is a PNG, SVG or PDF file, which must be new or an earlier plot.
     """
     from matplotlib.figure import Figure  # slow to import
 

@@ -1,15 +1,18 @@
 """Recomputing the rewards of stored episodes."""
 
 import zlib
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
-from tdrl.buffers.episodes import RewardFunction
 from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import StorageError
+
+RewardFunction = Callable[[TensorDictBase], Any]
+"""Maps steps of any shape to their rewards, in that shape or with a last dimension of 1."""
 
 
 @torch.no_grad()

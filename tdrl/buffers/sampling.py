@@ -10,9 +10,8 @@ from tensordict import TensorDictBase
 from torchrl.data import replay_buffers as stock
 
 from tdrl.buffers.batches import BatchReader, Reading, replace_rewards
-from tdrl.buffers.episodes import RewardFunction
-from tdrl.buffers.samplers import EpisodeSampler, UniformSampler
-from tdrl.buffers.samplers.prioritized import PrioritizedSampler
+from tdrl.buffers.rewards import RewardFunction
+from tdrl.buffers.samplers import EpisodeSampler, PrioritizedSampler, Shape, UniformSampler
 from tdrl.buffers.samplers.stock import StockSampler
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.manifest import Manifest
@@ -41,7 +40,6 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         self,
         storage: EpisodeStorage,
         writer: EpisodeWriter,
-        reading: Reading,
         *,
         sampler: SamplerOrFactory | None = None,
         generator: torch.Generator | None = None,
@@ -49,6 +47,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         reward: RewardFunction | None = None,
         transform: Any = None,
         priority_key: str = "td_error",
+        **reading: Any,
     ) -> None:
         if sampler is None:
             sampler = UniformSampler() if generator is None else stock.RandomSampler()
@@ -60,29 +59,26 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             transform=transform,
             priority_key=priority_key,
         )
-        self.reward = reward
-        self._transforms, self._hindsight = self.transform, reading.hindsight
-        self._reading = reading
-        self._reader = BatchReader(storage, UniformSampler(seed=0), reading)
+        self.reward, self._transforms = reward, self.transform
+        self._reader = BatchReader(storage, UniformSampler(seed=0), Reading(**reading))
         self._sample_calls = self._samples_returned = 0
         self.set_sampler(sampler)
 
     @property
     def n_step(self) -> int:
         """Over how many steps, at most, a sampled transition reaches."""
-        return self._reading.n_step
+        return self._reader.reading.n_step
 
     @property
     def discount(self) -> float:
-        """With which the rewards of those steps are summed."""
-        return self._reading.discount
+        """The factor by which the rewards of those steps are summed."""
+        return self._reader.reading.discount
 
     @discount.setter
     def discount(self, discount: float) -> None:
         with self._lock:
             self._reader.discard()
-            self._reading = replace(self._reading, discount=discount)
-            self._reader = BatchReader(self._steps, self._reader.sampler, self._reading)
+            self._reader.reading = replace(self._reader.reading, discount=discount)
 
     def set_sampler(self, sampler: SamplerOrFactory) -> stock.Sampler:
         """Sample with another sampler, tdrl's or TorchRL's, and return the previous one."""
@@ -128,10 +124,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             The batch. Its `index` names each step, for `buffer[index]` and for priorities;
             `row` is the same tensor.
         """
-        size = self.batch_size if batch_size is None else batch_size
-        if size is None:
-            raise ValueError("Give a batch_size, here or to the buffer.")
-        shape = tuple(size) if isinstance(size, tuple | list) else (size,)
+        shape = batch_shape(batch_size, self.batch_size)
         if wait and not self.wait_until_sampleable(shape[-1], timeout, cancel_event):
             raise TimeoutError(f"The buffer cannot give a batch of {shape[-1]} yet.")
         with self._lock:
@@ -141,7 +134,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
                 self.refresh()
                 taken = self._reader.take(shape, singles=self.reward is not None)
             if self.reward is not None:
-                replace_rewards(taken, self.reward, self._reading)
+                replace_rewards(taken, self.reward, self._reader.reading)
             batch, added, _ = taken
             if isinstance(sampler := self._reader.sampler, StockSampler):
                 batch = internals.name_dimensions(sampler.sampler, batch)
@@ -172,8 +165,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Tell whether a batch of this size, or of the buffer's own, can be drawn now."""
-        if (size := batch_size or self.batch_size) is None:
-            raise ValueError("Give a batch_size, here or to the buffer.")
+        size = batch_shape(batch_size or None, self.batch_size)[-1]
         with self._lock:
             return bool(len(self) and self._reader.sampler.can_sample(self._steps, size))
 
@@ -263,9 +255,9 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
 
     def _sampling_state(self) -> dict[str, Any]:
         state = {"sampler": self._reader.sampler.state_dict()}
-        if self._hindsight is not None:
+        if hindsight := self._reader.reading.hindsight:
             self._reader.finish_reading()  # which teaches it of endings
-            state["hindsight"] = self._hindsight.state_dict()
+            state["hindsight"] = hindsight.state_dict()
         if self._reader.waiting:
             state["prefetched"] = self._reader.state_dict()
         if self._generator is not None:
@@ -288,14 +280,21 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
         self._forget()
         if "sampler" in state:
             self._reader.sampler.load_state_dict(state["sampler"])
-        if "hindsight" in state and self._hindsight is not None:
-            self._hindsight.load_state_dict(state["hindsight"])
+        if "hindsight" in state and (hindsight := self._reader.reading.hindsight):
+            hindsight.load_state_dict(state["hindsight"])
         if "prefetched" in state:
             self._reader.load_state_dict(state["prefetched"])
         if "generator" in state and self._generator is not None:
             self._generator.set_state(state["generator"]["state"])
         if "transform" in state:
             self._transforms.load_state_dict(state["transform"], strict=False)
+
+
+def batch_shape(size: int | Shape | None, default: int | None) -> Shape:
+    """Return the shape of a sample of this size, or of the buffer's `default` size."""
+    if (size := default if size is None else size) is None:
+        raise ValueError("Give a batch_size, here or to the buffer.")
+    return tuple(size) if isinstance(size, tuple | list) else (size,)
 
 
 def _is_plain(value: Any) -> bool:

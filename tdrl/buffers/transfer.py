@@ -11,13 +11,13 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl import system
-from tdrl.buffers.episodes import Episodes, RewardFunction
+from tdrl.buffers.episodes import Episodes
 from tdrl.buffers.episodic import EpisodicBuffer
 from tdrl.buffers.overview import ranges, widest
-from tdrl.buffers.rewards import name_of_function, with_rewards
+from tdrl.buffers.rewards import RewardFunction, name_of_function, with_rewards
 from tdrl.buffers.scratch import scratch_beside
 from tdrl.buffers.storage.folders import buffer_folders, run_of_rank
-from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.manifest import Field, Key
 from tdrl.buffers.storage.origin import DataOrigin, require_same_origin
 from tdrl.buffers.storage.ring import Ring
 from tdrl.errors import StorageError
@@ -65,12 +65,11 @@ def copy_episodes(source: EpisodicBuffer, target: EpisodicBuffer) -> int:
         manifest.id_offset = int(episodes.ids[skipped])
     if source.origin.mixed:
         manifest.set_origin(target.origin.accepting(source.origin.mixed))
-    keys, wanted = target.writer.keys, {field.key for field in target.fields or source.fields}
+    keys, wanted = target.writer.keys, target.fields or source.fields
     if not manifest.head:
-        wanted |= {field.key for field in source.fields if keys.is_requested(field.key)}
-    keys.include(field for field in source.fields if field.key in wanted)
-    unwanted = [field.key for field in source.fields if field.key not in wanted]
-    unwanted += [("next", *key) for key in unwanted]
+        wanted += [field for field in source.fields if keys.is_requested(field.key)]
+    unwanted = surplus(source.fields, wanted)
+    keys.include(field for field in source.fields if field.key not in unwanted)
     newest = episodes[np.arange(skipped, len(episodes))]
     try:
         for block in newest.blocks():
@@ -168,7 +167,7 @@ def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
     """
     require_same_origin(source.origin, target.origin, source.path)
     offered = {field.key: field for field in source.fields}
-    for field in target.fields if offered else ():
+    for field in target.fields if offered else ():  # an unused buffer has none yet
         found = offered.get(field.key)
         if found is None or not _can_become(found, field):
             advice = "" if source.env else " If it is a log of this env, import it with --env."
@@ -178,6 +177,12 @@ def check_compatible(source: EpisodicBuffer, target: EpisodicBuffer) -> None:
                 + advice
             )
     _check_actions(source, target.origin)
+
+
+def surplus(fields: Sequence[Field], wanted: Sequence[Field]) -> list[Key]:
+    """Return the keys that a step has for those of `fields` that are not `wanted`."""
+    keys = {field.key for field in fields} - {field.key for field in wanted}
+    return [*keys, *(("next", *key) for key in keys)]
 
 
 def conform(steps: TensorDictBase, fields: Sequence[Field]) -> TensorDictBase:
@@ -214,7 +219,7 @@ def _check_actions(source: EpisodicBuffer, target: DataOrigin) -> None:
             "--action-low and --action-high."
         )
     counts = np.array(space.parts or space.choices)
-    limits = (0 * counts, counts - 1) if counts.any() else (space.low, space.high)
+    limits = (np.zeros_like(counts), counts - 1) if counts.any() else (space.low, space.high)
     low, high = (np.array(limit, np.float32).ravel() for limit in limits)
     if found is None or found[0].shape != low.shape:
         return

@@ -12,13 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.datasets.hdf5 import dataset_names, import_h5py, own_dataset
-from tdrl.datasets.rows import ALIASES, KEYS, REQUIRED, SCALARS, Columns, Log, Rows, flag_of
-from tdrl.errors import StorageError, TdrlError
+from tdrl.datasets.rows import (
+    ALIASES,
+    KEYS,
+    REQUIRED,
+    SCALARS,
+    Columns,
+    Log,
+    Rows,
+    flag_of,
+    ways_to_name,
+)
+from tdrl.errors import StorageError, TdrlError, require_package
 
 _ORIGIN = "tdrl_origin"
 _DONES = ("dones", "done")
 _CHUNK_BYTES = 4 << 20
+_REMEDY = "Only data in the file itself is read. Copy the arrays into one new file."
 _UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -100,6 +110,36 @@ def write_hdf5(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> No
             start = stop
 
 
+def import_h5py() -> Any:
+    """Return the module, or refuse with how to install it."""
+    require_package("h5py", "HDF5")
+    import h5py
+
+    return h5py
+
+
+def dataset_names(path: Path, file: Any) -> list[str]:
+    """Return the names of an open file's datasets, and refuse a link to another file."""
+    h5py, links = import_h5py(), dict[str, Any]()
+    file.visititems_links(links.__setitem__)
+    for name, link in links.items():
+        if isinstance(link, h5py.ExternalLink):
+            raise StorageError(f"In {path}, {name!r} is a link to another file. {_REMEDY}")
+    for name, link in list(links.items()):  # a visit does not enter a soft link
+        if isinstance(link, h5py.SoftLink) and isinstance(group := file.get(name), h5py.Group):
+            group.visit(lambda member, name=name: links.update({f"{name}/{member}": None}))
+    return [name for name in links if isinstance(file.get(name), h5py.Dataset)]
+
+
+def own_dataset(path: Path, file: Any, name: str) -> Any:
+    """Return a dataset, and refuse one whose numbers lie elsewhere."""
+    dataset = file[name]
+    if dataset.is_virtual or dataset.external:
+        kind = "a virtual" if dataset.is_virtual else "an external"
+        raise StorageError(f"In {path}, {name!r} is {kind} dataset. {_REMEDY}")
+    return dataset
+
+
 def _by_group(names: list[str], columns: Columns) -> dict[str, list[str]]:
     """Return the names within each episode's group, in the order of the groups' numbers."""
     for actions in columns.get("actions") or ("actions", *ALIASES["actions"]):
@@ -136,11 +176,10 @@ def _choose(path: Path, names: list[str], columns: Columns, group: str = "") -> 
             raise TdrlError(f"For {path}, {flag_of(key)} takes the name of one array.")
         if not found and columns.get(key, key in REQUIRED):
             missing = next(n for n in columns.get(key, [key]) if not _arrays_of(key, [n], names))
+            where = f"{group!r} in {path}" if group else path
             raise StorageError(
-                f"{f'{group!r} in ' * bool(group)}{path} has no array {missing!r}, only "
-                f"{names!r:.300}. Name the one to take with {flag_of(key)}"
-                + ", or give --no-rewards" * (key == "rewards")
-                + "."
+                f"{where} has no array {missing!r}, only {names!r:.300}. Name the one to take with "
+                f"{ways_to_name(key)}."
             )
         titles |= found
     return titles
@@ -197,7 +236,7 @@ def _as_log(
                     rows["episode"] = np.full(len(rows["place"]), number)
                     # robomimic sets `dones` from a success on, while the episode continues.
                     for key in (key for key, name in titles[group].items() if name in _DONES):
-                        rows[key] = rows[key] * (rows["place"] == length - 1)
+                        rows[key] = np.where(rows["place"] == length - 1, rows[key], False)
                 yield rows
 
     used = {key: [name] for key, name in titles[groups[0]].items()}
@@ -208,7 +247,7 @@ def _as_log(
 def _check(path: Path, arrays: Mapping[str, Any], titles: dict[str, str]) -> int:
     """Refuse arrays that do not make a table of numbers, and return its rows."""
     for key, array in arrays.items():
-        if array.dtype.kind not in "biuf" + "SU" * (key == "episode"):
+        if array.dtype.kind not in ("biufSU" if key == "episode" else "biuf"):
             raise _not_numbers(path, titles[key])
         if not array.shape or not array.size:
             raise StorageError(f"In {path}, {titles[key]!r} has no rows.")

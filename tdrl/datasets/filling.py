@@ -27,8 +27,7 @@ class LogFiller:
     """Checks a log's rows against what is known of its spaces, and adds them to a buffer.
 
     Args:
-        rows: The open log.
-        spaces: Those of its env, if they are known.
+        spaces: Those of the log's env, if they are known.
         bounds: The actions' lower and upper bounds, which replace those of `spaces`.
         choices: The number of discrete actions, likewise.
         one_episode: Whether the user has said that no column marks episodes.
@@ -51,7 +50,8 @@ class LogFiller:
             refuse_unread_marks(rows)
         before = {key for key in rows.titles if key.partition("/")[0] in OBSERVED}
         after = {key.removeprefix("next_") for key in rows.titles if key.startswith("next_")}
-        for key in sorted(before ^ after if after else ()):
+        if after and before != after:
+            key = min(before ^ after)
             has, lacks = (key, f"next_{key}") if key in before else (f"next_{key}", key)
             raise StorageError(f"{rows.path} has {has}, so it needs {lacks} too.")
 
@@ -124,16 +124,12 @@ class LogFiller:
             spaces = replace(
                 spaces, privileged=(Feature((PRIVILEGED,), (rows[PRIVILEGED][0].size,)),)
             )
-        if not masks:
-            spaces = replace(spaces, masks=(), mask_source="")
-        elif not spaces.masks:
-            spaces = replace(spaces, masks=(Feature((MASK,), (masks,)),), mask_source="info")
         if masks and (masks != action.size or action.kind == "continuous"):
             raise StorageError(
                 f"A mask in {self._log.path} has {masks} flags, which are not the actions' choices."
             )
         costs = rows["costs"][0].size if "costs" in rows else 0
-        self._spaces = replace(spaces, action=action, costs=costs)
+        self._spaces = replace(with_masks(spaces, masks), action=action, costs=costs)
 
     def _whole_numbers(self) -> ActionSpace | None:
         """Return the choices that hold all actions, if those are whole numbers."""
@@ -159,7 +155,10 @@ class LogFiller:
         steps.setdefault("rewards", np.zeros(count))
         for when in ("", "next_") if any(key.startswith("next_") for key in rows) else ("",):
             own = {k.removeprefix(when): v for k, v in rows.items() if k.startswith(when)}
-            entries = self._entries(own, spaces)
+            try:
+                entries = self._entries(own, spaces)
+            except ValueError as error:  # a value that its space does not have
+                raise StorageError(f"In {self._log.path}, {error!s:.200}.") from error
             steps |= {when + LOG_KEYS.get(key, key): value for key, value in entries.items()}
         return steps
 
@@ -195,13 +194,9 @@ class LogFiller:
                     f"{self._log.path} has no such array among {list(parts)!r:.300}."
                 )
             *folders, name = feature.path
-            reduce(lambda tree, key: tree.setdefault(key, {}), folders, raw)[name] = values.reshape(
-                -1, *feature.shape
-            )
-        try:
-            return spaces.encode_seen(raw)
-        except ValueError as error:
-            raise StorageError(f"In {self._log.path}, {error!s:.200}.") from error
+            folder = reduce(lambda tree, key: tree.setdefault(key, {}), folders, raw)
+            folder[name] = values.reshape(-1, *feature.shape)
+        return spaces.encode_seen(raw)
 
     def _box(self, size: int) -> ActionSpace:
         low, high = (np.asarray(bound, np.float32).ravel() for bound in self._bounds)
@@ -226,10 +221,8 @@ class LogFiller:
         low, high = np.array(space.low, np.float32), np.array(space.high, np.float32)
         if (wrong := (actions < low) | (actions > high)).any():
             at = int(wrong.argmax()) % size
-            why = (
-                f"outside its bounds of {low[at]!s} to {high[at]!s}. Clip it, or widen the bounds."
-            )
-            self._log.refuse_where(wrong, rows, "actions", why)
+            why = f"outside its bounds of {low[at]!s} to {high[at]!s}."
+            self._log.refuse_where(wrong, rows, "actions", f"{why} Clip it, or widen the bounds.")
         return actions.astype(np.float32)
 
     def _observations(self, values: np.ndarray, spaces: Spaces) -> np.ndarray:
@@ -239,27 +232,20 @@ class LogFiller:
         if len(spaces.features) == 1 and not first.path:
             if first.image and shape == first.image_shape != first.shape:
                 return values.astype(np.uint8)
-            if math.prod(shape) == math.prod(first.shape) and (
-                shape == first.shape or not first.image
-            ):
-                try:
-                    return first.encode(values.reshape(-1, *first.shape)).astype(
-                        np.uint8 if first.image else np.float32
-                    )
-                except ValueError as error:
-                    raise StorageError(f"In {self._log.path}, {error!s:.200}.") from error
+            same_size = math.prod(shape) == math.prod(first.shape)
+            if shape == first.shape or (same_size and not first.image):
+                encoded = first.encode(values.reshape(-1, *first.shape))
+                return encoded.astype(np.uint8 if first.image else np.float32)
+        besides = " beside its images" if spaces.images else ""
         raise StorageError(
             f"An observation in {self._log.path} has the shape {list(shape)}, and the env's has "
-            f"{spaces.observation_size} numbers" + " beside its images" * bool(spaces.images) + "."
+            f"{spaces.observation_size} numbers{besides}."
         )
 
     def _as_transitions(self, steps: Rows) -> TensorDictBase:
-        assert self._spaces is not None
-        count = len(steps["place"])
-        names = {
-            key: LOG_KEYS.get(key, key)
-            for key in (*self._spaces.seen_keys, *self._spaces.extra_keys)
-        }
+        spaces, count = self._spaces, len(steps["place"])
+        assert spaces is not None
+        names = {key: LOG_KEYS.get(key, key) for key in (*spaces.seen_keys, *spaces.extra_keys)}
         after = {
             **{key: steps[f"next_{name}"] for key, name in names.items()},
             "reward": steps["rewards"].astype(np.float32)[:, None],
@@ -267,7 +253,7 @@ class LogFiller:
             "truncated": steps["timeouts"][:, None],
         }
         if "costs" in steps:
-            after["cost"] = steps["costs"].astype(np.float32).reshape(count, self._spaces.costs)
+            after["cost"] = steps["costs"].astype(np.float32).reshape(count, spaces.costs)
         before = {key: steps[name] for key, name in names.items()} | {"action": steps["actions"]}
         return TensorDict({**before, "next": after}, [count])
 
@@ -275,6 +261,15 @@ class LogFiller:
 def log_keys(keys: Sequence[str]) -> list[str]:
     """Return what a log calls these observed entries of a buffer. The first is `observations`."""
     return ["observations", *(LOG_KEYS.get(key, key) for key in keys[1:])]
+
+
+def with_masks(spaces: Spaces, size: int) -> Spaces:
+    """Return the spaces of data whose action masks have `size` flags, or none if that is 0."""
+    if not size:
+        return replace(spaces, masks=(), mask_source="")
+    if spaces.masks:
+        return spaces
+    return replace(spaces, masks=(Feature((MASK,), (size,)),), mask_source="info")
 
 
 def _is_observed(key: str) -> bool:

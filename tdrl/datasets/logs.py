@@ -66,22 +66,21 @@ def import_log(
         **settings: `env_kwargs`, `max_episode_steps`, `action_repeat` and `reset_cost` to record.
     """
     path, folder = Path(file).expanduser(), Path(destination).expanduser()
+    columns = columns or {}
     with (
         scratch_beside(folder) as scratch,
-        _open_with_marks(path, columns or {}, decimal_comma, scratch) as rows,
+        _open_with_marks(path, columns, decimal_comma, scratch) as rows,
     ):
         origin = declared_origin(_stored_origin(rows), env, **settings)
         if "rewards" not in rows.titles:
             origin = replace(origin, rewards=(*origin.rewards, _NO_REWARDS))
-        if env is not None:
-            origin = replace(origin, spaces=_spaces_of_env(str(origin.env), settings, origin))
-        filler = LogFiller(
-            rows,
-            origin.spaces,
-            (action_low, action_high),
-            choices,
-            not (columns or {}).get("episode", True),
-        )
+        if env is not None and origin.spaces is None:
+            # Only the user's own arguments reach the env, and never those in the file.
+            built = make_env(str(origin.env), 0, kwargs=settings.get("env_kwargs"), costs=0)
+            built.close()
+            origin = replace(origin, spaces=built.spaces)
+        one_episode = not columns.get("episode", True)
+        filler = LogFiller(rows, origin.spaces, (action_low, action_high), choices, one_episode)
         with new_buffer(folder, 2 * rows.size or 1, origin=origin) as buffer:
             spaces = filler.fill(buffer)
             buffer.storage.ring.manifest.set_origin(replace(origin, spaces=spaces))
@@ -180,9 +179,9 @@ def _open(
         return tables.read_csv(path, named, decimal_comma)
     if suffix not in _WRITERS:
         raise TdrlError(f"{path} must end in {', '.join(_WRITERS)}. Save it as one of those.")
-    return (
-        arrays.read_npz(path, named, scratch) if suffix == ".npz" else arrays.read_hdf5(path, named)
-    )
+    if suffix == ".npz":
+        return arrays.read_npz(path, named, scratch)
+    return arrays.read_hdf5(path, named)
 
 
 def _stored_origin(rows: Log) -> DataOrigin:
@@ -190,15 +189,6 @@ def _stored_origin(rows: Log) -> DataOrigin:
         return DataOrigin.from_json(json.loads(rows.origin or "{}"))
     except (ValueError, RecursionError) as error:
         raise StorageError(f"The origin that came with {rows.path} is damaged: {error}.") from error
-
-
-def _spaces_of_env(name: str, settings: Mapping[str, Any], origin: DataOrigin) -> Spaces:
-    """Only the user's own arguments reach the env. An export's spaces need none."""
-    if origin.spaces is not None:
-        return origin.spaces
-    env = make_env(name, 0, kwargs=settings.get("env_kwargs"), costs=0)
-    env.close()
-    return env.spaces
 
 
 def _as_rows(
@@ -214,6 +204,8 @@ def _as_rows(
     for key, name in (scalars | ({"costs": "cost"} if "cost" in after else {})).items():
         rows[key] = after[name].reshape(len(block), -1).squeeze(1)
     for field in others:
-        for path in [field.key, *[("next", *field.key)] * (field.kind == "observation")]:
-            rows["/".join(("infos", *path))] = block[path]
+        name = "/".join(field.key)
+        rows[f"infos/{name}"] = block[field.key]
+        if field.kind == "observation":
+            rows[f"infos/next/{name}"] = after[field.key]
     return {key: value.numpy() for key, value in rows.items()}

@@ -16,16 +16,17 @@ from tensordict import TensorDict, TensorDictBase
 from tdrl.buffers import DataOrigin, EpisodicBuffer
 from tdrl.buffers.scratch import unwinding_on_sigterm
 from tdrl.buffers.storage.manifest import Field
-from tdrl.buffers.storage.origin import task_id
+from tdrl.buffers.storage.origin import changed_kwargs, task_id
 from tdrl.buffers.transfer import new_buffer, open_all
-from tdrl.datasets.hdf5 import dataset_names, import_h5py, own_dataset
+from tdrl.datasets.arrays import dataset_names, import_h5py, own_dataset
+from tdrl.datasets.filling import with_masks
 from tdrl.datasets.logs import declared_origin
 from tdrl.envs.building.factory import make_simulator
 from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.files import write_atomically
 from tdrl.global_state import without_warnings
-from tdrl.spaces import MASK, Feature, Spaces
+from tdrl.spaces import MASK, Spaces
 
 _EXPORTED = {("observation",), ("action",), ("next", "reward")}
 # They change no step, or only as flattening does anyway.
@@ -55,7 +56,7 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
     fields = {field.key: field for field in buffer.fields}
     if not len(buffer) or not fields.keys() >= _EXPORTED:
         raise StorageError(f"{buffer.path} has no steps with an observation and an action.")
-    # A file's word is not enough to import a module, so a factory has to be named again.
+    # No module is imported because a buffer names it, so a factory has to be given again.
     origin, stored = declared_origin(buffer.origin, env), fields["observation",]
     if env is not None or origin.spaces is None:
         if env is None and (origin.env is None or ":" in origin.env):
@@ -169,15 +170,11 @@ def _origin_of(metadata: dict[str, Any], data: Any) -> DataOrigin:
 
 def _task_of(spec: EnvSpec) -> DataOrigin:
     known, limit = gymnasium.registry.get(spec.id), spec.max_episode_steps
-    defaults = json.loads(json.dumps(known.kwargs if known else {}, default=repr))
-    kwargs = {
-        name: value
-        for name, value in spec.kwargs.items()
-        if name != "render_mode" and (name not in defaults or defaults[name] != value)
-    }
+    kwargs = changed_kwargs(spec.id, spec.kwargs)
     if known and limit and known.max_episode_steps and limit >= known.max_episode_steps:
         # A run's time limit can only shorten episodes, so a longer one is Gymnasium's argument.
-        kwargs |= {"max_episode_steps": limit} if limit > known.max_episode_steps else {}
+        if limit > known.max_episode_steps:
+            kwargs["max_episode_steps"] = limit
         limit = None
     names = (wrapper.name for wrapper in spec.additional_wrappers)
     wrappers = tuple(name for name in names if name not in _PASSIVE_WRAPPERS)
@@ -186,16 +183,12 @@ def _task_of(spec: EnvSpec) -> DataOrigin:
 
 def _with_infos(spaces: Spaces, infos: dict[str, Any]) -> Spaces:
     """Return the spaces with those masks, privileged entries and costs that `infos` has."""
-    is_mask = np.shape(infos.get(MASK, ()))[1:] == (spaces.action.size,)
-    if not is_mask or spaces.action.kind == "continuous":
-        spaces = replace(spaces, masks=(), mask_source="")
-    elif not spaces.masks:
-        masks = (Feature((MASK,), (spaces.action.size,)),)
-        spaces = replace(spaces, masks=masks, mask_source="info")
+    size = spaces.action.size
+    has_masks = np.shape(infos.get(MASK, ()))[1:] == (size,) and spaces.action.kind != "continuous"
     return replace(
-        spaces,
-        privileged=spaces.privileged * ("privileged" in infos),
-        costs=spaces.costs * ("cost" in infos),
+        with_masks(spaces, size if has_masks else 0),
+        privileged=spaces.privileged if "privileged" in infos else (),
+        costs=spaces.costs if "cost" in infos else 0,
     )
 
 

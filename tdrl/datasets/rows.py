@@ -42,12 +42,16 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def ways_to_name(key: str) -> str:
+    """Return what a user can give where a key's columns are not found."""
+    return "--rewards, or give --no-rewards" if key == "rewards" else flag_of(key)
+
+
 @dataclass
 class Log:
     """An open file of rows.
 
     Attributes:
-        path: The file.
         unit: What a `place` counts: a "row", from 0, or a "line", from 1.
         size: At least the number of its rows.
         chunks: Reads its rows from the start, a bounded number at a time.

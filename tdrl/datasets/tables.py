@@ -23,6 +23,7 @@ from tdrl.datasets.rows import (
     Log,
     Rows,
     flag_of,
+    ways_to_name,
 )
 from tdrl.errors import StorageError, TdrlError
 
@@ -43,16 +44,14 @@ def read_csv(path: Path, columns: Columns, decimal_comma: bool = False) -> Itera
     Empty lines, and lines that start with `#`, are skipped.
 
     Args:
-        path: The file.
         columns: Each key's titles, in which `*` stands for any text. Letter case is ignored.
         decimal_comma: Whether numbers are written as `0,5`.
     """
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.read(4))
-        origin = (
-            origin_file(path).read_text("utf-8", "replace") if origin_file(path).exists() else None
-        )
+        beside = origin_file(path)
+        origin = beside.read_text("utf-8", "replace") if beside.exists() else None
     except OSError as error:
         raise StorageError(f"Cannot read {error.filename}: {error.strerror}.") from error
     # A byte of another encoding can only spoil a title, or a number that is then refused.
@@ -98,7 +97,8 @@ class _Table:
         places = {k: self._named(titles, k, columns[k]) for k in _KEYS if k in columns}
         titles = titles.without({place for own in places.values() for place in own})
         for key in (key for key in _KEYS if key not in columns):  # `episode_*` comes last
-            places[key] = titles.usual(key) or self._named(titles, key, [key] * (key in REQUIRED))
+            required = [key] if key in REQUIRED else []
+            places[key] = titles.usual(key) or self._named(titles, key, required)
             titles = titles.without({*places[key]})
         self.places = {key: places[key] for key in _KEYS if places[key]}
         taken, all_titles = [i for own in self.places.values() for i in own], Counter(self.titles)
@@ -161,9 +161,8 @@ class _Table:
             missing = next(name for name, places in zip(names, found, strict=True) if not places)
             raise StorageError(
                 f"{self._path} has no column {missing!r}. Line {self._skipped}, the likeliest row "
-                f"of titles, has {self.titles!r:.300}. Name the columns with {flag_of(key)}"
-                + ", or give --no-rewards" * (key == "rewards")
-                + "; the file needs a row of titles."
+                f"of titles, has {self.titles!r:.300}. Name the columns with "
+                f"{ways_to_name(key)}; the file needs a row of titles."
             )
         return [place for places in found for place in places]
 

@@ -15,7 +15,7 @@ from tdrl.algorithms.capacity import ample, default_capacity, longest_episode
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.hindsight import Hindsight
 from tdrl.buffers.hindsight.goals import Goals
-from tdrl.buffers.shared import PooledBuffers, SharedReplay, reading_like
+from tdrl.buffers.mixed import PooledBuffers, SharedReplay, reading_like
 from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.transfer import check_compatible, copy_episodes, without_repeats
 from tdrl.config.run_config import RunConfig

@@ -12,8 +12,7 @@ from torchrl.objectives import DistributionalDQNLoss, LossModule, default_value_
 from torchrl.objectives.value import ValueEstimatorBase
 
 from tdrl.agents import Rewards
-from tdrl.buffers import EpisodicBuffer, MixedReplay, NoveltyBonus, RewardScale
-from tdrl.buffers.shared import PooledBuffers
+from tdrl.buffers import EpisodicBuffer, MixedReplay, NoveltyBonus, PooledBuffers, RewardScale
 from tdrl.errors import TdrlError
 from tdrl.learners.team import Team
 from tdrl.protocols import Observer, RunView

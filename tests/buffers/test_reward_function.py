@@ -7,7 +7,7 @@ import torch
 
 from tdrl import EpisodicBuffer, TdrlError
 from tdrl.buffers import PooledBuffers, SequenceSampler, UniformSampler
-from tdrl.buffers.shared import SharedReplay
+from tdrl.buffers.mixed import SharedReplay
 from tests.buffers.test_hindsight import ACHIEVED, DESIRED, NAME, filled, steps_by_name
 from tests.helpers import episode
 

@@ -12,6 +12,7 @@ from tdrl.buffers.hindsight.goals import Goals
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.ring import Ending, Ring
 from tdrl.errors import TdrlError
+from tdrl.randomness import new_generator
 
 _MOST_CANDIDATES = 1 << 20  # rows that are looked at in one round
 
@@ -76,7 +77,6 @@ class Hindsight:
     does not depend on the goal, and stays.
 
     Args:
-        goals: Where the goals lie in an observation, and the env's functions of them.
         share: The chance that a row is relabelled. The paper's k = 4 is 0.8.
         seed: Starts its random stream. If None, it is drawn from NumPy's global generator.
     """
@@ -85,7 +85,7 @@ class Hindsight:
         if not 0 <= share <= 1:
             raise TdrlError(f"The share of relabelled rows must be from 0 to 1, not {share}.")
         self.goals, self.share = goals, share
-        self.generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+        self.generator = new_generator(seed)
         self._endings = Endings()
 
     def choose(self, ring: Ring, rows: np.ndarray) -> Relabelling:

@@ -3,13 +3,13 @@
 from tdrl.buffers.samplers.base import (
     Draw,
     EpisodeSampler,
+    RecentSampler,
     SequenceSampler,
     Shape,
     SliceSampler,
     UniformSampler,
 )
 from tdrl.buffers.samplers.prioritized import PrioritizedSampler
-from tdrl.buffers.samplers.recent import RecentSampler
 
 __all__ = [
     "Draw",

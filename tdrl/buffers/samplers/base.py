@@ -1,4 +1,4 @@
-"""Choosing rows: uniformly, or as slices of episodes."""
+"""Choosing rows: uniformly, by their age, or as slices of episodes."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from torchrl.data.replay_buffers import Sampler
 
 from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.ring import Ring
-from tdrl.errors import StorageError
+from tdrl.errors import StorageError, TdrlError
+from tdrl.randomness import new_generator
 
 Shape = tuple[int, ...]
 Draw = tuple[np.ndarray, dict[Any, np.ndarray]]
@@ -24,7 +25,7 @@ class EpisodeSampler(Sampler):
     """
 
     def __init__(self, seed: int | None = None) -> None:
-        self.generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+        self.generator = new_generator(seed)
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
         """Choose steps.
@@ -66,9 +67,8 @@ class EpisodeSampler(Sampler):
             surplus = missing * (stop - first) // manifest.steps + missing // 64 + 8
             rows = self.generator.integers(first, stop, surplus)
             if stop > manifest.ring:
-                rows -= (rows >= manifest.ring) * manifest.ring
-            steps: np.ndarray = rows[ring.is_step(rows)]
-            return steps
+                rows -= (rows >= manifest.ring) * manifest.ring  # quicker than a modulo
+            return ring.steps_among(rows)
 
         return draw_until(count, propose, ring)
 
@@ -81,12 +81,39 @@ class UniformSampler(EpisodeSampler):
         return self._any_steps(storage.ring, math.prod(batch_size)).reshape(batch_size), {}
 
 
+class RecentSampler(EpisodeSampler):
+    """Draws a step with a chance that grows with its place in the order of writing.
+
+    Uniform sampling replays a run's first steps far more often than its last, since they have been
+    there for longer. Here a step at the place x, from 0 for the oldest to 1 for the newest, has a
+    chance in proportion to x ** `recency`. So 0 is uniform, and with 1 the newer half of the buffer
+    gets three draws in four.
+    """
+
+    def __init__(self, recency: float = 1.0, seed: int | None = None) -> None:
+        super().__init__(seed)
+        if not 0 <= recency < math.inf:
+            raise TdrlError(f"recency must be at least 0 and finite, not {recency}.")
+        self.recency = recency
+
+    def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
+        """Return rows of steps in the shape `batch_size`, and no further entries."""
+        ring, manifest = storage.ring, storage.ring.manifest
+        span = manifest.head - manifest.tail
+
+        def propose(missing: int) -> np.ndarray:
+            surplus = missing * span // manifest.steps + missing // 32 + 8  # as in `_any_steps`
+            places = self.generator.random(surplus) ** (1 / (1 + self.recency))
+            offsets = np.minimum((places * span).astype(np.int64), span - 1)
+            return ring.steps_among((manifest.tail + offsets) % manifest.ring)
+
+        return draw_until(math.prod(batch_size), propose, ring).reshape(batch_size), {}
+
+
 class SliceSampler(EpisodeSampler):
     """Draws runs of consecutive steps from single episodes, each run with the same chance.
 
-    Args:
-        length: The steps in a slice, which become the batch's last dimension.
-        seed: As for `EpisodeSampler`.
+    The `length` steps of a slice become the batch's last dimension.
     """
 
     def __init__(self, length: int, seed: int | None = None) -> None:
@@ -114,7 +141,7 @@ class SliceSampler(EpisodeSampler):
             slices: np.ndarray = rows[:-1, rows.min(0) >= 0].T
             return slices
 
-        slices = draw_until(int(np.prod(batch_size)), propose, ring)
+        slices = draw_until(math.prod(batch_size), propose, ring)
         return slices.reshape(*batch_size, self.length), {}
 
     def _require_long_episode(self, ring: Ring) -> None:
@@ -134,7 +161,6 @@ class SequenceSampler(EpisodeSampler):
     Args:
         length: The steps that are learned from.
         burn_in: The steps before those, which only warm the memory up.
-        seed: As for `EpisodeSampler`.
     """
 
     def __init__(self, length: int, burn_in: int = 0, seed: int | None = None) -> None:
@@ -145,7 +171,7 @@ class SequenceSampler(EpisodeSampler):
 
     def sample(self, storage: EpisodeStorage, batch_size: Shape) -> Draw:
         """Return rows in the shape [*batch_size, burn_in + length], with `is_init` and `mask`."""
-        count, size = int(np.prod(batch_size)), self.burn_in + self.length
+        count, size = math.prod(batch_size), self.burn_in + self.length
         link, line = storage.ring.link.array, [self._any_steps(storage.ring, count)]
         for _ in range(size):
             line.insert(0, storage.step_back(line[0]))

@@ -57,7 +57,6 @@ class PrioritizedSampler(EpisodeSampler):
         beta: The exponent of the importance weights. They are in a batch as `priority_weight`,
             scaled so that the largest along its last dimension is 1.
         eps: What keeps a step of priority 0 within reach.
-        seed: As for `EpisodeSampler`.
     """
 
     def __init__(

@@ -26,12 +26,7 @@ class StockSampler(EpisodeSampler):
 
     The sampler sees a storage without gaps, in which no episodes interleave. Steps change their
     places there as episodes grow and are evicted, so their priorities are moved with them, and
-    a pass without replacement starts again.
-
-    Args:
-        sampler: The TorchRL sampler.
-        storage: The buffer's storage.
-        generator: The source of the sampler's random numbers; the global one if None.
+    a pass without replacement starts again. Without a `generator`, it uses the global one.
 
     Raises:
         StorageError: If the sampler keeps records by place that cannot be moved, or is too small.
@@ -122,7 +117,7 @@ class StockSampler(EpisodeSampler):
     def _follow_steps(self, size: int | None = None) -> None:
         before, after = self._indices, self._storage.order.indices()
         if after is not before:
-            if _has_priorities(self.sampler):
+            if isinstance(self.sampler, stock.PrioritizedSampler):
                 self._move_priorities(before, after)
             if isinstance(self.sampler, stock.SamplerWithoutReplacement):
                 internals.clear(self.sampler)
@@ -192,13 +187,14 @@ class _OrderedView(stock.Storage):
     state_dict = load_state_dict = contains = _empty = set
 
 
-def _has_priorities(sampler: stock.Sampler) -> bool:
-    return isinstance(sampler, stock.PrioritizedSampler)
-
-
 def _check(sampler: stock.Sampler, storage: EpisodeStorage) -> None:
     name, kind = type(sampler).__name__, type(sampler)
-    hooks = ["add", "extend", "mark_update"] + ["update_priority"] * (not _has_priorities(sampler))
+    hooks, has_priorities = (
+        ["add", "extend", "mark_update"],
+        isinstance(sampler, stock.PrioritizedSampler),
+    )
+    if not has_priorities:
+        hooks.append("update_priority")
     for hook in hooks:
         if getattr(kind, hook) not in [getattr(known, hook) for known in _UNDERSTOOD]:
             raise StorageError(
@@ -213,7 +209,7 @@ def _check(sampler: stock.Sampler, storage: EpisodeStorage) -> None:
             "its episodes."
         )
     needed = storage.max_size if storage.ring.writable else len(storage)
-    if _has_priorities(sampler) and sampler.max_size < needed:
+    if has_priorities and sampler.max_size < needed:
         raise StorageError(
             f"This {name} has room for {sampler.max_size:,} priorities. Give it "
             f"max_capacity={needed}, as the buffer has."

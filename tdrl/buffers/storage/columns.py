@@ -17,9 +17,6 @@ class Column:
     """A memory-mapped file of raw rows, whose `array` has shape [rows so far, *shape].
 
     Args:
-        path: The file.
-        dtype: The type of its numbers.
-        shape: The shape of one row.
         limit: The most rows that it can grow to.
         used: The rows that must exist already.
         writable: Whether changes go to the file.

@@ -12,12 +12,7 @@ _ROWS_PER_COPY = 4096
 
 
 class DeviceCopy:
-    """Holds every field of a ring on a device, row for row.
-
-    Args:
-        ring: The files, whose present steps are copied at once.
-        device: Where the copy lives.
-    """
+    """Holds every field of a ring on a device, row for row, from its present steps on."""
 
     def __init__(self, ring: Ring, device: torch.device | str) -> None:
         self._ring, self._device, manifest = ring, device, ring.manifest

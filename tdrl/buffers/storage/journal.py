@@ -194,10 +194,8 @@ class Journal:
         first = last - lengths
         before, after = np.delete(rows, last), np.delete(rows, first)
         with self._all_or_nothing(self._open.slots([])):
-            ring.owner.array[rows] = numbers.repeat(lengths + 1)  # first, for readers
-            for field in manifest.fields:
-                own = before if field.kind == "step" else after
-                ring.fields[field.key].array[own] = values[field.key]
+            ring.owner.array[rows[first]] = numbers
+            self._write(before, after, numbers.repeat(lengths), values)
             for key, value in starts.items():
                 ring.fields[key].array[rows[first]] = value
             ring.link.array[before], ring.link.array[rows[last]] = after, endings
@@ -209,10 +207,6 @@ class Journal:
             manifest.steps += steps
             manifest.next_episode += count
         return before
-
-    def end(self, stream: str) -> None:
-        """Close the stream's episode as truncated, if it has one."""
-        self.truncate(self._open.slots([stream]))
 
     def truncate(self, slots: np.ndarray) -> bool:
         """Close as truncated the episodes in these slots, and tell whether there were any."""

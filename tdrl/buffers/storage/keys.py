@@ -12,10 +12,10 @@ from tdrl.protocols import AUTORESET
 POLICY_KEYS = ("action_log_prob", "is_init", "recurrent_state", "sample")
 """Entries that describe the collecting policy. They are stored only on request."""
 
-_FLAGS = ("done", "terminated", "truncated")
-_MARKS = (*_FLAGS, AUTORESET)
+FLAGS = ("done", "terminated", "truncated")
+_MARKS = (*FLAGS, AUTORESET)
 # The buffer works these out when it reads, or has them under `next`.
-_DERIVED = {*_FLAGS, "reward", "cost", "episode", "index", "row", "priority_weight"}
+_DERIVED = {*FLAGS, "reward", "cost", "episode", "index", "row", "priority_weight"}
 _BOOKKEEPING = {*_DERIVED, "collector", "td_error"}
 
 
@@ -23,11 +23,7 @@ class KeyFilter:
     """Decides for each key whether it is stored, and warns once of what it leaves out unasked.
 
     A name in `keep` or `drop` stands for the entry at the root, for the one under `next`, and
-    for all that is nested in them.
-
-    Args:
-        keep: Entries to store that would otherwise be left out.
-        drop: Entries to leave out without a warning.
+    for all that is nested in them. `EpisodicBuffer` describes both.
     """
 
     def __init__(self, keep: Iterable[NestedKey] = (), drop: Iterable[NestedKey] = ()) -> None:
@@ -76,7 +72,7 @@ class KeyFilter:
             return True
         if key[0] in _BOOKKEEPING or _is_among(key, self._drop):
             return False
-        if key[0] in POLICY_KEYS or key[-1] in (*_FLAGS, "is_init"):
+        if key[0] in POLICY_KEYS or key[-1] in (*FLAGS, "is_init"):
             self._untold.add(own)
             return False
         return True

@@ -16,8 +16,7 @@ from tdrl.buffers.storage.ring import Ring
 class StepOrder:
     """The indices of a ring's steps, episode by episode and oldest first.
 
-    Args:
-        ring: The files whose steps are ordered. Make a new order after they are rolled back.
+    Make a new order after the files are rolled back.
     """
 
     def __init__(self, ring: Ring) -> None:

@@ -52,13 +52,16 @@ class DataOrigin:
 
     def __str__(self) -> str:
         parts = [self.env or "unknown", f"action repeat {self.action_repeat}"]
-        parts += [spell_kwargs(self.env_kwargs)] if self.env_kwargs else []
-        parts += [f"time limit {self.max_episode_steps}"] * (self.max_episode_steps is not None)
-        parts += [f"reset cost {self.reset_cost}"] * (self.reset_cost is not None)
+        if self.env_kwargs:
+            parts.append(spell_kwargs(self.env_kwargs))
+        limits = {"time limit": self.max_episode_steps, "reset cost": self.reset_cost}
+        parts += [f"{name} {value}" for name, value in limits.items() if value is not None]
         parts += [f"under {name}" for name in self.wrappers]
         parts += [f"rewards by {name}" for name in self.rewards]
-        parts += [f"mixed in {' and '.join(self.mixed)}"] * bool(self.mixed)
-        parts += [f"evaluated on ({self.evaluation})"] * bool(self.evaluation)
+        if self.mixed:
+            parts.append(f"mixed in {' and '.join(self.mixed)}")
+        if self.evaluation:
+            parts.append(f"evaluated on ({self.evaluation})")
         return ", ".join(parts)
 
     def to_json(self) -> dict[str, Any]:
@@ -106,13 +109,7 @@ class DataOrigin:
         known: dict[str, Any] = {"env": task_id(self.env)} if self.env else {}
         if self.env_kwargs is not None:
             spec = gymnasium.registry.get(known.get("env", ""))
-            defaults = spec.kwargs if spec else {}
-            kwargs = {
-                name: value
-                for name, value in self.env_kwargs.items()
-                if name != "render_mode"
-                and (name not in defaults or _json(defaults[name]) != value)
-            }
+            kwargs = changed_kwargs(known.get("env", ""), self.env_kwargs)
             own = kwargs.pop("max_episode_steps", spec.max_episode_steps) if spec else None
             limit = min(filter(None, (own, self.max_episode_steps)), default=None)
             known |= {"env-kwargs": kwargs, "max-episode-steps": limit}
@@ -141,10 +138,7 @@ _SUBJECTS = {
 def require_same_origin(source: DataOrigin, target: DataOrigin, name: object) -> None:
     """Refuse data that differs from `target`, or only warn where `target` has accepted that.
 
-    Args:
-        source: The origin of the data.
-        target: The origin of the buffer or run that is to take it.
-        name: What the messages call the data.
+    The messages call the data `name`.
     """
     told = {
         aspect: f"holds data of {ours}, not of {theirs}"
@@ -153,12 +147,10 @@ def require_same_origin(source: DataOrigin, target: DataOrigin, name: object) ->
         for aspect, (ours, theirs) in source.differences(target).items()
     }
     if refused := [aspect for aspect in told if aspect not in target.mixed]:
-        repeat = f" A run can use it with --action-repeat {source.action_repeat}."
-        raise StorageError(
-            f"{name} {'; and '.join(told[aspect] for aspect in refused)}."
-            + repeat * ("action-repeat" in refused)
-            + f" To use it all the same, add --accept {' '.join(refused)}"
-        )
+        message = f"{name} {'; and '.join(told[aspect] for aspect in refused)}."
+        if "action-repeat" in refused:
+            message += f" A run can use it with --action-repeat {source.action_repeat}."
+        raise StorageError(f"{message} To use it all the same, add --accept {' '.join(refused)}")
     if told:
         log.warning(f"{name} {'; and '.join(told.values())}. That is accepted.")
     if source.mixed:
@@ -186,13 +178,20 @@ def task_id(env: str) -> str:
     return last if re.search(r"-v\d+$", last) else env
 
 
+def changed_kwargs(env_id: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that make the task another than the one that Gymnasium registers."""
+    spec = gymnasium.registry.get(env_id)
+    defaults = json.loads(json.dumps(spec.kwargs if spec else {}, default=repr))
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if name != "render_mode" and (name not in defaults or defaults[name] != value)
+    }
+
+
 def spell_kwargs(kwargs: Mapping[str, Any]) -> str:
     """Return an env's arguments as `KEY=VALUE` pairs, with the values in JSON."""
     return " ".join(f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in kwargs.items())
-
-
-def _json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=repr))
 
 
 def _in_words(value: Any) -> str:

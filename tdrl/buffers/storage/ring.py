@@ -9,6 +9,7 @@ import numpy as np
 
 from tdrl.buffers.storage.columns import Column
 from tdrl.buffers.storage.manifest import Key, Manifest
+from tdrl.buffers.storage.origin import DataOrigin, with_run_settings
 from tdrl.errors import StorageError
 
 EPISODE_RECORD = np.dtype(
@@ -35,11 +36,6 @@ class Ring:
 
     Each row is one observation, and the step taken from it unless it is an episode's newest. The
     rows of concurrent episodes interleave, and each links to the next row of its own.
-
-    Args:
-        folder: Where the files are.
-        manifest: What they hold.
-        writable: Whether changes go to the files.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
@@ -72,6 +68,11 @@ class Ring:
         if len(newest):
             self.link.array[newest % self.manifest.ring] = Ending.OPEN
         self.record_open_episodes()
+
+    @property
+    def origin(self) -> DataOrigin:
+        """The task that the data is from."""
+        return with_run_settings(self.manifest.read_origin(), self.folder)
 
     @property
     def row_columns(self) -> list[Column]:
@@ -120,6 +121,10 @@ class Ring:
         if self.manifest.first_episode:
             steps &= self.owner.array.take(rows) >= self.manifest.first_episode
         return steps
+
+    def steps_among(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows for which `is_step` is true."""
+        return rows.compress(self.is_step(rows))
 
     def in_window(self, rows: np.ndarray) -> np.ndarray:
         """Tell for each row whether it lies between tail and head."""
@@ -194,7 +199,7 @@ class Ring:
                 and (self.checksums(rows, lengths) == entries["crc32"])[sealed].all()
             ):
                 return rows[steps]
-        # One by one, which also finds the episode that is damaged.
+        # One by one, which is quicker for a single episode, and names the one that is damaged.
         return np.concatenate([self.verified_rows_of(number)[:-1] for number in numbers.tolist()])
 
     def seal(self, numbers: np.ndarray) -> None:

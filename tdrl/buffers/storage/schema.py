@@ -8,12 +8,11 @@ import torch
 from tensordict import TensorDictBase
 
 from tdrl.buffers.storage.journal import REWARD
-from tdrl.buffers.storage.keys import KeyFilter
+from tdrl.buffers.storage.keys import FLAGS, KeyFilter
 from tdrl.buffers.storage.manifest import Field, Key, Kind
 from tdrl.errors import StorageError
 from tdrl.protocols import AUTORESET
 
-_ENDINGS = ("done", "terminated", "truncated")
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
 
 
@@ -37,10 +36,7 @@ class Steps:
     def from_tensordict(cls, batch: TensorDictBase, envs: int, keys: KeyFilter) -> "Steps":
         """Take the steps of a batch of transitions, sharing its memory where that is possible.
 
-        Args:
-            batch: Transitions, env by env. Its last dimension is time, if it has one for that.
-            envs: The number of envs in the batch.
-            keys: What chooses the entries.
+        The batch has its `envs` one after another, each with its steps in order of time.
         """
         arrays: dict[Key, np.ndarray] = {}
         flags: dict[str, np.ndarray] = {}
@@ -98,12 +94,11 @@ class Steps:
         if expected.keys() != self.arrays.keys():
             missing = [_name(key) for key in expected if key not in self.arrays]
             extra = [_name(key) for key in self.arrays if key not in expected]
+            advice = " The first batch fixed the keys; name the others in drop=." if extra else ""
             raise StorageError(
                 "The data's keys differ from the buffer's. "
                 f"Missing: {', '.join(missing) or 'none'}. "
-                f"Unexpected: {', '.join(extra) or 'none'}."
-                + " The first batch fixed the keys; name the others in drop=."
-                * bool(extra)
+                f"Unexpected: {', '.join(extra) or 'none'}.{advice}"
             )
         for key, field in expected.items():
             array = self.arrays[key]
@@ -142,7 +137,7 @@ def _collect(
         if isinstance(value, torch.Tensor):
             if keys.stores(key):
                 arrays[key] = _as_array(key, value)
-            elif prefix == ("next",) and name in _ENDINGS:
+            elif prefix == ("next",) and name in FLAGS:
                 flags[name] = _as_array(key, value)
         elif isinstance(value, TensorDictBase):
             _collect(value, key, keys, arrays, flags)

@@ -24,7 +24,6 @@ class EpisodeStorage(LazyMemmapStorage):
     """A `LazyMemmapStorage` whose files outlive it.
 
     Args:
-        ring: The files.
         frames_added: How many frames each image had when it was added; only the newest is stored.
     """
 
@@ -72,9 +71,7 @@ class EpisodeStorage(LazyMemmapStorage):
     def step_rows(self) -> np.ndarray:
         """Return the rows of all steps, shape [steps], in the order in which they were written."""
         manifest = self.ring.manifest
-        rows = np.arange(manifest.tail, manifest.head) % manifest.ring
-        steps: np.ndarray = rows[self.ring.is_step(rows)]
-        return steps
+        return self.ring.steps_among(np.arange(manifest.tail, manifest.head) % manifest.ring)
 
     def read(
         self,

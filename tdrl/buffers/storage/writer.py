@@ -2,7 +2,7 @@
 
 import warnings
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torchrl.data import Writer
 
 from tdrl.buffers.storage.journal import Journal, too_long
 from tdrl.buffers.storage.keys import KeyFilter
-from tdrl.buffers.storage.manifest import Field
+from tdrl.buffers.storage.manifest import Field, Key
 from tdrl.buffers.storage.ring import Ending
 from tdrl.buffers.storage.schema import Steps
 from tdrl.errors import StorageError
@@ -19,6 +19,17 @@ from tdrl.errors import StorageError
 _MANY_ENVS = 64
 _ENDINGS = np.array([Ending.OPEN, Ending.TRUNCATED, Ending.TERMINATED, Ending.BOTH])
 _FEW = 8  # so many episodes are written as quickly one by one
+
+
+class _Block(NamedTuple):
+    """Steps of shape [envs, time], in the terms of `Journal.append_pieces`."""
+
+    slots: np.ndarray
+    values: dict[Key, np.ndarray]
+    starts: dict[Key, np.ndarray]
+    continues: np.ndarray
+    endings: np.ndarray
+    skipped: np.ndarray | None
 
 
 class EpisodeWriter(Writer):
@@ -105,31 +116,26 @@ class EpisodeWriter(Writer):
             index = journal.ring.index_of(journal.append(slots, values, Ending.OPEN))
         else:
             starts = {key: steps.arrays[key] for key in observed}
+            endings = _ENDINGS[2 * steps.terminated + steps.truncated]
+            block = _Block(slots, values, starts, continues, endings, steps.skipped)
             fits = done.shape[1] < min(journal.margin, manifest.capacity) // 2
-            write = self._write_rounds if len(slots) > _MANY_ENVS and fits else self._write_pieces
-            index = write(slots, steps, values, starts, continues)
+            in_rounds = len(slots) > _MANY_ENVS and fits
+            index = self._write_rounds(block) if in_rounds else self._write_pieces(block)
         if steps.skipped is not None:
             index = index[~steps.skipped]
             journal.truncate(slots[steps.skipped[:, -1]])
         self._write_count += index.size
         return torch.from_numpy(index.reshape(-1))
 
-    def _write_rounds(
-        self,
-        slots: np.ndarray,
-        steps: Steps,
-        values: dict[Any, np.ndarray],
-        starts: dict[Any, np.ndarray],
-        continues: np.ndarray,
-    ) -> np.ndarray:
+    def _write_rounds(self, block: _Block) -> np.ndarray:
         """Write the first piece of every env at once, then the second, and so on."""
+        slots, values, starts, continues, endings, skipped = block
         journal, index = self.journal, np.empty(continues.shape, np.int64)
         most_rows = min(journal.margin, journal.ring.manifest.capacity) // 2
         rounds = (~continues).cumsum(1) - ~continues[:, :1]
         count = rounds.max() + 1
-        if steps.skipped is not None:
-            rounds[steps.skipped] = -1
-        endings = _ending(steps.terminated, steps.truncated)
+        if skipped is not None:
+            rounds[skipped] = -1
         for number in range(count):
             chosen = rounds == number
             lengths = chosen.sum(1)
@@ -150,14 +156,9 @@ class EpisodeWriter(Writer):
                 index[envs[piece], time] = journal.ring.index_of(rows)
         return index
 
-    def _write_pieces(
-        self,
-        slots: np.ndarray,
-        steps: Steps,
-        values: dict[Any, np.ndarray],
-        starts: dict[Any, np.ndarray],
-        continues: np.ndarray,
-    ) -> np.ndarray:
+    def _write_pieces(self, block: _Block) -> np.ndarray:
+        """Write piece by piece, and a single env's runs of whole episodes at once."""
+        slots, values, starts, continues, endings, skipped = block
         journal, length = self.journal, continues.shape[1]
         manifest = journal.ring.manifest
         index, pieces = np.empty(continues.shape, np.int64), []
@@ -170,17 +171,15 @@ class EpisodeWriter(Writer):
                 cuts = [*range(first, stop, journal.margin - 1), stop]
                 pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
 
-        endings = _ending(steps.terminated, steps.truncated)
-        joins = len(slots) == 1 and len(pieces) > _FEW and steps.skipped is None
+        joins = len(slots) == 1 and len(pieces) > _FEW and skipped is None
         if joins:
             pieces = _join_whole(pieces, continues[0], min(journal.margin, manifest.capacity))
         for begin, env, end in sorted(pieces):  # by time, so that eviction goes by age
             if joins and not continues[env, begin + 1 : end].all():
                 journal.truncate(slots[env : env + 1])
-                span = slice(begin, end)
-                index[env, span] = self._write_whole(steps, values, starts, continues[0], span)
+                index[env, begin:end] = self._write_whole(block, slice(begin, end))
                 continue
-            if steps.skipped is not None and steps.skipped[env, begin]:  # an episode of its own
+            if skipped is not None and skipped[env, begin]:  # an episode of its own
                 continue
             start = None
             if not continues[env, begin]:
@@ -192,24 +191,16 @@ class EpisodeWriter(Writer):
             index[env, begin:end] = journal.ring.index_of(rows)
         return index
 
-    def _write_whole(
-        self,
-        steps: Steps,
-        values: dict[Any, np.ndarray],
-        starts: dict[Any, np.ndarray],
-        continues: np.ndarray,
-        span: slice,
-    ) -> np.ndarray:
+    def _write_whole(self, block: _Block, span: slice) -> np.ndarray:
         """Write the whole episodes in a span of one env's steps, and return their indices."""
-        begins = span.start + np.flatnonzero(~continues[span])
+        begins = span.start + np.flatnonzero(~block.continues[0, span])
         lengths = np.diff(begins, append=span.stop)
-        last = begins + lengths - 1
-        ended = np.where(steps.truncated[0, last], Ending.BOTH, Ending.TERMINATED)
+        endings = block.endings[0, begins + lengths - 1]
         rows = self.journal.append_episodes(
-            {key: array[0, span] for key, array in values.items()},
-            {key: array[0, begins] for key, array in starts.items()},
+            {key: array[0, span] for key, array in block.values.items()},
+            {key: array[0, begins] for key, array in block.starts.items()},
             lengths,
-            np.where(steps.terminated[0, last], ended, Ending.TRUNCATED),
+            np.where(endings == Ending.OPEN, Ending.TRUNCATED, endings),
         )
         return self.journal.ring.index_of(rows)
 
@@ -222,19 +213,10 @@ class EpisodeWriter(Writer):
         """Return nothing: all that the writer knows is in the manifest."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Do nothing, since the writer has no state of its own."""
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Do nothing, as `dumps` and `loads` do."""
 
-    def dumps(self, path: Any) -> None:
-        """Do nothing, since the writer has no state of its own."""
-
-    def loads(self, path: Any) -> None:
-        """Do nothing, since the writer has no state of its own."""
-
-
-def _ending(terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
-    endings: np.ndarray = _ENDINGS[2 * terminated + truncated]
-    return endings
+    dumps = loads = load_state_dict
 
 
 def _join_whole(
