@@ -1,15 +1,8 @@
 """Sources of experience. Local rollouts use TorchRL's `Collector` itself."""
 
-from tdrl.collectors.local import make_collector
-from tdrl.collectors.offline import NoCollection
+from tdrl.collectors.local import NoCollection, make_collector
 from tdrl.collectors.rabbitmq.broker import PrivateBroker
 from tdrl.collectors.rabbitmq.collector import RabbitMQCollector
 from tdrl.collectors.rabbitmq.worker import work
 
-__all__ = [
-    "NoCollection",
-    "PrivateBroker",
-    "RabbitMQCollector",
-    "make_collector",
-    "work",
-]
+__all__ = ["NoCollection", "PrivateBroker", "RabbitMQCollector", "make_collector", "work"]

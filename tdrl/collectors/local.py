@@ -1,9 +1,10 @@
-"""TorchRL's synchronous collector: lean settings for it, and its part in a checkpoint."""
+"""Sources in this process: TorchRL's collector with its part in a checkpoint, or none offline."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
@@ -87,3 +88,14 @@ class CollectorState:
     def _reset(self) -> TensorDictBase:
         self._collector.reset()
         return carrier_of(self._collector)
+
+
+class NoCollection:
+    """Yields batches of shape [steps_per_batch] with no entries, which only advance the loop."""
+
+    def __init__(self, steps_per_batch: int) -> None:
+        self.steps_per_batch = steps_per_batch
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while True:
+            yield TensorDict(batch_size=[self.steps_per_batch])

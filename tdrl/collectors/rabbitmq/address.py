@@ -20,7 +20,6 @@ class Address:
     """Where a broker is: its `url`, which has no password in it, and the `password`."""
 
     url: str
-    """Without the password."""
     password: str = field(repr=False)
 
     @classmethod

@@ -123,8 +123,9 @@ class RabbitMQCollector(BaseCollector):
         self._private = None
         if broker is None:
             self._private = self._cleanup.enter_context(PrivateBroker(folder))
-        self._address = self._private.address if self._private else Address.parse(str(broker))
-        if self._private is None:
+            self._address = self._private.address
+        else:
+            self._address = Address.parse(str(broker))
             connect(self._address).close()
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -179,11 +180,7 @@ class RabbitMQCollector(BaseCollector):
         Args:
             policy_or_weights: A module, a `TensorDict` of weights or a state dict, which is copied
                 now and leaves `self.policy` unchanged. If None, the weights of `self.policy`.
-            weights: The same, by another name.
-            policy: The same, by another name.
-            worker_ids: Refused, since workers come and go without ids.
-            model_id: "policy", the only model that workers have.
-            weights_dict: The same weights, under "policy".
+            weights: The same, as are `policy` and `weights_dict["policy"]`.
         """
         by_model = dict(weights_dict or {})
         given = [policy_or_weights, weights, policy, by_model.pop("policy", None)]
@@ -200,11 +197,7 @@ class RabbitMQCollector(BaseCollector):
         self._replies.update_weights(*given)
 
     def reset(self, index: Any = None) -> None:
-        """Start new episodes in all envs. Batches from before that are dropped when they arrive.
-
-        Args:
-            index: Refused unless None, since no env has a lasting number.
-        """
+        """Start new episodes in all envs. Batches from before that are dropped when they arrive."""
         if index is not None:
             raise BrokerError("Workers' envs can only be reset all together: leave out index.")
         self._intake.resets = self._replies.request_reset()
@@ -273,7 +266,10 @@ class RabbitMQCollector(BaseCollector):
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self.shutdown() if kind is None else self.suspend()
+        if kind is None:
+            self.shutdown()
+        else:
+            self.suspend()
 
     def metrics(self) -> dict[str, float]:
         """Return each worker's frames, the latest `policy_lag`, and the counters of the link."""

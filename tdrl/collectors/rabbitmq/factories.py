@@ -68,8 +68,6 @@ def as_batch(env: EnvBase, build: Callable[[], Any], num_envs: int, track_init: 
 
     Args:
         env: What `build` has returned. If it is a batch already, it keeps its own size.
-        build: The factory, for more such envs.
-        num_envs: How many to join.
         track_init: Whether to add `is_init`, if the env lacks it.
     """
     spaces = getattr(env, "spaces", None)

@@ -5,7 +5,6 @@ import queue
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from tdrl.collectors.rabbitmq.address import Address
@@ -28,20 +27,10 @@ def exchange_of(run: str) -> str:
     return f"tdrl.training.{run}"
 
 
-@dataclass(frozen=True)
-class Delivery:
-    """A `chunk` from the broker, and the `receipt` by which it is settled."""
-
-    chunk: bytes
-    receipt: Receipt
-
-
 class Hub:
     """Fetches chunks a little ahead into `inbox`, and leaves them with the broker until settled.
 
     Args:
-        address: The broker.
-        run: The run's name there.
         queue_length: A worker asks before each batch, and gets no reply while this many chunks
             wait in the broker.
         answer: Makes the reply to a worker's request. It is called in the link's thread.
@@ -57,12 +46,12 @@ class Hub:
         self._run, self._queue_length, self._answer = run, queue_length, answer
         self._exchange = exchange_of(run)
         self._data, self._rejected = f"{self._exchange}.data", f"{self._exchange}.rejected"
-        self.inbox: queue.Queue[Delivery] = queue.Queue(min(queue_length, 2))
+        self.inbox: queue.Queue[tuple[bytes, Receipt]] = queue.Queue(min(queue_length, 2))
         self.depth = 0
         self._settled: queue.SimpleQueue[tuple[Receipt, bool]] = queue.SimpleQueue()
         self._requests: dict[str, bytes] = {}
         self._announced = 0.0
-        self._admitting = True
+        self._admitting, self._deleted = True, False
         self.link = Link(address, self._declare, self._tick)
 
     def settle(self, receipts: Iterable[Receipt], accepted: bool = True) -> None:
@@ -86,8 +75,8 @@ class Hub:
 
         def delete(channel: Channel) -> None:
             self._send_settlements(channel)
-            self._data, data = "", self._data
-            channel.queue_delete(data or f"{self._exchange}.data")
+            self._deleted = True
+            channel.queue_delete(self._data)
             if not channel.queue_declare(self._rejected, passive=True).method.message_count:
                 channel.queue_delete(self._rejected)
 
@@ -99,7 +88,7 @@ class Hub:
         requests = f"{self._exchange}.requests"
         channel.queue_declare(requests, exclusive=True, arguments={"x-message-ttl": 5_000})
         channel.queue_declare(self._rejected, durable=True, arguments={"x-max-length": 100} | _WEEK)
-        if not self._data:
+        if self._deleted:
             return
         aside = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": self._rejected}
         classic = {"x-queue-type": "classic"}  # a new quorum queue does not survive a SIGKILL
@@ -121,12 +110,12 @@ class Hub:
             self._announced = time.monotonic()
         # Fetched one by one: a consumer's prefetch would have to cover all that awaits a commit,
         # and that much would then wait here, out of the queue's bound.
-        while self._data and not self.inbox.full():
+        while not self._deleted and not self.inbox.full():
             method, _, chunk = channel.basic_get(self._data)
             self.depth = method.message_count if method else 0
             if method is None:
                 break
-            self.inbox.put(Delivery(chunk, (channel, method.delivery_tag)))
+            self.inbox.put((chunk, (channel, method.delivery_tag)))
             if not self.depth:
                 break
         if self._requests and self._admitting:

@@ -51,18 +51,17 @@ class Intake:
         """Return the batch that the next chunk completes, if it does and that is new and sound.
 
         Args:
-            hub: Where the chunks arrive.
             version: The number of weight updates so far, from which `policy_lag` is counted.
             timeout: Seconds to wait for a chunk.
         """
         try:
-            delivery = hub.inbox.get(timeout=timeout)
+            chunk, receipt = hub.inbox.get(timeout=timeout)
         except queue.Empty:
             return None
         hub.link.wake()
-        receipts = [delivery.receipt]
+        receipts = [receipt]
         try:
-            parcel = self._assembler.add(delivery.chunk, delivery.receipt)
+            parcel = self._assembler.add(chunk, receipt)
             for abandoned in self._assembler.evict():
                 self._set_aside(hub, abandoned.receipts, "its other chunks never came")
             if parcel is None:

@@ -77,18 +77,16 @@ class Job:
 
     @classmethod
     def of(
-        cls, name: str, env: EnvBase, policy: nn.Module, as_given: bool = False, **settings: Any
+        cls, name: str, env: EnvBase, policy: nn.Module, as_given: bool, **settings: Any
     ) -> "Job":
         """Describe the job of stepping `env` with `policy`. `settings` are the other fields."""
         explorer = describe_explorer(policy) if isinstance(policy, Explorer) else None
-        if not as_given:
-            return cls(
-                tdrl_version(), name, spaces=_json(env.spaces), explorer=explorer, **settings
-            )
-        spaces = _json(policy.policy.spaces) if isinstance(policy, Explorer) else {}
-        return cls(
-            tdrl_version(), name, spaces=spaces, explorer=explorer, specs=_specs(env), **settings
-        )
+        if as_given:
+            spaces = _json(policy.policy.spaces) if isinstance(policy, Explorer) else {}
+        else:
+            spaces = _json(env.spaces)
+        specs = _specs(env) if as_given else None
+        return cls(tdrl_version(), name, spaces=spaces, explorer=explorer, specs=specs, **settings)
 
     @classmethod
     def from_json(cls, data: Any) -> "Job":
@@ -108,19 +106,15 @@ class Job:
         return job
 
     def to_json(self) -> dict[str, Any]:
-        """Return the fields as a JSON object, without secrets, and with `specs` only if any."""
-        fields = asdict(self) | {"env_options": hidden(self.env_options)}
-        return {key: value for key, value in fields.items() if key != "specs" or value}
+        """Return the fields as a JSON object, without secrets."""
+        return asdict(self) | {"env_options": hidden(self.env_options)}
 
     def make_env(
         self, own_name: Factory | None, own_kwargs: Mapping[str, Any], seed: int
     ) -> EnvBase:
         """Build the worker's batch of envs, and check that it is the run's.
 
-        Args:
-            own_name: The name or factory that the worker's user gave, if any.
-            own_kwargs: The arguments that the user gave for it.
-            seed: The worker's seed.
+        `own_name` and `own_kwargs` are what the worker's user gave, and all that may run code.
         """
         if own_name is None and (":" in self.env or self.specs is not None):
             raise BrokerError(
@@ -160,8 +154,10 @@ class Job:
                 "The run has a policy of its own making. Give the worker --policy module:function, "
                 "where the function takes the env and returns that policy."
             )
-        spaces = env.spaces if self.specs is None else Spaces.from_json(self.spaces)
-        if self.specs is not None and not factories.has_spaces(env, spaces):
+        if self.specs is None:
+            return rebuild_explorer(self.explorer, env.spaces)
+        spaces = Spaces.from_json(self.spaces)
+        if not factories.has_spaces(env, spaces):
             raise BrokerError("The run's policy does not fit its env's observations or actions.")
         return rebuild_explorer(self.explorer, spaces)
 
@@ -186,8 +182,7 @@ def _other_env(source: Factory) -> BrokerError:
 
 
 def _json(spaces: Spaces) -> dict[str, Any]:
-    data: dict[str, Any] = json.loads(json.dumps(spaces.to_json()))
-    return data
+    return dict(json.loads(json.dumps(spaces.to_json())))
 
 
 def _specs(env: EnvBase) -> dict[str, str]:

@@ -48,7 +48,6 @@ class Link:
     Every function gets the channel, and runs in that thread: a connection belongs to one thread.
 
     Args:
-        address: The broker.
         prepare: Runs on each new connection.
         tick: Runs whenever no call is waiting, at least 20 times a second.
     """

@@ -24,11 +24,7 @@ CAN_FORK = system.current().forks_workers
 
 
 class LocalWorkers:
-    """Processes that import their env and policy by name, or else are forks of the learner.
-
-    Args:
-        count: How many to start.
-    """
+    """Processes that import their env and policy by name, or else are forks of the learner."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -45,14 +41,7 @@ class LocalWorkers:
         return self._process is not None and self._process.poll() is not None
 
     def start(self, address: Address, run: str, job: Job, policy: str | None) -> None:
-        """Start `tdrl worker`.
-
-        Args:
-            address: The broker.
-            run: The run's name there.
-            job: The run's job, whose env has to be importable.
-            policy: `module:function`, if the job does not describe the policy.
-        """
+        """Start `tdrl worker`. It imports the job's env, and `policy` if the job describes none."""
         if not self._count:
             return
         flags = {"run": run, "env": job.env, "policy": policy}
@@ -85,7 +74,9 @@ def start_worker(
 ) -> "subprocess.Popen[bytes]":
     """Start `tdrl worker` with the `flags` that are not None, and no secret among its words."""
     given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    given += ["--attached"] * attached + ["--env-kwargs", json.dumps(hidden(kwargs))]
+    if attached:
+        given.append("--attached")
+    given += ["--env-kwargs", json.dumps(hidden(kwargs))]
     own = {PASSWORD_VARIABLE: address.password} | for_child({"env_kwargs": kwargs})
     command = [sys.executable, "-m", "tdrl", "worker", f"--broker={address.url}", *given]
     return family.start(command, env=python_environment() | own)

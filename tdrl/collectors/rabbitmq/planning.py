@@ -26,9 +26,7 @@ class Plan:
     """What the learner knows about its workers' batches before the first one comes.
 
     Attributes:
-        job: What workers are told.
         env: The env's name if it has one, and otherwise its factory.
-        policy: The learner's policy.
         example: Zeros with the keys, dtypes and shape of a batch, [envs, steps].
         choices: The number of discrete actions in each part, or 0 if that is not known.
     """
@@ -57,7 +55,8 @@ def make_plan(
     source, options = env, dict(env_options)
     if found := factories.importable_name(env):
         source = name = canonical_name(found[0])
-        options |= {"kwargs": found[1] | (options.get("kwargs") or {})} if found[1] else {}
+        if found[1]:
+            options["kwargs"] = found[1] | (options.get("kwargs") or {})
     else:
         name = UNNAMED + getattr(env, "__qualname__", type(env).__name__)
 
@@ -99,8 +98,9 @@ def _as_given(
     if (env := build()) is None:
         return None
     is_ours, transformed = isinstance(policy, Explorer), isinstance(env, TransformedEnv)
-    # A name has always meant what `make_env` makes of it, and a policy may be built for that.
-    if (transformed or not by_name) and (not (by_name or is_ours) or factories.suits(policy, env)):
+    # A name stands for what `make_env` makes of it, unless that would lose transforms.
+    wanted, needs_check = transformed or not by_name, by_name or is_ours
+    if wanted and (not needs_check or factories.suits(policy, env)):
         return factories.as_batch(env, build, envs, track_init=is_ours)
     if transformed:
         log.warning(

@@ -18,9 +18,7 @@ _FURTHER_WORKERS = 5  # a branch of the seed that was set
 class Replies:
     """Keeps the answers ready, so that the link's thread never touches the policy or its device.
 
-    Args:
-        job: What every worker is to do.
-        policy: The learner's policy, whose weights are copied now and at each update.
+    The weights of `policy` are copied now, and at each update.
     """
 
     def __init__(self, job: Job, policy: nn.Module) -> None:
@@ -35,7 +33,7 @@ class Replies:
         self.version = version
         """The number of weight updates so far."""
         self._resets, self._seeded = resets, 0
-        self._take(None)
+        self._take(None, updates=0)
 
     def update_weights(self, given: Weights | None = None) -> None:
         """Offer the `given` weights from now on, or the policy's present ones."""
@@ -61,7 +59,7 @@ class Replies:
         stamp, encoded = self._newest
         return codec.encode(TensorDict()) if request["have"] == stamp else encoded()
 
-    def _take(self, given: Weights | None, updates: int = 0) -> None:
+    def _take(self, given: Weights | None, updates: int) -> None:
         self._weights = snapshot(self._policy, given)
         self.version += updates
         # Only what the learner has changed, so that a strategy can keep counters in its worker.

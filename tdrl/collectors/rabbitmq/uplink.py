@@ -30,7 +30,6 @@ class Uplink:
     """A worker's connection to a run.
 
     Args:
-        address: The broker.
         worker: The worker's number, which no other has.
         patience: Seconds after which any wait ends in a `BrokerError`.
     """

@@ -27,8 +27,7 @@ def snapshot(policy: nn.Module, given: Weights | None = None) -> TensorDictBase:
     """Copy the `shared_weights` to the host, with any `given` ones in place of the policy's own.
 
     Args:
-        policy: The learner's policy, which is left unchanged.
-        given: Weights for all of it; or, in an `Explorer`, for its `Policy` or its actor.
+        given: Weights for all of `policy`; or, in an `Explorer`, for its `Policy` or its actor.
 
     Raises:
         BrokerError: If `given` lacks a parameter, or has other names or shapes.

@@ -64,19 +64,19 @@ def work(
         collector = make_collector(own_env, module, job.steps_per_batch)
         batches, numbers = iter(collector), itertools.count()
         log.info(f"Collecting {job.env} for {name}.")
-        info: dict[str, Any] = {"stamp": None}
+        info: dict[str, Any] = {"stamp": None, "resets": 0, "seeded": 0}
         while True:
             before = info
             info = _take_weights(module, uplink.ask(want="weights", have=info["stamp"])) or info
-            if info.get("resets", 0) != before.get("resets", 0):
-                if info["seeded"] not in (0, before.get("seeded")):
+            if info["resets"] != before["resets"]:
+                if info["seeded"] not in (0, before["seeded"]):
                     seed = _read(uplink.ask(want="seed", worker=identity)).info["seed"]
                     own_env.set_seed(seed)
                     _seed_generators(seed)
                 collector.reset()
                 next(numbers)  # a gap tells the learner that no episode goes on
             batch = next(batches).exclude("collector")
-            labels = {"version": info["version"], "resets": info.get("resets", 0)}
+            labels = {"version": info["version"], "resets": info["resets"]}
             if isinstance(own_env, FlatEnv):
                 labels["episodes"] = own_env.episodes.finished.take()
             uplink.deliver(codec.encode(batch, labels), next(numbers))
@@ -99,7 +99,7 @@ def _take_weights(module: nn.Module, reply: bytes) -> dict[str, Any]:
         own.update_(message.data)
         if isinstance(module, Explorer):
             module.step, module.warming_up = message.info["step"], message.info["warming_up"]
-            changed = message.info.get("strategy", {})
+            changed = message.info["strategy"]
             for name in changed.keys() & strategy_settings(module).keys():
                 setattr(module.strategy, name, changed[name])
     return message.info
