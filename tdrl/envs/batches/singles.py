@@ -98,8 +98,11 @@ class SingleEnvs(Batch):
 
     def observe(self, before: Arrays) -> Arrays:
         members, entries = self.members, {}
-        for key in members[0].entries:
-            entries[key] = np.array([member.entries[key] for member in members])
+        for key, first in members[0].entries.items():
+            if self.size == 1:  # a member's arrays are its own, and need no copy
+                entries[key] = first[None]
+            else:
+                entries[key] = np.array([member.entries[key] for member in members])
         return entries
 
     def has_info(self, key: str) -> bool:
@@ -175,12 +178,14 @@ class SingleEnvs(Batch):
         return [index for index in self._everyone if not arrived(index)]
 
     def _own_actions(self, actions: np.ndarray) -> list[Any]:
-        spaces = self.spaces
-        if spaces.agents or self.size == 1:  # for one row, broadcasting costs more than it saves
-            return [spaces.to_env(actions[index, ...]) for index in self._everyone]
-        if spaces.action.choices:
-            return [choice + spaces.action.start for choice in actions.tolist()]
-        rows = spaces.action.to_env(actions)
+        space = self.spaces.action
+        if self.spaces.agents:
+            return [self.spaces.to_env(own) for own in actions]
+        if space.choices:
+            return (actions + space.start if space.start else actions).tolist()
+        if self.size == 1:  # broadcasting the bounds takes longer than clipping
+            return [space.to_env(actions[0])]
+        rows = space.to_env(actions)
         return [rows[index, ...] for index in self._everyone]
 
     def _indices(self, mask: np.ndarray | None) -> list[int]:

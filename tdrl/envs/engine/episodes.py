@@ -156,7 +156,7 @@ class Episodes:
         self.info, self.finished = EpisodeInfo(info, batch.size, batch.read_info), InfoTotals()
         self.expected_length = 0
         self._frames_left = range(action_repeat - 1, -1, -1)
-        self._max_frames, self._reset_cost = max_episode_steps, reset_cost
+        self._max_frames, self._reset_cost = max_episode_steps or 0, reset_cost
         self._one_frame = np.ones_like(batch.frames)  # adding 1, or in place, is slower
         self._has_info = bool(info)  # most envs have nothing to sum up
 
@@ -176,7 +176,9 @@ class Episodes:
             raise batch.blame(error, "while it was reset") from error
         if self._has_info:
             self.info.begin(fresh[:, 0])
-        self._keep(merge(fresh, first | self.spaces.stack(first, {}), self.entries), batch.none)
+        if self.spaces.frame_stack > 1:
+            first = first | self.spaces.stack(first, {})
+        self._keep(merge(fresh, first, self.entries), batch.none)
 
     def step(self, actions: np.ndarray, chosen: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         """Take flat actions, [envs, ...], in all envs or in those that a mask marks.
@@ -210,17 +212,16 @@ class Episodes:
 
     def _repeat(self, actions: np.ndarray, playing: np.ndarray) -> tuple[Any, ...]:
         """Play a step's frames. Return its last entries, reward, terminated, truncated and cost."""
-        batch, masked = self.batch, bool(self.spaces.masks)
+        batch, limit, masked = self.batch, self._max_frames, bool(self.spaces.masks)
         last: Arrays = {}
         reward, cost = batch.no_reward, batch.no_cost
-        terminated = truncated = batch.none
+        terminated = truncated = none = batch.none
         for left in self._frames_left:
             batch.frames = batch.frames + (self._one_frame if playing is batch.all else playing)
-            at_limit = batch.frames >= self._max_frames if self._max_frames else batch.none
-            limited = any_of(at_limit)
+            limited = limit > 0 and any_of(batch.frames >= limit)
             paid, ended, cut, charged = batch.step(actions, playing, not left or masked or limited)
             if limited:
-                cut = cut | at_limit
+                cut = cut | (batch.frames >= limit)
             if playing is not batch.all:
                 paid, charged = np.where(playing, paid, 0), np.where(playing, charged, 0)
                 ended, cut = ended & playing, cut & playing
@@ -232,7 +233,8 @@ class Episodes:
             if batch.has_info(REACHED):
                 self.info.note_success()
                 self._has_info = True
-            if over := any_of(ended) or any_of(cut):
+            over = (ended is not none or cut is not none) and (any_of(ended) or any_of(cut))
+            if over:
                 terminated, truncated = terminated | ended, truncated | cut
                 self._finish(ended, cut)
             if left and not (over or masked):

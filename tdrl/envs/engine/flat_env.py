@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from tdrl.envs.engine.episodes import Episodes, all_finite, any_of
+from tdrl.envs.engine.episodes import Arrays, Episodes, all_finite, any_of
 from tdrl.errors import EnvError
 from tdrl.internals.envs import set_unchecked, unchecked_tensordict
 from tdrl.protocols import AUTORESET
@@ -142,43 +142,43 @@ class FlatEnv(EnvBase):
         actions = action.numpy(force=True).reshape(self._action_shape).copy()
         if actions.dtype.kind == "f" and not all_finite(actions):
             raise EnvError("The policy gave the env an action that is not finite.")
-        reward, terminated, truncated, done = self.episodes.step(actions, chosen)
-        batch = self.episodes.batch
-        after = self._observe(batch.none if chosen is None else batch.frames == 0)
-        after["reward"] = self._tensor(reward[..., None] if self.spaces.agents else reward)
-        after["done"] = self._flag(done)
-        after["terminated"] = self._flag(terminated)
-        after["truncated"] = self._flag(truncated)
+        episodes = self.episodes
+        reward, terminated, truncated, done = episodes.step(actions, chosen)
+        batch = episodes.batch
+        after = _observed(episodes, batch.none if chosen is None else batch.frames == 0)
+        after["reward"] = reward[..., None] if batch.spaces.agents else reward
+        after["done"], after["terminated"], after["truncated"] = done, terminated, truncated
         if batch.unseen is not batch.none:
-            inputs.set(AUTORESET, self._flag(batch.unseen))
-        return after, done
+            inputs.update(self._tensors({AUTORESET: batch.unseen}))
+        return self._tensors(after), done
 
     def _start_of_step(self) -> TensorDictBase:
         batch = self.episodes.batch
-        flags = {name: self._flag(batch.none) for name in _FLAGS}
-        return unchecked_tensordict(self._observe(batch.frames == 0) | flags, self._shape)
+        arrays = _observed(self.episodes, batch.frames == 0) | dict.fromkeys(_FLAGS, batch.none)
+        return unchecked_tensordict(self._tensors(arrays), self._shape)
 
-    def _observe(self, is_init: np.ndarray) -> Tensors:
-        entries = {}
-        for key, rows in self.episodes.entries.items():
-            entries[key] = self._tensor(rows.copy())
-        entries["is_init"] = self._flag(is_init)
-        if self.spaces.costs:
-            entries["cost"] = self._tensor(self.episodes.cost.copy())
-        if self.episodes.batch.marks:
-            entries[AUTORESET] = self._flag(self.episodes.batch.waiting)
-        return entries
+    def _tensors(self, arrays: Arrays) -> Tensors:
+        """Copy arrays of shape [envs, ...] into tensors of the env's batch size."""
+        tensors, none, spare = {}, self.episodes.batch.none, self._spare_flags
+        for key, rows in arrays.items():
+            if rows is not none:
+                tensors[key] = torch.from_numpy((rows if self._shape else rows[0]).copy())
+                continue
+            if not spare:  # most flags are all false, and are cheaper made in bulk
+                block = torch.zeros(_FLAGS_AT_ONCE, *self._shape, 1, dtype=torch.bool, device="cpu")
+                spare += block.unbind()
+            tensors[key] = spare.pop()
+        return tensors
 
-    def _flag(self, mask: np.ndarray) -> torch.Tensor:
-        if mask is not self.episodes.batch.none:
-            return self._tensor(mask.copy())
-        if not self._spare_flags:  # most flags are all false, and are cheaper made in bulk
-            block = torch.zeros(_FLAGS_AT_ONCE, *self._shape, 1, dtype=torch.bool, device="cpu")
-            self._spare_flags += block.unbind()
-        return self._spare_flags.pop()
 
-    def _tensor(self, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(rows if self._shape else rows[0])
+def _observed(episodes: Episodes, is_init: np.ndarray) -> Arrays:
+    """Return the entries of the observation spec."""
+    arrays = {**episodes.entries, "is_init": is_init}
+    if episodes.spaces.costs:
+        arrays["cost"] = episodes.cost
+    if episodes.batch.marks:
+        arrays[AUTORESET] = episodes.batch.waiting
+    return arrays
 
 
 def _mask(tensordict: TensorDictBase | None, key: str) -> np.ndarray | None:

@@ -28,9 +28,7 @@ def parts_of(env: Any) -> Iterator[Any]:
         yield layer
         if isinstance(layer, envs.TransformedEnv):
             yield from taken_apart(layer.transform)
-        elif isinstance(
-            layer, envs.SerialEnv | envs.ParallelEnv
-        ):  # its own members are out of sight
+        elif isinstance(layer, envs.SerialEnv | envs.ParallelEnv):  # its members are out of sight
             member = layer.create_env_fn[0](**layer.create_env_kwargs[0])
             yield from parts_of(member)
             member.close(raise_if_closed=False)
