@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import operator
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -84,7 +85,7 @@ def make_env(
         A `NativeEnv` for a batched `EnvBase` with no member envs, a `GymVectorEnv` for such a
         vector env and for EnvPool, and otherwise a `SimulatorEnv`.
     """
-    seed = _next_seed() if seed is None else seed
+    seed = _next_seed() if seed is None else operator.index(seed)
     if not 0 <= seed < 2**32:
         raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     counts = {"num_envs": num_envs, "action_repeat": action_repeat, "frame_stack": frame_stack}
@@ -92,6 +93,10 @@ def make_env(
     for name, count in counts.items():
         if count is not None and count < 1:
             raise EnvError(f"{name} must be at least 1, not {count}.")
+    num_envs, max_episode_steps, pixels = (
+        count and int(count) for count in (num_envs, max_episode_steps, pixels)
+    )
+    action_repeat, frame_stack = int(action_repeat), int(frame_stack)
     limits = action_repeat, max_episode_steps, frame_stack, reset_cost
     roles: dict[str, Any] = {"action_masks": action_masks, "privileged": privileged, "info": info}
     if simulator != "default":

@@ -58,6 +58,29 @@ def test_an_undeclared_mode_is_next_step_until_a_reward_shows_otherwise():
         collect(make_env(undeclared(Plain, SAME, final=None)))
 
 
+def test_an_undeclared_reset_in_the_same_step_is_refused_though_all_end_at_once():
+    def alone(mode):
+        env = undeclared(Plain, mode, final=None)
+        Plain.__init__(env, 1)
+        env.metadata = {}
+        return make_env(env)
+
+    assert collect(alone(NEXT))["next", "observation"][0, :4, 2].tolist() == [1, 2, 1, 2]
+    with pytest.raises(TdrlError, match=r"AutoresetMode\.SAME_STEP"):
+        collect(alone(SAME))
+
+
+def test_make_env_takes_numpys_numbers():
+    numbers = {"seed": 1, "num_envs": 2, "action_repeat": 2, "max_episode_steps": 6}
+    plain, numpys = (
+        make_env("Pendulum-v1", **{name: kind(value) for name, value in numbers.items()})
+        for kind in (int, np.int64)
+    )
+    for _ in range(2):
+        assert same(plain.reset(), numpys.reset())
+        plain.set_seed(3), numpys.set_seed(np.int64(3))
+
+
 class Charging(Plain):
     def step(self, actions):
         return *super().step(actions)[:4], {"cost": np.full(self.num_envs, 0.5)}

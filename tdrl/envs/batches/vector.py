@@ -1,6 +1,7 @@
 """The `EnvBase` around a Gymnasium vector env."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,12 @@ from tdrl.envs.specs.roles import with_roles
 from tdrl.errors import EnvError
 from tdrl.randomness import derive_seed
 from tdrl.spaces import MASK, Spaces
+
+_PAID_AT_RESET = (
+    "The vector env paid a reward in the step after an episode's end, which by "
+    'default is a reset. Say how it resets: metadata = {"autoreset_mode": '
+    "AutoresetMode.SAME_STEP}, or NEXT_STEP."
+)
 
 
 class GymVectorEnv(FlatEnv):
@@ -93,6 +100,8 @@ class VectorBatch(Batch):
         may_hide_ends = self._guessed or (mode is AutoresetMode.SAME_STEP and not is_loop)
         self.marks = self._spends_steps or may_hide_ends
         self._unseen_before = self.none
+        self._action: Any = None  # the latest
+        self._has_tried = False
         self._raw: Any = None  # the env's latest observations
         self._info: Mapping[str, Any] = {}
         self._ended = self.none  # the envs whose episode ended with the last frame
@@ -108,6 +117,8 @@ class VectorBatch(Batch):
     def begin(self, chosen: np.ndarray | None, within: bool) -> Arrays:
         stale = self.all if chosen is None else chosen & ~self._fresh
         if stale.all():
+            if self._guessed and self._ended.all():
+                self._try_one_more_step()
             return self._begin_all()
         assert chosen is not None
         first, self._fresh = self._read(self._raw, self._info), self._fresh & ~chosen
@@ -140,6 +151,7 @@ class VectorBatch(Batch):
             action = torch.as_tensor(action, device=self._tensors_on)
         if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats
             self._reset_some(self._ended)
+        self._action = action
         result: Any = self.env.step(action)
         if len(result) != 5:
             raise EnvError(f"The vector env's step() returned {len(result)} values, and not five.")
@@ -167,11 +179,18 @@ class VectorBatch(Batch):
         if self._final_observations() is not None:
             self._mode, self._guessed, self._spends_steps = AutoresetMode.SAME_STEP, False, False
         elif self.waiting is not self.none and reward[self.waiting].any():
-            raise EnvError(
-                "The vector env paid a reward in the step after an episode's end, which by "
-                'default is a reset. Say how it resets: metadata = {"autoreset_mode": '
-                "AutoresetMode.SAME_STEP}, or NEXT_STEP."
-            )
+            raise EnvError(_PAID_AT_RESET)
+
+    def _try_one_more_step(self) -> None:
+        """Envs that all end at once are reset whole, which would never test the guess."""
+        if self._has_tried:
+            return
+        self._has_tried, goes_on = True, False
+        with suppress(Exception):  # it may take no step after an end
+            reward, *flags = (np.asarray(_on_host(x)) for x in self.env.step(self._action)[1:4])
+            goes_on = bool(reward.any()) and not np.any(flags)
+        if goes_on:
+            raise EnvError(_PAID_AT_RESET)
 
     def _final_observations(self) -> Any:
         return self._info.get("final_obs", self._info.get("final_observation"))

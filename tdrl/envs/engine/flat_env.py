@@ -118,7 +118,7 @@ class FlatEnv(EnvBase):
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self.episodes.batch.seed(seed)
+            self.episodes.batch.seed(int(seed))
 
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         if not self._just_restored:
