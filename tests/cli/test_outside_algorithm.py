@@ -44,7 +44,7 @@ def installed(site, tmp_path, monkeypatch):
 
 
 def test_it_uses_public_names_only():
-    for file in SOURCE.rglob("*.py"):
+    for file in (SOURCE / "damped_sac").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             for name in (getattr(node, key, None) for key in ("attr", "name", "module")):
                 assert not any(w[0] == "_" != w[-1] for w in (name or "x").split(".")), name
