@@ -15,7 +15,7 @@ from tdrl.errors import log, quiet
 from tdrl.global_state import shared_context, without_warnings
 from tdrl.internals.compiler import validates_distributions
 from tdrl.modules.saving.graphs import GraphError, export_graph
-from tdrl.tracing.tape import record
+from tdrl.tracing.tape import Recorder
 
 
 def overlap(call):
@@ -98,5 +98,5 @@ def test_recordings_that_overlap_leave_distributions_validated(request):
     before = validates_distributions()
     request.addfinalizer(lambda: Distribution.set_default_validate_args(before))
     Distribution.set_default_validate_args(True)
-    overlap(lambda pause: record(lambda: pause() or []))
+    overlap(lambda pause: Recorder({}, torch.device("cpu")).record(lambda: pause() or []))
     assert validates_distributions()

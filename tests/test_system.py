@@ -23,9 +23,9 @@ from tdrl.envs.simulators.mujoco_setup import working_backend
 from tdrl.files import write_atomically
 from tdrl.learners.team import Team
 from tdrl.tracing import toolchain
-from tdrl.tracing.program import Program
 from tdrl.training.signals import StopSignals
 from tests.helpers import ROOT, episode, resume, small_run
+from tests.tracing.programs import program_of
 
 EACH = [system.LINUX, system.MACOS, system.WINDOWS]
 
@@ -109,7 +109,7 @@ def test_a_compiler_without_openmp_still_compiles(monkeypatch):
     monkeypatch.setattr(toolchain, "_library", without_openmp)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     x = torch.randn(40, 40)
-    torch.testing.assert_close(Program(lambda: [x @ x], x.device, compiled=True).run(), [x @ x])
+    torch.testing.assert_close(program_of(lambda: [x @ x]).run(), [x @ x])
 
 
 def test_windows_trains_and_resumes_uncompiled_and_says_why(on, tmp_path, caplog):
@@ -177,9 +177,8 @@ def test_windows_keeps_children_in_a_job_and_stops_them_with_ctrl_break(on, monk
     limits = jobs.SetInformationJobObject.call_args.args[2]
     assert limits == {"BasicLimitInformation": {"LimitFlags": 0x2000}} and job.Close.called
     child.send_signal.assert_called_once_with(1)
-    signals = StopSignals(tmp_path)
-    signal.raise_signal(signal.SIGBREAK)
-    signals.restore()
+    with StopSignals(tmp_path) as signals:
+        signal.raise_signal(signal.SIGBREAK)
     assert signals.received == signal.SIGBREAK
 
 

@@ -13,39 +13,19 @@ from torch import Tensor, UntypedStorage
 from tdrl.internals.compiler import NORMALS_AT_A_TIME, schema
 from tdrl.tracing.fusion import Item, fuse
 from tdrl.tracing.memory import allocate, find_locals
-from tdrl.tracing.rewrites import REWRITES
 from tdrl.tracing.source import Source
 from tdrl.tracing.statements import lower
-from tdrl.tracing.tape import (
-    Buffer,
-    Call,
-    Recorder,
-    Rewrites,
-    Step,
-    Tape,
-    View,
-    as_bytes,
-    leaves,
-    replacing,
-    undone,
-    without_dead_calls,
-)
+from tdrl.tracing.tape import Buffer, Call, Tape, View, as_bytes, leaves, replacing, undone
 from tdrl.tracing.toolchain import CompileError, build
 
 Action = Callable[[], object]
 _FILLS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
 
 
-def rewrites_for(device: torch.device, compiled: bool) -> Rewrites:
-    """Return the rewrites with which to record for a `Program` of these arguments."""
-    return REWRITES if compiled and device.type == "cpu" else {}
-
-
 class Program:
-    """`run` repeats what `step` did, on the same tensors, and overwrites `outputs`.
+    """`run` repeats what `tape` recorded, on the same tensors, and overwrites `outputs`.
 
     Args:
-        step: A function, which is run once, or its tape.
         compiled: Whether to compile it. If that cannot be done, `CompileError` is raised.
 
     Attributes:
@@ -61,19 +41,14 @@ class Program:
         lasting: The storages that were there before, and whether a run changes each.
     """
 
-    def __init__(self, step: Step | Tape, device: torch.device, compiled: bool) -> None:
+    def __init__(self, tape: Tape, device: torch.device, compiled: bool) -> None:
         native, self._device = compiled and device.type == "cpu", device
         self._captures = compiled and not native
-        if not isinstance(step, Tape):
-            step = Recorder(rewrites_for(device, compiled), device).record(step)
-        self._calls, self._outputs, self.failed = (
-            without_dead_calls(step),
-            step.outputs,
-            step.failed,
-        )
+        self._calls = _without_dead_calls(tape)
+        self._outputs, self.failed = tape.outputs, tape.failed
         self._draws = _independent_draws(self._calls)
         calls = [call for call in self._calls if call not in self._draws]
-        kept = {view.buffer for view in step.outputs}.union(*(d.writes for d in self._draws))
+        kept = {view.buffer for view in tape.outputs}.union(*(d.writes for d in self._draws))
         items: Sequence[Item] = fuse(list(map(lower, calls)), kept) if native else calls
         local = find_locals(items, kept)
         uses = [list((item.reads | item.writes) - local.keys()) for item in [*self._draws, *items]]
@@ -98,10 +73,6 @@ class Program:
         alone = self._library.part0 if self._parts == ["part0"] else 0
         self.address = ctypes.cast(alone, ctypes.c_void_p).value or 0
         self._table = (ctypes.c_void_p * len(self._in_table))()
-        self.lasting: dict[UntypedStorage, bool] = {}
-        self.storages: list[UntypedStorage] = []
-        self.outputs: list[Tensor] = []
-        self.draws: list[tuple[Callable[[], Tensor], Tensor]] = []
         self.rebind({})
 
     def run(self) -> list[Tensor]:
@@ -118,13 +89,13 @@ class Program:
 
     def rebind(self, moved: Mapping[UntypedStorage, UntypedStorage]) -> None:
         """Use other memory from now on. `moved` maps storages of the recording to their heirs."""
-        self.lasting = {}
+        self.lasting: dict[UntypedStorage, bool] = {}
         for buffer in self._blocks:
             if buffer.storage is not None and buffer.storage is not self.failed.untyped_storage():
                 self._blocks[buffer] = moved.get(buffer.storage, buffer.storage)
                 self.lasting[self._blocks[buffer]] = buffer in self._written
-        self.storages = [self._blocks[buffer] for buffer in self._in_table]
-        self.outputs = [self._tensor(view) for view in self._outputs]
+        self.storages: list[UntypedStorage] = [self._blocks[buffer] for buffer in self._in_table]
+        self.outputs: list[Tensor] = [self._tensor(view) for view in self._outputs]
         self.draws = [self._draw(call) for call in self._draws]
         self._actions = [self._action(part) for part in [*self._draws, *self._parts]]
         if self._captures:
@@ -184,6 +155,19 @@ class Program:
         except RuntimeError as error:
             raise CompileError(f"CUDA cannot capture it ({error})") from error
         return graph.replay
+
+
+def _without_dead_calls(tape: Tape) -> list[Call]:
+    """Return the calls that an output or a lasting tensor depends on.
+
+    Random draws all stay, so that a replay takes the same numbers from the generator.
+    """
+    needed, kept = {view.buffer for view in tape.outputs}, []
+    for call in reversed(tape.calls):
+        if call.is_random or any(b in needed or b.storage is not None for b in call.writes):
+            kept.append(call)
+            needed |= call.reads
+    return kept[::-1]
 
 
 def _independent_draws(calls: list[Call]) -> list[Call]:

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdrl.tracing.program import Program, rewrites_for
+from tdrl.tracing.program import Program
 from tdrl.tracing.reading import Reads
+from tdrl.tracing.rewrites import REWRITES
 from tdrl.tracing.snapshot import Snapshot, generator_state
 from tdrl.tracing.tape import Buffer, Recorder, Step, Tape, UntraceableError, as_bytes, undone
 from tdrl.tracing.toolchain import CompileError
 from tdrl.tracing.watching import watching
-
-_FIRST_USE = "it sets something up on first use"
 
 
 class Rehearsal:
@@ -44,6 +43,7 @@ class Rehearsal:
             UntraceableError: If no trace can stand for `step`.
             CompileError: If one can, but not a compiled one.
         """
+        refusal = CompileError if compiled else UntraceableError
         try:
             tape = self._settled(step, compiled)
             self._check_use(tape, inputs, speculates)
@@ -54,10 +54,9 @@ class Rehearsal:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-            kind = CompileError if compiled else UntraceableError
-            raise kind(f"it cannot be traced ({cause})") from error
+            raise refusal(f"it cannot be traced ({cause})") from error
         if not agrees:
-            raise (CompileError if compiled else UntraceableError)("its trace gave another result")
+            raise refusal("its trace gave another result")
         return program
 
     def _settled(self, step: Step, compiled: bool) -> Tape:
@@ -76,7 +75,7 @@ class Rehearsal:
                         raise UntraceableError(f"it changes {path}")
                 born = set(second.storages) - set(first.storages)
                 if not _same_effects(tape, again) or born & again.effects.keys():
-                    raise UntraceableError(_FIRST_USE)
+                    raise UntraceableError("it sets something up on first use")
             except BaseException:
                 second.restore()
                 raise
@@ -92,7 +91,7 @@ class Rehearsal:
                 raise UntraceableError(snapshot.obstacle)
 
         take_in()
-        recorder = Recorder(rewrites_for(self.device, compiled), self.device)
+        recorder = Recorder(REWRITES if compiled and self.device.type == "cpu" else {}, self.device)
         snapshot.generators.append((np.random, generator_state(np.random)))
         try:
             with (
@@ -116,11 +115,8 @@ class Rehearsal:
             raise UntraceableError("it keeps its input, or changes it in place")
         sources = fed | tape.effects.keys()
         varying: set[Buffer] = set()
-        seen: dict[int, list[Any]] = {}
-        for index, view in tape.seen:
-            seen.setdefault(index, []).append(view)
         for index, call in enumerate(tape.calls):
-            for view in seen.get(index, ()):
+            for view in tape.seen.get(index, ()):
                 varies = view.buffer in varying or view.buffer.storage in sources
                 if varies and not (speculates and view.buffer in tape.verdicts):
                     raise UntraceableError("Python branches on its data, or reads it with item")
@@ -131,10 +127,7 @@ class Rehearsal:
 def _same_effects(first: Tape, second: Tape) -> bool:
     def contents(tape: Tape) -> list[Tensor]:
         outputs = [value.flatten().view(torch.uint8) for value in tape.values]
-        return [
-            *outputs,
-            *(tape.effects.get(s, as_bytes(s)) for s in first.effects | second.effects),
-        ]
+        return outputs + [tape.effects.get(s, as_bytes(s)) for s in first.effects | second.effects]
 
     ours, theirs = contents(first), contents(second)
     return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))

@@ -286,24 +286,18 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **factors: fl
 def _index_fill_(x: Tensor, dim: int, index: Tensor, value: float) -> Any:
     if not x.ndim:
         return NotImplemented
-    return x.scatter_(
-        dim, _spread(torch.where(index < 0, index + x.shape[dim], index), dim, x), value
-    )
+    index = torch.where(index < 0, index + x.shape[dim], index)
+    return x.scatter_(dim, _spread(index, dim, x), value)
 
 
-@_rewrites(aten.index_fill.int_Scalar)
-def _index_fill(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
-    return x.clone().index_fill_(dim, index, value)
+def _on_a_copy(in_place: Any, x: Tensor, *arguments: Any) -> Any:
+    return in_place(x.clone(), *arguments)
 
 
-@_rewrites(aten.scatter.src, aten.scatter.value)
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    return x.clone().scatter_(dim, index, source)
-
-
-@_rewrites(aten.scatter_add.default)
-def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return x.clone().scatter_add_(dim, index, source)
+_rewrites(aten.index_fill.int_Scalar)(partial(_on_a_copy, Tensor.index_fill_))
+_rewrites(aten.scatter.src, aten.scatter.value)(partial(_on_a_copy, Tensor.scatter_))
+_rewrites(aten.scatter_add.default)(partial(_on_a_copy, Tensor.scatter_add_))
+_rewrites(aten.index_put.default)(partial(_on_a_copy, aten.index_put_.default))
 
 
 @_rewrites(aten.index.Tensor)
@@ -311,14 +305,8 @@ def _index(x: Tensor, indices: _Indices) -> Any:
     if (found := _one_index(x, indices)) is None:
         return NotImplemented
     flat, dim, index = found
-    return _index_select(flat, dim, index).view(
-        *x.shape[:dim], *index.shape, *flat.shape[dim + 1 :]
-    )
-
-
-@_rewrites(aten.index_put.default)
-def _index_put(x: Tensor, indices: _Indices, values: Tensor, accumulate: bool = False) -> Any:
-    return aten.index_put_.default(x.clone(), indices, values, accumulate)
+    selected = _index_select(flat, dim, index)
+    return selected.view(*x.shape[:dim], *index.shape, *flat.shape[dim + 1 :])
 
 
 @_rewrites(aten.index_put_.default)

@@ -174,6 +174,7 @@ class Series:
                 as_bytes(to).copy_(as_bytes(source))
 
     def _play(self, moves: list[int], held: object = None) -> None:
+        """`held` keeps the memory that the moves point at alive."""
         self._native("play", moves)
 
     def _native(self, name: str, moves: list[int]) -> int:

@@ -188,9 +188,10 @@ class Snapshot(Watchlist):
     def _dict(self, path: str, entries: dict[Any, Any]) -> Hashable:
         self.add_container(entries)
         for key, value in entries.items():
-            is_name = isinstance(key, str | int)
-            self._queue += [] if is_name else [(path, key)]
-            self._queue.append((f"{path}.{key}".lstrip(".") if is_name else path, value))
+            if isinstance(key, str | int):
+                self._queue.append((f"{path}.{key}".lstrip("."), value))
+            else:
+                self._queue += (path, key), (path, value)
         return len(entries)
 
     def _object(self, path: str, value: Any) -> None:

@@ -24,7 +24,7 @@ class Source:
         failed: The flag that an index out of range sets.
     """
 
-    def __init__(self, local_arrays: Mapping[Buffer, Local], failed: Buffer | None = None) -> None:
+    def __init__(self, local_arrays: Mapping[Buffer, Local], failed: Buffer) -> None:
         self.table: dict[Buffer, int] = {}
         self._failed = failed
         self._locals = local_arrays
@@ -48,7 +48,8 @@ class Source:
             return f"product({matrices}, {_listed([*item.target.shape, item.left.shape[2]])});"
         if isinstance(item, Routine):
             used = [view.buffer for view in item.lanes.values()]
-            used += [self._failed] if self._failed and "index" in item.lanes else []
+            if "index" in item.lanes:
+                used.append(self._failed)
         else:
             statements: list[Any] = list(item.statements()) if isinstance(item, Loop) else [item]
             used = [view.buffer for s in statements for view in (*s.loads.values(), s.target)]

@@ -205,7 +205,7 @@ def _in_loop_order(statement: Statement, guide: View) -> Statement:
 
 
 def _broadcast(view: View, shape: Sequence[int]) -> View:
-    own = [stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    own = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)]
     strides = [0] * len(shape) + own
     return replace(view, shape=tuple(shape), strides=tuple(strides[len(own) :]))
 
@@ -215,4 +215,6 @@ def _literal(value: float) -> str:
         return f"({int(value)}LL)"
     if math.isfinite(value):
         return f"((float){value!r})"
-    return "NOT_A_NUMBER" if math.isnan(value) else f"({'-' * (value < 0)}INFINITE)"
+    if math.isnan(value):
+        return "NOT_A_NUMBER"
+    return "(INFINITE)" if value > 0 else "(-INFINITE)"

@@ -70,10 +70,9 @@ class Tape:
     """The operations of one run of a function.
 
     Attributes:
-        calls: The operations, in order.
         outputs: Where the function's results are.
         failed: A flag that a replay sets if Python would have seen another value than it saw.
-        seen: For each value that Python saw, how many calls came before, and where it was.
+        seen: Where the values are that Python saw, by the number of calls that came before.
         verdicts: The results of `all` and `any`.
         values: The function's results in the run that was recorded.
         effects: What that run left in each lasting storage that it changed, if it was undone.
@@ -81,29 +80,11 @@ class Tape:
 
     calls: list[Call]
     outputs: list[View]
-    failed: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.bool))
-    seen: list[tuple[int, View]] = field(default_factory=list)
+    failed: Tensor
+    seen: dict[int, list[View]] = field(default_factory=dict)
     verdicts: set[Buffer] = field(default_factory=set)
     values: list[Tensor] = field(default_factory=list)
     effects: dict[UntypedStorage, Tensor] = field(default_factory=dict)
-
-
-def record(step: Step, rewrites: Rewrites | None = None) -> Tape:
-    """Run `step` once, and return its operations."""
-    return Recorder(rewrites or {}).record(step)
-
-
-def without_dead_calls(tape: Tape) -> list[Call]:
-    """Return the calls that an output or a lasting tensor depends on.
-
-    Random draws all stay, so that a replay takes the same numbers from the generator.
-    """
-    needed, kept = {view.buffer for view in tape.outputs}, []
-    for call in reversed(tape.calls):
-        if call.is_random or any(b in needed or b.storage is not None for b in call.writes):
-            kept.append(call)
-            needed |= call.reads
-    return kept[::-1]
 
 
 @contextmanager
@@ -156,7 +137,7 @@ class Recorder(TorchDispatchMode):
         busy: Whether the code that is running is the recorder's, rather than the function's.
     """
 
-    def __init__(self, rewrites: Rewrites, device: torch.device | None = None) -> None:
+    def __init__(self, rewrites: Rewrites, device: torch.device) -> None:
         super().__init__()
         self.busy = False
         self._tape = Tape([], [], torch.zeros((), dtype=torch.bool, device=device))
@@ -205,9 +186,7 @@ class Recorder(TorchDispatchMode):
             return self._reveal(args[0])
         if is_literal := op is aten.lift_fresh.default:  # what follows may change it in place
             op = aten.clone.default
-        elif (
-            op.overloadpacket in _TABLES and "out" not in kwargs
-        ):  # worked out now, once and for all
+        elif op.overloadpacket in _TABLES and "out" not in kwargs:  # constants, worked out now
             return self._perform(aten.lift_fresh.default, [op(*args, **kwargs)], {})
         if op.is_view or op.overloadpacket.__name__ == "_unsafe_view":
             self._view(args[0])
@@ -260,7 +239,7 @@ class Recorder(TorchDispatchMode):
         """Give Python a tensor's value, and have each replay check that it is the same."""
         value, view, tape = tensor.item(), self._view(tensor), self._tape
         if view.buffer not in self._constants:
-            tape.seen.append((len(tape.calls), view))
+            tape.seen.setdefault(len(tape.calls), []).append(view)
             with self:
                 tape.failed.logical_or_((tensor != value).reshape(()).to(tape.failed.device))
         return value

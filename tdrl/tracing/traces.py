@@ -120,9 +120,8 @@ class Traces(Generic[Trace]):
     def _look(self) -> None:
         before = self.snapshot
         if not (before is not None and before.holds() and before.follow()):
-            self._take_snapshot()
-            assert self.snapshot is not None
-            if before is not None and (path := self.snapshot.difference(before)):
+            snapshot = self._take_snapshot()
+            if before is not None and (path := snapshot.difference(before)):
                 self._blame(path)
             self._entry = self._entries.get(self._key)
         entry, storages = self._entry, list(self.snapshot.storages)  # type: ignore[union-attr]
@@ -146,7 +145,7 @@ class Traces(Generic[Trace]):
         excess = self._retraces[self.cause] - FREE_RETRACES
         if len(self._met) > CALM:
             self._met.clear()
-        self._met[self._hash] += runs > 0
+        self._met[self._hash] += 1 if runs else 0
         if excess >= 0 and self._met[self._hash] <= 2 << excess:
             self._changed_at[self.cause] = self._runs
             self._next_look = self._runs + len(self.snapshot.tokens) // _VALUES_PER_RUN

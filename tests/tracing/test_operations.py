@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from tdrl.tracing.program import Program
 from tdrl.tracing.series import FailedCheckError, Series
-from tests.tracing.test_tracing import CPU, assert_like_torch
+from tests.tracing.programs import program_of
+from tests.tracing.test_tracing import assert_like_torch
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 INF, NAN = math.inf, math.nan
@@ -105,7 +105,7 @@ def test_sorting_and_extremes_treat_ties_and_nan_as_torch_does():
 @pytest.mark.parametrize("wrong", [-4, 3, 10**12])
 def test_an_index_out_of_range_fails_the_series_and_changes_nothing(wrong):
     table, total, index = torch.ones(2, 3), torch.zeros(1), torch.zeros(1, dtype=torch.long)
-    program = Program(lambda: [total.add_(table[index * 0, index])], CPU, compiled=True)
+    program = program_of(lambda: [total.add_(table[index * 0, index])])
     series, before = Series([program], [index]), total.item()
     for background in (False, True):
         with pytest.raises(FailedCheckError):
@@ -140,7 +140,7 @@ def test_formulas_keep_their_meaning(oldest_processor, monkeypatch):
             many.sum(),
         ]
 
-    results = Program(step, CPU, compiled=True).run()
+    results = program_of(step).run()
     assert_close(results, step(), equal_nan=True)
     assert results[0][0].item() == pytest.approx(18.42, abs=0.01)
     assert results[-2][0].isnan().nonzero().flatten().tolist() == [5, 130]

@@ -12,12 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from tdrl.tracing import formulas, toolchain
-from tdrl.tracing.program import Program
 from tdrl.tracing.series import Series
 from tdrl.tracing.tape import undone
+from tests.tracing.programs import program_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
-CPU = torch.device("cpu")
 aten = torch.ops.aten
 
 
@@ -33,7 +32,7 @@ class PreciseErf(TorchFunctionMode):
 def assert_like_torch(step, tensors, compiled=True, **tolerance):
     """On other data than it was recorded with, and twice, since memory is reused."""
     with undone(tensors):
-        program = Program(step, CPU, compiled)
+        program = program_of(step, compiled)
     for _ in range(2):
         for tensor in tensors:
             tensor.copy_(tensor.flatten().roll(1).view_as(tensor))
@@ -102,7 +101,7 @@ def test_functions_are_accurate_over_their_ranges():
     x = torch.cat([torch.linspace(-110, 90, 20_001), torch.logspace(-44, 0, 5_000)])
     functions = torch.exp, torch.tanh, lambda x: x.abs().log(), lambda x: x.abs().log1p()
     functions += torch.erf, torch.expm1
-    program = Program(lambda: [f(x) for f in functions], CPU, compiled=True)
+    program = program_of(lambda: [f(x) for f in functions])
     expected = [f(x.double()).float() for f in functions]
     assert_close(program.run(), expected, rtol=1e-6, atol=1e-44)
 
@@ -125,7 +124,7 @@ def test_products_of_any_shape_layout_and_density(threads, density):
             products += [torch.bmm(a[:1].expand_as(a), b), a[0, :, ::2] @ b[0, ::2], b.mT @ a.mT]
         return products
 
-    alone = Program(step, CPU, compiled=True)
+    alone = program_of(step)
     torch.set_num_threads(threads)
     try:
         shared = assert_like_torch(step, [tensor for pair in pairs for tensor in pair])
@@ -229,7 +228,7 @@ def test_copies_within_rewrites_and_batch_statistics_follow_the_data():
 
 def test_a_series_cannot_start_before_the_last_is_completed():
     total, row = torch.zeros(()), torch.zeros(())
-    add = Program(lambda: [total.add_(row)], CPU, compiled=True)
+    add = program_of(lambda: [total.add_(row)])
     series = Series([add], [row])
     finish = series.start([add], [torch.ones(1)], background=True)
     with pytest.raises(RuntimeError, match="not been completed"):
@@ -240,8 +239,8 @@ def test_a_series_cannot_start_before_the_last_is_completed():
 @pytest.mark.parametrize("background", [False, True])
 def test_a_series_takes_effect_only_when_it_is_completed(background):
     total, factor, row = torch.zeros(3), torch.ones(()), torch.zeros(3)
-    add = Program(lambda: [total.add_(factor * row).sum()], CPU, compiled=True)
-    double = Program(lambda: [total.mul_(2).sum()], CPU, compiled=True)
+    add = program_of(lambda: [total.add_(factor * row).sum()])
+    double = program_of(lambda: [total.mul_(2).sum()])
     rows = torch.arange(9.0).view(3, 3)
     finish = Series([add, double], [row]).start([add, double, add], [rows], background)
     assert not total.any()
