@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
-from tdrl.loading import load
+from tdrl.global_state import load
 from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Source, Stateful
 
 if TYPE_CHECKING:

@@ -46,12 +46,7 @@ def layout_of(data: TensorDictBase) -> Layout:
 
 
 def encode(data: TensorDictBase, info: Mapping[str, Any] | None = None) -> bytes:
-    """Turn a TensorDict into bytes.
-
-    Args:
-        data: Real or boolean tensors, at most 16 levels deep and 1 GiB in all.
-        info: Any JSON object that is to travel with the data.
-    """
+    """Encode real or boolean tensors, up to 16 levels deep and 1 GiB, and a JSON object `info`."""
     tensors: dict[str, torch.Tensor] = {}
 
     def describe(node: Any, path: Key) -> Any:

@@ -43,11 +43,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def require_own(path: Path, mark: str, what: str) -> None:
-    """Refuse a file that is about to be replaced, unless it is missing, empty or holds `mark`.
-
-    Args:
-        what: The kind of file that tdrl writes with that mark, for the error.
-    """
+    """Refuse to replace a file unless it is missing, empty or has the `mark` of a tdrl `what`."""
     try:
         content = path.read_bytes() if path.exists() else b""
     except OSError as error:
@@ -101,7 +97,8 @@ def tree_to_bytes(tree: dict[str, Any], header: dict[str, Any]) -> bytes:
 
     def encode(node: Any, name: str) -> Any:
         if isinstance(node, torch.Tensor):
-            name += f"#{len(tensors)}" * (name in tensors)  # a key may hold a slash
+            if name in tensors:  # a key may hold a slash
+                name += f"#{len(tensors)}"
             tensors[name] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"$tensor": name}
         if isinstance(node, dict):

@@ -1,10 +1,13 @@
 """Passing changes to the whole process, which end cleanly when threads overlap."""
 
+import gc
+import importlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
+from types import ModuleType
 from typing import ParamSpec
 
 _P = ParamSpec("_P")
@@ -52,3 +55,14 @@ def without_warnings(category: type[Warning] = Warning) -> Iterator[None]:
     with _filters_restored():
         warnings.simplefilter("ignore", category)
         yield
+
+
+def load(name: str) -> ModuleType:
+    """Import a module without the garbage collector, whose passes over torch find nothing."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if collecting:
+            gc.enable()

@@ -74,7 +74,8 @@ def hidden_words(words: list[str]) -> list[str]:
             continue
         names = re.findall(r"^(?:[\w-]+=){0,2}", word)[0]
         text, name = word[len(names) :], names[:-1].rpartition("=")[2]
-        name *= is_secret(name, _typed(text))
+        if not is_secret(name, _typed(text)):
+            name = ""
         shown.append(hidden(names + hidden(without_passwords(text, one_url=True), name)))
     return shown
 

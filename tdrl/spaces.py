@@ -256,17 +256,18 @@ class Spaces:
     @cached_property
     def seen_keys(self) -> tuple[str, ...]:
         """The keys of the entries that an actor's network sees."""
-        return (*["observation"] * (self.observation_size > 0), *self.images)
+        return ("observation", *self.images) if self.observation_size else tuple(self.images)
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """The keys of the entries that a policy needs: those that it sees, and any mask."""
-        return (*self.seen_keys, *[MASK] * bool(self.masks))
+        return (*self.seen_keys, MASK) if self.masks else self.seen_keys
 
     @cached_property
     def extra_keys(self) -> tuple[str, ...]:
         """Those of `privileged` and `action_mask` that there are."""
-        return (*[PRIVILEGED] * bool(self.privileged), *[MASK] * bool(self.masks))
+        entries = {PRIVILEGED: self.privileged, MASK: self.masks}
+        return tuple(key for key, features in entries.items() if features)
 
     @property
     def agent_shape(self) -> tuple[int, ...]:

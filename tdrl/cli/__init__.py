@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tdrl.cli.commands import main
-from tdrl.loading import load
+from tdrl.global_state import load
 
 if TYPE_CHECKING:
     from tdrl.cli.train import launch

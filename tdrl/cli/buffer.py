@@ -3,14 +3,14 @@
 import argparse
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tdrl.cli.reporting import Parser
-from tdrl.cli.values import as_count, read_kwargs, read_value
-from tdrl.errors import TdrlError, log
+from tdrl.cli.values import read_kwargs, read_value
+from tdrl.errors import TdrlError, log, printable
 
 if TYPE_CHECKING:
     from tdrl.buffers import EpisodicBuffer
@@ -60,8 +60,9 @@ def _plot(path: Path, out: Path) -> None:
     from tdrl.buffers.transfer import open_all
 
     buffer, *others = open_all(path)
-    with scratch_beside(out) as scratch:
-        buffer = merge_buffers([path], scratch / "all") if others else buffer
+    with ExitStack() as cleanup:
+        if others:  # a run has a buffer for each rank
+            buffer = merge_buffers([path], cleanup.enter_context(scratch_beside(out)) / "all")
         plot_episodes(buffer.episodes(), out, f"{path} ({buffer.origin!s:.100})")
 
 
@@ -81,10 +82,9 @@ def _import(options: argparse.Namespace) -> "EpisodicBuffer":
     from tdrl.datasets.minari import import_minari
 
     given = {name: value for name, value in vars(options).items() if value is not None}
-    origin: dict[str, Any] = {
-        name: given.get(name) for name in ("max_episode_steps", "action_repeat", "reset_cost")
-    }
-    origin |= {"env": options.env, "env_kwargs": read_kwargs(options.env_kwargs) or None}
+    recorded = ("env", "max_episode_steps", "action_repeat", "reset_cost")
+    origin: dict[str, Any] = {name: given.get(name) for name in recorded}
+    origin["env_kwargs"] = read_kwargs(options.env_kwargs) or None
     names = ("action_low", "action_high", "choices", "decimal_comma")
     reading = {name: given[name] for name in names if name in given}
     columns = {key: given[key] for key in _COLUMNS if key in given}
@@ -163,9 +163,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count(text: str) -> int:
-    if not as_count(text).isdigit() or int(as_count(text)) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(as_count(text))
+    with suppress(TdrlError):
+        if (count := int(read_value("", int, text))) >= 1:
+            return count
+    raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
 
 
 def _describe(*buffers: "EpisodicBuffer") -> str:
@@ -173,7 +174,6 @@ def _describe(*buffers: "EpisodicBuffer") -> str:
     import numpy as np
 
     from tdrl.buffers.overview import ranges
-    from tdrl.errors import printable
 
     buffer, episodes = buffers[0], [each.episodes() for each in buffers]
     finished = np.concatenate([each.finished for each in episodes])
@@ -188,9 +188,8 @@ def _describe(*buffers: "EpisodicBuffer") -> str:
         values = np.concatenate([getattr(each, f"{name}s") for each in episodes])[finished]
         if len(values):
             lines[name] = f"mean {values.mean():.6g}, from {values.min():.6g} to {values.max():.6g}"
-    lines["fields"] = (
-        ", ".join(f"{'.'.join(f.key)} {f.describe()}" for f in buffer.fields) or "none"
-    )
+    fields = [f"{'.'.join(field.key)} {field.describe()}" for field in buffer.fields]
+    lines["fields"] = ", ".join(fields) or "none"
     lines["on disk"] = f"{size / 1e6:,.1f} MB"
     text = [f"{name:10}{value}" for name, value in lines.items()]
     for name, (low, high) in ranges(*episodes).items():

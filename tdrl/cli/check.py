@@ -10,7 +10,7 @@ def check_command(arguments: list[str]) -> None:
     """Run `tdrl check`. It exits with status 1 if the env has a problem."""
     parser = Parser(prog="tdrl check", description="Try an env out, and say what fits it.")
     parser.add_argument("env", metavar="ENV", help="a name, or module:factory")
-    parser.add_argument("--env-kwargs", nargs="*", action="extend", default=[], metavar="KEY=VALUE")
+    parser.add_env_kwargs()
     parser.add_argument("--steps", default="2000", help="at most, in up to 10 s (default: 2000)")
     options = parser.parse_args(arguments)
     steps, kwargs = read_value("--steps", int, options.steps), read_kwargs(options.env_kwargs)
@@ -26,8 +26,10 @@ def check_command(arguments: list[str]) -> None:
         f"{len(action.low)} from {min(action.low, default=0):g} to {max(action.high, default=0):g}"
     )
     lines["action"] = f"{action.kind}: {action.choices or list(action.parts) or bounds}"
-    lines |= {"action mask": f"from the env's {spaces.mask_source}"} if spaces.masks else {}
-    lines |= {"agents": ", ".join(map(str, spaces.agents))} if spaces.agents else {}
+    if spaces.masks:
+        lines["action mask"] = f"from the env's {spaces.mask_source}"
+    if spaces.agents:
+        lines["agents"] = ", ".join(map(str, spaces.agents))
     lines["costs"] = str(spaces.costs or "none")
     lines["speed"] = f"{trial.steps / max(trial.seconds, 1e-9):,.0f} steps/s"
     if trial.lengths:
@@ -37,7 +39,7 @@ def check_command(arguments: list[str]) -> None:
         )
     lines["algorithms"] = ", ".join(algorithms_for(spaces))
     print(*(f"{name:13}{text}" for name, text in lines.items()), sep="\n")
-    print(*(f"Problem: {text}" for text in trial.problems.values()), sep="\n", end="")
-    print("" if trial.problems else "No problems found.")
     if trial.problems:
+        print(*(f"Problem: {text}" for text in trial.problems.values()), sep="\n")
         raise SystemExit(1)
+    print("No problems found.")

@@ -13,7 +13,7 @@ from tdrl.cli.reporting import short_errors
 from tdrl.cli.results import eval_command, export_command, plot_command, report_command
 from tdrl.cli.worker import worker_command
 from tdrl.errors import TdrlError, suggest
-from tdrl.loading import load
+from tdrl.global_state import load
 from tdrl.secrecy import hidden_words
 
 _ARGUMENTS_VARIABLE = "TDRL_ARGUMENTS"

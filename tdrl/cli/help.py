@@ -19,12 +19,7 @@ _INDENT = " " * 24
 
 
 def help_text(kind: Any, program: str, defaults: dict[str, Any]) -> str:
-    """Return the help of a command.
-
-    Args:
-        program: The words before the flags.
-        defaults: Settings that replace the class's defaults, such as a script's, or a preset.
-    """
+    """Return the help of `program`. A script's `defaults`, or a preset, replace the class's."""
     types, width = flag_types(kind), max(shutil.get_terminal_size().columns - 2, 60)
     wrapper = textwrap.TextWrapper(width - len(_INDENT), break_on_hyphens=False)
     texts = {name: text for name, (_, text) in OF_THE_COMMAND.items() if name in types}

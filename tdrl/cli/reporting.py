@@ -3,7 +3,7 @@
 import argparse
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -21,11 +21,21 @@ class Parser(argparse.ArgumentParser):
         super().__init__(*args, **kwargs)
         self.register("action", None, _StoreLast)
 
+    def add_env_kwargs(self, meaning: str | None = None) -> None:
+        """Add `--env-kwargs`, whose words are for `read_kwargs`."""
+        self.add_argument(
+            "--env-kwargs",
+            nargs="*",
+            action="extend",
+            default=[],
+            metavar="KEY=VALUE",
+            help=meaning,
+        )
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Parse the arguments, and return their values and the words that are left over."""
-        words: Sequence[str] = sys.argv[1:] if args is None else args
         self.given: dict[str, Any] = {}
-        return super().parse_known_args([_with_hyphens(word) for word in words], namespace)
+        return super().parse_known_args([_with_hyphens(word) for word in args], namespace)
 
     def error(self, message: str) -> NoReturn:
         """Raise a `TdrlError`, where argparse would print the whole usage."""

@@ -20,24 +20,13 @@ def eval_command(arguments: list[str]) -> None:
     parser.add_argument("--episodes", "--eval-episodes", default="20", help="(default: 20)")
     parser.add_argument("--seed", default="0", help="of the episodes (default: 0)")
     parser.add_argument("--env", help="another env with the same spaces")
-    parser.add_argument(
-        "--env-kwargs",
-        metavar="KEY=VALUE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="arguments of the env, over those of the run",
-    )
+    parser.add_env_kwargs("arguments of the env, over those of the run")
     parser.add_argument("--stochastic", action="store_true", help="sample the policy's actions")
     options = parser.parse_args(arguments)
     episodes, seed = (read_value(f"--{n}", int, getattr(options, n)) for n in ("episodes", "seed"))
     if episodes < 1 or seed < 0:
         raise TdrlError("--episodes must be at least 1, and --seed at least 0.")
-
-    changes: dict[str, Any] = {
-        "env_kwargs": read_kwargs(options.env_kwargs),
-        "stochastic": options.stochastic,
-    }
+    changes = {"env_kwargs": read_kwargs(options.env_kwargs), "stochastic": options.stochastic}
 
     import torch
 
@@ -100,7 +89,7 @@ def report_command(arguments: list[str]) -> None:
             "A summary holds runs only. Give --table, --beside and --normalize when you report it."
         )
 
-    from tdrl.results.experiments import experiments, unused, without_copies
+    from tdrl.results.experiments import experiments, unique_name, without_copies
     from tdrl.results.references import beside, read_references, read_scales, read_table
     from tdrl.results.report import fill_page, is_ours, score_sections, write_report
     from tdrl.results.summaries import read_runs, write_summary
@@ -108,7 +97,8 @@ def report_command(arguments: list[str]) -> None:
     runs = read_runs(options.runs)
     if kind == ".jsonl":
         write_summary(without_copies(runs), _with_folder(out))
-        return print(f"Wrote {out}")
+        print(f"Wrote {out}")
+        return
     group = experiments(runs)
     scales = options.normalize and read_scales(options.normalize, (each.env for each in group))
     more: dict[str, Any] = {}
@@ -116,7 +106,7 @@ def report_command(arguments: list[str]) -> None:
     for path in options.beside:
         found += beside(group, read_references(path)).items()
     for title, table in found:
-        more[unused(title, more)] = table
+        more[unique_name(title, more)] = table
     if kind == ".html":
         print(write_report(group, _with_folder(out), more, scales), end="\n\n")
     elif scales:

@@ -57,7 +57,8 @@ def train_command(arguments: list[str]) -> None:
         if _HELP.isdisjoint(arguments):
             raise TdrlError(f"Name an algorithm: tdrl train ALGO. {choices}")
         print("usage: tdrl train ALGO [flags]", choices, sep="\n")
-        return print("`tdrl train ALGO --help` lists the flags.")
+        print("`tdrl train ALGO --help` lists the flags.")
+        return
     _Command(kind, train, [*tdrl_program(), "train", name]).run(arguments)
 
 
@@ -87,7 +88,7 @@ class _Command:
             raise SystemExit(0)
         given = read_settings(self.kind, arguments, own_parts=self.main is not train)
         try:
-            with _advising(arguments):
+            with _flags_in_resume_hint(arguments):
                 if is_run:
                     self._train(given)
                 else:
@@ -143,12 +144,12 @@ def _implied_class(arguments: list[str]) -> Any:
         return class_in_files(arguments)
     folder = Path(resume[-1]).expanduser()
     read = read_group if (folder / GROUP_FILE).exists() else read_config
-    with _advising(arguments):
+    with _flags_in_resume_hint(arguments):
         return registry.stored_class(folder, read(folder))
 
 
 @contextmanager
-def _advising(arguments: list[str]) -> Iterator[None]:
+def _flags_in_resume_hint(arguments: list[str]) -> Iterator[None]:
     """Have the command in a refusal to resume keep all the flags that the user has typed."""
     try:
         yield

@@ -68,7 +68,9 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
         raise TdrlError(f"{name} is of a type that only Python can give: {hint}.")
     with suppress(ValueError, KeyError):
         if text is not None:
-            readers: dict[Any, Any] = {int: _whole, float: _real, bool: _switch}
+            if hint is bool:
+                return _SWITCHES[text.lower()]
+            readers: dict[Any, Any] = {int: _whole, float: _real}
             return readers[hint](text) if hint in readers else hint(str(value))
     raise TdrlError(f"{name} takes {_NEEDS[hint]}, not {value!r:.60}.")
 
@@ -103,8 +105,9 @@ def read_kwargs(words: list[str], name: str = "--env-kwargs") -> dict[str, Any]:
             if not (equals and key.isidentifier()):
                 raise TdrlError(f"{name} takes KEY=VALUE, not {word!r:.60}.")
             table = {key: literal(text)}
-        for key in (key for key in table if kwargs.get(key, table[key]) != table[key]):
-            warn_of_repeat(f"{key} in {name}", table[key])
+        for key, value in table.items():
+            if kwargs.get(key, value) != value:
+                warn_of_repeat(f"{key} in {name}", value)
         kwargs |= table
     return kwargs
 
@@ -114,13 +117,6 @@ def literal(text: str) -> Any:
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return read(text)
-    return text
-
-
-def as_count(text: str) -> str:
-    """Return `1e6`, `100k` or `1_000` in plain digits, and anything else as it is."""
-    with suppress(ValueError):
-        return str(_whole(text))
     return text
 
 
@@ -166,7 +162,3 @@ def _whole(text: str) -> int:
 def _real(text: str) -> float:
     text = re.sub(r"(?i)\.(inf|nan)$", r"\1", text)  # as YAML spells them
     return float(_exact(text) if _NUMBER.fullmatch(text) else text)
-
-
-def _switch(text: str) -> bool:
-    return _SWITCHES[text.lower()]

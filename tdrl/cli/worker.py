@@ -20,14 +20,7 @@ def worker_command(arguments: list[str]) -> None:
     add("--broker", required=True, metavar="URL", help="amqp[s]://user:password@host:port/vhost")
     add("--run", default="", help="the start of the run's name, if the broker has several runs")
     add("--env", help="module:factory, if the run's env is not one that tdrl knows by name")
-    add(
-        "--env-kwargs",
-        nargs="*",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="as the run has them",
-    )
+    parser.add_env_kwargs("as the run has them")
     add("--policy", help="module:function that builds the run's own policy for an env")
     add("--processes", type=int, default=1, metavar="N", help="workers to start (default: 1)")
     add("--patience", type=float, default=600, metavar="SECONDS", help="(default: 600)")
@@ -38,8 +31,13 @@ def worker_command(arguments: list[str]) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if options.processes == 1:
         _work(options)
-    else:
-        _supervise(options)
+        return
+
+    import tdrl.collectors  # noqa: F401  once, for all the forks to share
+
+    with Family() as family:
+        start = _fork_all if system.current().forks_workers else _start_all
+        raise SystemExit(any(start(options, family)))
 
 
 def _work(options: argparse.Namespace) -> None:
@@ -53,14 +51,6 @@ def _work(options: argparse.Namespace) -> None:
         own = {name: getattr(options, name) for name in ("env", "policy", "patience")}
         own |= with_secrets({"env_kwargs": read_kwargs(options.env_kwargs)})
         work(options.broker, options.run, **own)
-
-
-def _supervise(options: argparse.Namespace) -> None:
-    import tdrl.collectors  # noqa: F401  once, for all the forks to share
-
-    with Family() as family:
-        start = _fork_all if system.current().forks_workers else _start_all
-        raise SystemExit(any(start(options, family)))
 
 
 def _fork_all(options: argparse.Namespace, family: Family) -> list[int | None]:

@@ -1,7 +1,6 @@
 """A run's evaluations, and the best policy that they have seen."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -21,12 +20,11 @@ from tdrl.randomness import GlobalRandomState
 class Evaluator(Observer):
     """Plays the same episodes every time, and leaves no trace in the random streams of training.
 
+    It saves the best policy, which has the highest return of those that held the cost limits.
+
     Args:
         env: The envs to play on, which `seed` starts from the same states each time.
-        policy: What is evaluated.
         loss: If it has `estimate_value` and `discount`, results include the value diagnostic.
-        run_dir: Gets the best policy, which has the highest return of those that held the limits.
-        constraint: The cost limits, if there are any.
         when_free: Calls its argument as soon as training does not need the simulator.
 
     Attributes:
@@ -38,16 +36,12 @@ class Evaluator(Observer):
         self,
         env: SimulatorEnv,
         seed: int,
-        policy: Policy,
         loss: Any,
-        run_dir: Path,
         constraint: Constraint | None,
         when_free: Callable[[Callable[[], None]], None],
     ) -> None:
+        self._env, self._seed, self._loss, self._constraint = env, seed, loss, constraint
         self.when_free = when_free
-        self._env, self._seed, self._policy, self._loss = env, seed, policy, loss
-        self._constraint = constraint
-        self.best_file = run_dir / BEST_POLICY_FILE
         self.best: dict[str, float] | None = None
         self.step = -1
 
@@ -61,22 +55,18 @@ class Evaluator(Observer):
         if self.step != run.step:  # it was stopped early, or resumed at its end
             self.record(run)
 
-    def __call__(self, episodes: int, step: int) -> dict[str, float]:
-        """Return the mean results of `episodes` episodes, and save the policy if it is the best."""
-        diagnostic: dict[str, Any] = {}
-        is_plain = self._policy.module.encoder is None and not self._env.spaces.extra_keys
-        if hasattr(self._loss, "estimate_value") and is_plain:
-            diagnostic = {"value": self._estimate_value, "discount": float(self._loss.discount)}
-        with GlobalRandomState().forked(self._seed):
-            self._env.set_seed(self._seed)
-            with evaluating(self._policy):
-                results = evaluate(self._env, self._policy, episodes, **diagnostic)
+    def record(self, run: RunView) -> None:
+        """Evaluate the policy now, for the run's next row of metrics."""
+        if not run.config.eval_episodes:
+            return
+        results = self._evaluate(run.policy, run.config.eval_episodes)
         costs = costs_in(results, "cost", self._env.spaces.costs)
         allowed = self._constraint is None or self._constraint.holds(costs)
         if allowed and (self.best is None or results["return"] >= self.best["return"]):
-            self._policy.save(self.best_file)
-            self.best = {"step": step, **results}
-        return results
+            run.policy.save(run.path / BEST_POLICY_FILE)
+            self.best = {"step": run.step, **results}
+        run.metrics.record({f"eval/{name}": value for name, value in results.items()})
+        self.step = run.step
 
     def state_dict(self) -> dict[str, Any]:
         """Return when the latest evaluation was, and the best one's results."""
@@ -86,18 +76,20 @@ class Evaluator(Observer):
         """Take over what `state_dict` returned."""
         self.step, self.best = state["step"], state["best"]
 
-    def record(self, run: RunView) -> None:
-        """Evaluate the policy now, for the run's next row of metrics."""
-        if run.config.eval_episodes:
-            results = self(run.config.eval_episodes, run.step)
-            run.metrics.record({f"eval/{name}": value for name, value in results.items()})
-            self.step = run.step
+    def _evaluate(self, policy: Policy, episodes: int) -> dict[str, float]:
+        def estimate_value(observation: Tensor, action: Tensor) -> Any:
+            device = next(policy.parameters()).device
+            normalized = policy.module.normalizer(observation.to(device))
+            return self._loss.estimate_value(normalized, action.to(device))
 
-    def _estimate_value(self, observation: Tensor, action: Tensor) -> Tensor:
-        device = next(self._policy.parameters()).device
-        normalized = self._policy.module.normalizer(observation.to(device))
-        value: Tensor = self._loss.estimate_value(normalized, action.to(device))
-        return value
+        diagnostic: dict[str, Any] = {}
+        is_plain = policy.module.encoder is None and not self._env.spaces.extra_keys
+        if hasattr(self._loss, "estimate_value") and is_plain:
+            diagnostic = {"value": estimate_value, "discount": float(self._loss.discount)}
+        with GlobalRandomState().forked(self._seed):
+            self._env.set_seed(self._seed)
+            with evaluating(policy):
+                return evaluate(self._env, policy, episodes, **diagnostic)
 
 
 class StartEvaluation(Observer):

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log, require_package
 from tdrl.files import write_atomically
 from tdrl.observers.metrics import read_metrics
@@ -135,91 +134,26 @@ def require_loggers(names: tuple[str, ...]) -> None:
         require_package(name, f"--logger {name}")
 
 
-class RowFeed:
-    """Passes a run's rows on to a logger once each, though a resumed run writes some again.
-
-    Args:
-        logger: It has `log(step, values)`.
-        folder: Keeps the step of the last row that was passed on.
-    """
-
-    def __init__(self, logger: Any, folder: Path) -> None:
-        self.logger = logger
-        self._bookmark, self._repeats_until = folder / "last_step", -1
-        with suppress(OSError, ValueError):
-            self._repeats_until = int(self._bookmark.read_text())
-
-    def add(self, row: Mapping[str, Any]) -> None:
-        """Pass a row of `metrics.jsonl` on, unless the logger had it before the run resumed."""
-        self._pass_on([row])
-
-    def catch_up(self, run_dir: Path) -> None:
-        """Pass on the rows so far, for a logger that was added on resuming."""
-        self._pass_on(read_metrics(run_dir / "metrics.jsonl"))
-
-    def _pass_on(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        last = None
-        for row in (row for row in rows if row["step"] > self._repeats_until):
-            values = {k: value for k, value in row.items() if k != "step" and value is not None}
-            self.logger.log(last := row["step"], values)
-        if last is not None:
-            write_atomically(self._bookmark, str(last).encode())
-
-
-def open_logger(name: str, config: RunConfig, run_dir: Path) -> RowFeed:
-    """Start one of `KINDS` in a run's folder, and give it the rows that it lacks."""
-    (folder := run_dir / name).mkdir(exist_ok=True)
-    group = config.experiment or f"{config.algorithm}_{config.env_name}"
-    with GlobalRandomState().forked(0):  # loggers may draw from the global generators
-        logger = KINDS[name](folder, run_dir.absolute().name, group, _settings(config))
-    (feed := RowFeed(logger, folder)).catch_up(run_dir)
-    return feed
-
-
-class NamedLogger(Observer):
-    """Logs a run to one of `KINDS`, as `--logger` asks."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def on_start(self, run: RunView) -> None:
-        self._feed = open_logger(self._name, run.config, run.path)
-
-    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
-        self._feed.add(row)
-
-    def on_video(self, run: RunView, path: Path) -> None:
-        self._feed.logger.log_video(run.step, path)
-
-    def on_close(self, run: RunView) -> None:
-        self._feed.logger.close()
-
-
-class TorchRLLogger(Observer):
-    """Logs a run's settings, rows and videos to a TorchRL `Logger`, which it leaves open."""
+class GivenLogger:
+    """Logs to a TorchRL `Logger` of the user's, which it leaves open."""
 
     def __init__(self, logger: Any) -> None:
-        self.logger = logger
+        self._logger = logger
+        identity = type(logger).__name__, logger.exp_name, str(logger.log_dir)
+        self.folder = f"loggers/{zlib.crc32(repr(identity).encode()):08x}"
 
-    def on_start(self, run: RunView) -> None:
-        identity = type(self.logger).__name__, self.logger.exp_name, str(self.logger.log_dir)
-        folder = run.path / "loggers" / f"{zlib.crc32(repr(identity).encode()):08x}"
-        folder.mkdir(parents=True, exist_ok=True)
-        self._feed = RowFeed(self, folder)
-        if run.rank == 0:
-            with GlobalRandomState().forked(0):
-                # Some loggers take no other values than these.
-                flat = {
-                    name: value if isinstance(value, str | int | float) else json.dumps(value)
-                    for name, value in _settings(run.config).items()
-                }
-                self.logger.log_hparams(flat)
-            self._feed.catch_up(run.path)
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        """Log the settings as numbers and text, since some loggers take no other values."""
+        self._logger.log_hparams(
+            {k: v if isinstance(v, str | int | float) else json.dumps(v) for k, v in config.items()}
+        )
 
-    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
-        self._feed.add(row)
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Log scalars by name."""
+        self._logger.log_metrics(dict(values), step=step)
 
-    def on_video(self, run: RunView, path: Path) -> None:
+    def log_video(self, step: int, path: Path) -> None:
+        """Log a video file's frames."""
         import imageio.v2 as imageio
 
         with imageio.get_reader(path) as reader:
@@ -227,20 +161,65 @@ class TorchRLLogger(Observer):
         video = torch.from_numpy(frames).permute(0, 3, 1, 2)[None]
         try:
             with GlobalRandomState().forked(0):
-                self.logger.log_video("eval/video", video, step=run.step)
+                self._logger.log_video("eval/video", video, step=step)
         except Exception as error:  # most of them need further packages for it
-            log.warning(f"{self.logger} did not take the video {path}: {error!r:.200}")
+            log.warning(f"{self._logger} did not take the video {path}: {error!r:.200}")
+
+    def close(self) -> None:
+        """Write out what is pending."""
+        self._logger.flush()
+
+
+class LoggerObserver(Observer):
+    """Passes a run's rows on to a logger once each, though a resumed run writes some again.
+
+    Args:
+        logger: The name of one of `KINDS`, or a TorchRL `Logger`.
+    """
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def on_start(self, run: RunView) -> None:
+        with GlobalRandomState().forked(0):  # loggers may draw from the global generators
+            self._output, folder = self._open(run)
+        self._bookmark, self._repeats_until = folder / "last_step", -1
+        with suppress(OSError, ValueError):
+            self._repeats_until = int(self._bookmark.read_text())
+        if run.rank == 0:  # a logger that was added on resuming lacks the rows so far
+            self._pass_on(read_metrics(run.metrics.path))
+
+    def on_row(self, run: RunView, row: Mapping[str, Any]) -> None:
+        self._pass_on([row])
+
+    def on_video(self, run: RunView, path: Path) -> None:
+        self._output.log_video(run.step, path)
 
     def on_close(self, run: RunView) -> None:
-        self.logger.flush()
+        self._output.close()
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        """Log scalars by name."""
-        self.logger.log_metrics(dict(values), step=step)
+    def _open(self, run: RunView) -> tuple[Any, Path]:
+        config, logger = run.config, self._logger
+        settings = {"algorithm": config.algorithm, **without_paths(config.as_json())}
+        if isinstance(logger, str):
+            (folder := run.path / logger).mkdir(exist_ok=True)
+            group = config.experiment or f"{config.algorithm}_{config.env_name}"
+            return KINDS[logger](folder, run.path.absolute().name, group, settings), folder
+        given = GivenLogger(logger)
+        (folder := run.path / given.folder).mkdir(parents=True, exist_ok=True)
+        if run.rank == 0:
+            given.log_config(settings)
+        return given, folder
 
-
-def _settings(config: RunConfig) -> dict[str, Any]:
-    return {"algorithm": config.algorithm, **without_paths(config.as_json())}
+    def _pass_on(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        last = None
+        for row in rows:
+            if row["step"] > self._repeats_until:
+                last = row["step"]
+                values = {k: value for k, value in row.items() if k != "step" and value is not None}
+                self._output.log(last, values)
+        if last is not None:
+            write_atomically(self._bookmark, str(last).encode())
 
 
 def _is_offline(wandb: Any) -> bool:

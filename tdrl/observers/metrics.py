@@ -61,11 +61,10 @@ class MetricsLog:
 
     def write_row(self, step: int, discard: bool = False) -> dict[str, Any] | None:
         """Append the means as a row, and return it; or None if there are none, or to `discard`."""
-        if discard or not self._sums:
-            self._sums = {}
+        sums, self._sums = self._sums, {}
+        if discard or not sums:
             return None
-        means = {name: total / count for name, (total, count) in sorted(self._sums.items())}
-        self._sums = {}
+        means = {name: total / count for name, (total, count) in sorted(sums.items())}
         self.latest |= means
         values = {name: value if math.isfinite(value) else None for name, value in means.items()}
         row = {"step": step, "time": round(self.seconds, 3), **values}

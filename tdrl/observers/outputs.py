@@ -1,23 +1,30 @@
 """What a run says and draws at its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+from tdrl.envs.probes.costs import costs_in
 from tdrl.modules.saving.form import BEST_POLICY_FILE, POLICY_FILE
 from tdrl.objectives import Constraint
-from tdrl.observers.costs import verdict
 from tdrl.observers.evaluation import Evaluator
-from tdrl.observers.metrics import read_metrics
-from tdrl.observers.plot import plot_curves
+from tdrl.observers.metrics import Outline, read_metrics
 from tdrl.observers.video import VideoObserver
+from tdrl.pictures import save_picture
 from tdrl.protocols import Observer, RunView
+
+_PANELS = {
+    "Return": {"train/return": "training", "eval/return": "evaluation"},
+    "Cost": {"train/cost": "training", "eval/cost": "evaluation"},
+    "Value": {"eval/value_estimate": "critic", "eval/value_monte_carlo": "Monte Carlo"},
+    "Critic loss": {"train/loss_qvalue": "critic", "train/loss_critic": "critic"},
+}
 
 
 class Summary(Observer):
     """Draws the learning curves, and prints the result and where everything is.
 
     Args:
-        constraint: The run's cost limits, if it has any.
         interruptible: Gives a context in which a signal stops the run at once.
     """
 
@@ -56,8 +63,52 @@ class Summary(Observer):
         final = {k[5:]: value for k, value in run.metrics.latest.items() if k.startswith("eval/")}
         text = f" Return {final['return']:.1f}, with standard deviation {final['return_std']:.1f}."
         if self._constraint is not None:
-            return f"{text}\n{verdict(self._constraint, final, self._evaluator.best)}"
+            return f"{text}\n{_verdict(self._constraint, final, self._evaluator.best)}"
         return f"{text} Cost {final['cost']:.1f}." if "cost" in final else text
+
+
+def plot_curves(rows: Iterable[Mapping[str, Any]], title: str, unit: str, path: Path) -> None:
+    """Draw the rows of a log to `path`, against steps that are labelled `unit`."""
+    from matplotlib.figure import Figure  # slow to import, and needed only at the end
+    from matplotlib.ticker import EngFormatter
+
+    outline = Outline(rows)
+    panels = {name: lines for name, lines in _PANELS.items() if lines.keys() & outline.names}
+    panels = panels or {"Return": {}}
+    figure = Figure(figsize=(4.2 * len(panels), 3.4), dpi=120, layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for index, (name, lines) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), index, title=name, xlabel=unit)
+        for key, label in lines.items():
+            points = [(step, value) for step, _, value in outline.points(key)]
+            if points:
+                marker = "." if len(points) < 40 else None
+                axes.plot(*zip(*points, strict=True), label=label, marker=marker)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        if len(axes.lines) > 1:
+            axes.legend(frameon=False)
+    save_picture(figure, path)
+
+
+def _verdict(
+    constraint: Constraint, final: Mapping[str, float], best: Mapping[str, float] | None
+) -> str:
+    """Say whether the `final` evaluation held the limits, and which was the `best` that did."""
+
+    def listed(values: Iterable[float]) -> str:
+        return ", ".join(f"{value:.4g}" for value in values)
+
+    count = len(constraint.limits)
+    costs = costs_in(final, "cost", count)
+    held = "was held" if constraint.holds(costs) else "was NOT held"
+    text = f"The cost limit of {listed(constraint.limits)} {held}: the cost is {listed(costs)}."
+    if best is None:
+        return f"{text} No evaluation held it, so there is no best policy."
+    return (
+        f"{text} The best policy that held it is from step {best['step']:,.0f}, with return "
+        f"{best['return']:.1f} at cost {listed(costs_in(best, 'cost', count))}."
+    )
 
 
 def _length(run: RunView, unit: str) -> str:

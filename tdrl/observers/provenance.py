@@ -51,6 +51,5 @@ def _uncommitted_code() -> bytes:
     own = [str(file) for file in files if file.is_relative_to(root) and file.suffix == ".py"]
     if not own:
         return b""
-    return (
-        git("--literal-pathspecs", "diff", "HEAD", "--no-color", "--no-ext-diff", "--", *own) or b""
-    )
+    diff = git("--literal-pathspecs", "diff", "HEAD", "--no-color", "--no-ext-diff", "--", *own)
+    return diff or b""

@@ -27,12 +27,7 @@ _FRAMES_PER_SECOND = 20  # about; software rendering is slow, so frames are skip
 
 
 class Renderer:
-    """Plays the policy that a run has saved, and writes its episodes as videos.
-
-    Args:
-        run_dir: The run's folder. Its config names the env.
-        seed: Every video shows the episodes of this seed.
-    """
+    """Films the policy that a run has saved. Every video shows the episodes of `seed`."""
 
     def __init__(self, run_dir: Path, seed: int) -> None:
         config, self._run_dir, self._seed = read_config(run_dir), run_dir, seed

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.storage.schema import source_of
 from tdrl.envs.probes.costs import per_cost
+from tdrl.objectives import Constraint
 from tdrl.observers.metrics import MetricsLog
 from tdrl.protocols import AUTORESET, Observer, RunView
 
@@ -32,14 +33,16 @@ class EpisodeTracker(Observer):
         self.latest_costs: list[list[list[float]]] = []
 
     def on_start(self, run: RunView) -> None:
-        for rank, envs in enumerate(self._restarted()):
-            self.forget(envs, rank)
+        for rank, envs in enumerate(self._restarted()):  # None stands for all of them
+            if (running := self._running.get(f"{rank}/")) is not None:
+                running[slice(None) if envs is None else envs] = 0.0
 
     def on_batch(self, run: RunView, batch: TensorDictBase) -> None:
         self.latest_costs = [self.count(each, rank) for rank, each in enumerate(run.latest_batches)]
 
     def before_row(self, run: RunView) -> None:
-        self._metrics.record(self.cost_so_far(run.step))
+        self._metrics.record(per_cost("train/cumulative_cost", self._total_cost))
+        self._metrics.record(per_cost("train/cost_rate", self._total_cost / run.step))
 
     def count(self, batch: TensorDictBase, rank: int = 0) -> list[list[float]]:
         """Take in a rank's batch of [envs, time], and return the costs of episodes that ended."""
@@ -80,16 +83,6 @@ class EpisodeTracker(Observer):
         for name, column in zip(names, columns, strict=False):
             self._metrics.record_each(name, column)
 
-    def cost_so_far(self, frames: int) -> dict[str, float]:
-        """Return the cost of all training so far, in total and for each of its `frames`."""
-        total = per_cost("train/cumulative_cost", self._total_cost)
-        return total | per_cost("train/cost_rate", self._total_cost / frames)
-
-    def forget(self, envs: list[int] | None, rank: int = 0) -> None:
-        """Give up the episodes in progress in some of a rank's envs, or with None in all."""
-        if (running := self._running.get(f"{rank}/")) is not None:
-            running[slice(None) if envs is None else envs] = 0.0
-
     def state_dict(self) -> dict[str, Any]:
         """Return the sums so far."""
         running = {source: sums.tolist() for source, sums in self._running.items()}
@@ -102,6 +95,23 @@ class EpisodeTracker(Observer):
             running = {"0/": running} if running else {}
         self._running = {source: np.array(sums, float) for source, sums in running.items()}
         self._total_cost = np.array(state.get("cost", self._total_cost))
+
+
+class ConstraintObserver(Observer):
+    """Steers the multipliers by the costs of the episodes that `episodes` has seen end."""
+
+    def __init__(self, constraint: Constraint, episodes: EpisodeTracker) -> None:
+        self._constraint, self._episodes = constraint, episodes
+
+    def on_batch(self, run: RunView, batch: TensorDictBase) -> None:
+        rewards = run.agent and run.agent.rewards  # multipliers weigh costs against the user's own
+        pairs = zip(run.latest_batches, self._episodes.latest_costs, strict=True)
+        for rank, (each, costs) in enumerate(pairs):
+            frames = each.numel() * run.config.frames_per_decision
+            options = {"rank": rank} if rank else {}  # a subclass for one learner need not take it
+            steps = each if rewards is None else rewards.relabel(each)
+            self._constraint.update(steps, costs, frames, **options)
+            run.metrics.record(per_cost("train/multiplier", self._constraint.multipliers))
 
 
 class BufferObserver(Observer):

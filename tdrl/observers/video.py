@@ -16,7 +16,6 @@ import torch
 
 from tdrl import system
 from tdrl.children import Family, python_environment
-from tdrl.config.run_config import RunConfig
 from tdrl.envs.building.registry import is_registered_by_user
 from tdrl.envs.simulators.mujoco_setup import NO_GL, working_backend
 from tdrl.errors import log
@@ -25,8 +24,8 @@ from tdrl.secrecy import for_child, without_secrets
 
 _SECONDS_PER_EPISODE = 300
 _SECONDS_TO_PREPARE = 20
-_MAIN = "from tdrl.loading import load; load('tdrl.observers.renderer').main()"
-_FFMPEG_STAYS = {"IMAGEIO_FFMPEG_NO_PREVENT_SIGINT": "1"}  # or it would leave the family
+_MAIN = "from tdrl.global_state import load; load('tdrl.observers.renderer').main()"
+_CRASHED = "the renderer crashed or hung"
 
 
 class VideoObserver(Observer):
@@ -43,8 +42,7 @@ class VideoObserver(Observer):
     def __init__(
         self, run_dir: Path, seed: int, has_one_env: bool, interruptible: Callable[[], Any]
     ) -> None:
-        self.recorder, self._folder = Recorder(run_dir, seed), run_dir / "videos"
-        self._interruptible = interruptible
+        self.recorder, self._interruptible = Recorder(run_dir, seed), interruptible
         if has_one_env:
             self.recorder.problem = "it would take a second env"
         self.final: Path | str | None = None
@@ -55,7 +53,7 @@ class VideoObserver(Observer):
         self.recorder.forks = isinstance(name, str) and is_registered_by_user(name)
         self.recorder.secrets = for_child({"env_kwargs": run.config.env_kwargs})
         if (every := run.config.video_every) and run.step >= every and not run.done:
-            filmed = {video.stem for video in self._folder.glob("step_*")}
+            filmed = {video.stem for video in run.path.glob("videos/step_*")}
             since = range(run.step - run.step % every, run.step + 1)
             if filmed.isdisjoint(f"step_{step}" for step in since):  # it was killed while filming
                 run.policy.save(run.path)
@@ -78,32 +76,31 @@ class VideoObserver(Observer):
         run.policy.save(run.path)
         if run.config.video:
             with self._interruptible():
-                if path := self.record(run.config, "final"):
-                    run.notify("on_video", path)
+                path = self._film(run, "final")
             self.final = path or without_secrets(f"none: {self.recorder.problem}")
 
     def on_close(self, run: RunView) -> None:
         self.recorder.close()
 
-    def record(self, config: RunConfig, name: str) -> Path | None:
-        """Film the saved policy as `config` says, and return the file if that was possible."""
-        path = self._folder / f"{name}.{config.video_format}"
-        filmed = self.recorder.record(path, config.video_episodes, config.video_seconds)
-        return path if filmed else None
+    def _film(self, run: RunView, name: str) -> Path | None:
+        config = run.config
+        path = run.path / "videos" / f"{name}.{config.video_format}"
+        if not self.recorder.record(path, config.video_episodes, config.video_seconds):
+            return None
+        run.notify("on_video", path)
+        return path
 
     def _film_progress(self, run: RunView) -> None:
-        if run.config.video and self.recorder.problem is None:
-            if path := self.record(run.config, f"step_{run.step}"):
-                run.notify("on_video", path)
-            else:
-                log.warning(f"There will be no videos: {self.recorder.problem}")
+        can_film = run.config.video and self.recorder.problem is None
+        if can_film and not self._film(run, f"step_{run.step}"):
+            log.warning(f"There will be no videos: {self.recorder.problem}")
 
 
 class Recorder:
     """Films the policy that is saved in `run_dir`. The child stays for the next video."""
 
     def __init__(self, run_dir: Path, seed: int) -> None:
-        self._arguments = [str(run_dir), str(seed)]
+        self._run_dir, self._seed = run_dir, seed
         self._child: subprocess.Popen[str] | None = None
         self.forks = False
         """Whether each video is made by a fork, which knows the ids that were registered here."""
@@ -121,26 +118,9 @@ class Recorder:
         """Write the first `seconds` of each episode to `path`, and tell whether that worked."""
         if self.problem is not None:
             return False
-        if self.forks and system.current().posix:
-            self.problem = self._record_in_fork(path, episodes, seconds)
-            return self.problem is None
-        child = self._child = self._child or self._start()
-        assert child.stdin is not None and child.stdout is not None
-        watchdog = threading.Timer(
-            _SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1), self._family.end
-        )
-        watchdog.start()
-        try:
-            with suppress(OSError):
-                print(json.dumps([str(path), episodes, seconds]), file=child.stdin, flush=True)
-            reply = child.stdout.readline().strip()
-        finally:
-            watchdog.cancel()
-        if reply != "done":
-            self._errors.seek(0)
-            *_, crash = self._errors.read().strip().splitlines() or ["the renderer crashed or hung"]
-            self.problem = reply or (crash if working_backend() else NO_GL)
-            self.close()
+        timeout = _SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1)
+        record = self._in_fork if self.forks and system.current().posix else self._in_child
+        self.problem = record(path, episodes, seconds, timeout)
         return self.problem is None
 
     def close(self) -> None:
@@ -152,21 +132,35 @@ class Recorder:
             self._errors.close()
             self._child = None
 
-    def _record_in_fork(self, path: Path, episodes: int, seconds: float) -> str | None:
-        context, backend = multiprocessing.get_context("fork"), working_backend()
+    def _in_child(self, path: Path, episodes: int, seconds: float, timeout: float) -> str | None:
+        child = self._child = self._child or self._start()
+        assert child.stdin is not None and child.stdout is not None
+        watchdog = threading.Timer(timeout, self._family.end)
+        watchdog.start()
+        try:
+            with suppress(OSError):
+                print(json.dumps([str(path), episodes, seconds]), file=child.stdin, flush=True)
+            reply = child.stdout.readline().strip()
+        finally:
+            watchdog.cancel()
+        if reply == "done":
+            return None
+        self._errors.seek(0)
+        *_, crash = self._errors.read().strip().splitlines() or [_CRASHED]
+        self.close()
+        return reply or (crash if working_backend() else NO_GL)
+
+    def _in_fork(self, path: Path, episodes: int, seconds: float, timeout: float) -> str | None:
+        context, variables = multiprocessing.get_context("fork"), self._variables()
         replies, theirs = context.Pipe(duplex=False)
 
         def film() -> None:
             from tdrl.observers.renderer import Renderer
 
-            os.environ.update(
-                _FFMPEG_STAYS | {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-            )
-            os.environ.update(self.secrets, MUJOCO_GL=backend or "disable")
+            os.environ.update(variables)
             torch.set_num_threads(1)
             try:
-                run_dir, seed = self._arguments
-                Renderer(Path(run_dir), int(seed)).film(path, episodes, seconds)
+                Renderer(self._run_dir, self._seed).film(path, episodes, seconds)
                 theirs.send_bytes(b"")
             except Exception as error:
                 theirs.send_bytes((" ".join(str(error).split()) or repr(error)).encode())
@@ -177,27 +171,32 @@ class Recorder:
         theirs.close()
         try:
             with suppress(EOFError), replies:
-                if replies.poll(_SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1)):
+                if replies.poll(timeout):
                     return replies.recv_bytes().decode() or None
-            return "the renderer crashed or hung"
+            return _CRASHED
         finally:
             child.kill()
             family.end()
             child.join()
 
     def _start(self) -> "subprocess.Popen[str]":
-        environment = python_environment() | _FFMPEG_STAYS | self.secrets
-        environment.setdefault("SDL_VIDEODRIVER", "dummy")
-        environment.setdefault("SDL_AUDIODRIVER", "dummy")
-        environment["MUJOCO_GL"] = working_backend() or "disable"  # importing TorchRL reads it
+        environment = python_environment() | self._variables()
         environment.pop("PYOPENGL_PLATFORM", None)
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._family = Family()
         return self._family.start(
-            [sys.executable, "-c", _MAIN, *self._arguments],
+            [sys.executable, "-c", _MAIN, str(self._run_dir), str(self._seed)],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
             text=True,
         )
+
+    def _variables(self) -> dict[str, str]:
+        return self.secrets | {
+            "IMAGEIO_FFMPEG_NO_PREVENT_SIGINT": "1",  # or it would leave the family
+            "SDL_VIDEODRIVER": "dummy",
+            "SDL_AUDIODRIVER": "dummy",
+            "MUJOCO_GL": working_backend() or "disable",  # importing TorchRL reads it
+        }

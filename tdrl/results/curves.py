@@ -18,16 +18,10 @@ _PANEL_INCHES, _LEGEND_LINE_INCHES = (4.6, 3.2), 0.17
 
 
 class Band(NamedTuple):
-    """An experiment's curves.
+    """An experiment's curves, of its training episodes or else of its evaluations."""
 
-    Attributes:
-        places: Of shape [points].
-        values: Of shape [seeds, points].
-        of_training: Whether they are of the training episodes, and not of the evaluations.
-    """
-
-    places: np.ndarray
-    values: np.ndarray
+    places: np.ndarray  # [points]
+    values: np.ndarray  # [seeds, points]
     of_training: bool
 
 
@@ -52,7 +46,7 @@ def plot_experiments(group: list[Experiment], x: Literal["frames", "minutes"] = 
         raise TdrlError("These runs have logged no return yet, so there is nothing to plot.")
     columns = 2 if len(panels) == 4 else min(len(panels), _MAX_COLUMNS)
     text_lines = [sum(line.legend.count("\n") + 1 for line in lines) for *_, lines in panels]
-    heights: list[float] = []
+    heights = []
     for first in range(0, len(panels), columns):
         legend = _LEGEND_LINE_INCHES * (max(text_lines[first : first + columns]) + 1)
         heights.append(_PANEL_INCHES[1] + legend)
@@ -76,10 +70,6 @@ def band(experiment: Experiment, what: str, x: str) -> Band | None:
     """Return an experiment's curves over the stretch that all of its seeds have covered.
 
     They are of the evaluations, or of the training episodes if each run has at most one evaluation.
-
-    Args:
-        what: "return" or "cost".
-        x: "frames" or "minutes".
     """
     runs = experiment.scored or experiment.seeds
     evaluations, episodes = (
@@ -103,7 +93,8 @@ def _lines(group: list[Experiment], what: str, x: str) -> list[_Line]:
     for each, found in bands:
         count = len(found.values)
         words = [each.label, f"{count}\N{NO-BREAK SPACE}{'seed' if count == 1 else 'seeds'}"]
-        words += ["in training"] if is_mixed and found.of_training else []
+        if is_mixed and found.of_training:
+            words.append("in training")
         lines.append(_Line(each, found, textwrap.fill(", ".join(words), _LEGEND_WIDTH)))
     return lines
 
@@ -114,7 +105,8 @@ def _draw(axes: Axes, lines: list[_Line], what: str, x: str, labels: list[str] |
     for index, (each, (places, values, _), _) in enumerate(lines):
         color = f"C{labels.index(each.label) if labels else index}"
         axes.fill_between(places, values.min(0), values.max(0), alpha=0.2, lw=0, color=color)
-        drawn += axes.plot(places, values.mean(0), marker="." * (len(places) < 30), color=color)
+        marker = "." if len(places) < 30 else ""
+        drawn += axes.plot(places, values.mean(0), marker=marker, color=color)
         if what == "cost" and each.settings.get("cost_limit"):
             axes.axhline(sum(each.settings["cost_limit"]), color="gray", ls="--", lw=1)
     offline = all(_is_offline(line.experiment.runs[0].config) for line in lines)
@@ -131,6 +123,5 @@ def _draw(axes: Axes, lines: list[_Line], what: str, x: str, labels: list[str] |
 
 
 def _is_offline(config: dict[str, Any]) -> bool:
-    return bool(
-        config.get("offline", config["algorithm"] in ("iql", "td3bc"))
-    )  # version 1 lacks it
+    in_version_1 = config["algorithm"] in ("iql", "td3bc")
+    return bool(config.get("offline", in_version_1))

@@ -47,8 +47,6 @@ def evaluate_run(
     """Play a run's policy on episodes that the run has never seen.
 
     Args:
-        run: The run.
-        episodes: How many to play.
         seed: Chooses the episodes.
         best: Whether to take the policy that did best in evaluation, and not the last one.
         env: Another env to play on. Otherwise it is the one that the run was evaluated on.
@@ -76,8 +74,7 @@ def evaluate_run(
     options["features"] = () if env else policy.spaces.features
     simulators = make_env(name, own_seed, num_envs=min(episodes, _MAX_ENVS), **options)
     try:
-        ours, theirs = simulators.spaces, policy.spaces
-        if not _fits(theirs, ours, exactly=config["env"] != NO_ENV):
+        if not _fits(policy.spaces, simulators.spaces, exactly=config["env"] != NO_ENV):
             raise TdrlError(
                 f"{name} has other observations or actions than the policy of {run.path}."
             )
@@ -87,15 +84,12 @@ def evaluate_run(
             played = play(simulators, acting, episodes)
     finally:
         simulators.close()
-    rows = [
-        {
-            "return": sum(one.rewards),
-            "length": len(one.rewards),
-            **per_cost("cost", np.ravel(one.cost)),
-        }
-        for one in played
-    ]
-    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    columns: dict[str, list[float]] = {
+        "return": [sum(one.rewards) for one in played],
+        "length": [len(one.rewards) for one in played],
+    }
+    costs = [per_cost("cost", np.ravel(one.cost)) for one in played]
+    columns |= {key: [row[key] for row in costs] for key in costs[0]}
     columns |= by_name([one.info for one in played])
     return {key: mean_with_interval(values) for key, values in columns.items()}
 

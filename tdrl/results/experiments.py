@@ -13,7 +13,7 @@ from tdrl.algorithms import OffPolicyConfig
 from tdrl.config.record import RECORD_KEYS
 from tdrl.config.settings import free_settings
 from tdrl.errors import log, printable
-from tdrl.results.labels import shortened, telling_words
+from tdrl.results.labels import distinguishing_words, shortened
 from tdrl.results.runs import Result
 from tdrl.results.summaries import published_config, rounded
 from tdrl.secrecy import without_paths
@@ -90,7 +90,7 @@ def differing(group: list[Experiment]) -> list[str]:
     return [key for key in values if len(values[key]) > 1 and key != "algorithm"]
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def unique_name(name: str, taken: Container[str]) -> str:
     """Return `name`, or if it is taken, `name (2)`, `name (3)` and so on."""
     numbered = (f"{name} ({number})" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
@@ -171,9 +171,9 @@ def _label(every: list[Experiment]) -> None:
         title, origin = _title(same[0].runs[0]), same[0].runs[0].origin
         if namesakes[title] > 1 and origin.codes and not same[0].runs[0].config.get("name"):
             title += f" of {origin.codes[-1].place}"
-        titles.add(title := unused(title, titles))
-        told = telling_words([each.env for each in same], [each.settings for each in same])
-        for each, words in zip(same, told, strict=True):
+        titles.add(title := unique_name(title, titles))
+        found = distinguishing_words([each.env for each in same], [each.settings for each in same])
+        for each, words in zip(same, found, strict=True):
             each.label = " ".join([title, *words])
     owners: dict[str, set[Result | str]] = defaultdict(set)
     for each in every:
@@ -184,7 +184,7 @@ def _label(every: list[Experiment]) -> None:
         if (owner := _owner(each.runs[0])) and len(owners[each.label]) > 1:
             if owner not in tags:
                 name = owner.name if isinstance(owner, Result) else PurePath(owner).name
-                tags[owner] = unused(shortened(name, 40), tags.values())
+                tags[owner] = unique_name(shortened(name, 40), tags.values())
             each.label += f" [{tags[owner]}]"
-        each.label = unused(printable(each.label), taken[each.env])
+        each.label = unique_name(printable(each.label), taken[each.env])
         taken[each.env].add(each.label)

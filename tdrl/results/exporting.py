@@ -40,16 +40,16 @@ class PurePolicy(nn.Module):
         self.spaces = spaces = policy.spaces
         self._features = tuple(dict.fromkeys((*spaces.features, *spaces.masks)))
         beside = spaces.masks if spaces.mask_source != "observation" else ()
-        self.examples = {
-            _input_name(self._features, f, beside): _example(f) for f in self._features
-        }
+        names = _input_names(self._features, beside)
+        self.examples = dict(zip(names, map(_example, self._features), strict=True))
         size = policy.module.state_size
         carried = {"state": torch.zeros(2, size)} if size else {}
         if spaces.frame_stack > 1:
             stacks = spaces.observation_spec().zero([2])
             carried |= {f"{key}_stack": stacks[key] for key in spaces.images}
         self.carried = list(carried)
-        self.examples |= carried | ({"is_init": torch.ones(2, dtype=torch.bool)} if carried else {})
+        if carried:
+            self.examples |= carried | {"is_init": torch.ones(2, dtype=torch.bool)}
         self.outputs = ["action", *(f"next_{name}" for name in carried)]
 
     def forward(self, *inputs: Tensor) -> Any:
@@ -74,9 +74,9 @@ class PurePolicy(nn.Module):
                 first = torch.cat([image] * spaces.frame_stack, 1).float()
                 entries[key] = first.where(given["is_init"].view(-1, 1, 1, 1), moved)
                 after[f"{key}_stack"] = entries[key].to(torch.uint8)
-        kept = (
-            given["state"] * (1 - given["is_init"].float()[:, None]) if "state" in given else None
-        )
+        kept = None
+        if "state" in given:
+            kept = given["state"] * (1 - given["is_init"].float()[:, None])
         action, after["state"] = self.network.step(entries, kept)
         action = self._to_env(action)
         return (action, *(after[name] for name in self.carried)) if self.carried else action
@@ -104,8 +104,9 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     """
     if path.suffix not in (".onnx", ".pt2"):
         raise TdrlError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
-    for package in ("onnx", "onnxscript") if path.suffix == ".onnx" else ():
-        require_package(package, "Exporting to ONNX", install="onnx onnxscript")
+    if path.suffix == ".onnx":
+        for package in ("onnx", "onnxscript"):
+            require_package(package, "Exporting to ONNX", install="onnx onnxscript")
     require_own(path, json.dumps(_FORMAT["format"]), "export")
     pure = PurePolicy(policy)
     examples, batch = tuple(pure.examples.values()), torch.export.Dim("batch")
@@ -139,15 +140,10 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
     return interface
 
 
-def _input_name(
-    features: tuple[Feature, ...], feature: Feature, beside: tuple[Feature, ...]
-) -> str:
-    def plain(one: Feature) -> str:
-        path = one.path if one in beside else ("observation", *one.path)
-        return re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII)
-
-    clash = sum(plain(other) == plain(feature) for other in features) > 1
-    return plain(feature) + f"_{features.index(feature)}" * clash
+def _input_names(features: tuple[Feature, ...], beside: tuple[Feature, ...]) -> list[str]:
+    paths = [f.path if f in beside else ("observation", *f.path) for f in features]
+    names = [re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII) for path in paths]
+    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
 
 
 def _example(feature: Feature) -> Tensor:

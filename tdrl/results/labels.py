@@ -9,15 +9,11 @@ _STAND_FOR_OTHERS = ("algorithm", "preset")
 _SHOWN_LAST = ("steps", "init", "catch_up", "capacity", "anneal_steps")
 
 
-def telling_words(envs: list[str], settings: list[dict[str, Any]]) -> list[list[str]]:
+def distinguishing_words(envs: list[str], settings: list[dict[str, Any]]) -> list[list[str]]:
     """Return for each experiment the `key=value` words that tell it from the others on its env.
 
     A last word such as `(+2)` counts the settings that differ too. Those whose values go by the env
     are avoided, so that a method has one label on all envs.
-
-    Args:
-        envs: The env of each experiment.
-        settings: Their settings.
     """
     tables = [_flat(each) for each in settings]
     keys = dict.fromkeys(key for table in tables for key in table)

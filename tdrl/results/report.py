@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from tdrl.errors import TdrlError, log
 from tdrl.files import require_own, write_atomically
 from tdrl.results import tables
 from tdrl.results.curves import band, plot_experiments
-from tdrl.results.experiments import Experiment, unused
+from tdrl.results.experiments import Experiment, unique_name
 
 _MAX_VIDEO_BYTES = 10 * 2**20
 _TITLE = "<title>tdrl report</title>"
@@ -29,15 +28,11 @@ _METHOD = (
     "its interval comes from a bootstrap that redraws each env's runs. With a handful of seeds, "
     "such an interval is too narrow."
 )
-
-
 _BEGIN, _END = "<!-- made by tdrl report -->", "<!-- end of tdrl report -->"
-Sections = Mapping[str, tables.Table]
+Sections = dict[str, tables.Table]
 
 
-def score_sections(
-    group: list[Experiment], scales: tables.Scales | None
-) -> dict[str, tables.Table]:
+def score_sections(group: list[Experiment], scales: tables.Scales | None) -> Sections:
     """Return the tables of scores by their titles: on each env, across envs, and their scales."""
     sections = {
         "Scores": tables.scores(group, scales),
@@ -77,13 +72,9 @@ def write_report(
     """
     require_own(page, _TITLE, "report")
     scores = score_sections(group, scales)
-    sections = {
-        **scores,
-        "Settings that differ": tables.settings(group),
-        "Runs": tables.runs(group),
-    }
+    sections = scores | {"Settings that differ": tables.settings(group), "Runs": tables.runs(group)}
     for title, table in more.items():
-        sections[unused(title, sections)] = table
+        sections[unique_name(title, sections)] = table
     sections = {title: table for title, table in sections.items() if table}
     parts = [f"<h2>{escape(title)}</h2>{_table(table)}" for title, table in sections.items()]
     parts[0] += f"<p>{_METHOD}</p>"
@@ -123,10 +114,8 @@ def _markdown(sections: Sections) -> str:
 
 
 def _table(table: tables.Table) -> str:
-    rows = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-        for tag, row in zip(["th", *["td"] * len(table)], table, strict=False)
-    )
+    rows = ["".join(f"<th>{escape(cell)}</th>" for cell in table[0])]
+    rows += ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in table[1:]]
     return f'<div class="table"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
 
 

@@ -37,12 +37,8 @@ def write_summary(runs: Iterable[Result], path: Path) -> None:
     require_own(path, json.dumps(_FORMAT), "summary")
     lines: list[Any] = [{"format": _FORMAT, "version": _VERSION}]
     for run in runs:
-        entry = {
-            "name": without_paths(run.name),
-            "group": run.group,
-            "config": published_config(run),
-        }
-        lines.append(entry | {"metrics": _rows(run)})
+        name, config = without_paths(run.name), published_config(run)
+        lines.append({"name": name, "group": run.group, "config": config, "metrics": _rows(run)})
     content = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
     if len(content) > _MAX_BYTES:
         raise StorageError(
@@ -75,9 +71,8 @@ def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
 
 def _read_summary(path: Path) -> list[Result]:
     try:
-        lines = [
-            json.loads(line) for line in read_text(path, _MAX_BYTES).split("\n") if line.strip()
-        ]
+        text = read_text(path, _MAX_BYTES)
+        lines = [json.loads(line) for line in text.split("\n") if line.strip()]
         check_format(path, next(iter(lines), None), _FORMAT, _VERSION)
         if len(lines) == 1:
             raise ValueError("it holds no runs")

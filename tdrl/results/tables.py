@@ -17,8 +17,8 @@ _IQM = "IQM (95% interval)"
 
 def scores(group: list[Experiment], scales: Scales | None = None) -> Table:
     """Return a row for each experiment, with the final return and cost of its scored runs."""
-    told = _info_names(group)
-    titles = [f"Return: {_IQM}", "Mean", f"Normalized: {_IQM}", "Cost", *map(_info_title, told)]
+    infos = _info_names(group)
+    titles = [f"Return: {_IQM}", "Mean", f"Normalized: {_IQM}", "Cost", *map(_info_title, infos)]
     rows = [["Env", "Experiment", "Seeds", "Steps", *titles, "Minutes"]]
     for each in group:
         runs, figures = each.scored, [""] * (len(titles) + 1)
@@ -27,7 +27,7 @@ def scores(group: list[Experiment], scales: Scales | None = None) -> Table:
             minutes = statistics.median(run.outline.seconds for run in runs) / 60
             figures = [str(interquartile_mean([returns])), number(statistics.mean(returns))]
             figures.append(str(interquartile_mean([_normalized(each, scales)])) if scales else "")
-            others = (each.finals(f"eval/{name}") for name in ("cost", *told))
+            others = (each.finals(f"eval/{name}") for name in ("cost", *infos))
             figures += [_mean(values, len(runs)) for values in others]
             figures.append(f"{minutes:.1f}")
         left_out = len(each.runs) - len(runs)
@@ -70,12 +70,12 @@ def settings(group: list[Experiment]) -> Table:
 
 def runs(group: list[Experiment]) -> Table:
     """Return a row for each run, with a note on any that was stopped or does not count."""
-    told = _info_names(group)
-    figures = ["Return", "Cost", *map(_info_title, told)]
+    infos = _info_names(group)
+    figures = ["Return", "Cost", *map(_info_title, infos)]
     rows = [["Run", "Env", "Experiment", "Seed", "Step", *figures, "Note"]]
     for each in group:
         for run in each.runs:
-            finals = (run.last(f"eval/{key}") for key in ("return", "cost", *told))
+            finals = (run.last(f"eval/{key}") for key in ("return", "cost", *infos))
             note = each.why_left_out(run) or ("stopped early" if run.stopped else "")
             rows.append([run.name, each.env, each.label, str(run.config["seed"]), f"{run.step:,}"])
             rows[-1] += [*("" if value is None else number(value) for value in finals), note]

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
-from tdrl.observers.costs import ConstraintObserver
 from tdrl.observers.evaluation import Evaluator, StartEvaluation
 from tdrl.observers.info import InfoObserver
-from tdrl.observers.loggers import NamedLogger, TorchRLLogger
+from tdrl.observers.loggers import LoggerObserver
 from tdrl.observers.metrics import Callback, CallbackObserver, RowWriter
 from tdrl.observers.outputs import Summary
 from tdrl.observers.progress import ProgressObserver
 from tdrl.observers.provenance import SourceKeeper
-from tdrl.observers.tracking import BufferObserver, EpisodeTracker
+from tdrl.observers.tracking import BufferObserver, ConstraintObserver, EpisodeTracker
 from tdrl.observers.video import VideoObserver
 from tdrl.protocols import Observer, Stateful
 from tdrl.training import ranks
@@ -37,15 +36,7 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
     episodes = EpisodeTracker(
         run.metrics, costs, lambda: ranks.exchange(run.team, source.restarted)
     )
-    evaluator = Evaluator(
-        envs.evaluation,
-        envs.evaluation_seed,
-        run.policy,
-        loss,
-        run.path,
-        constraint,
-        envs.when_free,
-    )
+    evaluator = Evaluator(envs.evaluation, envs.evaluation_seed, loss, constraint, envs.when_free)
     rows = RowWriter()
     video = VideoObserver(run.path, envs.evaluation_seed, envs.shared, run.signals.at_once)
     observers = [
@@ -56,7 +47,7 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
         *([] if constraint is None else [ConstraintObserver(constraint, episodes)]),
         evaluator,
         rows,
-        *(NamedLogger(name) for name in dict.fromkeys(config.logger)),
+        *map(LoggerObserver, dict.fromkeys(config.logger)),
         ProgressObserver(),
         source,
         *([] if run.buffer is None else [BufferObserver(run.buffer)]),
@@ -72,7 +63,7 @@ def _as_observer(given: Any) -> Observer:
     if isinstance(given, Observer):
         return given
     if hasattr(given, "log_scalar"):
-        return TorchRLLogger(given)
+        return LoggerObserver(given)
     raise TdrlError(
         f"An observer is an instance of a subclass of tdrl.Observer, or a TorchRL Logger; not "
         f"{given!r:.80}. A function of each row goes into `callbacks`."

@@ -27,7 +27,7 @@ from tdrl.modules import (
     StateValues,
 )
 from tdrl.objectives import A2CLoss, Advantages, Constraint, PPOLoss, ReturnScale, TRPOLoss
-from tdrl.observers.costs import ConstraintObserver
+from tdrl.observers.tracking import ConstraintObserver
 from tdrl.training import Rollouts, RunConfig, WholeEpisodes
 from tests import toys
 from tests.helpers import episode, metrics, small_run
