@@ -92,7 +92,7 @@ def test_each_stream_has_discounted_sums_of_its_own(kind, user):
                 Rollouts(scale=scale)(together[0], together)
                 continue
             episodes = SimpleNamespace(latest_costs=[[]] * len(together))
-            run = SimpleNamespace(latest_batches=together, config=RunConfig(), metrics=Mock())
+            run = Mock(latest_batches=together, config=RunConfig(), agent=None)
             ConstraintObserver(Constraint([1], scale=scale), episodes).on_batch(run, together[0])
         state = scale.state_dict()
     assert scale.deviation == pytest.approx([np.std([4, 2, 8, 6])])
