@@ -1,5 +1,6 @@
 """Gymnasium's vector envs, EnvPool and teams of agents, stepped as they are given."""
 
+import gc
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -175,6 +176,7 @@ def test_python_work_does_not_grow_with_the_batch(kind, tmp_path):
         env, seen = make_env(kind(count)), []
         tracker = EpisodeTracker(MetricsLog(tmp_path / "m"), 0, list)
         tracker.count(collect(env))
+        gc.collect()  # or the finalisers of earlier tests' objects would be counted
         sys.setprofile(lambda *_: seen.append(1))
         try:
             tracker.count(collect(env))
