@@ -17,7 +17,7 @@ HIDDEN = "<secret>"
 SECRETS_VARIABLE = "TDRL_SECRETS"
 """Hands secrets to a child process."""
 
-_PASSWORD = r"pass(word|wd|phrase|code)s?|(^|_)(pass|pwd|pin)$"
+_PASSWORD = r"pass(word|wd|phrase|code|key)s?|(^|_)(pass|pwd?|pin|psk)$"
 _TOKEN = (
     r"(token|secrets?|credentials?|cookies?|bearer|authorization|(^|_)o?auth|(^|_)jwt)(_|\d|$)"
     r"|(api|access|private|licen[cs]e|ssh|auth|client|session|signing|encryption|account)_?keys?"
@@ -27,6 +27,7 @@ _ABOUT_A_SECRET = (
     r"|(^|_)(bos|eos|pad|unk|sep|mask|stop)_token"
 )
 _URL = re.compile(r"""(?<=\w)(://[^\s:/'"]*+:)(?!\d+/)([^\s'"]{1,500})(?=@)""")
+_URL_TOKEN = re.compile(r"(?:(?<=https://)[\w-]{20,}(?=@)|(?<=[?&]sig=)[\w%+/=-]+)")
 _NAME = r"""(?<![\w-])(?P<name>[\w-]++)(?:\\?["']\]?)?"""
 _QUOTED = r"""(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote)).)++)"""
 _IN_CODE = re.compile(rf"{_NAME}(?:: *str)? *[:=] *{_QUOTED}")
@@ -42,7 +43,11 @@ def is_secret(name: str, value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(is_secret(name, part) for part in _parts(value))
     text = str(value)
-    if type(value) not in (str, int) or not text or re.search(_ABOUT_A_SECRET, name):
+    if (
+        not (isinstance(value, str) or type(value) is int)
+        or not text
+        or re.search(_ABOUT_A_SECRET, name)
+    ):
         return False
     if re.search(_PASSWORD, name):
         return True
@@ -60,7 +65,9 @@ def hidden(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: hidden(part, str(key)) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [hidden(part) for part in value]
+        # In a command, a value follows its flag.
+        names = ["", *(x if _names_next(x) else "" for x in value)]
+        return [hidden(part, name) for name, part in zip(names, value, strict=False)]
     return _hide(_IN_TEXT, _hide_urls(_hide(_IN_CODE, value))) if isinstance(value, str) else value
 
 
@@ -125,6 +132,10 @@ def from_parent() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(SECRETS_VARIABLE) or "{}"))
 
 
+def _names_next(part: Any) -> bool:
+    return isinstance(part, str) and part.startswith("--") and "=" not in part
+
+
 def _hide(pattern: re.Pattern[str], text: str) -> str:
     shown, end = "", 0
     for match in pattern.finditer(text):
@@ -136,7 +147,8 @@ def _hide(pattern: re.Pattern[str], text: str) -> str:
 
 def _hide_urls(text: str) -> str:
     _note([match[2] for match in _URL.finditer(text)])
-    return _URL.sub(rf"\1{HIDDEN}", text)
+    _note(_URL_TOKEN.findall(text))
+    return _URL_TOKEN.sub(HIDDEN, _URL.sub(rf"\1{HIDDEN}", text))
 
 
 def _note(value: Any) -> None:

@@ -66,6 +66,12 @@ def leaks(folder):
         ("postgres://me:p@s/s@host/db", f"postgres://me:{HIDDEN}@host/db"),
         ("redis://:abc@host", f"redis://:{HIDDEN}@host"),
         ("https://host/?n=1&access_token=abc&m=2", f"https://host/?n=1&access_token={HIDDEN}&m=2"),
+        ({"pw": "abc", "mqtt_psk": "abc"}, {"pw": HIDDEN, "mqtt_psk": HIDDEN}),
+        (["sim", "--token", "abc", "--port", "80"], ["sim", "--token", HIDDEN, "--port", "80"]),
+        (
+            f"https://{'a1' * 15}@host/x?sv=1&sig=a%2Bb",
+            f"https://{HIDDEN}@host/x?sv=1&sig={HIDDEN}",
+        ),
         ("Server=host;Pwd=abc;", f"Server=host;Pwd={HIDDEN};"),
         ("Authorization: Bearer abc", f"Authorization: {HIDDEN}"),
     ],
