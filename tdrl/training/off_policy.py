@@ -13,6 +13,7 @@ from tdrl.errors import TdrlError, log
 from tdrl.modules import Explorer
 from tdrl.protocols import Source, Stateful
 from tdrl.training.blocks import BlockLearner, BlockReplay
+from tdrl.training.ranks import saving_together
 from tdrl.training.replays import SUMMED_REWARDS, ScaleFollower, relabel_in_buffers, stores_of
 from tdrl.training.stock_replay import shift_terminations
 
@@ -69,7 +70,8 @@ class OffPolicyLoop:
         # The first update compiles. With a checkpoint before it, a signal need not wait for that.
         compiling = learning and not self._has_learned
         if compiling:
-            run.save()
+            with saving_together(run.team, run.checkpoint.path):
+                run.save()
         with run.signals.at_once() if compiling else nullcontext():
             early = self._earned(self._ahead) if learning and self._has_data else 0
             batch = self._collect_and_learn(batches, early) if early else run.collect(batches)

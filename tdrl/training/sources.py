@@ -152,6 +152,8 @@ class ProcessDriver(SourceDriver):
 class WorkerDriver(SourceDriver):
     """Drives a `RabbitMQCollector`."""
 
+    _is_saved = False
+
     def on_start(self, run: RunView) -> None:
         self.source.commits_when_due = run.team.size == 1  # ranks save only together
 
@@ -160,8 +162,13 @@ class WorkerDriver(SourceDriver):
             run.request_checkpoint()
 
     def on_checkpoint(self, run: RunView) -> None:
-        if not self.source.commits_when_due:
+        self._is_saved = not self.source.commits_when_due
+
+    def next(self, batches: Iterator[TensorDictBase]) -> TensorDictBase | None:
+        if self._is_saved:  # only now have all ranks saved, so that none goes back
             self.source.acknowledge(commit=False)
+            self._is_saved = False
+        return super().next(batches)
 
     def before_row(self, run: RunView) -> None:
         run.metrics.record({f"workers/{k}": v for k, v in self.source.metrics().items()})
