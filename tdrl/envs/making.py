@@ -33,6 +33,7 @@ from tdrl.spaces import Feature, Spaces
 
 _UNSEEDED_STREAM = 8  # a branch of the seed 0
 _unseeded = itertools.count()
+_Limits = tuple[int, int | None, int, float | None]
 
 
 def make_env(
@@ -169,7 +170,7 @@ def _check_pool(simulator: str, source: EnvSource, unfit: dict[str, Any]) -> Non
             raise EnvError(f"--simulator envpool takes no {flag}. Leave one of them out.")
 
 
-def _pool_env(name: str, seed: int, count: int, limits: tuple[Any, ...], **roles: Any) -> FlatEnv:
+def _pool_env(name: str, seed: int, count: int, limits: _Limits, **roles: Any) -> FlatEnv:
     usual = SimulatorFactory(name).take(seed)  # it gives the layout
     usual.close()
     if usual.may_hide_masks and roles["action_masks"] and usual.spaces.action.discrete:

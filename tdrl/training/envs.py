@@ -27,10 +27,6 @@ _MAX_EVALUATION_ENVS = 10
 class RunEnvs:
     """Builds the env that a run is evaluated on, and on request the one that it trains on.
 
-    Args:
-        config: The run's settings, with its env filled in.
-        cleanup: Closes the envs.
-
     Attributes:
         shared: Whether training and evaluation take turns on a simulator that exists only once.
     """
@@ -50,9 +46,10 @@ class RunEnvs:
         self.vector_size = self.evaluation.members if is_sized else 0
         """The size of the training env, if that is known to be a batch already; or else 0."""
         asked, own = config.max_episode_steps or 0, self.spaces.time_limit
-        self._told_of_limit = own is not None and own < asked
-        if own is not None and self._told_of_limit:
+        self._expected_length = 0 if config.resume is not None else asked
+        if own is not None and own < asked:
             warn_of_own_limit(asked, own)
+            self._expected_length = 0  # or the env would say it again
         if config.frame_stack > 1 and not self.spaces.images and config.resume is None:
             raise EnvError(
                 f"--frame-stack {config.frame_stack} stacks images, and this env shows none. Leave "
@@ -77,8 +74,7 @@ class RunEnvs:
         self.admit(env)
         if config.eval_env is not None:
             self._check_wrappers(config, config.env, env)
-        if config.resume is None and not self._told_of_limit:
-            env.episodes.expected_length = config.max_episode_steps or 0
+        env.episodes.expected_length = self._expected_length
         if isinstance(batch := env.episodes.batch, VectorBatch):
             batch.needs_final_observations = config.needs_final_observations
         self._built.append(env)
@@ -127,9 +123,8 @@ class RunEnvs:
         try:
             if config.eval_env is None:
                 return self._make(config, config.env, seed, count, copies_only=True)
-            return self._make(
-                config, config.eval_env, seed, 1 if is_env(config.eval_env) else count
-            )
+            count = 1 if is_env(config.eval_env) else count
+            return self._make(config, config.eval_env, seed, count)
         except OnlyOneError as error:
             self._only_one = config.eval_env is None
             takes_several = self._only_one and config.num_envs > 1 and not is_batch(error.env)
@@ -152,10 +147,8 @@ class RunEnvs:
         if not isinstance(own, SimulatorEnv):
             own.set_seed(config.seed)
             return own
-        options: dict[str, Any] = config.env_options() | {
-            "kwargs": None,
-            "features": self.spaces.features,
-        }
+        options: dict[str, Any] = config.env_options()
+        options |= {"kwargs": None, "features": self.spaces.features}
         simulator = own.episodes.batch.envs[0]
         return make_env(simulator, config.seed, num_envs=1, costs=self._costs, **options)
 
@@ -169,10 +162,7 @@ class RunEnvs:
     def _check_wrappers(self, config: RunConfig, source: Any, env: FlatEnv | None) -> None:
         """Refuse wrappers that would give a policy other returns in each copy of the env.
 
-        Args:
-            config: The run's settings.
-            source: Its `env` or its `eval_env`.
-            env: What was built from that, if anything.
+        `env` is what was built from `source`, if anything.
         """
         if isinstance(source, str) and ":" not in source and not is_registered_by_user(source):
             return  # one of the suites' own tasks

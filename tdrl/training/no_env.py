@@ -17,14 +17,9 @@ _NEEDS_ENV = "Only offline training from --buffer does without an env. Name one 
 
 
 class NoEnvs:
-    """Has the attributes of `RunEnvs`, with the spaces of the data and nothing to play on.
-
-    Args:
-        config: The run's settings, whose `buffer` names the data.
-    """
+    """Has the attributes of `RunEnvs`, with the spaces of the data and nothing to play on."""
 
     evaluation_seed = vector_size = 0
-
     shared = False
 
     def __init__(self, config: RunConfig) -> None:
@@ -36,18 +31,15 @@ class NoEnvs:
         log.warning("There is no env, so evaluation and video are off. --env turns them on.")
 
     def has_built(self, env: object) -> bool:
-        """Tell that `env` is not the run's own."""
         return False
 
     def admit(self, env: object) -> None:
         """Do nothing, since no env can share a simulator with evaluation."""
 
     def when_free(self, evaluate: Callable[[], None]) -> None:
-        """Call `evaluate` now."""
         evaluate()
 
     def training(self, config: RunConfig) -> NoReturn:
-        """Refuse, since there is nothing to collect from."""
         raise TdrlError(_NEEDS_ENV)
 
     def fake_tensordict(self) -> TensorDictBase:

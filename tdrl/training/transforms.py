@@ -24,14 +24,7 @@ _BOOKKEEPING = DTypeCastTransform | RewardSum | StepCounter | InitTracker | Tens
 
 
 def require_same_transforms(env: Any, policy: Any, evaluation: FlatEnv, config: RunConfig) -> None:
-    """Refuse a collector's env with a transform that the policy needs and `evaluation` lacks.
-
-    Args:
-        env: The collector's env.
-        policy: What acts on it.
-        evaluation: The run's own env, from `config.env`.
-        config: The run's settings.
-    """
+    """Refuse a collector's env with a transform that the policy needs and `evaluation` lacks."""
 
     def names(env: Any) -> Counter[str]:
         transforms = (part for part in parts_of(env) if isinstance(part, Transform))
@@ -59,9 +52,8 @@ def _matters(transform: Transform, policy: Any, evaluation: FlatEnv, config: Run
         return False
     if isinstance(transform, FrameSkipTransform):
         return bool(transform.frame_skip != config.frames_per_decision)
-    if isinstance(transform, CatTensors) and _paths(transform.in_keys) == [
-        feature.path for feature in evaluation.spaces.features
-    ]:
+    own_paths = [feature.path for feature in evaluation.spaces.features]
+    if isinstance(transform, CatTensors) and _paths(transform.in_keys) == own_paths:
         return False  # it joins what tdrl joins too
     written, read = set(_paths(transform.out_keys)), _paths(getattr(policy, "in_keys", None))
     if not written and not type(transform).__module__.startswith("torchrl."):

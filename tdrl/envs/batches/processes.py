@@ -64,7 +64,6 @@ class RemoteMember:
         return self._receive()
 
     def read_info(self, key: str) -> float:
-        """Return the number under a key of the last frame's `info`, or NaN."""
         return self.info.get(key, np.nan)
 
     def close(self) -> None:

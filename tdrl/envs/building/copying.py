@@ -27,11 +27,6 @@ _compared: WeakSet[Any] = WeakSet()  # only once, since by a later copy it may b
 _SAMPLE_STEPS = 50
 
 
-def copy_env(env: Any) -> Any:
-    """Return an independent copy of an env of any kind, with its wrappers."""
-    return copy.deepcopy(env, _copies_of_parts(env))
-
-
 def members_of(env: vector.AsyncVectorEnv[Any, Any]) -> list[Callable[[], Any]]:
     """Return functions that build the members in this process, with what `set_attr` has set."""
     if env not in _settings_of_workers and not env.closed:
@@ -90,22 +85,24 @@ def _require_alike(env: Any, rebuild: Callable[[], Any]) -> None:
     _compared.add(env)
 
 
-def _copies_of_parts(env: Any) -> dict[int, Any]:
-    """Copy the parts that `deepcopy` refuses or gets wrong, as its memo."""
-    memo: dict[int, Any] = {}
+def copy_env(env: Any) -> Any:
+    """Return an independent copy of an env of any kind, with its wrappers."""
+    memo: dict[int, Any] = {}  # copies of the parts that `deepcopy` refuses or gets wrong
     for layer in nested(env):
         if is_vec_env(layer):
-            return memo | {id(layer): _copy_vec_env(layer)}
+            memo[id(layer)] = _copy_vec_env(layer)
+            break
         if isinstance(layer, EnvBase):  # before a first reset, CatFrames has such buffers
             lazy: Any = filter(is_lazy, layer.buffers())
             memo |= {id(old): type(old)(device=old.device, dtype=old.dtype) for old in lazy}
         elif isinstance(layer, vector.SyncVectorEnv):
-            return memo | {id(member): copy_env(member) for member in layer.envs}
+            memo |= {id(member): copy_env(member) for member in layer.envs}
+            break
         elif isinstance(layer, vector.VectorEnv) and layer is layer.unwrapped:
             memo[id(layer)] = _copy_vector(layer)
         elif isinstance(layer, EzPickle):
             memo[id(layer)] = _copy_attributes(layer)
-    return memo
+    return copy.deepcopy(env, memo)
 
 
 def _copy_vec_env(env: Any) -> Any:
@@ -144,17 +141,18 @@ def _copy_attributes(env: Any) -> Any:
 
 def _rebuilt(env: Any, build: Callable[[], Any]) -> Any:
     """Build it again and give it the plain attributes, which must be all that was changed."""
-    _require_alike(env, lambda: _with_settings_of(env, build()))
-    return _with_settings_of(env, build())
 
+    def twin() -> Any:
+        made = build()
+        for name, value in vars(env).items():
+            if _is_plain(value):
+                vars(made)[name] = copy.deepcopy(value)
+            elif _is_model(value):
+                _copy_model(value, getattr(made, name))
+        return made
 
-def _with_settings_of(env: Any, twin: Any) -> Any:
-    for name, value in vars(env).items():
-        if _is_plain(value):
-            vars(twin)[name] = copy.deepcopy(value)
-        elif _is_model(value):
-            _copy_model(value, getattr(twin, name))
-    return twin
+    _require_alike(env, twin)
+    return twin()
 
 
 def _ask_workers(env: Any) -> list[dict[str, Any]]:

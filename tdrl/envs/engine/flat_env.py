@@ -24,7 +24,6 @@ class FlatEnv(EnvBase):
     """An `EnvBase` with one flat float32 `observation`, uint8 images and flat actions, on the CPU.
 
     Args:
-        episodes: What plays its simulators.
         batched: Whether the batch size is [envs]. If not, it is empty, and there is one env.
         members: The size of the vector env or native batch that it was made from, or else 0.
 

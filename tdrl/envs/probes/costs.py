@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from functools import partial
 
 import numpy as np
 
@@ -23,10 +22,10 @@ def count_costs(
         return first.spaces.costs
     if known is not None:
         return known
-    return factory.try_spare(first, partial(_costs_seen, spaces)) or 0
+    return factory.try_spare(first, lambda spare: _costs_seen(spare, spaces)) or 0
 
 
-def _costs_seen(spaces: Spaces, spare: Simulator) -> int:
+def _costs_seen(spare: Simulator, spaces: Spaces) -> int:
     generator, raw = np.random.default_rng(0), spare.reset(0)
     mask, deadline = None, time.monotonic() + _MAX_SECONDS
     for _ in range(_MAX_STEPS):
@@ -42,8 +41,9 @@ def _costs_seen(spaces: Spaces, spare: Simulator) -> int:
 def per_cost(name: str, values: Iterable[float]) -> dict[str, float]:
     """Name costs for a log: their sum is `name`, and several are also `name_0`, `name_1`..."""
     values = [float(value) for value in values]
-    each = {f"{name}_{index}": value for index, value in enumerate(values)}
-    return ({name: sum(values)} if values else {}) | (each if len(values) > 1 else {})
+    if len(values) <= 1:
+        return {name: values[0]} if values else {}
+    return {name: sum(values)} | {f"{name}_{index}": value for index, value in enumerate(values)}
 
 
 def costs_in(results: Mapping[str, float], name: str, count: int) -> list[float]:

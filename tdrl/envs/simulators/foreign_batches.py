@@ -34,7 +34,9 @@ def is_dummy_vec_env(env: object) -> bool:
 
 def as_vector_env(env: Any) -> Any:
     """Return one of those batches as a Gymnasium vector env, and any other env as it is."""
-    return GymBatch(env) if is_gym_batch(env) else VecEnvBatch(env) if is_vec_env(env) else env
+    if is_gym_batch(env):
+        return GymBatch(env)
+    return VecEnvBatch(env) if is_vec_env(env) else env
 
 
 class ForeignBatch(VectorEnv[Any, Any, Any]):

@@ -29,7 +29,6 @@ class ResetCost(Transform):
         return self._steps
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        """Take back what `get_extra_state` returned."""
         self._steps = state.to(self._steps.device)
 
     def _reset(self, tensordict: TensorDictBase | None, start: TensorDictBase) -> TensorDictBase:
