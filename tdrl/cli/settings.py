@@ -60,6 +60,8 @@ def make_config(kind: Any, given: dict[str, Any], defaults: dict[str, Any]) -> A
         defaults = {name: value for name, value in defaults.items() if name != "env"}
     if missing := sorted(settings_of(kind).keys() - defaults_of(kind) - {*defaults, *given}):
         raise TdrlError(f"{flag(missing[0])} has no default, so it must be given.")
+    if issubclass(kind, RunConfig):
+        given = given | {"_of_script": tuple(sorted(defaults.keys() - given.keys()))}
     return kind(**defaults | given)
 
 

@@ -19,11 +19,19 @@ class Presets(type):
 
     paper: dict[str, Any]
 
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name == "__dataclass_fields__":  # `__call__` needs it first, also before a mixin's
+            value = {"_unset": value["_unset"], **value}
+        super().__setattr__(name, value)
+
     def __call__(cls, **settings: Any) -> Any:
         """Make a config. Its field `_unset` has what was filled in, to be filled anew in a copy."""
         # `dataclasses.replace` passes its changes first, then `_unset` and the other fields.
         changed = set(takewhile(lambda name: name != "_unset", settings))
         unset = settings.pop("_unset", {})
+        decided = set(settings.pop("_decided", ())) - changed
+        if "preset" in changed:  # what was decided under another preset is decided anew
+            settings, decided = {k: v for k, v in settings.items() if k not in decided}, set()
         given = {
             name: value
             for name, value in settings.items()
@@ -33,7 +41,7 @@ class Presets(type):
         given = {name: value for name, value in given.items() if name not in unset}
         # With copies, a change to the config's own dict counts as given.
         kept = {k: v.copy() if type(v) is dict else v for k, v in unset.items()}
-        return super().__call__(**unset, **given, _unset=kept)
+        return super().__call__(**unset, **given, _unset=kept, _decided=tuple(sorted(decided)))
 
 
 def presets_of(kind: type) -> dict[str, dict[str, Any]]:

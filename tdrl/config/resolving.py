@@ -65,7 +65,8 @@ def resolve(config: Config, task: Task) -> Config:
         if getattr(config, name) is AUTO:
             with suppress(UndecidedError):
                 decided[name] = getattr(settings, name)
-    return replace(config, **decided)  # type: ignore[type-var]
+    resolved: Any = replace(config, **decided)  # type: ignore[type-var]
+    return replace(resolved, _decided=(*resolved._decided, *decided))
 
 
 def sources(config: Any, task: Task, given: Any) -> dict[str, str]:
@@ -88,9 +89,12 @@ def chosen(config: Any, task: Task) -> dict[str, Any]:
 
 
 def refuse_idle_settings(config: Any, changed: dict[str, Any], task: Task) -> None:
-    """Refuse a resolved config in which one of the `changed` settings can have no effect."""
+    """Refuse a resolved config in which one of the `changed` settings can have no effect.
+
+    A script's default is like a class's: it holds if the flags turn its feature on.
+    """
     for name, mark in marks(type(config), Needs).items():
-        if name in changed and not mark.is_met(config, task.spaces):
+        if name in changed.keys() - config._of_script and not mark.is_met(config, task.spaces):
             raise TdrlError(
                 f"{as_flag(name, getattr(config, name))} has no effect without "
                 f"{mark.what}. Leave it out, or give {as_flag(name, changed[name])}"

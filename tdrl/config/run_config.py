@@ -24,6 +24,7 @@ from tdrl.config.settings import (
     Positive,
     Range,
     needs,
+    settings_of,
 )
 from tdrl.config.values import checked_values
 from tdrl.envs.building.factory import name_of
@@ -72,7 +73,9 @@ class RunConfig(metaclass=Presets):
     RULES: ClassVar[RuleGroups] = (_RunRules,)
 
     _unset: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    _decided: tuple[str, ...] = field(default=(), repr=False, compare=False)  # set by `resolve`
     _launcher: tuple[str, ...] = field(default=(), repr=False, compare=False)  # set by `launch`
+    _of_script: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its defaults
     env: EnvName = None
     """A dm_control task (cheetah-run), a Gymnasium id (Hopper-v5) or module:factory."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -226,7 +229,7 @@ class RunConfig(metaclass=Presets):
 
     def env_options(self) -> dict[str, Any]:
         """Return the keyword arguments with which `make_env` builds this run's env."""
-        return env_options(vars(self))
+        return env_options({name: getattr(self, name) for name in settings_of(type(self))})
 
     def check(self, spaces: Spaces) -> None:
         """Refuse resolved settings that do not go together, or do not suit these spaces."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, fields
 from enum import Enum, StrEnum, auto
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 Mark = TypeVar("Mark")
 
@@ -24,6 +24,17 @@ class Auto(StrEnum):
 
     def __repr__(self) -> str:
         return "AUTO"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "This setting is still AUTO. Read it from run.config or config.resolved(spaces); in a "
+            "config class, check it in check(spaces), and not in __post_init__."
+        )
+
+    # As text it would give "autoauto" for `steps * 2`, or an error that does not name the cause.
+    __lt__ = __le__ = __gt__ = __ge__ = __index__ = __float__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rpow__ = _refuse
 
 
 AUTO: Any = Auto.AUTO

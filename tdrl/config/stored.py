@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from tdrl.config import record
 from tdrl.config.origin import Origin
@@ -122,18 +122,34 @@ def _to_json(value: Any) -> Any:
     def label(part: Any) -> str:
         return part.name if isinstance(part, Enum) else name_of(part)
 
-    is_named = isinstance(value, Enum) and value is not AUTO
-    return json.loads(json.dumps(value.name if is_named else value, default=label))
+    return json.loads(json.dumps(with_enum_names(value), default=label))
+
+
+def with_enum_names(value: Any) -> Any:
+    """Return a setting with names for its Enums. JSON would write an IntEnum as its number."""
+    if isinstance(value, tuple | list):
+        return [with_enum_names(each) for each in value]
+    return value.name if isinstance(value, Enum) and value is not AUTO else value
 
 
 def _from_json(hint: Any, value: Any, default: Any) -> Any:
     """An Enum is stored by its name, and an object by a label that only the default can fill."""
-    for kind in (hint, *get_args(hint)):
-        if isinstance(kind, type) and issubclass(kind, Enum) and isinstance(value, str):
-            return kind.__members__.get(value, value)
     if is_label(value) and _to_json(default) == value:
         return default
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        is_nested = sum(get_origin(part) is tuple for part in _parts(hint)) > 1
+        return tuple(
+            each if isinstance(each, list) and not is_nested else _from_json(hint, each, None)
+            for each in value
+        )
+    for kind in _parts(hint):
+        if isinstance(kind, type) and issubclass(kind, Enum) and isinstance(value, str):
+            return kind.__members__.get(value, value)
+    return value
+
+
+def _parts(hint: Any) -> list[Any]:
+    return [hint, *(part for argument in get_args(hint) for part in _parts(argument))]
 
 
 def is_label(value: Any) -> bool:

@@ -10,6 +10,7 @@ from tdrl.collectors.rabbitmq.address import PASSWORD_VARIABLE, Address
 from tdrl.config.origin import Origin
 from tdrl.config.record import CONFIG_FILE, GROUP_FILE, check_choices
 from tdrl.config.settings import AUTO, spelling
+from tdrl.config.stored import with_enum_names
 from tdrl.errors import StorageError
 from tdrl.files import check_format, write_atomically
 from tdrl.secrecy import for_child, hidden
@@ -88,4 +89,5 @@ def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
     """Return settings as JSON values, without their secrets."""
     if settings.get("broker"):
         settings = settings | {"broker": Address.parse(settings["broker"]).url}
+    settings = {name: with_enum_names(value) for name, value in settings.items()}
     return dict(hidden(json.loads(json.dumps(settings, default=spelling))))

@@ -12,7 +12,7 @@ from typing import Any
 from tdrl.config import record, same_code
 from tdrl.config.origin import Origin
 from tdrl.config.run_config import RunConfig
-from tdrl.config.settings import MayChange, flag, marks, settings_of, values_if_absent
+from tdrl.config.settings import AUTO, MayChange, flag, marks, settings_of, values_if_absent
 from tdrl.config.stored import is_label, may_change
 from tdrl.config.trust import require_named, with_secrets
 from tdrl.envs.building.registry import canonical_name
@@ -82,6 +82,8 @@ def resumed_group(
     stored, changes = document["settings"], _shared(given)
     if "env_kwargs" in changes:
         changes["env_kwargs"] = stored.get("env_kwargs", {}) | changes["env_kwargs"]
+    if changes.get("steps") == AUTO:  # they were decided when the group was made
+        del changes["steps"]
     _require_allowed(kind, stored, changes)
 
     started = _started_runs(path, document["runs"])

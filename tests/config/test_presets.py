@@ -61,6 +61,27 @@ def test_replace_changes_the_preset_both_ways(kind):
         assert replace(kind(preset=preset), preset="fast") == kind()
 
 
+def test_replace_changes_the_preset_of_a_mixins_settings():
+    @dataclass(frozen=True, kw_only=True)
+    class Effort:
+        effort: float = 1.0
+
+    @dataclass(frozen=True, kw_only=True)
+    class Mixed(SACConfig, Effort):
+        gentle: ClassVar[dict[str, Any]] = {"effort": 2.0}
+
+    assert replace(Mixed(), preset="gentle").effort == 2
+    assert replace(Mixed(), preset="gentle", effort=1.0).effort == 1
+
+
+def test_replace_changes_the_preset_of_a_resolved_config():
+    spaces, given = tdrl.make_env("Pendulum-v1").spaces, {"env": "Pendulum-v1", "n_step": 2}
+    fast = SACConfig(**given).resolved(spaces)
+    paper = replace(replace(fast, recency=fast.recency), preset="paper").resolved(spaces)
+    assert paper == SACConfig(**given, recency=1.0, preset="paper").resolved(spaces)
+    assert replace(fast, seed=1).hidden == fast.hidden != paper.hidden
+
+
 # Each setting at the value of either preset, where giving it is easiest to overlook.
 VALUES = {"batch_size": (128, 256), "lr": (1e-3, 3e-4), "num_envs": (4, 1), "seed": (0, 1)}
 CHOICES = {name: st.sampled_from(values) for name, values in VALUES.items()}

@@ -109,3 +109,11 @@ def test_a_group_without_steps_takes_the_default(monkeypatch):
     cli.main(["train", "ppo", "--env", "CartPole-v1", "--seeds", "2", "--run-dir", "group"])
     assert json.loads(Path("group/group.json").read_text())["settings"]["steps"] == 1_000_000
     assert len(started) == 2
+
+
+def test_auto_steps_are_those_that_the_group_has(monkeypatch):
+    monkeypatch.setattr(f"{__name__}.main", lambda _: None)
+    flags = ["train", "sac", "--env", "Pendulum-v1", "--seeds", "2", "--steps", "auto"]
+    cli.main([*flags, "--run-dir", "group"])
+    cli.main([*flags, "--resume", "group"])
+    assert json.loads(Path("group/group.json").read_text())["settings"]["steps"] == 100_000
