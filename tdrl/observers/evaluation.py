@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tdrl.envs import SimulatorEnv
+from tdrl.envs.building.importing import neighbours_of
 from tdrl.envs.evaluation import evaluate
 from tdrl.envs.probes.costs import costs_in
 from tdrl.modules import Policy
@@ -59,7 +60,8 @@ class Evaluator(Observer):
         """Evaluate the policy now, for the run's next row of metrics."""
         if not run.config.eval_episodes:
             return
-        results = self._evaluate(run.policy, run.config.eval_episodes)
+        with neighbours_of(run.config.eval_env):
+            results = self._evaluate(run.policy, run.config.eval_episodes)
         costs = costs_in(results, "cost", self._env.spaces.costs)
         allowed = self._constraint is None or self._constraint.holds(costs)
         if allowed and (self.best is None or results["return"] >= self.best["return"]):

@@ -23,6 +23,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(importing, "_folders", {})
+    monkeypatch.setattr(importing, "_folder_of", {})
     yield
     gymnasium.registry.pop("Task-v0", None)
     for name in ("task", "sizes"):
@@ -41,6 +42,27 @@ def test_a_run_trains_on_one_file_and_evaluates_on_its_namesake(tmp_path):
     write(tmp_path / "hard", "own", 7)
     small_run("sac", "run", env="easy/task.py:make", eval_env="hard/task.py:make", **SHORT)
     assert [metrics("run")[-1][f"{kind}/length"] for kind in ("train", "eval")] == [3, 7]
+
+
+IN_STEP = """from tests.toys import Counter
+class Task(Counter):
+    def step(self, action):
+        import sizes
+        observation, _, *rest = super().step(action)
+        return observation, float(sizes.LENGTH), *rest
+def make():
+    return Task(length=2)
+"""
+
+
+def test_each_env_of_a_run_imports_its_own_neighbour_while_it_steps(tmp_path):
+    for folder, reward in {"easy": 3, "hard": 7}.items():
+        write(tmp_path / folder, "own", reward)
+        (tmp_path / folder / "task.py").write_text(IN_STEP)
+    envs = {"env": "easy/task.py:make", "eval_env": "hard/task.py:make"}
+    small_run("sac", "run", **envs | SHORT | {"steps": 120, "eval_every": 40, "log_every": 40})
+    assert [(row["train/return"], row["eval/return"]) for row in metrics("run")] == [(6, 14)] * 3
+    assert sys.path.count(str(tmp_path / "hard")) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")

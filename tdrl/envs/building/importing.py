@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +14,7 @@ from typing import Any
 import gymnasium
 
 _folders: dict[Path, dict[str, ModuleType]] = {}  # with the modules that had to give way
+_folder_of: dict[str, Path] = {}  # by the name that was imported
 _registered: dict[ModuleType, dict[str, Any]] = {}  # the Gymnasium ids of each module
 
 
@@ -23,7 +26,8 @@ def import_module(name: str) -> ModuleType:
     file = Path(name).expanduser().resolve() if name.endswith(".py") else None
     if file and not file.is_file():
         raise ImportError(f"there is no file {file}")
-    _prefer(file.parent if file else Path.cwd())
+    _folder_of[name] = file.parent if file else Path.cwd()
+    _prefer(_folder_of[name])
     importlib.invalidate_caches()
     before = dict(gymnasium.registry)
     module = _import_file(file) if file else importlib.import_module(name)
@@ -33,9 +37,24 @@ def import_module(name: str) -> ModuleType:
     return module
 
 
+@contextmanager
+def neighbours_of(env: object) -> Iterator[None]:
+    """Let an env that was named `module:factory` import from its own folder while it steps."""
+    folder = _folder_of.get(env.rpartition(":")[0]) if isinstance(env, str) else None
+    if folder is None:
+        yield
+        return
+    before = next(reversed(_folders))
+    _prefer(folder)
+    try:
+        yield
+    finally:
+        _prefer(before)
+
+
 def _prefer(folder: Path) -> None:
     """Put `folder` before the user's other folders, on the path and among the loaded modules."""
-    own = _folders.setdefault(folder, {})
+    own = _folders[folder] = _folders.pop(folder, {})  # the last one is the preferred
     others = [other for other in _folders if other != folder]
     for other in others:
         for name in _loaded_from(other):
@@ -47,6 +66,7 @@ def _prefer(folder: Path) -> None:
     own.clear()
     rivals = [index for index, entry in enumerate(sys.path) if Path(entry).resolve() in others]
     if str(folder) not in sys.path[: min(rivals, default=None)]:
+        sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
         sys.path.insert(min(rivals, default=len(sys.path)), str(folder))
 
 
