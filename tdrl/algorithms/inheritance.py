@@ -88,7 +88,7 @@ def _from_init(config: RunConfig, source: Path) -> Task:
     env = _env_of(config, document, source)
     parts = {Inherited.POLICY: True, Inherited.TASK: env, Inherited.CRITICS: _alike(kind, document)}
     names = [name for name, part in marks(kind, Inherited).items() if parts[part]]
-    taken = {name: earlier[name] for name in names if earlier[name] is not AUTO}
+    taken = {name: earlier[name] for name in names if earlier.get(name, AUTO) is not AUTO}
     if "squash_mean" in taken and "initial_std" not in document:
         # An on-policy actor is to act as the off-policy one did, with little noise.
         spaces = stored_spaces(str(source))

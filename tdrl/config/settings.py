@@ -100,6 +100,16 @@ class Inherited(Enum):
     CRITICS = auto()
 
 
+_USUAL_NAMES = {
+    Inherited.POLICY: ("activation", "dueling"),
+    Inherited.CRITICS: (
+        *("critics", "cost_critics", "critic_hidden", "layer_norm", "residual_critics"),
+        *("dynamics_weight", "quantiles", "atoms", "distribution", "support"),
+    ),
+}
+"""A setting of the user's with one of these names is inherited as ours is."""
+
+
 class MayChange(Enum):
     """The mark of a setting that a resumed run may change."""
 
@@ -164,7 +174,8 @@ def free_settings(kind: type) -> set[str]:
 
 @cache
 def _all_marks(kind: type) -> list[tuple[str, object]]:
-    found: list[tuple[str, object]] = []
+    usual = ((name, part) for part, names in _USUAL_NAMES.items() for name in names)
+    found: list[tuple[str, object]] = [each for each in usual if each[0] in settings_of(kind)]
     for base in reversed(kind.__mro__):
         for name, hint in inspect.get_annotations(base, eval_str=True).items():
             found = [(n, mark) for n, mark in found if n != name or not isinstance(mark, Needs)]

@@ -9,10 +9,12 @@ import pytest
 
 import tdrl
 from tdrl.algorithms import SACConfig
+from tdrl.algorithms.registry import config_class
 from tdrl.cli import launch
 from tdrl.cli.settings import read_settings
 from tdrl.groups.group import as_stored
 from tdrl.training import Run
+from tests.helpers import ROOT
 
 Mode, Level = Enum("Mode", "A B"), IntEnum("Level", "LOW HIGH")
 Way = StrEnum("Way", {"UP": "u", "DOWN": "d"})
@@ -33,6 +35,14 @@ class Varied(SACConfig):
 def test_a_resumed_run_has_the_values_that_it_was_given(tmp_path):
     resumed = Varied.from_run(tdrl.train(Varied(**GIVEN, **BRIEF, run_dir=tmp_path)))
     assert repr({name: getattr(resumed, name) for name in GIVEN}) == repr(GIVEN)
+
+
+def test_init_takes_the_shape_of_an_algorithms_own_critics(tmp_path):
+    kind = config_class(f"{ROOT}/recipes/custom_algorithm.py:CrossQConfig")
+    source = tdrl.train(kind, critic_hidden=(8, 8), **BRIEF, run_dir=tmp_path)
+    spaces = source.policy().spaces
+    assert kind(init=source).resolved(spaces).critic_hidden == (8, 8)
+    assert kind(init=source, critic_hidden=(4,)).resolved(spaces).critic_hidden == (4,)
 
 
 def test_a_group_hands_its_runs_the_values_that_it_was_given(tmp_path):
