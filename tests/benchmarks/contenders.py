@@ -51,8 +51,8 @@ def fast(algorithm, warmup, run_dir, rows=0):
 def run_tdrl(algorithm, warmup, turns, **settings):
     advance = Run.advance
 
-    def timed(run, batch):
-        advance(run, batch)
+    def timed(run, batch, **options):
+        advance(run, batch, **options)
         turns(run.step)
 
     Run.advance = timed
