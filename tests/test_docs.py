@@ -75,6 +75,7 @@ def follow(page, briefly=True):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "policies", "printed"),
     [
@@ -95,6 +96,7 @@ def test_a_pages_examples(tmp_path, monkeypatch, capsys, page, policies, printed
     assert printed in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_tutorial_at_full_length(capsys):
     follow("tutorial", briefly=False)
     out = capsys.readouterr().out
@@ -124,12 +126,14 @@ def test_the_learner():
     assert (learner.mode, learner.updates) == ("compiled", 41)
 
 
+@pytest.mark.slow
 def test_workers(rabbitmq):
     follow("distributed")
     (run,) = Path("runs").iterdir()
     assert Result(run).finished and Result(run).config["workers"] == 2
 
 
+@pytest.mark.slow
 def test_from_a_log_to_a_deployed_policy(capsys):
     follow("logs")
     assert re.search(r"\nreturn -\d+\n$", capsys.readouterr().out)
@@ -137,6 +141,7 @@ def test_from_a_log_to_a_deployed_policy(capsys):
     assert good.episodes().lengths.tolist() == [199] * 90 and good.episodes().returns.mean() > -200
 
 
+@pytest.mark.slow
 def test_the_readme_with_short_runs(tmp_path, monkeypatch, capsys):
     """The benchmarks run these at full length, and CI itself runs `uv run pytest`."""
     short, steps = ["--no-video", "--eval-episodes", "1", "--learner", "eager", "--steps"], 40

@@ -161,6 +161,7 @@ def test_the_cost_settles_near_its_limit(algorithm, settings, tmp_path):
     assert settled(tmp_path) == pytest.approx(3, abs=0.6)
 
 
+@pytest.mark.slow
 def test_each_cost_has_its_own_limit(tmp_path):
     small_run(
         "ppo-lag", tmp_path, env="tests.toys:SpendTwice", cost_limit=(3, 7), **SPEND | ON_POLICY

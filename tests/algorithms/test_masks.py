@@ -39,6 +39,7 @@ def play(act, env, episodes=4):
             observation = env.step(act(observation))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "kwargs", "more"),
     [
@@ -97,6 +98,7 @@ def test_workers_obey_masks(own, tmp_path, broker):
     assert metrics(run)[-1]["step"] >= SHORT["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kwargs", "name"), [({"source": "info"}, "action_mask"), ({"parts": [3, 4]}, None)]
 )

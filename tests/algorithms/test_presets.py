@@ -273,6 +273,7 @@ def test_without_the_scale_the_entropy_keeps_sac_from_the_exit(tmp_path):
     assert rows[-1]["eval/length"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac-lag", "td3", "ddpg", "tqc", "redq", "d4pg", "dqn"])
 def test_a_run_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, tmp_path):
     settings = {"steps": 200, "warmup": 100, "updates_per_step": 0.2, "learner": "eager"}
@@ -286,6 +287,7 @@ def test_a_run_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, 
     assert losses and [small[key] for key in losses] == [large[key] for key in losses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "trpo", "ppo-lag", "trpo-lag", "iql", "td3bc"])
 def test_a_policy_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorithm, tmp_path):
     def weights(unit):
@@ -301,6 +303,7 @@ def test_a_policy_is_the_same_for_rewards_that_differ_by_a_power_of_two(algorith
     torch.testing.assert_close(weights(2**-10), weights(2**10), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "sac-lag"])
 def test_schedules_and_scales_do_not_make_the_update_be_traced_again(
     algorithm, tmp_path, monkeypatch, caplog

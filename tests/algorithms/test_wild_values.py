@@ -116,6 +116,7 @@ class Lock(gymnasium.Env):
         return self.t, opened - self.step_cost, opened or not right, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 @pytest.mark.parametrize("step_cost", [0, 0.001])
 def test_a_rare_reward_is_still_learned(algorithm, step_cost, tmp_path):

@@ -26,6 +26,7 @@ def stored(tmp_path):
     return buffer.path
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_every_committed_row_and_no_torn_one(tmp_path):
     assert kill_writers(tmp_path, kills=8) > 8
 

@@ -105,6 +105,7 @@ def test_flags_are_read_as_people_type_them(tmp_path):
     assert config.items() >= (expected | {"batch_size": 256}).items()
 
 
+@pytest.mark.slow
 def test_a_recipe_shows_its_progress_and_its_files_and_warns_of_nothing(tmp_path):
     flags = small_flags(steps=400, warmup=200, max_episode_steps=60, actor_every=2)
     out, err = python(ROOT / "recipes" / "sac_dmc.py", *flags, "--run-dir", "a", cwd=tmp_path)

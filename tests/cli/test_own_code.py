@@ -220,6 +220,7 @@ def test_a_config_file_imports_nothing_but_serves_the_class(capsys):
     assert tdrl.Result("second").config["myopia"] == 0.125 and not differences("first", "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["python edited.py", "python own_actor.py", "python mine.py"])
 def test_a_custom_runs_config_is_refused_by_plain_code_and_repeated_by_its_own(capsys, program):
     shell(f"{program} {FLAGS} --run-dir first")
@@ -357,6 +358,7 @@ def test_a_default_that_the_dataclass_ignores_is_refused():
         tdrl.train(Careless, **BRIEF)
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_envs_module_is_told():
     source = "import gymnasium\n\ndef make():\n    return gymnasium.make('Pendulum-v1', g=2)\n"
     Path("swing.py").write_text(source)

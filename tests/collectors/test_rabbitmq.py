@@ -66,6 +66,7 @@ def test_two_runs_share_a_broker_without_meeting(broker, tmp_path):
     assert len(envs[0]) == len(envs[1]) == 4 and not envs[0] & envs[1]
 
 
+@pytest.mark.slow
 def test_workers_have_their_own_seeds_and_are_held_back(broker):
     with collect(broker, env="Pendulum-v1", num_envs=2) as collector:
         hub = collector.start()
@@ -166,6 +167,7 @@ def test_silent_cuts_on_either_side_lose_nothing(broker, tmp_path):
     finish(collector, buffer, [worker])
 
 
+@pytest.mark.slow
 def test_heartbeats_are_served_while_the_learner_and_the_env_are_busy(broker, monkeypatch, caplog):
     monkeypatch.setattr(toys.Tagged, "seconds", 0.8)
     url = url_of(broker, "?heartbeat=1")

@@ -153,6 +153,7 @@ def test_a_version_1_buffer_takes_the_rest_from_its_runs_config():
     assert EpisodicBuffer.open(shutil.move(run / "buffer", "alone")).origin.env_kwargs is None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("limit", [20, 300])
 def test_minaris_env_spec_travels_in_and_out(limit):

@@ -12,6 +12,7 @@ from tdrl.envs.simulators import safety
 FIGURES = json.loads(Path(__file__).with_name("safety_figures.json").read_text())["tasks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIGURES)
 def test_a_task_follows_the_pinned_stack(name):
     env, figures = make_env(name), FIGURES[name]

@@ -49,6 +49,7 @@ def test_ours_under_the_usual_transforms(kind, num_envs):
     check_env_specs(env)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batch", [SerialEnv, partial(ParallelEnv, mp_start_method="fork")])
 def test_ours_as_members_of_a_stock_batch(batch, kind):

@@ -154,6 +154,7 @@ def made(pair):
     return int(pair.learner.explain().partition("Traces made: ")[2][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("meanwhile", [None, lambda side: None], ids=["update_many", "start"])
 @pytest.mark.parametrize("name", FREE | RETRACED)
 def test_a_change_between_updates_is_followed_and_compiled(name, meanwhile, told):
@@ -417,6 +418,7 @@ UNTRACEABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", UNTRACEABLE)
 def test_what_no_trace_can_express_runs_eagerly_with_one_message(cause, told):
     pair = Pair(partial(with_extras, UNTRACEABLE[cause]))

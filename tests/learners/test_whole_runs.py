@@ -23,6 +23,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_compiled_run_ends_where_an_eager_one_does(case, tmp_path, monkeypatch):
     algorithm, env, settings = CASES[case]

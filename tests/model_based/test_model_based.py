@@ -122,6 +122,7 @@ def test_the_horizon_follows_its_schedule():
     assert [config.horizon_at(n) for n in (0, 20_000, 60_000, 100_000, 10**6)] == [1, 1, 8, 15, 15]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("termination", ["auto", "tests.toys:drift_has_ended", "never"])
 def test_a_run_never_ignores_termination_unasked(tmp_path, caplog, termination):
     caplog.set_level("INFO", "tdrl")

@@ -43,6 +43,7 @@ class Smoothed(GaussianActor):
         return action, action
 
 
+@pytest.mark.slow
 def test_each_env_plays_its_chunk_and_plans_anew_with_its_episode(tmp_path):
     policy, x = Policy(BOX, actor := chunk_actor()), torch.randn(5, 2, 3)
     is_init = torch.tensor([[1, 1], [0, 0], [0, 1], [0, 0], [0, 0]]).bool()[..., None]

@@ -80,6 +80,7 @@ def test_the_compiled_critics_learn_the_dynamics(algorithm, tmp_path, caplog):
     assert "eagerly" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_that_is_older_than_the_part_resumes_without_it(tmp_path):
     settings = {"env": ENV, "dynamics_weight": 0, "warmup": 200, "learner": "eager"}
     whole = small_run("sac", tmp_path / "whole", steps=400, **settings)

@@ -39,6 +39,7 @@ def test_the_batches_do_not_matter(seed):
     assert normalizer.scale.numpy() == pytest.approx(expected_scale(rows), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_it_is_resumed_saved_sent_and_handed_on(tmp_path):
     settings = {"env": "Ant-v5", "max_episode_steps": 20, "warmup": 200, "learner": "eager"}
     whole = small_run("sac", tmp_path / "whole", steps=400, **settings)

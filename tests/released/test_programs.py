@@ -26,6 +26,7 @@ def elsewhere(tmp_path, monkeypatch):
     sys.modules.pop("myopic", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.stem for path in V2.glob("recipes/*.py")))
 def test_a_recipe_trains(monkeypatch, name):
     flags, run = small_flags(**BRIEF, **REPLAY), "run"

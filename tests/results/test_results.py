@@ -242,6 +242,7 @@ def recorded(policy, source, names):
     }
 
 
+@pytest.mark.slow
 def test_exports_match_the_policy(tmp_path):
     for name, (algorithm, source, settings) in EXPORTS.items():
         env = make_env(source, frame_stack=settings.get("frame_stack", 1))

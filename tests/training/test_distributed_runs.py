@@ -132,6 +132,7 @@ def two_ranks(children, *arguments):
     return [child.communicate(timeout=300)[1] for child in children[-2:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_no_rank_saves_alone(workers, tmp_path, children):
     """Rank 1's source fails. With workers, its commits also come due before rank 0's."""
@@ -153,6 +154,7 @@ def test_no_rank_saves_alone(workers, tmp_path, children):
     assert first == second and 160 <= first <= (200 if workers else 160)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_all_resume_from_one_step(tmp_path, children):
     start = partial(two_ranks, children)
     dying = """if True:

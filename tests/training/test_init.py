@@ -128,6 +128,7 @@ def test_the_warmup_follows_the_policy_on_the_changed_env(earlier, tmp_path):
     assert buffer.origin.env_kwargs == {"g": 7.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "learner"), [("sac", "traced"), ("ppo", "traced"), ("trpo", "eager")]
 )

@@ -255,6 +255,7 @@ def test_nan_from_the_env_is_reported_never_stored_and_resumable(tmp_path, glitc
     assert buffer[:].isfinite().all() and buffer.episodes().lengths.max() == 8
 
 
+@pytest.mark.slow
 def test_a_diverged_run_names_step_and_term_and_keeps_its_checkpoint(tmp_path, glitch):
     glitch.write_text("huge")
     settings = GLITCH | {"checkpoint_every": 120, "scale_rewards": False}

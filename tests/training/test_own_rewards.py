@@ -160,6 +160,7 @@ class Learned(tdrl.Observer):
         self.optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["compiled", "shared data", "mbpo", "offline", "trpo"])
 def test_a_reward_that_learns_resumes_exactly(case, earlier, tmp_path, monkeypatch):
     algorithm, settings = CASES[case]

@@ -72,6 +72,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_resumes_exactly(algorithm, tmp_path, monkeypatch, caplog):
     compiled = algorithm in ("sac", "d4pg", "dqn", "ppo", "sac-lag")
