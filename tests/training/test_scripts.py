@@ -23,8 +23,8 @@ from tdrl.modules import Explorer, Policy
 from tdrl.objectives import SACLoss
 from tdrl.training.checkpoint import read_checkpoint
 from tests import goal_envs, own_envs, stock_losses, toys
+from tests.agents.test_own_rewards import Rows, stock
 from tests.helpers import ROOT, differences, metrics
-from tests.training.test_own_rewards import Rows, stock
 
 BRIEF = {"env": toys.Drift, "batch_size": 16, "num_envs": 2, "steps": 80, "learner": "eager"}
 BRIEF |= {"eval_episodes": 0, "video": False, "log_every": 40}
