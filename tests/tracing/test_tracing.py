@@ -49,7 +49,7 @@ def test_every_formula_agrees_with_torch_on_awkward_numbers():
     x = torch.tensor([*awkward, math.inf, -math.inf, math.nan, *torch.randn(43)])
     y, count = torch.linspace(-3, 3, 64), torch.arange(64) % 5 - 2
     unary = "neg abs relu floor ceil sqrt rsqrt reciprocal exp log log1p tanh sigmoid silu isnan"
-    unary += " softplus logical_not zeros_like ones_like clone isinf round expm1 erf sin cos atanh"
+    unary += " softplus logical_not zeros_like ones_like clone isinf round expm1 erf atanh"
     unary += " leaky_relu elu hardtanh"
     binary = "add sub rsub mul div minimum maximum clamp_min clamp_max eq ne lt le gt ge"
     binary += " logical_and logical_or logical_xor tanh_backward sigmoid_backward"
@@ -57,6 +57,8 @@ def test_every_formula_agrees_with_torch_on_awkward_numbers():
     calls |= {name: lambda f: [f(x, y), f(count, y)] for name in binary.split()[:-2]}
     calls |= {name: lambda f: [f(x, y)] for name in binary.split()[-2:]}
     calls |= {name: lambda f: [f(count > 0, y > 0)] for name in ("bitwise_and", "bitwise_or")}
+    angles = x.where(x != 1e30, 1e6)  # beyond 1e8, neighbouring floats are whole turns apart
+    calls |= {name: lambda f: [f(angles), f(5 * y)] for name in ("sin", "cos")}
     calls |= {name: lambda f: [f(x), f(count)] for name in ("sign", "sgn")}
     calls |= {name: lambda f: [f([3])] for name in ("zeros", "ones")}
     calls |= {name: lambda f: [f(x, [3])] for name in ("new_zeros", "new_ones")}
