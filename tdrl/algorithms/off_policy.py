@@ -235,6 +235,8 @@ class OffPolicyConfig(AlgorithmConfig):
         if agent.rewards is None:
             parts = self.scale_rewards, self.novelty_bonus, spaces.observation_size, self.discount
             agent = replace(agent, rewards=builders.make_rewards(*parts))
+        if agent.rewards and agent.rewards.novelty is not None and self.learner == "compiled":
+            agent.rewards.novelty.use_compiler()
         agent = super().complete(agent, spaces)
         return agent.with_defaults(
             warmup=self.warmup,

@@ -1,5 +1,7 @@
 """The novelty bonus against NumPy, and what it does to sampled rewards."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from tdrl.buffers import NoveltyBonus
 
 
 def batch_of(observations):
-    after = {"observation": observations, "reward": torch.ones(*observations.shape[:-1], 1)}
+    after = {"observation": observations, "reward": torch.ones_like(observations[..., :1])}
     return TensorDict({"next": after}, observations.shape[:-1])
 
 
@@ -76,3 +78,26 @@ def test_in_a_stock_buffer_it_leaves_stored_rewards_alone():
 def test_another_observation_is_refused():
     with pytest.raises(TdrlError, match="needs 3 numbers"):
         bonuses(NoveltyBonus(3), torch.randn(6, 2))
+
+
+def test_compiled_it_gives_the_eager_bonus_whatever_it_has_kept():
+    eager, stored = NoveltyBonus(3, memory=64), torch.randn(400, 3)
+    compiled = copy.deepcopy(eager)
+    compiled.use_compiler()
+    for turn in range(8):  # with several fits
+        if turn == 5:
+            stored[::2] = torch.randn(200, 3)  # other observations under the same indices
+        index = torch.randint(400, (3, 100))
+        batch = batch_of(stored[index]).set("index", index)
+        resumed = copy.deepcopy(compiled) if turn == 6 else None
+        found = compiled(batch.clone())["next", "reward"]
+        assert torch.allclose(found, eager(batch.clone())["next", "reward"], atol=1e-4)
+        assert resumed is None or found.equal(resumed(batch.clone())["next", "reward"])
+    assert compiled._compiled._function.reason is None
+
+
+def test_on_another_device_nothing_is_read_back_between_fits():
+    bonus = NoveltyBonus(2)
+    bonuses(bonus, torch.randn(600, 2))
+    assert bonuses(bonus, torch.randn(4, 32, 2).to("meta")).is_meta  # which has no values to read
+    assert bonus.whitening.is_meta and bonus.weight.is_cpu

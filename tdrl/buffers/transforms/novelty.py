@@ -1,7 +1,9 @@
 """A bonus for reaching observations that are rare in the buffer."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -10,10 +12,14 @@ from torchrl.envs import Transform
 from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import TdrlError
 from tdrl.functional.outliers import wild_entries
+from tdrl.tracing.function import CompiledFunction
 
 _RIDGE = 1e-4  # beside features of length 1
 _MOST = 5.0  # times the mean novelty
 _ONE_IN = 16  # sampled rows, of which one is remembered
+_ROWS_PER_CALL = 256  # whose features stay in the processor's cache
+_SLOTS = 1 << 16  # about the rows that are sampled between two fits
+_ON_THE_DEVICE = "frequencies", "phases", "memory", "mean", "projection", "whitening"
 
 
 class NoveltyBonus(Transform):
@@ -24,7 +30,8 @@ class NoveltyBonus(Transform):
     of sampled rows. It is divided by its mean and clipped at 5. Then its mean over the batch is
     taken off, so that it does not pay for merely going on where an episode can end.
 
-    Put it after a `RewardScale`, which gives `weight` the same meaning in every task.
+    Put it after a `RewardScale`, which gives `weight` the same meaning in every task. It works
+    on the device of the samples.
 
     Args:
         size: The length of the observation vector.
@@ -68,6 +75,12 @@ class NoveltyBonus(Transform):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("projection", torch.zeros(size, features))
         self.register_buffer("whitening", torch.zeros(features, features))
+        self._compiled: _CompiledNovelty | None = None
+
+    def use_compiler(self) -> None:
+        """Work through compiled code on the CPU, and once for each stored row between two fits."""
+        if self._compiled is None and type(self) is NoveltyBonus:  # a subclass may change any time
+            self._compiled = _CompiledNovelty()
 
     @torch.no_grad()
     def fit(self, observations: Tensor) -> None:
@@ -77,7 +90,8 @@ class NoveltyBonus(Transform):
             observations = observations.where(
                 ~wild.to(observations.device), observations.median(0)[0]
             )
-        deviation, mean = torch.std_mean(observations, dim=0, correction=0)
+        mean = observations.double().mean(0)
+        deviation = (observations - mean).square_().mean(0).sqrt().float()  # quicker than `std`
         self.mean.copy_(mean)
         self.projection.copy_(self.frequencies / (deviation[:, None] + 1e-6))
         features = self._features(observations)
@@ -87,11 +101,15 @@ class NoveltyBonus(Transform):
         whitening = torch.linalg.solve_triangular(root, identity, upper=False).T
         mean_novelty = (whitening * (moment @ whitening)).sum()
         self.whitening.copy_((whitening / mean_novelty.sqrt()).float())
+        self._forget()
 
     def novelty(self, observations: Tensor) -> Tensor:
         """Map [..., size] to [...]: a number from 0 to 5, which is about 1 for familiar rows."""
-        whitened = self._features(observations) @ self.whitening
-        return whitened.square_().sum(-1).nan_to_num_(_MOST).clamp_(max=_MOST)
+        features, half = self._features(observations), len(self.whitening) // 2
+        first = features[..., :half] @ self.whitening[:half, :half]  # the matrix is triangular
+        second = features @ self.whitening[:, half:]
+        novelty = first.square_().sum(-1) + second.square_().sum(-1)
+        return novelty.where(novelty < _MOST, _MOST)  # NaN too
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -104,11 +122,24 @@ class NoveltyBonus(Transform):
                 f"The novelty bonus needs {len(self.mean)} numbers under {self.key!r} for each "
                 "reward. Give it the key and the size of the observation vector."
             )
+        for name in _ON_THE_DEVICE if self.mean.is_cpu and not observations.is_cpu else ():
+            setattr(self, name, getattr(self, name).to(observations.device))
         rows = observations.reshape(-1, len(self.mean)).to(self.mean)
         self._remember(rows)
-        novelty = self.novelty(rows)
+        if self._compiled is not None and rows.is_cpu:
+            novelty = self._compiled.novelty(self, rows, tensordict.get("index", None))
+        else:
+            novelty = self.novelty(rows)
         bonus = ((novelty - novelty.mean()) * self.weight).to(reward.device).view(reward.shape)
         return tensordict.set(REWARD, reward + bonus)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._forget()
+
+    def _forget(self) -> None:
+        if self._compiled is not None:
+            self._compiled.known.fill(np.nan)
 
     def _features(self, observations: Tensor) -> Tensor:
         return ((observations - self.mean) @ self.projection).add_(self.phases).cos_()
@@ -118,8 +149,50 @@ class NoveltyBonus(Transform):
         before, room = int(self.remembered), len(self.memory)
         kept = (rows[::_ONE_IN] if before else rows)[:room]
         after = before + len(kept)
-        self.memory[torch.arange(before, after) % room] = kept
+        self.memory[torch.arange(before, after, device=rows.device) % room] = kept
         self.remembered.fill_(after)
         doubled = after < room and after.bit_length() > before.bit_length()
         if doubled or after // room > before // room:
             self.fit(self.memory[:after])
+
+
+class _CompiledNovelty:
+    """Compiles a bonus's `novelty`, and keeps its values, since most rows are sampled again.
+
+    Attributes:
+        known: A fingerprint of the observation whose novelty each slot holds, or NaN.
+    """
+
+    def __init__(self) -> None:
+        self.known = np.full(_SLOTS, np.nan, np.complex64)
+        self._values = np.zeros(_SLOTS, np.float32)
+        self._function: CompiledFunction | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a copy compiles for its own tensors
+
+    def novelty(self, bonus: NoveltyBonus, rows: Tensor, index: Tensor | None) -> Tensor:
+        """Map [rows, size] to [rows]. Their `index` in a buffer, if any, chooses their slots."""
+        if self._function is None:
+            example = rows[torch.arange(_ROWS_PER_CALL) % len(rows)]
+            self._function = CompiledFunction(lambda some: [bonus.novelty(some)], example)
+        self._function.refresh()
+        if self._function.reason is not None:
+            return bonus.novelty(rows)
+        if index is None or index.numel() != len(rows) or index.is_floating_point():
+            return torch.from_numpy(self._computed(rows.numpy(), np.arange(len(rows))))
+        # An index may come with another observation, as when a goal is relabelled.
+        prints = (rows @ bonus.projection[:, [0, -1]]).float().numpy().view(np.complex64)[:, 0]
+        slots = index.numpy(force=True).reshape(-1) & (_SLOTS - 1)
+        values, new = self._values.take(slots), np.flatnonzero(self.known.take(slots) != prints)
+        if len(new):
+            values[new] = self._values[slots[new]] = self._computed(rows.numpy(), new)
+            self.known[slots[new]] = prints[new]
+        return torch.from_numpy(values)
+
+    def _computed(self, rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        assert self._function is not None
+        calls = math.ceil(len(chosen) / _ROWS_PER_CALL)
+        pieces = rows.take(np.resize(chosen, (calls, _ROWS_PER_CALL)), axis=0)
+        values = [self._function.unchecked(piece)[0] for piece in torch.from_numpy(pieces)]
+        return torch.cat(values).numpy()[: len(chosen)]
