@@ -1,9 +1,9 @@
-"""Large batches and EnvPool, against rsl_rl and Stable-Baselines3 on the same settings.
+"""Large batches and EnvPool.
 
-    python -m tests.benchmarks.batches race [rsl_rl] | growth | cheetah | cartpole | frames
+    python -m tests.benchmarks.batches growth | cartpole | frames
     python -m tests.benchmarks.batches learn ppo | sac | vmas [STEPS]
 
-The first five measure speed, so run them on a quiet machine. Rates leave out the start-up and the
+The first three measure speed, so run them on a quiet machine. Rates leave out the start-up and the
 first rollout, in which tdrl compiles.
 """
 
@@ -25,7 +25,6 @@ from torchrl.envs import EnvBase
 import tdrl
 
 LENGTH, HIDDEN = 200, (64, 64)
-SHAPES = {"fast": (16, 4, 32), "rsl_rl": (24, 5, 4)}  # steps per rollout, epochs and minibatches
 QUIET = {"video": False, "eval_every": 0, "checkpoint_every": 0}
 
 
@@ -106,40 +105,28 @@ def tdrl_pendulums(envs, length, epochs, batch, rollouts):
     return tdrl_ppo(envs, length, epochs, batch, rollouts, env=lambda: PendulumEnv(envs))
 
 
-def rsl_pendulums(envs, length, epochs, batch, rollouts):
-    from rsl_rl.runners import OnPolicyRunner
+class RslPendulums:
+    """The pendulums as rsl_rl takes an env."""
 
-    class Env:
-        num_envs, num_actions, max_episode_length, device, cfg = envs, 1, LENGTH, "cpu", None
-        sim = Pendulums(envs)
+    num_actions, max_episode_length, device, cfg = 1, LENGTH, "cpu", None
 
-        def get_observations(self):
-            return TensorDict({"policy": self.sim.observe()}, [envs])
+    def __init__(self, num_envs):
+        self.num_envs, self.sim = num_envs, Pendulums(num_envs)
 
-        def step(self, actions):
-            _, reward, done = self.sim.step(actions)
-            observed = TensorDict({"policy": self.sim.reset(done)}, [envs])
-            return observed, reward, done, {"time_outs": done}
+    def get_observations(self):
+        return TensorDict({"policy": self.sim.observe()}, [self.num_envs])
 
-    model = {"class_name": "MLPModel", "hidden_dims": HIDDEN, "activation": "tanh"}
-    model["obs_normalization"] = True
-    algorithm = {"class_name": "PPO", "num_learning_epochs": epochs, "schedule": "fixed"}
-    config = {
-        "num_steps_per_env": length,
-        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
-        "algorithm": algorithm | {"num_mini_batches": envs * length // batch},
-        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
-        "critic": dict(model),
-    }
-    with contextlib.redirect_stdout(io.StringIO()):
-        runner = OnPolicyRunner(Env(), config)
-        return envs * length * rollouts / seconds_after_one(runner.learn, rollouts)
+    def step(self, actions):
+        _, reward, done = self.sim.step(actions)
+        observed = TensorDict({"policy": self.sim.reset(done)}, [self.num_envs])
+        return observed, reward, done, {"time_outs": done}
 
 
-def sb3_ppo(step, reset, spaces, envs, length, epochs, batch, rollouts):
-    """`step` returns final observations, rewards and both flags; `reset` takes a mask."""
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+def sb3_pendulums(envs):
+    """The pendulums as Stable-Baselines3 takes an env."""
+    from stable_baselines3.common.vec_env import VecEnv
+
+    sim = Pendulums(envs)
 
     class Env(VecEnv):
         close = set_attr = env_method = env_is_wrapped = lambda *_, **__: [False]
@@ -148,48 +135,19 @@ def sb3_ppo(step, reset, spaces, envs, length, epochs, batch, rollouts):
             return [None] * envs
 
         def reset(self):
-            return reset(np.ones(envs, bool))
+            return sim.observe().numpy()
 
         def step_async(self, actions):
-            self.actions = actions
+            self.actions = torch.from_numpy(actions)
 
         def step_wait(self):
-            observation, reward, terminated, truncated = step(self.actions)
-            done, infos = terminated | truncated, [{} for _ in range(envs)]
+            last, reward, done = sim.step(self.actions)
+            infos, last = [{} for _ in range(envs)], last.numpy()
             for index in np.flatnonzero(done):
-                infos[index]["terminal_observation"] = observation[index].copy()
-                infos[index]["TimeLimit.truncated"] = not terminated[index]
-            if done.any():
-                observation[done] = reset(done)
-            return observation, reward, done, infos
+                infos[index] |= {"terminal_observation": last[index], "TimeLimit.truncated": True}
+            return sim.reset(done).numpy(), reward.numpy(), done.numpy(), infos
 
-    settings = {"n_steps": length, "n_epochs": epochs, "batch_size": batch, "device": "cpu"}
-    model = PPO("MlpPolicy", VecNormalize(Env(envs, *spaces)), **settings)  # 64 x 64, with tanh
-    size = envs * length
-    return size * rollouts / seconds_after_one(lambda count: model.learn(count * size), rollouts)
-
-
-def seconds_after_one(learn, rollouts):
-    learn(1)
-    started = time.perf_counter()
-    learn(rollouts)
-    return time.perf_counter() - started
-
-
-def race(shape="fast", envs=4096, rollouts=4):
-    sim, (length, epochs, minibatches) = Pendulums(envs), SHAPES[shape]
-
-    def step(actions):
-        observation, reward, done = (x.numpy() for x in sim.step(torch.from_numpy(actions)))
-        return observation, reward, np.zeros_like(done), done
-
-    def reset(mask):
-        return sim.reset(torch.from_numpy(mask)).numpy()[mask]
-
-    spaces = gymnasium.spaces.Box(-8, 8, (3,)), gymnasium.spaces.Box(-1, 1, (1,))
-    sizes = envs, length, epochs, envs * length // minibatches, rollouts
-    rates = {"tdrl": tdrl_pendulums(*sizes), "rsl_rl": rsl_pendulums(*sizes)}
-    return rates | {"Stable-Baselines3": sb3_ppo(step, reset, spaces, *sizes)}
+    return Env(envs, gymnasium.spaces.Box(-8, 8, (3,)), gymnasium.spaces.Box(-1, 1, (1,)))
 
 
 def growth():
@@ -199,20 +157,6 @@ def growth():
         results[f"seconds at {envs}"] = envs * 16 / tdrl_pendulums(envs, 16, 4, envs // 2, 4)
         results[f"MB at {envs}"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return results
-
-
-def cheetah(envs=16):
-    import envpool
-
-    pool, sizes = envpool.make_gymnasium("HalfCheetah-v5", num_envs=envs), (envs, 128, 10, 128, 8)
-    spaces = gymnasium.spaces.Box(-np.inf, np.inf, (17,)), gymnasium.spaces.Box(-1, 1, (6,))
-
-    def reset(mask):
-        return pool.reset(np.flatnonzero(mask))[0]
-
-    theirs = sb3_ppo(lambda actions: pool.step(actions)[:4], reset, spaces, *sizes)
-    ours = tdrl_ppo(*sizes, env="HalfCheetah-v5", simulator="envpool")
-    return {"tdrl": ours, "Stable-Baselines3": theirs}
 
 
 def cartpole(steps=40_000, seed=11):

@@ -1,197 +1,206 @@
-"""Each library's training loop with the same settings. They call `turns` with the step count."""
+"""Each library's training loop on a case. They call `turns` with the step count.
 
+Each imports its own library, since RLtools runs in an environment without torch.
+"""
+
+import contextlib
+import io
 import itertools
 import tempfile
 from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
-import torch
 
-from tdrl import EpisodicBuffer, make_env
-from tdrl.algorithms import ALGORITHMS
-from tdrl.pipelines import train
-from tdrl.training import Run
+from tests.benchmarks.cases import TORCH_PENDULUMS
 from tests.benchmarks.suite_env import FlatSuiteTask
 
 FOREVER = 10**8
+CAPACITY = 10**6
 
 
-def paper(algorithm, warmup, **settings):
-    if algorithm.startswith("ppo"):  # SB3 cannot refresh advantages
-        preset = {"preset": "fast" if "fast" in algorithm else "paper", "refresh_advantages": False}
-        return ALGORITHMS["ppo"](steps=FOREVER, eval_every=0, threads=1, **preset | settings)
-    if algorithm == "dqn":  # with annealing over; SB3 always clips DQN's gradients
-        settings |= {"env": "CartPole-v1", "epsilon_steps": 1, "max_grad_norm": 10}
-    settings = {"env": "walker-walk", "steps": FOREVER, "warmup": warmup, **settings}
-    if algorithm == "sac-small":
-        algorithm, settings = "sac", settings | {"hidden": (128, 128), "batch_size": 128}
-    return ALGORITHMS[algorithm](preset="paper", eval_every=0, threads=1, **settings)
+def shared(case):
+    return SimpleNamespace(**{"her": False, "capacity": CAPACITY} | case.settings)
 
 
-def fast(algorithm, warmup, run_dir, rows=0):
-    """With `rows`, from a full buffer of that size, which repeats some random episodes."""
-    settings = {
-        "env": "walker-walk",
-        "steps": FOREVER,
-        "warmup": warmup,
-        "run_dir": run_dir / "run",
-    }
-    if rows:
-        episodes = make_env("walker-walk", action_repeat=2, num_envs=10).rollout(500)
-        with EpisodicBuffer(run_dir / "data", rows, env="walker-walk", action_repeat=2) as data:
-            for _ in range(rows // episodes.numel()):
-                data.extend(episodes)
-        settings |= {"buffer": run_dir / "data", "capacity": rows}
-    name = algorithm.partition("-")[2]
-    return ALGORITHMS[name or "sac"](eval_every=0, preset="fast" if name else "plain", **settings)
+def make(env):
+    return gymnasium.make(env) if "-v" in env else FlatSuiteTask(env)
 
 
-def run_tdrl(algorithm, warmup, turns, **settings):
-    advance = Run.advance
+def run_tdrl(case, turns):
+    import tdrl
 
-    def timed(run, batch, **options):
-        advance(run, batch, **options)
-        turns(run.step)
-
-    Run.advance = timed
-    with tempfile.TemporaryDirectory() as folder:
-        preset = fast if algorithm.startswith(("cores", "rows")) else paper
-        train(preset(algorithm, warmup, run_dir=Path(folder), **settings))
+    quiet = {"eval_every": 0, "log_every": case.turn, "callbacks": [lambda row: turns(row["step"])]}
+    settings = {"preset": "paper", "steps": FOREVER, "threads": 1} | case.settings | case.ours
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        tdrl.train(case.algorithm, run_dir=folder, **settings | quiet)
 
 
-def learn(kind, config, turns, **options):
-    env = gymnasium.make(config.env) if "-v" in config.env else FlatSuiteTask(config.env)
-    options = {"tau": config.polyak, "policy_kwargs": {"net_arch": list(config.hidden)}, **options}
-    model = kind(
-        "MlpPolicy",
+def run_rltools(case, turns):
+    """With its defaults but for the sizes. It always makes one update after each step."""
+    import rltools
+
+    def env():
+        pendulum = gymnasium.make(s.env)  # whose step clips the torque, so any range costs alike
+        pendulum.action_space = gymnasium.spaces.Box(-1, 1, (1,))
+        return pendulum
+
+    s = shared(case)
+    options = {"ACTOR_HIDDEN_DIM": s.hidden[0], "CRITIC_HIDDEN_DIM": s.hidden[0]}
+    options |= {"enable_evaluation": False, "STEP_LIMIT": CAPACITY}
+    if case.algorithm == "sac":
+        options |= {"ACTOR_BATCH_SIZE": s.batch_size, "CRITIC_BATCH_SIZE": s.batch_size}
+        module, steps = rltools.SAC(env, interface_name=f"w{s.hidden[0]}", **options), 1
+    else:
+        options |= {
+            "N_ENVIRONMENTS": s.num_envs,
+            "ON_POLICY_RUNNER_STEPS_PER_ENV": s.steps_per_batch,
+        }
+        options |= {"N_ENVIRONMENTS": s.num_envs, "N_EPOCHS": s.epochs, "BATCH_SIZE": s.batch_size}
+        module = rltools.PPO(env, interface_name=f"n{s.num_envs}", **options)
+        steps = s.num_envs * s.steps_per_batch
+    state = module.State(0)
+    for step in itertools.count(steps, steps):
+        state.step()
+        turns(step)
+
+
+def off_policy_model(kind, case, **options):
+    s = shared(case)
+    env = make(s.env)
+    policy = "CnnPolicy" if len(env.observation_space.shape or ()) == 3 else "MlpPolicy"
+    return kind(
+        "MultiInputPolicy" if s.her else policy,
         env,
-        learning_rate=config.lr,
-        batch_size=config.batch_size,
-        learning_starts=config.warmup,
-        train_freq=config.steps_per_batch,
-        gradient_steps=round(config.steps_per_batch * config.updates_per_step),
+        learning_rate=s.lr,
+        buffer_size=s.capacity,
+        batch_size=s.batch_size,
+        learning_starts=s.warmup,
+        train_freq=s.steps_per_batch,
+        gradient_steps=round(s.steps_per_batch * s.updates_per_step),
         device="cpu",
         seed=0,
-        **options,
+        **{"policy_kwargs": {"net_arch": list(s.hidden)}} | options,
     )
+
+
+def learn(model, turns):
     model.learn(FOREVER, callback=lambda *_: turns(model.num_timesteps) or True)
 
 
-def run_sb3(algorithm, warmup, turns):
-    import sb3_contrib
+def run_sb3(case, turns):
     import stable_baselines3 as sb3
+    from sb3_contrib import TQC
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import VecNormalize
 
-    config = paper(algorithm, warmup)
-    if algorithm.startswith("ppo"):
-        envs = VecNormalize(make_vec_env(config.default_env, config.num_envs))
-        sizes = {"n_steps": config.steps_per_batch, "batch_size": config.batch_size}
-        model = sb3.PPO("MlpPolicy", envs, config.lr, n_epochs=config.epochs, device="cpu", **sizes)
-        model.learn(FOREVER, callback=lambda *_: turns(model.num_timesteps) or True)
-    elif algorithm.startswith("sac"):
-        learn(sb3.SAC, config, turns)
-    elif algorithm == "td3":
-        learn(sb3.TD3, config, turns, action_noise=NormalActionNoise(np.zeros(6), np.full(6, 0.1)))
-    elif algorithm == "tqc":
-        layers = {"pi": list(config.hidden), "qf": list(config.critic_hidden)}
-        networks = {
-            "net_arch": layers,
-            "n_critics": config.critics,
-            "n_quantiles": config.quantiles,
-        }
-        learn(sb3_contrib.TQC, config, turns, policy_kwargs=networks)
+    from tests.benchmarks.batches import sb3_pendulums
+
+    s = shared(case)
+    if case.algorithm == "ppo":
+        is_batch = s.env == TORCH_PENDULUMS
+        envs = sb3_pendulums(s.num_envs) if is_batch else make_vec_env(s.env, s.num_envs)
+        sizes = {"n_steps": s.steps_per_batch, "batch_size": s.batch_size, "n_epochs": s.epochs}
+        model = sb3.PPO("MlpPolicy", VecNormalize(envs), s.lr, device="cpu", **sizes)
+    elif case.algorithm == "sac":
+        replay = sb3.HerReplayBuffer if s.her else None
+        model = off_policy_model(sb3.SAC, case, replay_buffer_class=replay)
+    elif case.algorithm == "td3":
+        noise = NormalActionNoise(np.zeros(6), np.full(6, 0.1))
+        model = off_policy_model(sb3.TD3, case, action_noise=noise)
+    elif case.algorithm == "tqc":
+        networks = {"net_arch": {"pi": list(s.hidden), "qf": [512] * 3}, "n_critics": 5}
+        model = off_policy_model(TQC, case, policy_kwargs=networks)
     else:
-        epsilon = {"exploration_fraction": 1 / FOREVER, "exploration_final_eps": config.epsilon_end}
-        learn(sb3.DQN, config, turns, tau=1.0, target_update_interval=10_000, **epsilon)
+        options = {"exploration_fraction": 1 / FOREVER, "exploration_final_eps": 0.1}
+        options |= {"policy_kwargs": None} if "Pictures" in s.env else {}  # its own network
+        model = off_policy_model(sb3.DQN, case, **options)
+    learn(model, turns)
 
 
-def run_sbx(algorithm, warmup, turns):
+def run_sbx(case, turns):
     import sbx
 
-    learn(sbx.SAC, paper(algorithm, warmup), turns)
+    learn(off_policy_model(sbx.SAC, case), turns)
 
 
-def run_torchrl(algorithm, warmup, turns):
-    """SAC from stock parts, eager, as TorchRL's own examples assemble it."""
+def run_rsl_rl(case, turns):
+    from rsl_rl.runners import OnPolicyRunner
+
+    from tests.benchmarks.batches import RslPendulums
+
+    s = shared(case)
+    rollout = s.num_envs * s.steps_per_batch
+    model = {"class_name": "MLPModel", "hidden_dims": s.hidden, "activation": "tanh"}
+    model["obs_normalization"] = True
+    algorithm = {"class_name": "PPO", "num_learning_epochs": s.epochs, "schedule": "fixed"}
+    config = {
+        "num_steps_per_env": s.steps_per_batch,
+        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+        "algorithm": algorithm | {"num_mini_batches": rollout // s.batch_size},
+        "actor": model | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
+        "critic": dict(model),
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        runner = OnPolicyRunner(RslPendulums(s.num_envs), config)
+        for step in itertools.count(rollout, rollout):
+            runner.learn(1)
+            turns(step)
+
+
+def run_torchrl(case, turns, compiled=False):
+    """SAC from stock parts, as TorchRL's own examples assemble and compile it."""
+    import torch
     from tensordict.nn import NormalParamExtractor, TensorDictModule
     from torchrl import data, envs, modules, objectives
     from torchrl.collectors import Collector
 
-    env = envs.TransformedEnv(envs.DMControlEnv("walker", "walk"))
-    env.append_transform(
-        envs.CatTensors(
-            ["orientations", "height", "velocity"], "observation", unsqueeze_if_oor=True
-        )
-    )
-    env.append_transform(envs.DoubleToFloat())
-
     def mlp(inputs, outputs):
-        return modules.MLP(inputs, outputs, num_cells=[256, 256], activation_class=torch.nn.ReLU)
+        return modules.MLP(inputs, outputs, num_cells=s.hidden, activation_class=torch.nn.ReLU)
 
-    net = torch.nn.Sequential(mlp(24, 12), NormalParamExtractor())
+    def update(sample):
+        terms = loss(sample)
+        (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        updater.step()
+
+    s = shared(case)
+    env = envs.GymEnv(s.env)
+    sees, acts = env.observation_spec["observation"].shape[-1], env.action_spec.shape[-1]
+    net = torch.nn.Sequential(mlp(sees, 2 * acts), NormalParamExtractor())
     actor = modules.ProbabilisticActor(
         TensorDictModule(net, ["observation"], ["loc", "scale"]),
         ["loc", "scale"],
         spec=env.action_spec,
         distribution_class=modules.TanhNormal,
     )
-    critics = [modules.ValueOperator(mlp(30, 1), ["observation", "action"]) for _ in range(2)]
+    keys = ["observation", "action"]
+    critics = [modules.ValueOperator(mlp(sees + acts, 1), keys) for _ in range(2)]
     loss = objectives.SACLoss(actor, critics, loss_function="l2")
-    updater, optimizer = (
-        objectives.SoftUpdate(loss, tau=0.005),
-        torch.optim.Adam(loss.parameters(), 3e-4),
-    )
-    buffer = data.TensorDictReplayBuffer(storage=data.LazyMemmapStorage(10**6), batch_size=256)
-    collector = Collector(
-        env,
-        actor,
-        frames_per_batch=1,
-        init_random_frames=warmup,
-        auto_register_policy_transforms=False,
-    )
+    loss.make_value_estimator()
+    updater = objectives.SoftUpdate(loss, tau=0.005)
+    optimizer = torch.optim.Adam(loss.parameters(), s.lr)
+    storage = data.LazyTensorStorage(CAPACITY)
+    buffer = data.TensorDictReplayBuffer(storage=storage, batch_size=s.batch_size)
+    options = {"init_random_frames": s.warmup, "auto_register_policy_transforms": False}
+    collector = Collector(env, actor, frames_per_batch=s.steps_per_batch, **options)
+    update = torch.compile(update) if compiled else update
     for step, batch in enumerate(collector, 1):
         buffer.extend(batch)
-        if step > warmup:
-            terms = loss(buffer.sample())
-            optimizer.zero_grad()
-            (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
-            optimizer.step()
-            updater.step()
-        turns(step)
-
-
-def run_products(algorithm, warmup, turns):
-    """Only the matrix products that one SAC update needs, dense, by torch."""
-
-    def network(sizes, forward, to_weights, to_inputs):
-        shapes = []
-        for layer, (i, o) in enumerate(itertools.pairwise(sizes)):
-            backward = to_inputs + (to_weights if layer else 0)
-            shapes += (
-                [(256, i, o)] * forward + [(i, 256, o)] * to_weights + [(256, o, i)] * backward
-            )
-        return shapes
-
-    shapes = network([24, 256, 256, 12], 2, 1, 0) + 2 * network([30, 256, 256, 1], 3, 1, 1)
-    operands = [(torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)) for m, k, n in shapes]
-    for step in itertools.count(warmup + 1):
-        for left, right, out in operands:
-            torch.mm(left, right, out=out)
+        if step > s.warmup:
+            update(buffer.sample())
         turns(step)
 
 
 CONTENDERS = {
-    "tdrl": run_tdrl,
-    "two-cores": run_tdrl,
-    "one-core": run_tdrl,
-    "1M": partial(run_tdrl, rows=1_000_000),
-    "100k": partial(run_tdrl, rows=100_000),
-    "sb3": run_sb3,
-    "sbx": run_sbx,
-    "torchrl": run_torchrl,
-    "products": run_products,
+    "tdrl": ("tdrl", run_tdrl),
+    "rltools": ("RLtools", run_rltools),
+    "sb3": ("Stable-Baselines3", run_sb3),
+    "sbx": ("SBX", run_sbx),
+    "rsl_rl": ("rsl_rl", run_rsl_rl),
+    "torchrl": ("TorchRL, eager", run_torchrl),
+    "compile": ("TorchRL with torch.compile", partial(run_torchrl, compiled=True)),
 }

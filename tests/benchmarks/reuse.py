@@ -1,14 +1,11 @@
 """Learning runs for fine-tuning, demonstrations and hindsight goals.
 
     uv run python -m tests.benchmarks.reuse mass offline demonstrations bits maze fetch
-    uv run python -m tests.benchmarks.reuse speed --seeds 0
 
 Finished runs are read, not repeated.
 """
 
 import argparse
-import tempfile
-import time
 from pathlib import Path
 
 import gymnasium
@@ -133,32 +130,8 @@ def fetch(root, seed):
     return tdrl.Result(train("sac", root / f"fetch-{seed}", **settings)).last("eval/success")
 
 
-def speed(root, seed, warmup=700):
-    """Steps per CPU second on PointMaze_UMaze while learning, at Stable-Baselines3's defaults."""
-    from stable_baselines3 import SAC, HerReplayBuffer
-
-    torch.set_num_threads(1)
-    options = {"replay_buffer_class": HerReplayBuffer, "learning_starts": warmup, "seed": seed}
-    theirs = SAC("MultiInputPolicy", gymnasium.make(MAZE), device="cpu", **options)
-    theirs.learn(warmup + 20)
-    start = time.process_time()
-    theirs.learn(300, reset_num_timesteps=False)
-    rates = {"Stable-Baselines3": 300 / (time.process_time() - start)}
-
-    settings = {"env": MAZE, "her": True, "preset": "paper", "warmup": warmup, "seed": seed}
-    settings |= {"steps": 1_600, "log_every": 800, "eval_episodes": 0, "video": False}
-    times = []
-    with tempfile.TemporaryDirectory() as folder:
-        clock = [lambda row: times.append(time.process_time())]
-        tdrl.train("sac", run_dir=folder, callbacks=clock, **settings)
-    rates["tdrl"] = 800 / (times[1] - times[0])
-    return {name: round(rate) for name, rate in rates.items()}
-
-
 def main():
-    cases = {
-        case.__name__: case for case in (mass, offline, demonstrations, bits, maze, fetch, speed)
-    }
+    cases = {case.__name__: case for case in (mass, offline, demonstrations, bits, maze, fetch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=cases)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
