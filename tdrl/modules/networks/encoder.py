@@ -92,19 +92,24 @@ class Encoder(nn.Module):
         Rows that must not count are replaced by others, so that no loss has to know about them.
         The arguments are those of `Policy.prepare`.
         """
+        state = None
+        if self.memory is not None and burn_in:
+            earlier, batch = batch[:, :burn_in], batch[:, burn_in:]
+            with torch.no_grad():
+                state = self.memory.unroll(self(earlier, shift), earlier["is_init"])[1][:, -1]
         x = self(batch, shift)
         with torch.no_grad():
             following = self(batch["next"], shift)
         batch = batch.exclude(*self.spaces.images, *(("next", key) for key in self.spaces.images))
+        batch = batch.copy()
         if self.memory is not None:
-            x, states = self.memory.unroll(x, batch["is_init"], burn_in=burn_in)
-            batch, following = batch[:, burn_in:].copy(), following[:, burn_in:]
-            # An n-step row's next observation follows the state of n - 1 steps later.
-            last = torch.arange(x.shape[1], device=x.device)[:, None].expand(*batch.shape, 1)
-            last = last + batch.get("steps_to_next_obs", 1) - 1
-            batch["mask"] = batch["mask"] & (last[..., 0] < x.shape[1])
-            before = states.gather(1, last.clamp(max=x.shape[1] - 1).expand_as(states))
-            following = self.memory(following, before)[0].detach()
+            x, states = self.memory.unroll(x, batch["is_init"], state)
+            if (steps := batch.get("steps_to_next_obs", None)) is not None:
+                # An n-step row's next observation follows the state of n - 1 steps later.
+                last = torch.arange(x.shape[1], device=x.device)[:, None] + steps - 1
+                batch["mask"] = batch["mask"] & (last[..., 0] < x.shape[1])
+                states = states.gather(1, last.clamp(max=x.shape[1] - 1).expand_as(states))
+            following = self.memory(following, states)[0].detach()
         batch = batch.set("observation", x).set(("next", "observation"), following)
         batch = join_extras(batch, self.spaces.extra_keys)
         if self.spaces.agents:
@@ -147,6 +152,9 @@ class Encoder(nn.Module):
 
 
 def _without_masked_rows(rows: TensorDictBase) -> TensorDictBase:
+    """The valid rows, over and over. A sort and a remainder of tensors would not compile."""
     mask = rows["mask"]
-    valid_first = (~mask).long().argsort(stable=True)
-    return rows[valid_first[torch.arange(len(mask), device=mask.device) % mask.sum().clamp(min=1)]]
+    count, places = mask.sum().clamp(min=1), torch.arange(len(mask), device=mask.device)
+    ranks = (mask.long().cumsum(0) - 1).masked_fill(~mask, len(mask))
+    valid = places.new_zeros(len(mask) + 1).scatter(0, ranks, places)
+    return rows[valid[places - (places / count).long() * count]]

@@ -1,9 +1,12 @@
 """A recurrent cell, and the state that an acting policy carries for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+Parts = Sequence[Tensor]  # of a state: the output, and an LSTM's cell
 
 
 class Memory(nn.Module):
@@ -19,47 +22,50 @@ class Memory(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Take one step. Return the features, [..., inputs + width], and the state after it."""
-        state = self._advance(self._project(x), state)
-        return torch.cat([x, state[..., : self.width]], dim=-1), state
+        parts = self._advance(self._project(x), state.split(self.width, -1), self.cell.weight_hh)
+        return torch.cat([x, parts[0]], dim=-1), _joined(parts)
 
     def unroll(
-        self, x: Tensor, is_init: Tensor, state: Tensor | None = None, burn_in: int = 0
+        self, x: Tensor, is_init: Tensor, state: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return the features and the state after each step, from step `burn_in` on.
+        """Return the features and the state after each step.
 
         Args:
             x: Shape [batch, time, inputs].
             is_init: Shape [batch, time, 1]. The state is cleared before these steps.
             state: Shape [batch, state_size]. The state before the first step; zero if None.
-            burn_in: These first steps only warm the state up, and no gradient flows through them.
         """
         state = x.new_zeros(len(x), self.state_size) if state is None else state
-        states = []
-        steps = zip(self._project(x).unbind(1), (~is_init).unbind(1), strict=True)
-        for t, (gates, keep) in enumerate(steps):
-            state = self._advance(gates, state * keep)
-            if t < burn_in:
-                state = state.detach()
-            else:
-                states.append(state)
-        after = torch.stack(states, dim=1)
-        return torch.cat([x[:, burn_in:], after[..., : self.width]], dim=-1), after
+        parts: Parts = state.split(self.width, -1)
+        weight = self.cell.weight_hh.T.contiguous().T  # or each step's product would transpose it
+        # With time first, each step's gates are one block of memory.
+        projected, kept = self._project(x.transpose(0, 1).contiguous()), (~is_init).to(x.dtype)
+        steps = []
+        for gates, keep in zip(projected.unbind(), kept.unbind(1), strict=True):
+            parts = self._advance(gates, [part * keep for part in parts], weight)
+            steps.append(parts)
+        parts = [torch.stack(part, dim=1) for part in zip(*steps, strict=True)]
+        return torch.cat([x, parts[0]], dim=-1), _joined(parts)
 
     def _project(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.cell.weight_ih, self.cell.bias_ih)
 
-    def _advance(self, gates: Tensor, state: Tensor) -> Tensor:
+    def _advance(self, gates: Tensor, parts: Parts, weight: Tensor) -> Parts:
         """torch's own cells, written out so that all steps' inputs take one product."""
-        hidden = state[..., : self.width]
-        own = nn.functional.linear(hidden, self.cell.weight_hh, self.cell.bias_hh)
+        hidden = parts[0]
+        own = nn.functional.linear(hidden, weight, self.cell.bias_hh)
         if isinstance(self.cell, nn.GRUCell):
-            split = 2 * self.width
-            reset, update = (gates[..., :split] + own[..., :split]).sigmoid().chunk(2, dim=-1)
-            candidate = (gates[..., split:] + reset * own[..., split:]).tanh()
-            return candidate + update * (hidden - candidate)
+            reset, update, candidate = gates.chunk(3, dim=-1)
+            own_reset, own_update, own_candidate = own.chunk(3, dim=-1)
+            candidate = (candidate + (reset + own_reset).sigmoid() * own_candidate).tanh()
+            return [candidate + (update + own_update).sigmoid() * (hidden - candidate)]
         admit, forget, candidate, emit = (gates + own).chunk(4, dim=-1)
-        cell = forget.sigmoid() * state[..., self.width :] + admit.sigmoid() * candidate.tanh()
-        return torch.cat([emit.sigmoid() * cell.tanh(), cell], dim=-1)
+        cell = forget.sigmoid() * parts[1] + admit.sigmoid() * candidate.tanh()
+        return [emit.sigmoid() * cell.tanh(), cell]
+
+
+def _joined(parts: Parts) -> Tensor:
+    return torch.cat(list(parts), dim=-1) if len(parts) > 1 else parts[0]
 
 
 class Carry(nn.Module):
