@@ -75,7 +75,7 @@ FLOAT = {
     "expm1": "exponential_less_one({self})",
     "erf": "error_function({self})",
     "sin": "sine({self})",
-    "cos": "cosine({self})",
+    "cos": "sine({self}, 0.5)",
     "atanh": "0.5f * (log_one_plus({self}) - log_one_plus(-{self}))",
     "log": "logarithm({self})",
     "log1p": "log_one_plus({self})",

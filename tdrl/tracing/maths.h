@@ -127,22 +127,12 @@ INLINE float log_one_plus(float x) {
   return choose(absolute(x) < 0.29f, x * (inverse * log_ratio(x * inverse)), logarithm(1 + x));
 }
 
-// x / (2 pi), less the nearest whole number. The factor comes in two parts, for the digits of a large x.
-INLINE float in_turns(float x) {
-  float rest = mad(x, 6.42063833e-9f, mad(x, 0.159154937f, -__builtin_rintf(x * 0.159154937f)));
-  return rest - __builtin_rintf(rest);
-}
-
-// sin(2 pi t), for |t| up to 1/4.
-INLINE float sine_of_turns(float t) {
-  return t * polynomial(t * t, 6.28318531f, -41.3417022f, 81.6052493f, -76.7058598f, 42.0586939f, -15.0946426f, 3.81995258f);
-}
-
-INLINE float cosine(float x) { return sine_of_turns(0.25f - absolute(in_turns(x))); }
-
-INLINE float sine(float x) {
-  float t = in_turns(x);
-  return sine_of_turns(choose(absolute(t) < 0.25f, t, __builtin_copysignf(0.5f, t) - t));
+// sin(x + pi shift), from the distance to the nearest zero. Doubles keep the digits of a large x.
+INLINE float sine(float x, double shift = 0) {
+  double halves = x * 0.31830988618379067 + shift, n = __builtin_rint(halves);
+  float r = (halves - n) * 3.1415926535897932, odd = n - 2 * __builtin_rint(0.5 * n);
+  float series = polynomial(r * r, 1, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f, -1 / 39916800.f);
+  return choose(odd != 0, -r, r) * series;
 }
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
