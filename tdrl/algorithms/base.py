@@ -19,6 +19,7 @@ from tdrl.config.settings import (
     Fraction,
     IfAbsent,
     Inherited,
+    MayChange,
     Needs,
     Positive,
     Range,
@@ -61,6 +62,10 @@ class AlgorithmConfig(RunConfig):
     """How the learning rate falls to 0 over the run."""
     max_grad_norm: Annotated[float | None, Range(0, open_below=True)] = None
     """Clip the joint norm of the gradients."""
+    precision: Annotated[
+        Literal["float32", "bfloat16"], IfAbsent("float32"), MayChange.ON_RESUME
+    ] = "float32"
+    """Of the factors of wide products in compiled updates. Auto: bfloat16 if the CPU has it."""
     recurrent: Annotated[Literal["gru", "lstm"] | None, Inherited.POLICY] = None
     """Give the policy a memory."""
     memory_size: Annotated[Count, Inherited.POLICY, needs("recurrent")] = 64

@@ -52,6 +52,9 @@ class _OffPolicyRules(Rules):
     def hidden(self) -> tuple[int, ...]:
         return usual_hidden(self.spaces)
 
+    def precision(self) -> str:
+        return "float32" if self.config.preset == "paper" else "bfloat16"
+
     def capacity(self) -> int:
         return replay_capacity(self)
 
@@ -237,6 +240,8 @@ class OffPolicyConfig(AlgorithmConfig):
             agent = replace(agent, rewards=builders.make_rewards(*parts))
         if agent.rewards and agent.rewards.novelty is not None and self.learner == "compiled":
             agent.rewards.novelty.use_compiler()
+        if isinstance(agent.learner, TracedLearner) and agent.learner.precision is None:
+            agent.learner.precision = self.precision or None
         agent = super().complete(agent, spaces)
         return agent.with_defaults(
             warmup=self.warmup,

@@ -182,6 +182,7 @@ class OnPolicyConfig(AlgorithmConfig):
             self.make_optimizer([*loss.parameters(), *(encoder.parameters() if encoder else ())]),
             transform=encoder and encoder.minibatch,
             mode="eager" if varies and not self.batch_size else self.learner,
+            precision=self.precision,
             max_grad_norm=self.max_grad_norm,
         )
         length = self.sequence_length if self.recurrent else None

@@ -16,6 +16,7 @@ from tdrl.errors import TdrlError, log
 from tdrl.learners.eager import EagerLearner, Outcomes
 from tdrl.learners.recorded import RecordedUpdate, Rules
 from tdrl.learners.update_rules import AdamRule, TargetRule
+from tdrl.tracing.precision import Precision, compiling_in
 from tdrl.tracing.rehearsal import Rehearsal
 from tdrl.tracing.series import FailedCheckError, StaleError
 from tdrl.tracing.tape import UntraceableError
@@ -33,7 +34,10 @@ class TracedLearner(EagerLearner):
     While no trace can stand for the update it runs in a slower mode, and logs the cause once.
 
     Args:
-        mode: The fastest way that it may try. The other arguments are those of `EagerLearner`.
+        mode: The fastest way that it may try.
+        precision: Of the factors of wide products, where a CPU has bfloat16 and they are compiled.
+            By default it follows `torch.set_float32_matmul_precision`, whose "medium" is bfloat16.
+        **options: Those of `EagerLearner`.
 
     Attributes:
         reason: Why the latest block ran in a slower mode than that, if it did.
@@ -46,10 +50,11 @@ class TracedLearner(EagerLearner):
         target_updater: TargetNetUpdater | None = None,
         *,
         mode: Mode = "compiled",
+        precision: Precision | None = None,
         **options: Any,
     ) -> None:
         super().__init__(loss, optimizer, target_updater, **options)
-        self.mode = mode
+        self.mode, self.precision = mode, precision
         self.reason: str | None = None
         self._traces: Traces[RecordedUpdate] = Traces()
         self._adam: AdamRule | None = None
@@ -136,11 +141,12 @@ class TracedLearner(EagerLearner):
             return [terms for row, _ in rows for terms in row], [p for _, row in rows for p in row]
         device = self.parameters[0].device
         backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-        generator = backend.get_rng_state()
+        where = () if device.type == "cpu" else (device,)  # or it takes the current GPU's
+        generator = backend.get_rng_state(*where)
         try:
             outcomes = trace.start(columns, len(batches), rules)()
         except FailedCheckError:
-            backend.set_rng_state(generator)
+            backend.set_rng_state(generator, *where)
             self._traces.discard("a value that it branches on")
             outcomes = super()._run(batches)
             self._trace = None
@@ -157,6 +163,8 @@ class TracedLearner(EagerLearner):
 
         The `guess` is returned unchecked if it can at least be run on copies without harm.
         """
+        if self.precision not in (None, "float32", "bfloat16"):
+            raise TdrlError(f"A precision is float32 or bfloat16, not {self.precision!r:.60}.")
         self._trace = None
         if self._fastest == "eager" or not len(batches):
             return None, [], None
@@ -204,6 +212,7 @@ class TracedLearner(EagerLearner):
         traces.roots.setdefault("parameters", [])[:] = self.parameters
         periods = tuple(self.every.items()), self.target_every
         kinds = self._fastest, type(self.target_updater), self.max_grad_norm is None, self.team.size
+        traces.set("the precision", self.precision)
         traces.set("the learner's options", (*periods, *kinds, rules and rules[0].decays))
         return rules, reason
 
@@ -218,7 +227,7 @@ class TracedLearner(EagerLearner):
     ) -> RecordedUpdate:
         example = batches[0].apply(lambda x: x.clone(memory_format=torch.contiguous_format))
         record = partial(RecordedUpdate, self, rehearsal, example, rules)
-        with self.team.rehearsal():
+        with self.team.rehearsal(), compiling_in(self.precision):
             try:
                 return record(compiled=self._fastest == "compiled")
             except CompileError as error:

@@ -271,5 +271,5 @@ struct Matrices {
   float* data;
   long member, row, column;  // strides
 };
-// Set to runtime.cpp's `multiply_all` when a library is loaded.
-extern "C" { void (*product)(Matrices, Matrices, Matrices, long, long, long, long); }
+// Set to products.cpp's `multiply_all` when a library is loaded.
+extern "C" { void (*product)(Matrices, Matrices, Matrices, long, long, long, long, bool); }

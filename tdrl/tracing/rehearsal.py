@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdrl.tracing.precision import round_products, unrounded, uses_bfloat16
 from tdrl.tracing.program import Program
 from tdrl.tracing.reading import Reads
 from tdrl.tracing.rewrites import REWRITES
@@ -47,8 +48,10 @@ class Rehearsal:
         try:
             tape = self._settled(step, compiled)
             self._check_use(tape, inputs, speculates)
+            if compiled and self.device.type == "cpu" and uses_bfloat16():
+                round_products(tape.calls, {tensor.untyped_storage() for tensor in inputs})
             program = Program(tape, self.device, compiled)
-            with program.undone():
+            with program.undone(), unrounded(program.runtime):
                 agrees = all(map(_is_near, program.run(), tape.values)) and not program.failed
         except (UntraceableError, CompileError):
             raise

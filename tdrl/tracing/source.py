@@ -45,7 +45,8 @@ class Source:
     def _call(self, item: Item) -> str:
         if isinstance(item, Product):
             matrices = ", ".join(map(self._matrix, (item.target, item.left, item.right)))
-            return f"product({matrices}, {_listed([*item.target.shape, item.left.shape[2]])});"
+            sizes = _listed([*item.target.shape, item.left.shape[2]])
+            return f"product({matrices}, {sizes}, {int(item.rounded)});"
         if isinstance(item, Routine):
             used = [view.buffer for view in item.lanes.values()]
             if "index" in item.lanes:

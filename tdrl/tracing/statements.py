@@ -53,6 +53,7 @@ class Product:
     target: View
     left: View
     right: View
+    rounded: bool
 
     @property
     def reads(self) -> set[Buffer]:
@@ -97,7 +98,8 @@ def lower(call: Call) -> Statement | Product | Routine | Call:
     if name in ("mm", "bmm") and target.dtype == torch.float32:
         members = target.shape[0] if name == "bmm" else 1
         matrices = target, arguments["self"], arguments["mat2"]
-        return Product(*(_broadcast(view, (members, *view.shape[-2:])) for view in matrices))
+        target, left, right = (_broadcast(view, (members, *view.shape[-2:])) for view in matrices)
+        return Product(target, left, right, call.rounded)
     if name == "clone" and (routine := _transposition(target, arguments["self"], call)):
         return routine
     counts = name == "sum" and target.dtype == torch.int64

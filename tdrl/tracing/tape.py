@@ -51,13 +51,17 @@ class View:
 
 @dataclass(eq=False)
 class Call:
-    """An operation, with a `View` for each tensor. `results` has one for each new tensor."""
+    """An operation, with a `View` for each tensor. `results` has one for each new tensor.
+
+    A product that is `rounded` takes its factors in bfloat16, once it is compiled.
+    """
 
     op: Any
     arguments: dict[str, Any]
     results: list[View | None]
     reads: set[Buffer]
     writes: set[Buffer]
+    rounded: bool = False
 
     @property
     def is_random(self) -> bool:

@@ -27,9 +27,7 @@ class CompileError(Exception):
 
 
 def build(code: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
-    """Return the library of `code`, and that of runtime.cpp, whose product it calls."""
-    if (here := system.current()).compiler is None:
-        raise CompileError(f"it cannot be compiled on {here.name} (under WSL it trains faster)")
+    """Return the library of `code`, and the runtime, whose product it calls."""
     # Each operation of a formula is rounded as it is written; only the product fuses its steps.
     library, runtime = _library(code, ("-ffp-contract=off",)), _runtime()
     slot = ctypes.c_void_p.in_dll(library, "product")
@@ -37,8 +35,16 @@ def build(code: str) -> tuple[ctypes.CDLL, ctypes.CDLL]:
     return library, runtime
 
 
+def has_bfloat16() -> bool:
+    """Return whether compiled code has an instruction for products in bfloat16."""
+    with suppress(CompileError):
+        code = '#ifdef __AVX512BF16__\nextern "C" void bfloat16() {}\n#endif'
+        return hasattr(_library(code, ()), "bfloat16")
+    return False
+
+
 def _runtime() -> ctypes.CDLL:
-    code, threads = _text("runtime.cpp"), torch.get_num_threads()
+    code, threads = _text("products.cpp") + _text("runtime.cpp"), torch.get_num_threads()
     if threads > 1 and system.current().openmp:
         with suppress(CompileError):  # clang may lack its OpenMP library
             return _library(code, ("-ffp-contract=fast", f"-DTHREADS={threads}", "-fopenmp"))
@@ -46,6 +52,8 @@ def _runtime() -> ctypes.CDLL:
 
 
 def _library(code: str, options: tuple[str, ...]) -> ctypes.CDLL:
+    if (here := system.current()).compiler is None:
+        raise CompileError(f"it cannot be compiled on {here.name} (under WSL it trains faster)")
     target = shlex.split(os.environ.get("TDRL_CXXFLAGS", "")) or system.processor_flags()
     code, flags = _text("maths.h") + code, (*_FLAGS, *target, *options)
     name = hashlib.sha256(repr((code, flags, system.processor())).encode()).hexdigest()[:32]

@@ -14,19 +14,20 @@ from tdrl.buffers import NoveltyBonus, RewardScale
 from tdrl.config.origin import is_ours
 from tdrl.config.settings import as_flag, settings_of
 from tdrl.errors import TdrlError, log
-from tdrl.learners import EagerLearner, EpochLearner
+from tdrl.learners import EagerLearner, EpochLearner, TracedLearner
 from tdrl.learners.optimizers import has_scheduler
 from tdrl.modules import CorrelatedNoise, Explorer
 from tdrl.objectives import Advantages
 from tdrl.objectives.max_entropy import MaxEntropyLoss
 from tdrl.objectives.values import ScalarValues
+from tdrl.tracing.precision import compiling_in, uses_bfloat16
 from tdrl.training.replays import discount_of, n_step_of, stores_of, transform_of
 
 _OFF = {
     **dict.fromkeys(("max_grad_norm", "recurrent", "final_entropy")),
     **dict.fromkeys(("normalize", "scale_rewards", "center_entropy", "record"), False),
     **dict.fromkeys(("novelty_bonus", "min_temperature", "recency", "priority_alpha"), 0),
-    **{"n_step": 1, "final_lr": 1, "lr_schedule": "constant"},
+    **{"n_step": 1, "final_lr": 1, "lr_schedule": "constant", "precision": "float32"},
 }
 """The value of each setting that turns its feature off."""
 
@@ -47,7 +48,7 @@ def not_applied(
     if not isinstance(config, AlgorithmConfig):
         return {}
     values = [*_of_policy(agent).items(), *_of_optimizer(config, agent).items()]
-    values += _of_source(config, source).items()
+    values += [*_of_source(config, source).items(), ("precision", _precision(agent.learner))]
     if agent.rollouts is not None:
         values += _on_policy(agent, replay).items()
     elif isinstance(config, OffPolicyConfig):
@@ -80,6 +81,16 @@ def _differs(config: AlgorithmConfig, name: str, value: Any) -> bool:
 
 def _rounded(number: Any) -> float:
     return float(f"{float(number):.6g}")
+
+
+def _precision(learner: Any) -> str:
+    learner = getattr(learner, "critic_learner", learner)
+    learner = learner.learner if isinstance(learner, EpochLearner) else learner
+    if not isinstance(learner, TracedLearner) or learner.mode != "compiled":
+        return "float32"
+    with compiling_in(learner.precision):
+        is_rounded = learner.parameters[0].is_cpu and uses_bfloat16()
+    return "bfloat16" if is_rounded else "float32"
 
 
 def _of_policy(agent: Agent) -> dict[str, Any]:

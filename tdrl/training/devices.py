@@ -1,4 +1,4 @@
-"""Choosing a run's device, and checking that it is there."""
+"""Choosing a run's device and its precision, and checking that they are there."""
 
 import itertools
 import math
@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from tdrl.algorithms import AlgorithmConfig
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import TdrlError, log
 from tdrl.spaces import Spaces
+from tdrl.tracing.precision import torch_allows_bfloat16
+from tdrl.tracing.toolchain import has_bfloat16
 
 Config = TypeVar("Config", bound=RunConfig)
 # Below this, an update takes a core a few milliseconds, and a GPU's copies and launches eat most of
@@ -43,6 +46,34 @@ def with_device(config: Config, spaces: Spaces) -> Config:
     log.info(f"--device auto takes {device}: {reason}.")
     _check(device)
     return replace(config, device=device)
+
+
+def with_precision(config: Any) -> Any:
+    """Return a resolved config with the precision that its updates will have on this machine.
+
+    A new run that was given bfloat16 in vain is refused. Any other takes float32 in its place.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        return config
+    is_given = "precision" not in {*config._unset, *config._decided}
+    if config.precision == "float32" and (is_given or not torch_allows_bfloat16()):
+        return config
+    if config.learner != "compiled":
+        obstacle = f"--learner {config.learner} does not compile the updates"
+    elif torch.device(config.device).type != "cpu":
+        obstacle = f"the updates run on {config.device}"
+    elif not has_bfloat16():
+        obstacle = "this machine has no processor with AVX-512 BF16, or no C++ compiler"
+    else:
+        return replace(config, precision="bfloat16")
+    if config.resume:
+        log.warning(f"From here on, the run's products are in float32, because {obstacle}.")
+    elif is_given:
+        raise TdrlError(
+            f"--precision bfloat16 cannot be applied, because {obstacle}. Leave it out, or give "
+            "--precision float32."
+        )
+    return replace(config, precision="float32")
 
 
 def update_work(config: Any, spaces: Spaces) -> int:

@@ -16,7 +16,7 @@ from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import TdrlError
 from tdrl.modules.networks.specs import with_action_range, with_stored_range
 from tdrl.spaces import Spaces
-from tdrl.training.devices import with_device
+from tdrl.training.devices import with_device, with_precision
 from tdrl.training.envs import RunEnvs
 from tdrl.training.no_env import NoEnvs
 
@@ -81,9 +81,11 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     changed = {} if config.resume else chosen(config, task)
     if not in_group:  # a group was checked when it was made, and its runs are to be alike
         refuse_idle_settings(resolved, changed, task)
-    final = replace(with_device(resolved, spaces), threads=config.thread_count)
+    final = replace(with_precision(with_device(resolved, spaces)), threads=config.thread_count)
 
     where = sources(config, task, given) | dict.fromkeys(found, "env")
     where |= {n: "machine" for n in ("device", "threads") if getattr(final, n) != getattr(given, n)}
+    if getattr(final, "precision", None) != getattr(resolved, "precision", None):
+        where["precision"] = "machine"
     where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
     return Setup(final, envs, spaces, where, set(changed))

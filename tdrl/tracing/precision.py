@@ -1,0 +1,71 @@
+"""Which matrix products round their factors to bfloat16. Sums and results are always float32."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
+
+import torch
+from torch import UntypedStorage
+
+from tdrl.tracing.tape import Buffer, Call, View, aten
+from tdrl.tracing.toolchain import has_bfloat16
+
+Precision = Literal["float32", "bfloat16"]
+_THIN = 32  # with a shorter side, converting the factors costs what it saves
+_chosen: ContextVar[Precision | None] = ContextVar("precision", default=None)
+
+
+@contextmanager
+def compiling_in(precision: Precision | None) -> Iterator[None]:
+    """Give what this thread traces inside the context a precision, whatever torch's switch says."""
+    token = _chosen.set(precision)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def torch_allows_bfloat16() -> bool:
+    """Return the switch that `torch.set_float32_matmul_precision("medium")` turns on."""
+    return bool(torch.backends.mkldnn.matmul.fp32_precision == "bf16")  # type: ignore[attr-defined]
+
+
+def uses_bfloat16() -> bool:
+    """Return whether the wide products of what is being traced are to be in bfloat16."""
+    chosen = _chosen.get()
+    return (torch_allows_bfloat16() if chosen is None else chosen == "bfloat16") and has_bfloat16()
+
+
+@contextmanager
+def unrounded(runtime: Any) -> Iterator[None]:
+    """Keep this thread's products in float32, so that a program can be compared with torch."""
+    keep_exact = getattr(runtime, "keep_exact", bool)  # what is not compiled has no runtime
+    keep_exact(True)
+    try:
+        yield
+    finally:
+        keep_exact(False)
+
+
+def round_products(calls: list[Call], inputs: Collection[UntypedStorage]) -> None:
+    """Mark the products that may be in bfloat16: all wide ones, except those of first layers.
+
+    A raw input can need all its digits, as a small step in a large position does. The weights of
+    a first layer are known by this: their first product is with such an input.
+    """
+    raw: set[Buffer] = set()
+    is_first_layer: dict[Buffer, bool] = {}
+    for call in calls:
+        raw |= {buffer for buffer in call.reads if buffer.storage in inputs}
+        if call.op in (aten.mm.default, aten.bmm.default):
+            left, right = call.arguments["self"], call.arguments["mat2"]
+            is_first_layer.setdefault(right.buffer, left.buffer in raw and right.buffer not in raw)
+            is_first_layer.setdefault(left.buffer, right.buffer in raw and left.buffer not in raw)
+            call.rounded = all(_is_wide(m) and not is_first_layer[m.buffer] for m in (left, right))
+        elif call.reads & raw and "conv" not in call.op.__name__:
+            raw |= call.writes
+
+
+def _is_wide(matrix: View) -> bool:
+    return min(matrix.shape[-2:]) >= _THIN and 1 in matrix.strides[-2:]
