@@ -1,16 +1,22 @@
 """Passing changes to the whole process, which end cleanly when threads overlap."""
 
+import atexit
 import gc
 import importlib
+import os
+import sys
+import sysconfig
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
+from pathlib import Path
 from types import ModuleType
 from typing import ParamSpec
 
 _P = ParamSpec("_P")
+_owned = threading.Event()
 
 
 def shared_context(
@@ -57,12 +63,41 @@ def without_warnings(category: type[Warning] = Warning) -> Iterator[None]:
         yield
 
 
-def load(name: str) -> ModuleType:
-    """Import a module without the garbage collector, whose passes over torch find nothing."""
+@contextmanager
+def importing() -> Iterator[None]:
+    """Import inside without the garbage collector, whose passes over torch find nothing."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return importlib.import_module(name)
+        yield
     finally:
+        if _owned.is_set():
+            gc.freeze()  # so that no later pass walks it either, and least of all those at exit
         if collecting:
             gc.enable()
+
+
+def load(name: str) -> ModuleType:
+    """Import a module, inside `importing`."""
+    if name in sys.modules:
+        return importlib.import_module(name)
+    with importing():
+        return importlib.import_module(name)
+
+
+def own_the_process() -> None:
+    """Let what `importing` loads stay to the end. That is for the `tdrl` command alone."""
+    _owned.set()
+    atexit.register(_end)  # the first to be registered is the last to run
+
+
+def _end() -> None:
+    """Taking torch apart costs over a second, which only the user's own modules can need."""
+    ours = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent))
+    # Not by getattr, which makes a lazy module load.
+    specs = (getattr(module, "__dict__", {}).get("__spec__") for module in [*sys.modules.values()])
+    if all(spec.origin.startswith(ours) for spec in specs if spec and spec.has_location):
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # triton reports what is left as leaks
+    else:
+        gc.unfreeze()  # one of them may hold a file that it has not flushed

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 import shutil
 import signal
 import sys
@@ -75,6 +76,13 @@ def stop_signals() -> list[int]:
 def cores() -> int:
     """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def has_loaded_gl() -> bool:
+    """Tell whether this process may have rendered with OpenGL, which is lost to a fork."""
+    with suppress(OSError):
+        return bool(re.search(rb"/lib(GL|EGL|OSMesa)", Path("/proc/self/maps").read_bytes()))
+    return True
 
 
 def replace(source: Path, target: Path) -> None:

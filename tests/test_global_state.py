@@ -1,4 +1,5 @@
 import logging
+import subprocess
 import sys
 import threading
 import warnings
@@ -100,3 +101,30 @@ def test_recordings_that_overlap_leave_distributions_validated(request):
     Distribution.set_default_validate_args(True)
     overlap(lambda pause: Recorder({}, torch.device("cpu")).record(lambda: pause() or []))
     assert validates_distributions()
+
+
+_ENDING = """
+import atexit, gc, sys
+atexit.register(lambda: print(gc.get_freeze_count() > 10_000))  # runs after the command's own
+from tdrl.global_state import importing, own_the_process
+own_the_process()
+with importing():
+    import gymnasium
+if sys.argv[1:]:
+    import logbook
+"""
+
+
+@pytest.mark.parametrize("own_module", [False, True])
+def test_the_command_skips_the_last_collections_unless_the_users_code_needs_them(
+    tmp_path, own_module
+):
+    (tmp_path / "logbook.py").write_text(
+        "import gymnasium\n"
+        "file = open('log', 'w'); file.write('kept')\n"
+        "gymnasium.register('Logged-v0', lambda: file)\n"
+    )
+    command = [sys.executable, "-c", _ENDING, *["own"][:own_module]]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == str(not own_module)
+    assert not own_module or (tmp_path / "log").read_text() == "kept"

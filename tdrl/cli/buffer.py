@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tdrl.cli.reporting import Parser
 from tdrl.cli.values import read_kwargs, read_value
 from tdrl.errors import TdrlError, log, printable
+from tdrl.global_state import importing
 
 if TYPE_CHECKING:
     from tdrl.buffers import EpisodicBuffer
@@ -37,8 +38,9 @@ def buffer_command(arguments: list[str]) -> None:
     """Run `tdrl buffer info`, `plot`, `merge`, `export` or `import`."""
     options = _parser().parse_args(arguments)
 
-    from tdrl.buffers import merge_buffers
-    from tdrl.buffers.transfer import open_all
+    with importing():
+        from tdrl.buffers import merge_buffers
+        from tdrl.buffers.transfer import open_all
 
     if options.action == "info":
         print(_describe(*open_all(options.buffer)))

@@ -4,6 +4,7 @@ import statistics
 
 from tdrl.cli.reporting import Parser
 from tdrl.cli.values import read_kwargs, read_value
+from tdrl.global_state import importing
 
 
 def check_command(arguments: list[str]) -> None:
@@ -15,8 +16,9 @@ def check_command(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     steps, kwargs = read_value("--steps", int, options.steps), read_kwargs(options.env_kwargs)
 
-    from tdrl.algorithms.support import algorithms_for
-    from tdrl.envs.checking import try_out
+    with importing():
+        from tdrl.algorithms.support import algorithms_for
+        from tdrl.envs.checking import try_out
 
     trial = try_out(options.env, max(steps, 1), kwargs=kwargs)
     spaces, action = trial.spaces, trial.spaces.action

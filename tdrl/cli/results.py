@@ -6,6 +6,7 @@ from typing import Any
 from tdrl.cli.reporting import Parser
 from tdrl.cli.values import read_kwargs, read_value
 from tdrl.errors import TdrlError
+from tdrl.global_state import importing
 
 _RUNS = "a run, or a folder of runs"
 _RUNS_OR_SUMMARY = "a run, a folder of runs, or a .jsonl summary from tdrl report"
@@ -28,10 +29,11 @@ def eval_command(arguments: list[str]) -> None:
         raise TdrlError("--episodes must be at least 1, and --seed at least 0.")
     changes = {"env_kwargs": read_kwargs(options.env_kwargs), "stochastic": options.stochastic}
 
-    import torch
+    with importing():
+        import torch
 
-    from tdrl.results.evaluating import evaluate_run
-    from tdrl.results.runs import find_runs
+        from tdrl.results.evaluating import evaluate_run
+        from tdrl.results.runs import find_runs
 
     torch.set_num_threads(1)
     for run in find_runs(options.runs):
@@ -53,10 +55,11 @@ def plot_command(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     _check_suffix(options.out, ".png", ".svg", ".pdf")
 
-    from tdrl.pictures import check_picture, save_picture
-    from tdrl.results.curves import plot_experiments
-    from tdrl.results.experiments import experiments
-    from tdrl.results.summaries import read_runs
+    with importing():
+        from tdrl.pictures import check_picture, save_picture
+        from tdrl.results.curves import plot_experiments
+        from tdrl.results.experiments import experiments
+        from tdrl.results.summaries import read_runs
 
     check_picture(options.out)
     figure = plot_experiments(experiments(read_runs(options.runs)), options.x)
@@ -89,10 +92,11 @@ def report_command(arguments: list[str]) -> None:
             "A summary holds runs only. Give --table, --beside and --normalize when you report it."
         )
 
-    from tdrl.results.experiments import experiments, unique_name, without_copies
-    from tdrl.results.references import beside, read_references, read_scales, read_table
-    from tdrl.results.report import fill_page, is_ours, score_sections, write_report
-    from tdrl.results.summaries import read_runs, write_summary
+    with importing():
+        from tdrl.results.experiments import experiments, unique_name, without_copies
+        from tdrl.results.references import beside, read_references, read_scales, read_table
+        from tdrl.results.report import fill_page, is_ours, score_sections, write_report
+        from tdrl.results.summaries import read_runs, write_summary
 
     runs = read_runs(options.runs)
     if kind == ".jsonl":
@@ -128,8 +132,9 @@ def export_command(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     suffixes = {"onnx": [".onnx"], "torch": [".pt2"], None: [".onnx", ".pt2"]}[options.format]
 
-    from tdrl.results import Result
-    from tdrl.results.exporting import export_policy
+    with importing():
+        from tdrl.results import Result
+        from tdrl.results.exporting import export_policy
 
     run = Result(options.run)
     path = options.out or run.path / f"{'best' if options.best else 'policy'}{suffixes[0]}"

@@ -11,6 +11,7 @@ from tdrl.children import Family
 from tdrl.cli.reporting import Parser, short_errors
 from tdrl.cli.values import read_kwargs
 from tdrl.errors import TdrlError, log
+from tdrl.global_state import importing, load
 
 
 def worker_command(arguments: list[str]) -> None:
@@ -33,16 +34,16 @@ def worker_command(arguments: list[str]) -> None:
         _work(options)
         return
 
-    import tdrl.collectors  # noqa: F401  once, for all the forks to share
-
+    load("tdrl.collectors")  # once, for all the forks to share
     with Family() as family:
         start = _fork_all if system.current().forks_workers else _start_all
         raise SystemExit(any(start(options, family)))
 
 
 def _work(options: argparse.Namespace) -> None:
-    from tdrl.collectors import work
-    from tdrl.config.trust import with_secrets
+    with importing():
+        from tdrl.collectors import work
+        from tdrl.config.trust import with_secrets
 
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.ERROR if options.attached else logging.INFO)  # the learner reports

@@ -19,7 +19,6 @@ from tdrl.envs.batches.member import Member
 from tdrl.envs.batches.singles import SingleEnvs
 from tdrl.envs.building.factory import make_simulator
 from tdrl.envs.engine.episodes import Episodes
-from tdrl.envs.simulators.adapters import DmEnvSimulator
 from tdrl.errors import TdrlError
 from tdrl.modules import Policy, load_policy
 
@@ -51,6 +50,7 @@ class Renderer:
         self._episodes.batch.seed(self._seed)
         frames = (frame for _ in range(episodes) for frame in self._episode(policy, seconds))
         options: dict[str, Any] = {"fps": rate, "macro_block_size": 2}
+        options["output_params"] = ["-preset", "veryfast"]
         path.parent.mkdir(exist_ok=True)
         if path.suffix == ".gif":
             options = {"duration": 1000 / rate, "loop": 0}
@@ -67,9 +67,8 @@ class Renderer:
         episodes, simulator = self._episodes, self._simulator
         episodes.reset()
         policy.reset()
-        physics = getattr(simulator.env, "physics", None)
-        if isinstance(simulator, DmEnvSimulator) and physics and not policy.spaces.images:
-            physics.model.light_castshadow[:] = False  # in software, half of a frame's time
+        if not policy.spaces.images:
+            _without_effects(simulator.env)
         for decision in range(max(round(seconds * self._decisions_per_second), 1)):
             if decision % self._stride == 0:
                 frame = simulator.render()
@@ -79,6 +78,14 @@ class Renderer:
             entries = TensorDict({key: rows[0] for key, rows in episodes.entries.items()})
             if episodes.step(policy(entries)["action"].numpy()[None])[-1]:
                 return
+
+
+def _without_effects(env: Any) -> None:
+    """Turn off MuJoCo's shadows, reflections and smoothing: in software, 4/5 of a frame's time."""
+    env = getattr(env, "unwrapped", env)
+    for owner in (getattr(env, "physics", None), getattr(env, "task", None), env):
+        if hasattr(model := getattr(owner, "model", None), "light_castshadow"):
+            model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
 
 
 def main() -> None:

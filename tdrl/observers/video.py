@@ -17,8 +17,8 @@ import torch
 from tdrl import system
 from tdrl.children import Family, python_environment
 from tdrl.envs.building.registry import is_registered_by_user
-from tdrl.envs.simulators.mujoco_setup import NO_GL, working_backend
-from tdrl.errors import log
+from tdrl.envs.simulators.mujoco_setup import NO_GL, choose_backend_again, working_backend
+from tdrl.errors import TdrlError, log
 from tdrl.protocols import Observer, RunView
 from tdrl.secrecy import for_child, without_secrets
 
@@ -46,11 +46,11 @@ class VideoObserver(Observer):
         if has_one_env:
             self.recorder.problem = "it would take a second env"
         self.final: Path | str | None = None
-        self._due = False
+        self._due = self._prepares = False
 
     def on_start(self, run: RunView) -> None:
-        name = run.config.env if run.config.eval_env is None else run.config.eval_env
-        self.recorder.forks = isinstance(name, str) and is_registered_by_user(name)
+        self.recorder.env = run.config.env if run.config.eval_env is None else run.config.eval_env
+        self.recorder.films_often, self._prepares = bool(run.config.video_every), run.config.video
         self.recorder.secrets = for_child({"env_kwargs": run.config.env_kwargs})
         if (every := run.config.video_every) and run.step >= every and not run.done:
             filmed = {video.stem for video in run.path.glob("videos/step_*")}
@@ -63,9 +63,11 @@ class VideoObserver(Observer):
         self._due = run.due(run.config.video_every) and not run.done
         if self._due:  # the recorder films the policy that is saved
             run.request_checkpoint()
-        left = run.metrics.seconds * (run.config.steps / max(run.step, 1) - 1)
-        if run.config.video and left < _SECONDS_TO_PREPARE:
-            self.recorder.prepare()
+        if self._prepares:
+            left = run.metrics.seconds * (run.config.steps / max(run.step, 1) - 1)
+            if left < _SECONDS_TO_PREPARE:
+                self._prepares = False
+                self.recorder.prepare()
 
     def on_checkpoint(self, run: RunView) -> None:
         due, self._due = self._due, False
@@ -97,13 +99,15 @@ class VideoObserver(Observer):
 
 
 class Recorder:
-    """Films the policy that is saved in `run_dir`. The child stays for the next video."""
+    """Films the policy that is saved in `run_dir`. A new process stays for the next video."""
 
     def __init__(self, run_dir: Path, seed: int) -> None:
         self._run_dir, self._seed = run_dir, seed
         self._child: subprocess.Popen[str] | None = None
-        self.forks = False
-        """Whether each video is made by a fork, which knows the ids that were registered here."""
+        self.env: object = None
+        """The env to film, as the run was given it."""
+        self.films_often = False
+        """Whether there will be many videos, which repay the start of a new process."""
         self.secrets: dict[str, str] = {}
         """The environment that gives the child those arguments of the env which are not stored."""
         self.problem: str | None = None
@@ -111,7 +115,7 @@ class Recorder:
 
     def prepare(self) -> None:
         """Start the child ahead of the first video, so that it loads while the run goes on."""
-        if self._child is None and self.problem is None and not self.forks:
+        if self._child is None and self.problem is None and not self._forks:
             self._child = self._start()
 
     def record(self, path: Path, episodes: int, seconds: float) -> bool:
@@ -119,7 +123,7 @@ class Recorder:
         if self.problem is not None:
             return False
         timeout = _SECONDS_PER_EPISODE * episodes * max(seconds / 10, 1)
-        record = self._in_fork if self.forks and system.current().posix else self._in_child
+        record = self._in_fork if self._forks and self._child is None else self._in_child
         self.problem = record(path, episodes, seconds, timeout)
         return self.problem is None
 
@@ -131,6 +135,18 @@ class Recorder:
                 self._child.communicate()
             self._errors.close()
             self._child = None
+
+    @property
+    def _forks(self) -> bool:
+        """A fork has nothing to import, but inherits the state of every library in this process."""
+        if not isinstance(self.env, str) or not system.current().posix:
+            return False
+        if is_registered_by_user(self.env):
+            return True  # a new process would not know the id
+        if self.films_often or not system.current().forks_workers:
+            return False
+        is_stock = {":", "/"}.isdisjoint(self.env)  # the others bring libraries of their own
+        return is_stock and not torch.cuda.is_initialized() and not system.has_loaded_gl()
 
     def _in_child(self, path: Path, episodes: int, seconds: float, timeout: float) -> str | None:
         child = self._child = self._child or self._start()
@@ -159,11 +175,15 @@ class Recorder:
 
             os.environ.update(variables)
             torch.set_num_threads(1)
+            for output in (1, 2):  # what the env and the driver print is not the run's
+                os.dup2(os.open(os.devnull, os.O_WRONLY), output)
             try:
+                choose_backend_again()
                 Renderer(self._run_dir, self._seed).film(path, episodes, seconds)
                 theirs.send_bytes(b"")
             except Exception as error:
-                theirs.send_bytes((" ".join(str(error).split()) or repr(error)).encode())
+                cause = error if isinstance(error, TdrlError) or working_backend() else NO_GL
+                theirs.send_bytes((" ".join(str(cause).split()) or repr(error)).encode())
 
         child = context.Process(target=film, daemon=True)
         with (family := Family()).forking():
@@ -173,7 +193,7 @@ class Recorder:
             with suppress(EOFError), replies:
                 if replies.poll(timeout):
                     return replies.recv_bytes().decode() or None
-            return _CRASHED
+            return _CRASHED if working_backend() else NO_GL
         finally:
             child.kill()
             family.end()

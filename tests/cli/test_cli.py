@@ -1,8 +1,10 @@
 """The commands and recipes, as users type them."""
 
 import ctypes.util
+import importlib.metadata
 import json
 import runpy
+import subprocess
 import sys
 
 import gymnasium
@@ -231,3 +233,20 @@ def test_minaris_own_datasets_can_be_trained_from(algorithm, env):
     np.testing.assert_allclose(returns, [sum(episode.rewards) for episode in recorded], rtol=1e-6)
     small_run(algorithm, "run", buffer="data", steps=50, warmup=0)
     assert "train/loss_qvalue" in metrics("run")[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "start"),
+    [
+        ("--help", "usage: tdrl"),
+        ("--version", f"tdrl {importlib.metadata.version('tdrl')}"),
+        ("trian", "error: Unknown command 'trian'. Did you mean train"),
+        ("buffer import --help", "usage: tdrl buffer import"),
+        ("eval run --bets", "error: unrecognized arguments: --bets"),
+    ],
+)
+def test_help_and_mistakes_are_answered_without_torch(words, start):
+    program = "import sys; sys.modules['torch'] = None; from tdrl.cli import main; main()"
+    command = [sys.executable, "-c", program, *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert (done.stdout + done.stderr).startswith(start)

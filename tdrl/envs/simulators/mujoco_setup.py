@@ -66,6 +66,13 @@ def enable_rendering() -> None:
     import_suite()
 
 
+def choose_backend_again() -> None:
+    """Have MuJoCo and dm_control read MUJOCO_GL anew, in a process that has not yet rendered."""
+    for name in ("mujoco.rendering.classic.gl_context", "dm_control._render"):
+        if name in sys.modules:
+            importlib.reload(sys.modules[name])
+
+
 def cannot_render(error: Exception) -> EnvError:
     """Turn MuJoCo's failure to render into an error that gives the remedy."""
     late = "MuJoCo was loaded without a renderer. Set MUJOCO_GL=egl before Python starts"
