@@ -58,7 +58,8 @@ def train(
     origin = Origin(Code.of_class(type(config)), networks=names, launcher=config._launcher)
     with suppress(ConfigPrinted):
         with Run[Any](config, callbacks, [*observers, *loggers], origin=origin) as run:
-            _train_in(run, Networks(**{role: _built(net) for role, net in networks.items()}))
+            if not run.was_finished or names:  # your modules get their weights
+                _train_in(run, Networks(**{role: _built(net) for role, net in networks.items()}))
         return Result(run.path)
     return None  # type: ignore[return-value]
 

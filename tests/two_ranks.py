@@ -9,6 +9,7 @@ from torch.nn.utils import parameters_to_vector
 from tdrl import TracedLearner
 from tdrl.learners.team import Team
 from tdrl.objectives import PPOLoss
+from tdrl.training.checkpoint import read_checkpoint
 from tests.algorithms.test_on_policy import networks, sampled, trust_region
 from tests.helpers import resume, small_run
 
@@ -39,3 +40,7 @@ with Team.joined() as team:
     small_run("sac-lag", root / "sac-lag", steps=240, warmup=80, cost_limit=1, **common)
     resume("sac-lag", root / "sac-lag", steps=480)
     small_run("trpo", root / "trpo", steps=480, num_envs=4, record=True, **common)
+    job = {"resume_if_exists": True, "stop_at_return": -1e9, "eval_every": 80, "num_envs": 4}
+    for steps in (400, 400, 480):  # only rank 0 evaluates, and all must know of the end
+        done = small_run("a2c", root / "job", steps=steps, learner="eager", **job, **common)
+        assert read_checkpoint(done / "checkpoints" / "latest.safetensors")["run"]["step"] == 80

@@ -10,7 +10,7 @@ from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.storage.origin import DataOrigin, task_id
 from tdrl.buffers.transfer import open_all, room_for
 from tdrl.config.presets import defaults_of
-from tdrl.config.record import read_config
+from tdrl.config.record import CONFIG_FILE, read_config
 from tdrl.config.rules import Task, automatic_settings
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, Inherited, marks, settings_of
@@ -21,7 +21,7 @@ from tdrl.envs.building.registry import NO_ENV, canonical_name
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.envs.specs.roles import key_of
 from tdrl.errors import EnvError, TdrlError, printable
-from tdrl.modules.saving.form import stored_spaces
+from tdrl.modules.saving.form import POLICY_FILE, read_policy_file, stored_spaces
 
 Config = TypeVar("Config", bound=RunConfig)
 _SMALL_STD = 0.2
@@ -59,6 +59,24 @@ def read_task(config: Config) -> tuple[Config, Task]:
     return replace(config, **spelled | secrets), task
 
 
+def find_init(source: Path) -> tuple[Path, Path | None]:
+    """Return the run or the policy file that `--init` names, and its run's folder, if any."""
+    if not source.exists():
+        raise TdrlError(f"--init {source} is not a run or a policy file: it does not exist.")
+    if source.is_dir():
+        return source, source
+    if source.suffix in (".onnx", ".pt2", ".c", ".h"):
+        raise TdrlError(
+            f"{source} is an export, which only acts: it lacks the layers to train. Give --init "
+            f"the run that it is from, or that run's {POLICY_FILE}."
+        )
+    source = source.resolve() if source.is_symlink() else source
+    folder = source.parents[1] if source.parent.name == "checkpoints" else source.parent
+    if not (folder / CONFIG_FILE).is_file():
+        return source, None
+    return folder if source.name == "latest.safetensors" else source, folder
+
+
 def task_to_play(config: RunConfig, data: DataOrigin) -> DataOrigin:
     """Return the task of the run's env. That of an offline run serves only to evaluate."""
     return data.evaluation if data.evaluation and config.offline else data
@@ -83,10 +101,12 @@ def _from_own_folder(config: RunConfig, folder: Path) -> Task:
 
 def _from_init(config: RunConfig, source: Path) -> Task:
     """The env, the shape of the policy, and that of the critics if they are of the same kind."""
-    kind, document = type(config), read_config(source)
+    kind, (source, folder) = type(config), find_init(source)
+    document = read_config(folder) if folder else _settings_of_policy(config, source)
     earlier = defaults_of(kind) | {"activation": "relu"} | settings_in(kind, document)
-    env = _env_of(config, document, source)
-    parts = {Inherited.POLICY: True, Inherited.TASK: env, Inherited.CRITICS: _alike(kind, document)}
+    env = _env_of(config, document, folder) if folder else {}
+    alike = folder and _alike(kind, document)
+    parts = {Inherited.POLICY: True, Inherited.TASK: env, Inherited.CRITICS: alike}
     names = [name for name, part in marks(kind, Inherited).items() if parts[part]]
     taken = {name: earlier[name] for name in names if earlier.get(name, AUTO) is not AUTO}
     if "squash_mean" in taken and "initial_std" not in document:
@@ -95,9 +115,26 @@ def _from_init(config: RunConfig, source: Path) -> Task:
         del taken["squash_mean"], taken["initial_std"]
         if spaces is not None and spaces.action.kind == "continuous":
             taken |= {"squash_mean": True, "initial_std": _SMALL_STD}
-    if config.pixels is not AUTO and config.pixels != earlier["pixels"]:
+    if folder and config.pixels is not AUTO and config.pixels != earlier["pixels"]:
         del taken["frame_stack"]
     return Task(inherited=taken | env, init_algorithm=document["algorithm"])
+
+
+def _settings_of_policy(config: RunConfig, file: Path) -> dict[str, Any]:
+    """What a policy file that has left its run can tell of that run's config.json."""
+    saved = read_policy_file(file)
+    if config.env is None and not config.buffers:
+        raise TdrlError(f"{file} is not in its run's folder, so name its env with --env.")
+    blueprint = saved.get("blueprint", {})
+    return {
+        "algorithm": "",
+        **saved.get("settings", {}),
+        **blueprint,
+        **{name: saved[name] for name in ("normalize", "damp_spikes") if name in saved},
+        "share_parameters": not blueprint.get("separate"),
+        "squash_mean": saved["actor"] == "squashed-mean",
+        "frame_stack": saved["spaces"].get("frame_stack", 1),
+    }
 
 
 def _alike(kind: type[RunConfig], document: Mapping[str, Any]) -> bool:
@@ -113,7 +150,7 @@ def _alike(kind: type[RunConfig], document: Mapping[str, Any]) -> bool:
 def _env_of(config: RunConfig, document: Mapping[str, Any], source: Path) -> dict[str, Any]:
     """A stored run's env and its arguments, unless the config names another."""
     env, kwargs = document["env"], document.get("env_kwargs") or {}
-    if config.env is None and (":" in env or env == NO_ENV):
+    if config.env is None and (":" in env or (env == NO_ENV and config.resume is None)):
         if config.buffers and config.resume is None:
             return {}
         if env == NO_ENV:

@@ -104,7 +104,8 @@ def _for_a_new_run(
             f"{path} holds every setting of a run, so --preset {preset} would change none. "
             "Leave one of the two out."
         )
-    settings = {k: v for k, v in table.items() if k not in (*RECORD_KEYS, "run_dir", "resume")}
+    left_out = (*RECORD_KEYS, "run_dir", "resume", "resume_if_exists")
+    settings = {k: v for k, v in table.items() if k not in left_out}
     return {name.lower(): value for name, value in values_if_absent(kind).items()} | settings
 
 

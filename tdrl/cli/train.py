@@ -104,6 +104,9 @@ class _Command:
         if any(count is not None and count < 1 for count in (seeds, jobs)):
             raise TdrlError("--seeds and --jobs must be at least 1.")
         each = [given | {"env": env} for env in envs] or [given]
+        wish = self.defaults | given
+        if wish.get("resume_if_exists") and (folder := wish.get("run_dir")):
+            resume = folder if (Path(folder).expanduser() / GROUP_FILE).exists() else resume
         if resume and (Path(resume).expanduser() / GROUP_FILE).exists():
             path = Path(resume).expanduser()
             group = resumed_group(path, self.kind, given, self._origin(), envs, seeds)

@@ -19,10 +19,11 @@ CONFIG_FILE, GROUP_FILE = "config.json", "group.json"
 RECORD_KEYS = (
     *("format", "version", "packages", "git_commit", "command"),
     *("made_by", "own_code", "not_default", "offline", "stopped_at", "not_applied"),
+    *("was_chosen", "has_finished"),
 )
 """What config.json holds beside the algorithm and its settings."""
 # Version 1 had no `made_by`, and its readers drop the settings that they do not know.
-# Version 2 had no `own_code`, `stopped_at` or `not_applied`.
+# Version 2 had no `own_code`, `stopped_at`, `not_applied`, `was_chosen` or `has_finished`.
 _FORMAT, _VERSION = "tdrl run", 3
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
 _RECIPES_OF_VERSION_1 = """
@@ -41,6 +42,7 @@ def write_config(
     changed: list[str],
     origin: Origin,
     own_code: dict[str, Any],
+    chosen: list[str],
 ) -> None:
     """Write config.json.
 
@@ -49,6 +51,7 @@ def write_config(
         settings: All of its settings, as JSON values.
         changed: Those that differ from what an older run, which lacks them, was trained with.
         own_code: What `own_code` has returned.
+        chosen: The settings in which the run's first call departed from what it would do unasked.
     """
     if taken := sorted(settings.keys() & {"algorithm", *RECORD_KEYS}):
         raise TdrlError(f"{CONFIG_FILE} needs the name {taken[0]!r}: rename that setting.")
@@ -60,6 +63,7 @@ def write_config(
         "algorithm": kind.algorithm,
         **settings,
         "not_default": changed,
+        "was_chosen": chosen,
         "offline": kind.offline,
         "made_by": asdict(origin),
         "own_code": own_code,
@@ -97,6 +101,8 @@ def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
             raise StorageError(f"{path} is damaged: it has no {key}.")
     if "made_by" in document:
         Origin.from_json(document["made_by"])
+    if not isinstance(document.get("was_chosen", []), list):
+        raise StorageError(f"{path} is damaged: its was_chosen is unreadable.")
     own = document.get("own_code", {})
     if not (isinstance(own, dict) and all(isinstance(part, list) for part in own.values())):
         raise StorageError(f"{path} is damaged: its own_code is unreadable.")

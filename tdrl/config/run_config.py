@@ -21,6 +21,7 @@ from tdrl.config.settings import (
     Needs,
     OptionalCount,
     OptionalCountOrZero,
+    OptionalNumber,
     Positive,
     Range,
     needs,
@@ -37,6 +38,9 @@ else:
     EnvName = str | None
 
 _OF_VIDEO = needs("video")
+_OF_EVALUATIONS = Needs(
+    "evaluations before the end", lambda config, _: config.eval_every and config.eval_episodes
+)
 _OF_WANDB = Needs("--logger wandb", lambda config, _: "wandb" in config.logger)
 
 
@@ -118,8 +122,12 @@ class RunConfig(metaclass=Presets):
     """Steps between evaluations; 0 leaves only the final one."""
     eval_episodes: Annotated[CountOrZero, FREE] = 10
     """Episodes per evaluation; 0 skips even the final one."""
+    stop_at_return: Annotated[OptionalNumber, MayChange.ON_RESUME, _OF_EVALUATIONS] = None
+    """Finish at the first evaluation that reaches this return, within any cost limit."""
     checkpoint_every: Annotated[CountOrZero, FREE] = 20_000
     """Steps between checkpoints; 0 saves only when it must."""
+    keep_checkpoints: Annotated[CountOrZero, FREE, needs("checkpoint_every")] = 0
+    """Keep the networks of the last N of them, as checkpoints/step_*.safetensors, for --init."""
     log_every: Annotated[Count, FREE] = 1_000
     """Steps between rows of metrics.jsonl."""
     info: Annotated[tuple[str, ...], FREE] = ()
@@ -159,11 +167,13 @@ class RunConfig(metaclass=Presets):
     run_dir: Annotated[str | None, FREE] = None
     """A new or empty folder for the run. Unset: a new one under runs/."""
     init: str | None = None
-    """Start from this run's networks and statistics, and its env unless one is given."""
+    """Start from the networks of this run or policy file, and its env unless one is given."""
     catch_up: Annotated[OptionalCountOrZero, needs("init")] = None
     """With --init, frames after the warm-up in which only critics learn. Auto: as they need."""
     resume: Annotated[str | None, FREE] = None
     """Continue the run in this folder, optionally with a larger --steps."""
+    resume_if_exists: Annotated[bool, FREE] = False
+    """With --run-dir: start the run, go on with it, or do nothing if it is finished."""
     print_config: Annotated[bool, FREE] = False
     """Print each resolved setting and where it is from, and train nothing."""
 

@@ -1,7 +1,7 @@
 """A config's settings as a run stores them, and what a resumed run may change of them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
@@ -31,7 +31,12 @@ def as_json(config: Any) -> dict[str, Any]:
 
 
 def write(
-    config: Any, origin: Origin, run_dir: Path, has_masks: bool, own: dict[str, list[str]]
+    config: Any,
+    origin: Origin,
+    run_dir: Path,
+    has_masks: bool,
+    own: dict[str, list[str]],
+    chosen: Collection[str] = (),
 ) -> None:
     """Write a run's config.json: its settings, and the running code and its versions.
 
@@ -39,6 +44,7 @@ def write(
         has_masks: Whether the env gives action masks. If not, reports pool the run with those
             that are older than `action_masks`.
         own: What `own_code` has returned.
+        chosen: The settings in which a new run departs from what it would do unasked.
     """
     kind, settings = type(config), as_json(config)
     older = defaults_of(kind, config.preset) | values_if_absent(kind)
@@ -47,7 +53,8 @@ def write(
     changed = [name for name, value in settings.items() if older.get(name) != value]
     before = record.read_config(run_dir) if (run_dir / record.CONFIG_FILE).exists() else {}
     own = joined(before.get("own_code", {}), own)
-    record.write_config(run_dir, kind, settings, changed, origin, own)
+    first = before.get("was_chosen", sorted(chosen))
+    record.write_config(run_dir, kind, settings, changed, origin, own, first)
     remember(settings)
 
 
@@ -68,7 +75,8 @@ def to_resume(kind: type, run_dir: Path, changes: Mapping[str, Any]) -> dict[str
     require_named(run_dir, document, changes)
     stored = settings_in(kind, document)
     kwargs = {**(stored.get("env_kwargs") or {}), **(changes.get("env_kwargs") or {})}
-    settings = {**stored, "run_dir": None, **changes, "env_kwargs": kwargs}
+    of_the_call = {"run_dir": None, "resume_if_exists": False}
+    settings = {**stored, **of_the_call, **changes, "env_kwargs": kwargs}
     for name, value in settings.items():
         if is_label(value) and name not in _ENVS:
             raise TdrlError(

@@ -19,9 +19,10 @@ from tdrl.envs.building.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError
 from tdrl.groups.group import FORMAT, VERSION, Group, as_stored, read_group
 from tdrl.observers.loggers import require_loggers
+from tdrl.training.folder import is_free, resumed_if_exists
 from tdrl.training.setup import set_up
 
-_OF_THE_CALL = ("resume", "run_dir", "print_config")
+_OF_THE_CALL = ("resume", "resume_if_exists", "run_dir", "print_config")
 
 
 def new_group(
@@ -35,6 +36,7 @@ def new_group(
         given: The settings that they were made with, except the env.
     """
     first, envs, steps = configs[0], {}, 0
+    resumed_if_exists(first)  # it refuses that flag without a folder
     require_loggers(first.logger)
     for config in configs:
         with ExitStack() as cleanup:
@@ -43,7 +45,7 @@ def new_group(
         envs[env] = re.sub(r"[^\w-]+", "_", env)[-60:]
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{os.getpid()}"
     path = Path(first.run_dir or f"runs/{first.algorithm}_{stamp}").expanduser()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and not (path.is_dir() and is_free(path)):
         raise TdrlError(f"{path} is already in use. Choose another --run-dir, or --resume it.")
 
     names, runs = list(envs.values()), {}

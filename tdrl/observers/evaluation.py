@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from tdrl.config.record import add_to_config
 from tdrl.envs import SimulatorEnv
 from tdrl.envs.building.importing import neighbours_of
 from tdrl.envs.evaluation import evaluate
 from tdrl.envs.probes.costs import costs_in
+from tdrl.errors import log
 from tdrl.modules import Policy
 from tdrl.modules.networks.layers import evaluating
 from tdrl.modules.saving.form import BEST_POLICY_FILE
@@ -97,7 +99,7 @@ class Evaluator(Observer):
 class StartEvaluation(Observer):
     """Evaluates the policy that `init` gave a run, which may stay the best, in a row of step 0.
 
-    It comes last, so that all other observers have started.
+    It comes after those that hear of rows, so that they have started.
     """
 
     def __init__(self, evaluator: Evaluator, rows: RowWriter) -> None:
@@ -108,3 +110,29 @@ class StartEvaluation(Observer):
             self._evaluator.when_free(lambda: self._evaluator.record(run))
             if self._evaluator.step == 0:
                 self._rows.write(run)
+
+
+class FinishLine(Observer):
+    """Ends a run that has reached `stop_at_return`, and marks a finished run in its config.json.
+
+    It comes after those that write the run's results, so that a kill before then leaves no mark.
+    """
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def on_start(self, run: RunView) -> None:
+        self.on_step(run)
+
+    def on_step(self, run: RunView) -> None:
+        if self._has_reached(run) and not run.done:
+            log.info(f"An evaluation has reached --stop-at-return {run.config.stop_at_return:g}.")
+            run.stop()
+
+    def on_finish(self, run: RunView) -> None:
+        if run.step >= run.config.steps or self._has_reached(run):
+            add_to_config(run.path, has_finished=True)
+
+    def _has_reached(self, run: RunView) -> bool:
+        goal, best = run.config.stop_at_return, self._evaluator.best
+        return goal is not None and best is not None and best["return"] >= goal

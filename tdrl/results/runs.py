@@ -77,13 +77,13 @@ class Result(os.PathLike[str]):
 
     @property
     def finished(self) -> bool:
-        """Whether the run has reached its `steps`."""
-        return bool(self.step >= self.config["steps"])
+        """Whether the run has reached its `steps`, or its `stop_at_return`."""
+        return bool(self.step >= self.config["steps"] or self.config.get("has_finished"))
 
     @property
     def stopped(self) -> bool:
         """Whether a callback or an observer has ended the run before its `steps`."""
-        return self.config.get("stopped_at") == self.step
+        return self.config.get("stopped_at") == self.step and not self.finished
 
     @property
     def eval_return(self) -> float | None:

@@ -5,22 +5,26 @@ import re
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
 from tdrl.config.record import CONFIG_FILE, read_config, restart_hint
 from tdrl.config.run_config import RunConfig
+from tdrl.config.settings import AUTO
 from tdrl.errors import StorageError, TdrlError
 from tdrl.training.checkpoint import read_checkpoint
 
+Config = TypeVar("Config", bound=RunConfig)
+_LOGS = (".log", ".out", ".err")  # Hydra and Slurm write theirs before the run starts
 _LOCK_FILE = ".lock"
 _STARTING_FILE = ".starting"  # marks a run that has no checkpoint yet
 
 
 class RunFolder:
-    """A folder that no other live run has. A new run gets only one that is new or empty.
+    """A folder that no other live run has. A new run gets only one that `is_free`.
 
     Args:
         config: Names the folder, by `resume` or `run_dir`.
@@ -36,11 +40,11 @@ class RunFolder:
             self.path = start / Path(chosen).expanduser() if chosen else _new_folder(config, start)
             self._existed = bool(chosen) and self.path.exists()
             if not config.resume:
-                self._require_empty()
+                self._require_free()
                 self.path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.path / _LOCK_FILE, timeout=0, thread_local=False)
             self._lock.acquire()
-            if not config.resume:
+            if not (self.path / CONFIG_FILE).exists():  # on resume, that of a rank that was late
                 (self.path / _STARTING_FILE).touch()
         except Timeout:
             raise TdrlError(f"{self.path} is in use by a run that is still going.") from None
@@ -60,7 +64,7 @@ class RunFolder:
             config: The run's settings, which must leave something to do.
             ranks: How many learners there are, which must be as many as before.
         """
-        if config.resume is None or not self.has_checkpoint():
+        if config.resume is None or not self._has_checkpoint():
             return None
         states = read_checkpoint(self.checkpoint)
         step, planned = states["run"]["step"], read_config(self.path)["steps"]
@@ -70,16 +74,11 @@ class RunFolder:
             raise TdrlError(f"The run had {before} ranks, and cannot resume with {ranks}.")
         return states
 
-    def has_checkpoint(self) -> bool:
-        """Tell whether the run has begun. If it never has, what its set-up left is cleared away."""
-        if self.checkpoint.exists():
-            return True
-        if not (self.path / _STARTING_FILE).exists():
-            raise StorageError(
-                f"{self.checkpoint} is missing, so the run cannot resume. {restart_hint(self.path)}"
-            )
+    def start_anew(self) -> None:
+        """Clear away what was left by a run that was killed before its first step."""
+        (self.path / _STARTING_FILE).touch()
+        self.checkpoint.unlink(missing_ok=True)
         shutil.rmtree(self.buffer, ignore_errors=True)
-        return False
 
     def mark_started(self) -> None:
         """Note that the run has its first checkpoint."""
@@ -102,14 +101,43 @@ class RunFolder:
             with suppress(OSError):
                 self.path.rmdir()
 
-    def _require_empty(self) -> None:
-        leftovers = {_LOCK_FILE, _STARTING_FILE, f".{CONFIG_FILE}.partial"}
-        if self.path.exists() and {entry.name for entry in self.path.iterdir()} - leftovers:
+    def _has_checkpoint(self) -> bool:
+        if not (self.checkpoint.exists() or (self.path / _STARTING_FILE).exists()):
+            raise StorageError(
+                f"{self.checkpoint} is missing, so the run cannot resume. {restart_hint(self.path)}"
+            )
+        return self.checkpoint.exists()
+
+    def _require_free(self) -> None:
+        if not is_free(self.path):
             is_run = (self.path / CONFIG_FILE).exists()
             raise TdrlError(
                 f"{self.path} is already in use. Choose another --run-dir"
                 + (f", or continue that run with --resume {self.path}." if is_run else ".")
             )
+
+
+def is_free(path: Path) -> bool:
+    """Tell whether a folder is missing, or holds only logs and hidden files, as Hydra leaves it."""
+    entries = path.iterdir() if path.exists() else ()
+    return all(entry.name.startswith(".") or entry.suffix in _LOGS for entry in entries)
+
+
+def resumed_if_exists(config: Config) -> Config:
+    """Return a config that resumes the run in its `run_dir`, if it asks to and there is one."""
+    if not config.resume_if_exists or config.resume:
+        return config
+    if not config.run_dir:
+        raise TdrlError("--resume-if-exists needs --run-dir, the folder in which to look.")
+    has_run = (Path(config.run_dir).expanduser() / CONFIG_FILE).exists()
+    return replace(config, resume=config.run_dir) if has_run else config
+
+
+def is_finished(config: RunConfig, stored: dict[str, Any]) -> bool:
+    """Tell whether the run of this config.json has come to the end that `config` sets."""
+    has_same_steps = config.steps is AUTO or config.steps == stored["steps"]
+    has_same_goal = config.stop_at_return == stored.get("stop_at_return")
+    return bool(stored.get("has_finished")) and has_same_steps and has_same_goal
 
 
 def _new_folder(config: RunConfig, start: Path) -> Path:

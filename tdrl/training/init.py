@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tdrl.algorithms.inheritance import find_init
 from tdrl.config.run_config import RunConfig
 from tdrl.errors import log
 from tdrl.learners.eager import named_tensors
@@ -15,21 +16,26 @@ from tdrl.modules import Policy
 from tdrl.modules.carry_over import carry_over
 from tdrl.modules.networks.layers import layers_with_modes
 from tdrl.training.checkpoint import read_checkpoint
+from tdrl.training.kept import kept_states
 
 _TEMPERATURE = "log_alpha"
 
 
 def start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str, Any]) -> None:
-    """Give a new run the networks and the statistics of the run in `source`.
+    """Give a new run the networks and the statistics of the run or policy file `source`.
+
+    A kept checkpoint brings its own critics, and any other policy those of its run's latest one.
 
     Args:
         policy: It must fit the earlier one.
         loss: Its other networks are taken if they fit, and otherwise stay new.
         parts: Each that has `start_from(state)` gets the state of its namesake in that run.
     """
+    source, run_dir = find_init(source)
     carry_over(source, policy)
-    path = source / "checkpoints" / "latest.safetensors"
-    states = read_checkpoint(path) if path.is_file() else {}
+    states = kept_states(source) or {}
+    if not states and run_dir and (path := run_dir / "checkpoints/latest.safetensors").is_file():
+        states = read_checkpoint(path)
     for name, part in parts.items():
         if hasattr(part, "start_from") and states.get(name) is not None:
             part.start_from(states[name])

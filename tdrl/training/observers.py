@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
-from tdrl.observers.evaluation import Evaluator, StartEvaluation
+from tdrl.observers.evaluation import Evaluator, FinishLine, StartEvaluation
 from tdrl.observers.info import InfoObserver
 from tdrl.observers.loggers import LoggerObserver
 from tdrl.observers.metrics import Callback, CallbackObserver, RowWriter
@@ -15,6 +15,7 @@ from tdrl.observers.tracking import BufferObserver, ConstraintObserver, EpisodeT
 from tdrl.observers.video import VideoObserver
 from tdrl.protocols import Observer, Stateful
 from tdrl.training import ranks
+from tdrl.training.kept import CheckpointKeeper
 
 if TYPE_CHECKING:
     from tdrl.training.run import Run
@@ -54,6 +55,8 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
         video,
         Summary(evaluator, video, constraint, run.signals.at_once),
         StartEvaluation(evaluator, rows),
+        FinishLine(evaluator),
+        CheckpointKeeper(run.checkpoint.path.parent, run.checkpoint.parts),
     ]
     parts = {"episodes": episodes, "evaluation": evaluator, "constraint": constraint}
     return observers, {name: part for name, part in parts.items() if isinstance(part, Stateful)}

@@ -11,6 +11,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from tdrl import codec, system
+from tdrl.errors import StorageError
 from tdrl.files import tree_from_bytes, tree_to_bytes, write_atomically
 from tdrl.learners.team import Team
 from tdrl.protocols import Stateful
@@ -62,7 +63,11 @@ def saving_together(team: Team, checkpoint: Path) -> Iterator[None]:
 def common_checkpoint(team: Team, checkpoint: Path, states: Any) -> Any:
     """Return the `states` to resume from, or the earlier ones if a kill left some rank at those."""
     steps = exchange(team, states and states["run"]["step"])
-    if None not in steps and (earlier := _earlier(checkpoint)).exists():
+    if None in steps:  # all start anew, if the kill came before the first step
+        if any(steps):
+            raise StorageError(f"Rank {steps.index(None)} has lost its folder, and cannot resume.")
+        return None
+    if (earlier := _earlier(checkpoint)).exists():
         if (before := read_checkpoint(earlier))["run"]["step"] == min(steps) < steps[team.rank]:
             system.replace(earlier, checkpoint)
             return before

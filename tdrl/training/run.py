@@ -19,7 +19,7 @@ from tdrl.config.origin import Origin
 from tdrl.config.own_code import own_code
 from tdrl.config.record import read_config
 from tdrl.config.run_config import RunConfig
-from tdrl.config.same_code import resumed_origin
+from tdrl.config.same_code import require_class, resumed_origin
 from tdrl.envs import FlatEnv
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.modules import Explorer, Policy, as_policy
@@ -31,7 +31,7 @@ from tdrl.randomness import GlobalRandomState, derive_seed
 from tdrl.training import ranks
 from tdrl.training.checkpoint import Checkpoint, Clock
 from tdrl.training.data import Paths, RunData
-from tdrl.training.folder import RunFolder
+from tdrl.training.folder import RunFolder, is_finished, resumed_if_exists
 from tdrl.training.init import start_from_init
 from tdrl.training.loop import train_agent
 from tdrl.training.observers import own_observers, standard_observers
@@ -66,6 +66,8 @@ class Run(Generic[Config]):
         metrics: The log. Its `record` takes values for the next row.
         cleanup: An `ExitStack` that closes with the run.
         constraint: The cost limits, whose multipliers follow the episodes' costs.
+        was_finished: Whether `resume_if_exists` has found the run finished. It is then done from
+            the start: its parts are restored, and its observers hear nothing.
         latest_batches: What `collect` last gave each rank, for statistics that all must share.
     """
 
@@ -85,17 +87,23 @@ class Run(Generic[Config]):
         self.agent: Agent | None = None
         self.constraint: Constraint | None = None
         self.latest_batches: list[TensorDictBase] = []
-        self._begun = self._stopping = self._wants_checkpoint = False
+        self._begun = self._stopping = self._wants_checkpoint = self.was_finished = False
 
     def __enter__(self) -> Self:
         start = Path.cwd()  # an env may leave it
         with ExitStack() as on_failure:
             self.cleanup = stack = on_failure.enter_context(ExitStack())
+            self.config = resumed_if_exists(self.config)
             resumed = Path(self.config.resume).expanduser() if self.config.resume else None
             if resumed:
-                self.origin = resumed_origin(resumed, read_config(resumed), self.origin)
+                require_class(resumed, earlier := read_config(resumed), type(self.config))
+                self.origin = resumed_origin(resumed, earlier, self.origin)
+                self.was_finished = self.config.resume_if_exists and is_finished(
+                    self.config, earlier
+                )
             require_loggers(self.config.logger)
             self.team = take_process(self.config.device, self.config.thread_count, stack)
+            self.was_finished = ranks.exchange(self.team, self.was_finished)[0]
             self.setup = set_up(self.config, stack)
             self.config, self.spaces = self.setup.config, self.setup.spaces
             self._own_code = own = own_code(self.config, self.origin, self._objects)
@@ -111,6 +119,12 @@ class Run(Generic[Config]):
                 self._open_folder(start)
             saved = self.checkpoint.saved
             self.checkpoint.saved = ranks.common_checkpoint(self.team, self.checkpoint.path, saved)
+            if not self.resuming:
+                self._folder.start_anew()
+                self._write_config()
+            elif self.was_finished:
+                self._stopping = True
+                log.info(f"{self.path} is finished, so there is nothing to do.")
             self._clock = Clock(self.team.size)
             self.data = RunData(self.config, self.spaces, self._clock, self.resuming, stack)
             if not self.resuming and (flags := self.setup.rules_chose()):
@@ -301,10 +315,13 @@ class Run(Generic[Config]):
             self._start(loss)
         self._folder.mark_started()
         self._begun = True
+        if self.was_finished:
+            self.observers = []
         self.cleanup.enter_context(self.signals)
         for observer in self.observers:
             observer.on_start(self)
             self.cleanup.callback(observer.on_close, self)
+        self._stopping = any(ranks.exchange(self.team, self._stopping))
 
     def share_policy(self) -> None:
         """Let the source act with the policy as it is now."""
@@ -380,8 +397,6 @@ class Run(Generic[Config]):
         self.checkpoint = Checkpoint(
             folder.checkpoint, folder.read_checkpoint(config, self.team.size)
         )
-        if not self.resuming:
-            self._write_config()
 
     def _start(self, loss: Any) -> None:
         parts = self.checkpoint.parts
@@ -398,13 +413,15 @@ class Run(Generic[Config]):
             # Up to version 2 of the checkpoint, a rank could save alone.
             log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
             ranks.align(self.team, self.checkpoint.parts)
-        self.data.note_time_limit()
-        self._write_config()
         self._saved_at = self.step
-        log.info(f"Resuming {self.path} from step {self.step:,}.")
+        if not self.was_finished:
+            self.data.note_time_limit()
+            self._write_config()
+            log.info(f"Resuming {self.path} from step {self.step:,}.")
 
     def _write_config(self) -> None:
-        stored.write(self.config, self.origin, self.path, bool(self.spaces.masks), self._own_code)
+        has_masks, chosen = bool(self.spaces.masks), self.setup.chosen
+        stored.write(self.config, self.origin, self.path, has_masks, self._own_code, chosen)
 
     def _write_checkpoint(self) -> None:
         self.checkpoint.save()

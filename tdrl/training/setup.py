@@ -8,10 +8,10 @@ from typing import Any
 
 from tdrl.algorithms.inheritance import read_task
 from tdrl.config.presets import defaults_of
-from tdrl.config.record import group_of, read_config
+from tdrl.config.record import group_of, read_config, restart_hint
 from tdrl.config.resolving import chosen, refuse_idle_settings, resolve, sources
 from tdrl.config.run_config import RunConfig
-from tdrl.config.settings import AUTO, as_flag
+from tdrl.config.settings import AUTO, MayChange, as_flag, marks
 from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import TdrlError
 from tdrl.modules.networks.specs import with_action_range, with_stored_range
@@ -76,6 +76,8 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
         spaces = with_stored_range(spaces)
 
     config, task = replace(config, **found), replace(task, spaces=spaces)
+    if given.resume_if_exists and given.resume:
+        _require_same_choices(config, stored, Path(given.resume).expanduser())
     resolved = resolve(config, task)
     resolved.check(spaces)
     changed = {} if config.resume else chosen(config, task)
@@ -89,3 +91,13 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
         where["precision"] = "machine"
     where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
     return Setup(final, envs, spaces, where, set(changed))
+
+
+def _require_same_choices(config: RunConfig, stored: dict[str, Any], folder: Path) -> None:
+    """A call that leaves an earlier choice to a rule asks for another run than the stored one."""
+    for name in stored.get("was_chosen", ()):
+        if getattr(config, str(name), None) is AUTO and name not in marks(type(config), MayChange):
+            raise TdrlError(
+                f"{folder} was started with {as_flag(name, stored[name])}. Give that again, or "
+                f"choose another --run-dir. {restart_hint(folder)}".strip()
+            )

@@ -113,7 +113,7 @@ def test_two_ranks_stay_identical_and_equal_one_learner(tmp_path):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_ports(1)[0]]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
     out, _ = python(*launcher, "-m", "tests.two_ranks", tmp_path)
-    assert out.count("Trained for") == 3 and out.count("equals one learner") == 2
+    assert out.count("Trained for") == 5 and out.count("equals one learner") == 2
     for name in ("sac-lag", "trpo"):
         folders = tmp_path / name, tmp_path / name / "ranks" / "1"
         first, second = (load_tree(f / "policy.safetensors", "tdrl policy", 3) for f in folders)
