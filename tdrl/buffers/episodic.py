@@ -17,8 +17,8 @@ from tdrl.buffers.storage.journal import Journal, lock, ring_size
 from tdrl.buffers.storage.keys import KeyFilter
 from tdrl.buffers.storage.manifest import Field, Manifest
 from tdrl.buffers.storage.origin import DataOrigin
-from tdrl.buffers.storage.ring import Ring
-from tdrl.buffers.storage.schema import Steps, source_of
+from tdrl.buffers.storage.ring import OPEN, Ring
+from tdrl.buffers.storage.schema import Layout, Steps, source_of
 from tdrl.buffers.storage.writer import EpisodeWriter
 from tdrl.errors import StorageError, log
 
@@ -190,7 +190,7 @@ class EpisodicBuffer(SampledBuffer):
             journal.declare(steps.infer_fields())
             return
         if not len(self._transforms):
-            steps.check([field for field in self.fields if field.key in steps.arrays])
+            Layout([field for field in self.fields if field.key in steps.arrays]).check(steps)
         journal.check_space()
 
     def add(self, data: TensorDictBase, *, source: str = "") -> torch.Tensor:
@@ -219,9 +219,10 @@ class EpisodicBuffer(SampledBuffer):
             raise StorageError(f"An episode has shape [time], not {list(episode.shape)}.")
         with self._lock:
             steps = Steps.from_tensordict(self._prepare(episode), 1, self._episodes.keys)
-            if (steps.terminated | steps.truncated)[0, :-1].any():
+            steps.flags["done"] = done = steps.endings() != OPEN
+            if done[0, :-1].any():
                 raise StorageError("The episode ends before its last step; use extend for several.")
-            steps.truncated[0, -1] |= ~steps.terminated[0, -1]
+            done[0, -1] = True
             try:
                 return self._written(self._episodes.write(steps, _WHOLE_EPISODE))
             finally:
@@ -365,7 +366,8 @@ class EpisodicBuffer(SampledBuffer):
         return data
 
     def _written(self, index: torch.Tensor) -> torch.Tensor:
-        rows = index.numpy() % self._ring.manifest.ring
-        self._steps.written(rows)
-        self._reader.sampler.mark_update(torch.from_numpy(rows), storage=self._steps)
+        if self._sampler_follows or self._steps.follows_writes:
+            rows = index.numpy() % self._ring.manifest.ring
+            self._steps.written(rows)
+            self._reader.sampler.mark_update(torch.from_numpy(rows), storage=self._steps)
         return index

@@ -22,6 +22,7 @@ from tdrl.errors import StorageError
 from tdrl.internals import samplers as internals
 
 SamplerOrFactory: TypeAlias = stock.Sampler | Callable[[], stock.Sampler]
+_NO_MARK = stock.Sampler.mark_update
 _REDUCTIONS: dict[str, Any] = {
     "max": torch.amax,
     "min": torch.amin,
@@ -99,6 +100,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             self._needs_priorities = isinstance(
                 sampler, PrioritizedSampler | stock.PrioritizedSampler
             )
+            self._sampler_follows = type(self._reader.sampler).mark_update is not _NO_MARK
             return super().set_sampler(sampler)
 
     def sample(

@@ -43,7 +43,7 @@ def test_ctrl_c_at_any_line_of_a_write_loses_nothing_earlier(tmp_path):
         lines = itertools.count()
 
         def trace(frame, event, _):
-            writing = ("append", "_begin", "_continue", "_write", "_advance", "_finish")
+            writing = ("append", "append_to_all", "_begin", "_write", "_advance", "_finish")
             inside = frame.f_code.co_name in writing
             if inside and event == "line" and next(lines) == line:
                 raise KeyboardInterrupt

@@ -124,6 +124,7 @@ class Hindsight:
         steps, reward, terminated, truncated = self._follow(ring, own, goal, n_step, discount)
         reach = np.full(rows.size, n_step)
         reach[chosen.places] = steps
+        reach = reach.reshape(rows.shape)
         batch = storage.read(rows, n_step=n_step, discount=discount, reach=reach, **options)
 
         places, width = torch.from_numpy(chosen.places), self.goals.observation_size

@@ -1,8 +1,6 @@
 """The one writer of a buffer's files: appending, evicting and committing."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,8 @@ from filelock import FileLock, Timeout
 
 from tdrl.buffers.storage.manifest import Field, Key, Manifest
 from tdrl.buffers.storage.open_episodes import OpenEpisodes
-from tdrl.buffers.storage.ring import Ending, Ring
+from tdrl.buffers.storage.ring import OPEN, Ending, Ring
+from tdrl.buffers.storage.uncommitted import Uncommitted
 from tdrl.errors import StorageError
 
 LOCK_FILE = "writer.lock"
@@ -72,7 +71,7 @@ class Journal:
         except StorageError:
             self.ring.adopt(before)
             raise
-        self._changed = True
+        self._uncommitted.exists = True
 
     def check_space(self) -> None:
         """Raise `StorageError` unless the disk can hold the rows to come, and the format a ring."""
@@ -94,34 +93,72 @@ class Journal:
 
     def append(
         self,
-        slots: np.ndarray,
+        slot: int,
         values: dict[Key, np.ndarray],
-        ending: Ending,
+        ending: int,
         start: dict[Key, np.ndarray] | None = None,
     ) -> np.ndarray:
-        """Add steps to open episodes. At most `margin` rows fit in one call.
+        """Add steps to one env's episode. At most `margin` rows fit in one call.
 
         Args:
-            slots: The envs whose episodes go on, shape [envs].
-            values: Each field's values, shape [envs, time, ...]. An observation's are those after
-                each step.
-            ending: How the episodes stand after the last step.
-            start: The first observation of a new episode, if `slots` is one env that begins one.
+            slot: The env's place among the open episodes.
+            values: Each field's values, shape [time, ...]. An observation's are those after each
+                step.
+            ending: The `Ending` of the episode after the last step.
+            start: The first observation, if the steps begin an episode.
 
         Returns:
-            The rows of the steps, shape [envs, time].
+            The indices of the steps, shape [time].
         """
-        steps = len(slots) * values[REWARD].shape[1]
-        self._require_consistent()
+        ring, manifest, table = self.ring, self.ring.manifest, self._open.table
+        steps, size = len(values[REWARD]), manifest.ring
         self._make_room(steps, steps + (start is not None))
-        with self._all_or_nothing(slots):
+        with self._uncommitted.all_or_nothing():
             if start is not None:
-                self._begin(slots, self.ring.manifest.head, start)
-                self.ring.manifest.head += 1
-            rows = self._continue(slots, values)
-            if ending != Ending.OPEN:
-                self._finish(slots, ending)
-        return rows
+                self._begin(slot, manifest.next_episode, manifest.head, start)
+                manifest.head, manifest.next_episode = manifest.head + 1, manifest.next_episode + 1
+            number, first, last, length, total = table.item(slot)
+            head, row = manifest.head, manifest.head % size
+            index = np.arange(head - 1 + size, head + steps + size)
+            index[0] = last + size
+            rows = index % size
+            before: slice | np.ndarray
+            after: slice | np.ndarray
+            if last == head - 1 and 0 < row <= size - steps:  # slices are cheaper than indices
+                before, after = slice(row - 1, row + steps - 1), slice(row, row + steps)
+            else:
+                before, after = rows[:-1], rows[1:]
+            self._write(before, after, number, values)
+            last, length = head + steps - 1, length + steps
+            ring.link.array[last % size] = ending
+            ring.link.array[before] = rows[1:]
+            total += np.add.reduce(values[REWARD], None, np.float64)
+            table[slot] = number if ending == OPEN else -1, first, last, length, total
+            if ending != OPEN:
+                ring.record(number, first, last, total, length, 0)
+                self._uncommitted.unsealed.append(number)
+            manifest.head, manifest.steps = head + steps, manifest.steps + steps
+        return index[:-1]
+
+    def append_to_all(self, slots: np.ndarray, values: dict[Key, np.ndarray]) -> np.ndarray:
+        """Add steps, [envs, time], to episodes that all go on. The rest is as for `append`."""
+        ring, manifest, table = self.ring, self.ring.manifest, self._open.table
+        envs, length = values[REWARD].shape[:2]
+        steps = envs * length
+        self._make_room(steps, steps)
+        with self._uncommitted.all_or_nothing():
+            positions = np.empty((envs, length + 1), np.int64)
+            positions[:, 0] = table["last"][slots]
+            positions[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
+            rows = positions % manifest.ring
+            before, after = rows[:, :-1], rows[:, 1:]
+            self._write(before, after, table["number"][slots, None], values)
+            ring.link.array[rows[:, -1]] = OPEN
+            ring.link.array[before] = after
+            rewards = np.add.reduce(values[REWARD].reshape(envs, -1), 1, np.float64)
+            self._advance(slots, positions[:, -1], length, rewards)
+            manifest.head, manifest.steps = manifest.head + steps, manifest.steps + steps
+        return positions[:, :-1] + manifest.ring
 
     def append_pieces(
         self,
@@ -147,17 +184,18 @@ class Journal:
         """
         manifest, steps, new = self.ring.manifest, int(lengths.sum()), int(begins.sum())
         self.truncate(slots[begins])
-        self._require_consistent()
         self._make_room(steps, steps + new, new)
         last = manifest.head + (lengths + begins).cumsum() - 1
         first_steps = lengths.cumsum() - lengths
         after = (manifest.head + np.arange(steps) + begins.cumsum().repeat(lengths)) % manifest.ring
-        with self._all_or_nothing(slots):
-            self._begin(slots[begins], (last - lengths)[begins], starts)
+        with self._uncommitted.all_or_nothing():
+            numbers = manifest.next_episode + np.arange(new)
+            self._begin(slots[begins], numbers, (last - lengths)[begins], starts)
+            manifest.next_episode += new
             before = np.roll(after, 1)
             before[first_steps] = self._open.table["last"][slots] % manifest.ring
             self._write(before, after, self._open.table["number"][slots].repeat(lengths), values)
-            self.ring.link.array[last % manifest.ring] = Ending.OPEN.value
+            self.ring.link.array[last % manifest.ring] = OPEN
             self.ring.link.array[before] = after
             rewards = values[REWARD].reshape(steps, -1).sum(1, np.float64)
             self._advance(slots, last, lengths, np.add.reduceat(rewards, first_steps))
@@ -186,14 +224,13 @@ class Journal:
         """
         ring, manifest = self.ring, self.ring.manifest
         count, steps = len(lengths), int(lengths.sum())
-        self._require_consistent()
         self._make_room(steps, steps + count, count)
         numbers = manifest.next_episode + np.arange(count)
         rows = np.arange(manifest.head, manifest.head + steps + count) % manifest.ring
         last = (lengths + 1).cumsum() - 1
         first = last - lengths
         before, after = np.delete(rows, last), np.delete(rows, first)
-        with self._all_or_nothing(self._open.slots([])):
+        with self._uncommitted.all_or_nothing():
             ring.owner.array[rows[first]] = numbers
             self._write(before, after, numbers.repeat(lengths), values)
             for key, value in starts.items():
@@ -202,7 +239,7 @@ class Journal:
             rewards = values[REWARD].reshape(steps, -1).sum(1, np.float64)
             returns = np.add.reduceat(rewards, lengths.cumsum() - lengths)
             spans = manifest.head + first, manifest.head + last
-            ring.record_many(numbers, *spans, returns, lengths, ring.checksums(rows, lengths))
+            ring.record(numbers, *spans, returns, lengths, ring.checksums(rows, lengths))
             manifest.head += steps + count
             manifest.steps += steps
             manifest.next_episode += count
@@ -212,33 +249,36 @@ class Journal:
         """Close as truncated the episodes in these slots, and tell whether there were any."""
         slots = slots[self._open.table["number"][slots] >= 0]
         if len(slots):
-            self._require_consistent()
-            with self._all_or_nothing(slots):
+            with self._uncommitted.all_or_nothing():
                 self._finish(slots, Ending.TRUNCATED)
         return bool(len(slots))
 
     def end_older_than(self, rows: int) -> bool:
         """Truncate the open episodes that began more than `rows` ago, and tell whether any did."""
-        ages = self.ring.manifest.head - self._open.table["first"]
-        return self.truncate(np.flatnonzero(ages > rows))
+        head = self.ring.manifest.head
+        if head - self._open_since <= rows:
+            return False
+        any_did = self.truncate(np.flatnonzero(head - self._open.table["first"] > rows))
+        self._open_since = int(self._open.entries["first"].min(initial=head))
+        return any_did
 
     def end_abandoned(self) -> None:
         """Truncate what an earlier writer left open. By itself this is no reason to commit."""
         self.truncate(np.arange(len(self._open.table)))
-        self._changed = False
+        self._uncommitted.exists = False
 
     def clear(self) -> None:
         """Evict every episode, those in progress too."""
         manifest = self.ring.manifest
         manifest.open_episodes, manifest.steps = OpenEpisodes(), 0
         manifest.first_episode, manifest.tail = manifest.next_episode, manifest.head
-        self._changed = True
+        self._uncommitted.exists = True
 
     def commit(self, for_checkpoint: bool = False) -> None:
         """Make all steps durable and visible. With `for_checkpoint`, `roll_back` can undo it."""
-        self._require_consistent()
+        self._uncommitted.require_whole()
         ring, manifest = self.ring, self.ring.manifest
-        unsealed = np.sort(np.array(self._unsealed, np.int64))
+        unsealed = np.sort(np.array(self._uncommitted.unsealed, np.int64))
         if len(held := unsealed[unsealed >= manifest.first_episode]):
             ring.seal(held)
         ring.record_open_episodes()
@@ -268,10 +308,10 @@ class Journal:
     def close(self, commit: bool = True) -> None:
         """Release the lock, after committing any changes unless `commit` is False."""
         try:
-            if commit and self._changed and self.ring.folder.is_dir():
+            if commit and self._uncommitted.exists and self.ring.folder.is_dir():
                 self.commit()
         finally:
-            self._changed = False
+            self._uncommitted.exists = False
             self._lock.release()
 
     @property
@@ -280,59 +320,8 @@ class Journal:
 
     def _start_from(self, committed: Manifest) -> None:
         self._committed_tail = committed.tail
-        self._unsealed: list[int] = []
-        self._changed = False
-        self._consistent = True
-
-    def _require_consistent(self) -> None:
-        if not self._consistent:
-            raise StorageError("A write was cut short. Reopen the buffer at its last commit.")
-
-    @contextmanager
-    def _all_or_nothing(self, slots: np.ndarray) -> Iterator[None]:
-        """Undo a write that Ctrl-C cuts short, so that what came before can still be committed."""
-        manifest, unsealed = self.ring.manifest, len(self._unsealed)
-        counters = manifest.head, manifest.steps, manifest.next_episode
-        before = self._open.table[slots]
-        try:
-            self._changed, self._consistent = True, False
-            yield
-        except BaseException:
-            manifest.head, manifest.steps, manifest.next_episode = counters
-            del self._unsealed[unsealed:]
-            self._open.table[slots] = before
-            self.ring.reopen_episodes()
-            self._consistent = True
-            raise
-        self._consistent = True
-
-    def _continue(self, slots: np.ndarray, values: dict[Key, np.ndarray]) -> np.ndarray:
-        ring, manifest, table = self.ring, self.ring.manifest, self._open.table
-        length, newest = values[REWARD].shape[1], table["last"][slots]
-        steps = len(slots) * length
-        first = manifest.head % manifest.ring
-        before: slice | np.ndarray
-        after: slice | np.ndarray
-        follows = len(slots) == 1 and newest[0] == manifest.head - 1
-        if follows and 0 < first <= manifest.ring - length:  # slices are cheaper than indices
-            rows = np.arange(first - 1, first + length)[None]
-            before, after = slice(first - 1, first + length - 1), slice(first, first + length)
-        else:
-            rows = np.empty((len(slots), length + 1), np.int64)
-            rows[:, 0] = newest
-            rows[:, 1:] = np.arange(manifest.head, manifest.head + steps).reshape(-1, length)
-            rows %= manifest.ring
-            before, after = rows[:, :-1], rows[:, 1:]
-        self._write(before, after, table["number"][slots, None], values)
-        ring.link.array[rows[:, -1]] = Ending.OPEN.value
-        ring.link.array[before] = rows[:, 1:]
-        last = np.arange(manifest.head + length - 1, manifest.head + steps, length)
-        self._advance(
-            slots, last, length, values[REWARD].reshape(len(slots), -1).sum(1, np.float64)
-        )
-        manifest.head += steps
-        manifest.steps += steps
-        return rows[:, :-1]
+        self._open_since = committed.tail  # no episode in progress is older
+        self._uncommitted = Uncommitted(self.ring)
 
     def _write(self, before: Any, after: Any, owners: Any, values: dict[Key, np.ndarray]) -> None:
         self.ring.owner.array[after] = owners  # first, for readers
@@ -351,22 +340,25 @@ class Journal:
         self._open.table["number"][slots] = -1
         self.ring.link.array[entries["last"] % self.ring.manifest.ring] = endings
         self.ring.record_entries(entries)
-        self._unsealed += entries["number"].tolist()
+        self._uncommitted.unsealed += entries["number"].tolist()
 
-    def _begin(self, slots: np.ndarray, positions: Any, starts: dict[Key, np.ndarray]) -> None:
-        ring, manifest = self.ring, self.ring.manifest
-        entries = np.zeros(len(slots), self._open.table.dtype)
-        entries["number"] = manifest.next_episode + np.arange(len(slots))
-        entries["first"] = entries["last"] = positions
-        ring.owner.array[entries["first"] % manifest.ring] = entries["number"]
+    def _begin(
+        self, slots: Any, numbers: Any, positions: Any, starts: dict[Key, np.ndarray]
+    ) -> None:
+        """Write the first observation of one episode, or with arrays those of several."""
+        ring, table = self.ring, self._open.table
+        rows = positions % ring.manifest.ring
+        ring.owner.array[rows] = numbers
         for key, value in starts.items():
-            ring.fields[key].array[positions % manifest.ring] = value
-        ring.record_entries(entries)
-        self._open.table[slots] = entries
-        manifest.next_episode += len(slots)
+            ring.fields[key].array[rows] = value
+        ring.record(numbers, positions, positions, 0.0, 0, 0)
+        table["number"][slots] = numbers
+        table["first"][slots] = table["last"][slots] = positions
+        table["length"][slots] = table["total_reward"][slots] = 0
 
     def _make_room(self, steps: int, rows: int, episodes: int = 1) -> None:
         """Evict the oldest episodes, whole. If that or the disk fails, nothing has changed."""
+        self._uncommitted.require_whole()
         ring, manifest = self.ring, self.ring.manifest
         oldest, tail, held = manifest.first_episode, manifest.tail, manifest.steps
         head = manifest.head + rows
@@ -381,9 +373,8 @@ class Journal:
             oldest, tail, held = oldest + last + 1, int(tails[last]), int(helds[last])
         if manifest.next_episode + episodes > _MAX_NUMBER:
             raise StorageError("The buffer has seen 2 billion episodes. Merge it into a new one.")
-        for column in ring.row_columns:
-            if head > len(column.array):
-                column.reserve(head)
+        if min(head, manifest.ring) > ring.reserved:
+            ring.reserve(head)
         ring.index.reserve(manifest.next_episode + episodes)
         manifest.first_episode, manifest.tail, manifest.steps = oldest, tail, held
         if rows > self.headroom:

@@ -49,6 +49,10 @@ class OpenEpisodes:
             self._sources[source, envs] = self.slots(f"{source}/{env}" for env in range(envs))
         return self._sources[source, envs]
 
+    def newest(self, slots: np.ndarray) -> np.ndarray | None:
+        """Return the positions of the newest observations in slots, if all have an episode."""
+        return None if -1 in self.table["number"][slots].tolist() else self.table["last"][slots]
+
     def to_json(self) -> dict[str, dict[str, Any]]:
         """Return the episodes in progress, by their streams."""
         episodes = [dict(zip(_NAMES, entry, strict=True)) for entry in self.table.tolist()]

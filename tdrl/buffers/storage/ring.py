@@ -27,6 +27,10 @@ class Ending(IntEnum):
     BOTH = -4
 
 
+OPEN = Ending.OPEN.value
+"""As a plain number, which NumPy takes far more quickly."""
+
+
 class OverwrittenError(StorageError):
     """The writer has overwritten rows of the commit that a reader is on."""
 
@@ -36,6 +40,9 @@ class Ring:
 
     Each row is one observation, and the step taken from it unless it is an episode's newest. The
     rows of concurrent episodes interleave, and each links to the next row of its own.
+
+    Attributes:
+        reserved: All of `row_columns` have at least so many rows on disk.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, writable: bool) -> None:
@@ -60,6 +67,7 @@ class Ring:
         self.manifest = manifest
         self.fields: dict[Key, Column] = fields
         self.link, self.owner, self.index = link, owner, index
+        self.reserved = 0
         self.reopen_episodes()
 
     def reopen_episodes(self) -> None:
@@ -79,10 +87,17 @@ class Ring:
         """The columns that have an entry for each row."""
         return [*self.fields.values(), self.link, self.owner]
 
-    def record_many(self, numbers: np.ndarray, *columns: Any) -> None:
-        """Write the index entries of several episodes, given as one column for each part."""
+    def reserve(self, rows: int) -> None:
+        """Grow the `row_columns` to at least so many rows, or to the whole ring."""
+        for column in self.row_columns:
+            column.reserve(rows)
+        self.reserved = min(len(column.array) for column in self.row_columns)
+
+    def record(self, numbers: Any, *columns: Any) -> None:
+        """Write the index entry of an episode; or of several, given as a column for each part."""
+        places = numbers % self._index_size
         for name, column in zip(EPISODE_RECORD.names or (), columns, strict=True):
-            self.index.array[name][numbers % self._index_size] = column
+            self.index.array[name][places] = column
 
     def records(self, numbers: Any) -> Any:
         """Return the index entries of the episodes with these numbers; a single one is a view."""
@@ -113,7 +128,7 @@ class Ring:
         """Write entries of `OpenEpisodes.table` in the index, without checksums."""
         if len(entries):
             columns = (entries[name] for name in ("first", "last", "total_reward", "length"))
-            self.record_many(entries["number"], *columns, 0)
+            self.record(entries["number"], *columns, 0)
 
     def is_step(self, rows: np.ndarray) -> np.ndarray:
         """Tell for each row between tail and head whether it holds a step that is not evicted."""

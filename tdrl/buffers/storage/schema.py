@@ -10,10 +10,12 @@ from tensordict import TensorDictBase
 from tdrl.buffers.storage.journal import REWARD
 from tdrl.buffers.storage.keys import FLAGS, KeyFilter
 from tdrl.buffers.storage.manifest import Field, Key, Kind
+from tdrl.buffers.storage.ring import Ending
 from tdrl.errors import StorageError
 from tdrl.protocols import AUTORESET
 
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
+_ENDINGS = np.array([Ending.OPEN, Ending.TRUNCATED, Ending.TERMINATED, Ending.BOTH])
 
 
 @dataclass
@@ -22,14 +24,15 @@ class Steps:
 
     Attributes:
         arrays: The entries to store, by key. Each has shape [envs, time, ...].
-        terminated: Shape [envs, time]. Whether the task ended with that step.
-        truncated: Shape [envs, time]. Whether the episode was cut off after that step.
+        shape: The numbers of envs and of steps in time.
+        flags: `terminated`, and `done` and `truncated` if they were given. Each has one value for
+            each step.
         skipped: Shape [envs, time], if some steps are no transitions. Those are not stored.
     """
 
     arrays: dict[Key, np.ndarray]
-    terminated: np.ndarray
-    truncated: np.ndarray
+    shape: tuple[int, int]
+    flags: dict[str, np.ndarray]
     skipped: np.ndarray | None = None
 
     @classmethod
@@ -52,14 +55,13 @@ class Steps:
                 "The buffer stores single steps, and these are n-step rows. Give it n_step instead."
             )
         keys.warn()
-        shape, dims = (envs, batch.numel() // envs), batch.ndim
-        if {flag.size for flag in flags.values()} != {shape[0] * shape[1]}:
-            raise StorageError("A step needs one `done`, one `terminated` and one `truncated`.")
-        terminated = flags["terminated"].reshape(shape).astype(bool, copy=False)
-        truncated = flags.get("done", terminated).reshape(shape) > terminated
-        if "truncated" in flags:
-            truncated |= flags["truncated"].reshape(shape).astype(bool, copy=False)
-        if batch.shape != shape:
+        given = batch.batch_size
+        count, dims = given.numel() or 1, len(given)
+        shape = envs, count // envs
+        for flag in flags.values():
+            if flag.size != count:
+                raise StorageError("A step needs one `done`, one `terminated` and one `truncated`.")
+        if given != shape:
             arrays = {
                 key: array.reshape(shape + array.shape[dims:]) for key, array in arrays.items()
             }
@@ -67,7 +69,21 @@ class Steps:
         skipped = (
             marks.numpy(force=True).reshape(shape) if marks is not None and marks.any() else None
         )
-        return cls(arrays, terminated, truncated, skipped)
+        return cls(arrays, shape, flags, skipped)
+
+    @property
+    def all_go_on(self) -> bool:
+        """Whether all are transitions, and none ends its episode."""
+        return self.skipped is None and not any(map(np.count_nonzero, self.flags.values()))
+
+    def endings(self) -> np.ndarray:
+        """Return the `Ending` of each step's episode after it, shape [envs, time]."""
+        terminated = self.flags["terminated"].reshape(self.shape).astype(bool, copy=False)
+        truncated = self.flags.get("done", terminated).reshape(self.shape) > terminated
+        if "truncated" in self.flags:
+            truncated |= self.flags["truncated"].reshape(self.shape).astype(bool, copy=False)
+        endings: np.ndarray = _ENDINGS.take(2 * terminated + truncated)
+        return endings
 
     def infer_fields(self) -> list[Field]:
         """Return the fields that these steps need. A key that is under `next` too is observed."""
@@ -87,30 +103,48 @@ class Steps:
             raise StorageError("The data has no observation: no key is also found under `next`.")
         return fields
 
-    def check(self, fields: list[Field]) -> None:
+
+class Layout:
+    """What steps must be like to be stored in these `fields`.
+
+    Attributes:
+        observed: The keys of the observations.
+        sources: For each field, the entry of a step that is written to it.
+    """
+
+    def __init__(self, fields: list[Field]) -> None:
+        self.fields = fields
+        self.observed = [field.key for field in fields if field.kind == "observation"]
+        self.sources = {
+            f.key: ("next", *f.key) if f.key in self.observed else f.key for f in fields
+        }
+        entries = {f.key: f for f in fields} | {self.sources[f.key]: f for f in fields}
+        self._expected = {key: (field, np.dtype(field.dtype)) for key, field in entries.items()}
+
+    def check(self, steps: Steps) -> None:
         """Raise `StorageError` unless the steps have exactly these fields, and are finite."""
-        expected = {field.key: field for field in fields}
-        expected |= {("next", *f.key): f for f in fields if f.kind == "observation"}
-        if expected.keys() != self.arrays.keys():
-            missing = [_name(key) for key in expected if key not in self.arrays]
-            extra = [_name(key) for key in self.arrays if key not in expected]
+        expected, arrays = self._expected, steps.arrays
+        if expected.keys() != arrays.keys():
+            missing = [_name(key) for key in expected if key not in arrays]
+            extra = [_name(key) for key in arrays if key not in expected]
             advice = " The first batch fixed the keys; name the others in drop=." if extra else ""
             raise StorageError(
                 "The data's keys differ from the buffer's. "
                 f"Missing: {', '.join(missing) or 'none'}. "
                 f"Unexpected: {', '.join(extra) or 'none'}.{advice}"
             )
-        for key, field in expected.items():
-            array = self.arrays[key]
-            if array.shape[2:] != field.shape or array.dtype.str != field.dtype:
+        for key, (field, dtype) in expected.items():
+            array = arrays[key]
+            if array.shape[2:] != field.shape or array.dtype != dtype:
                 raise StorageError(
                     f"The data's {_name(key)} is {array.dtype}{list(array.shape[2:])}, "
                     f"and the buffer's is {field.describe()}."
                 )
+            # A search for a byte takes a fraction of the time of `all`.
             if (
                 key[-1] in _MUST_BE_FINITE
-                and array.dtype.kind == "f"
-                and np.count_nonzero(np.isfinite(array)) < array.size
+                and dtype.kind == "f"
+                and 0 in np.isfinite(array).tobytes()
             ):
                 env, step = np.argwhere(~np.isfinite(array))[0][:2]
                 raise StorageError(

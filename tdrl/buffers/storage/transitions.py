@@ -17,7 +17,10 @@ from tdrl.internals.samplers import unchecked_tensordict
 
 _SUMMED = (("next", "reward"), ("next", "cost"))
 _NEVER_STACKED = ("is_init", "recurrent_state")
-_OPEN, _TRUNCATED, _TERMINATED = Ending.OPEN.value, Ending.TRUNCATED.value, Ending.TERMINATED.value
+_FLAGS = ("next", "done"), ("next", "terminated"), ("next", "truncated")
+# Those flags, in a column for each `Ending` from `BOTH` up to `OPEN`.
+_FLAGS_OF_ENDINGS = np.array([[1, 1, 1, 0], [1, 1, 0, 0], [1, 0, 1, 0]], bool)[..., None]
+_BOTH = Ending.BOTH.value
 
 
 class EpisodeStorage(LazyMemmapStorage):
@@ -95,13 +98,13 @@ class EpisodeStorage(LazyMemmapStorage):
             with_episode: Whether to add each step's episode id, as `episode`.
             device: Where the fields come from a copy of the buffer; the host if None.
             index: The rows' lasting indices, to be added as `index` and `row`.
-            reach: For each of the flattened rows, a limit of its own on `n_step`.
+            reach: For each row, a limit of its own on `n_step`.
         """
+        shape, rows = rows.shape, np.atleast_1d(rows)
         if device is not None and self._copy is None:
             self._copy = DeviceCopy(self.ring, device)
         take = self._take if device is None or self._copy is None else self._copy.take
-        ring, shape, rows = self.ring, rows.shape, rows.reshape(-1)
-        link = ring.link.array
+        ring, link = self.ring, self.ring.link.array
         arrays: dict[Key, Any] = {}
         if index is None:
             rows = rows % ring.manifest.ring
@@ -115,23 +118,22 @@ class EpisodeStorage(LazyMemmapStorage):
                 arrays["next", *key] = self._frames(take, key, following, count)
             elif key not in arrays:
                 arrays[key] = take(key, last if key[0] == "next" else rows)
-        ending = link.take(following)[:, None]
-        arrays["next", "done"] = done = ending < _OPEN
-        arrays["next", "terminated"] = ending < _TRUNCATED
-        arrays["next", "truncated"] = done & (ending != _TERMINATED)
+        flags = _FLAGS_OF_ENDINGS.take(link.take(following) - _BOTH, axis=1, mode="clip")
+        arrays.update(zip(_FLAGS, flags, strict=True))
         if with_episode:
             arrays["episode",] = ring.episode_id(ring.owner.array.take(rows).astype(np.int64))
         ring.check_not_overwritten()
 
         tree: dict[str, Any] = {}
         for key, array in arrays.items():
-            branch, array = tree, array.reshape(shape + array.shape[1:])
+            branch = tree
             for name in key[:-1]:
                 branch = branch.setdefault(name, {})
             branch[key[-1]] = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
         if index is not None:
             tree["row"] = tree["index"] = torch.from_numpy(index)
-        return unchecked_tensordict(tree, shape)
+        batch = unchecked_tensordict(tree, rows.shape)
+        return batch if shape else batch[0]
 
     def step_back(self, rows: np.ndarray) -> np.ndarray:
         """Return the row before each in its episode, or the row itself where that begins."""
@@ -142,6 +144,11 @@ class EpisodeStorage(LazyMemmapStorage):
         before = self._previous.take(rows)
         linked = (link.take(before) == rows) & (owner.take(before) == owner.take(rows))
         return np.where(linked & self.ring.in_window(before), before, rows)
+
+    @property
+    def follows_writes(self) -> bool:
+        """Whether `written` has anything to do."""
+        return self._previous is not None or self._copy is not None
 
     def written(self, rows: np.ndarray) -> None:
         """Bring what was worked out from the files up to date with the new steps in `rows`."""
@@ -172,7 +179,7 @@ class EpisodeStorage(LazyMemmapStorage):
         columns = {key: self.ring.fields[key].array for key in _SUMMED if key in self.ring.fields}
         for key, column in columns.items():
             arrays[key] = column.take(rows, axis=0).astype(np.result_type(column, np.float32))
-        last, steps = rows, np.ones(len(rows), np.int64)
+        last, steps = rows, np.ones(rows.shape, np.int64)
         for ahead in range(1, n_step):
             following = link.take(last)
             goes_on = link.take(following) >= 0
@@ -181,8 +188,8 @@ class EpisodeStorage(LazyMemmapStorage):
             last = np.where(goes_on, following, last)
             steps += goes_on
             for key, column in columns.items():
-                arrays[key].T[...] += column.take(last, axis=0).T * (goes_on * discount**ahead)
-        arrays["steps_to_next_obs",] = steps[:, None]
+                arrays[key].T[...] += column.take(last, axis=0).T * (goes_on.T * discount**ahead)
+        arrays["steps_to_next_obs",] = steps[..., None]
         return last
 
     def _take(self, key: Key, rows: np.ndarray) -> Any:
@@ -197,5 +204,5 @@ class EpisodeStorage(LazyMemmapStorage):
         history = [rows]
         for _ in range(count - 1):
             history.insert(0, self.step_back(history[0]))
-        frames = take(key, np.stack(history, axis=1))
-        return frames.reshape(len(rows), -1, *frames.shape[3:])
+        frames = take(key, np.stack(history, axis=-1))
+        return frames.reshape(*rows.shape, -1, *frames.shape[rows.ndim + 2 :])

@@ -12,12 +12,11 @@ from torchrl.data import Writer
 from tdrl.buffers.storage.journal import Journal, too_long
 from tdrl.buffers.storage.keys import KeyFilter
 from tdrl.buffers.storage.manifest import Field, Key
-from tdrl.buffers.storage.ring import Ending
-from tdrl.buffers.storage.schema import Steps
+from tdrl.buffers.storage.ring import OPEN, Ending
+from tdrl.buffers.storage.schema import Layout, Steps
 from tdrl.errors import StorageError
 
 _MANY_ENVS = 64
-_ENDINGS = np.array([Ending.OPEN, Ending.TRUNCATED, Ending.TERMINATED, Ending.BOTH])
 _FEW = 8  # so many episodes are written as quickly one by one
 
 
@@ -45,6 +44,7 @@ class EpisodeWriter(Writer):
         self.keys = keys
         self.keys.include(journal.ring.manifest.fields if journal else ())
         self._journal = journal
+        self._layout = Layout([])
         self._write_count = 0
 
     @property
@@ -64,68 +64,89 @@ class EpisodeWriter(Writer):
 
     def extend(self, data: TensorDictBase, source: str = "") -> torch.Tensor:
         """Write steps, of shape [time] or [envs, time], and return their indices, flattened."""
-        if 0 in data.shape:
+        if 0 in (shape := data.batch_size):
             return torch.zeros(0, dtype=torch.long)
-        return self.write(Steps.from_tensordict(data, data.shape[:-1].numel(), self.keys), source)
+        return self.write(Steps.from_tensordict(data, shape[:-1].numel(), self.keys), source)
 
     def write(self, steps: Steps, source: str) -> torch.Tensor:
         """Write the steps of one source, and return their indices, shape [envs * time]."""
-        journal = self.journal
-        fields = journal.ring.manifest.fields
-        if not journal.ring.manifest.head:  # the first batch may add to what was declared
-            found = steps.infer_fields()
-            fields = found if _layout(fields) < _layout(found) else fields
-        steps.check(fields)
-        if fields is not journal.ring.manifest.fields:
-            journal.declare(fields)
-        manifest = journal.ring.manifest
-        slots = manifest.open_episodes.slots_of(source, len(steps.terminated))
-        observed = [field.key for field in fields if field.kind == "observation"]
-        values = {
-            field.key: steps.arrays[("next", *field.key) if field.key in observed else field.key]
-            for field in fields
-        }
-        done = steps.terminated | steps.truncated
+        journal, (envs, length) = self.journal, steps.shape
+        self._check(steps)
+        slots = journal.ring.manifest.open_episodes.slots_of(source, envs)
+        values = {key: steps.arrays[entry] for key, entry in self._layout.sources.items()}
+        if envs * length > journal.margin or not self._all_continue(steps, slots, values):
+            index = self._write_block(self._cut(steps, slots, values))
+        elif envs == 1:
+            index = journal.append(slots.item(), {k: v[0] for k, v in values.items()}, OPEN)
+        else:
+            index = journal.append_to_all(slots, values).reshape(-1)
+        self._write_count += index.size
+        return torch.from_numpy(index)
 
-        # A step continues an episode only if it starts where that episode stands.
-        open_episodes = manifest.open_episodes.table[slots]
-        continues = np.empty(done.shape, bool)
-        continues[:, 0] = open_episodes["number"] >= 0
-        continues[:, 1:] = ~done[:, :-1]
+    def _check(self, steps: Steps) -> None:
+        manifest = self.journal.ring.manifest
+        fields = manifest.fields
+        if not manifest.head:  # the first batch may add to what was declared
+            found = steps.infer_fields()
+            fields = found if _entries(fields) < _entries(found) else fields
+        if fields is not self._layout.fields:
+            self._layout = Layout(fields)
+        self._layout.check(steps)
+        if fields is not manifest.fields:
+            self.journal.declare(fields)
+
+    def _all_continue(self, steps: Steps, slots: np.ndarray, values: dict[Key, np.ndarray]) -> bool:
+        """Tell quickly that no episode ends or begins, as in most small batches."""
+        ring = self.journal.ring
+        newest = ring.manifest.open_episodes.newest(slots)
+        if newest is None or not steps.all_go_on:
+            return False
+        rows = newest % ring.manifest.ring
+        for key in self._layout.observed:
+            standing, starts = ring.fields[key].array.take(rows, axis=0), steps.arrays[key]
+            if steps.shape[1] > 1:
+                standing = np.concatenate([standing[:, None], values[key][:, :-1]], axis=1)
+            if standing.tobytes() != starts.tobytes():
+                return False
+        return True
+
+    def _cut(self, steps: Steps, slots: np.ndarray, values: dict[Key, np.ndarray]) -> _Block:
+        """A step continues an episode only if it starts where that episode stands."""
+        ring, endings = self.journal.ring, steps.endings()
+        table = ring.manifest.open_episodes.table
+        continues = np.empty(steps.shape, bool)
+        continues[:, 0] = table["number"][slots] >= 0
+        continues[:, 1:] = endings[:, :-1] == OPEN
         if steps.skipped is not None:
             continues &= ~steps.skipped
-        newest = open_episodes["last"] % manifest.ring
-        jumped = False
-        for key in observed:
-            stored = journal.ring.fields[key].array
+        newest = table["last"][slots] % ring.manifest.ring
+        starts, jumped = {key: steps.arrays[key] for key in self._layout.observed}, False
+        for key, start in starts.items():
+            stored = ring.fields[key].array
             standing = stored.take(newest, axis=0) if len(stored) else values[key][:, 0]
-            previous = np.concatenate([standing[:, None], values[key][:, :-1]], axis=1)
-            differs = previous != steps.arrays[key]
-            if np.count_nonzero(differs):
-                jumps = differs.reshape(*done.shape, -1).any(-1) & continues
-                continues ^= jumps
-                jumped |= bool(np.count_nonzero(jumps))
+            differs = np.concatenate([standing[:, None], values[key][:, :-1]], axis=1) != start
+            if np.count_nonzero(differs[continues]):
+                continues &= ~differs.reshape(*steps.shape, -1).any(-1)
+                jumped = True
         if jumped:
             warnings.warn(
                 "A step does not start where its episode stood, so that episode was closed as "
                 "truncated. Pass batches as [envs, time], and give each collector its own source.",
-                stacklevel=5,
+                stacklevel=6,
             )
+        return _Block(slots, values, starts, continues, endings, steps.skipped)
 
-        if np.count_nonzero(continues > done) == done.size <= journal.margin:  # none ends or begins
-            index = journal.ring.index_of(journal.append(slots, values, Ending.OPEN))
-        else:
-            starts = {key: steps.arrays[key] for key in observed}
-            endings = _ENDINGS[2 * steps.terminated + steps.truncated]
-            block = _Block(slots, values, starts, continues, endings, steps.skipped)
-            fits = done.shape[1] < min(journal.margin, manifest.capacity) // 2
-            in_rounds = len(slots) > _MANY_ENVS and fits
-            index = self._write_rounds(block) if in_rounds else self._write_pieces(block)
-        if steps.skipped is not None:
-            index = index[~steps.skipped]
-            journal.truncate(slots[steps.skipped[:, -1]])
-        self._write_count += index.size
-        return torch.from_numpy(index.reshape(-1))
+    def _write_block(self, block: _Block) -> np.ndarray:
+        journal, (envs, length) = self.journal, block.continues.shape
+        fits = length < min(journal.margin, journal.ring.manifest.capacity) // 2
+        index = (
+            self._write_rounds(block) if envs > _MANY_ENVS and fits else self._write_pieces(block)
+        )
+        if block.skipped is None:
+            return index.reshape(-1)
+        journal.truncate(block.slots[block.skipped[:, -1]])
+        stored: np.ndarray = index[~block.skipped]
+        return stored
 
     def _write_rounds(self, block: _Block) -> np.ndarray:
         """Write the first piece of every env at once, then the second, and so on."""
@@ -162,14 +183,17 @@ class EpisodeWriter(Writer):
         journal, length = self.journal, continues.shape[1]
         manifest = journal.ring.manifest
         index, pieces = np.empty(continues.shape, np.int64), []
-        for env, length_so_far in enumerate(manifest.open_episodes.table["length"][slots].tolist()):
-            begins = (~continues[env]).nonzero()[0].tolist()
-            for first, stop in pairwise(sorted({0, *begins, length})):
-                so_far = length_so_far if continues[env, first] else 0
-                if so_far + stop - first > manifest.capacity:
+        table, places = manifest.open_episodes.table, slots.tolist()
+        begins: list[list[int]] = [[] for _ in places]
+        for env, time in zip(*(each.tolist() for each in (~continues).nonzero()), strict=True):
+            begins[env].append(time)
+        for env, length_so_far in enumerate(table["length"][slots].tolist()):
+            for first, stop in pairwise([0, *begins[env], length]):
+                if length_so_far + stop - first > manifest.capacity:
                     raise too_long(manifest.capacity)
-                cuts = [*range(first, stop, journal.margin - 1), stop]
-                pieces += [(begin, env, end) for begin, end in pairwise(cuts)]
+                length_so_far = 0
+                for begin in range(first, stop, journal.margin - 1):
+                    pieces.append((begin, env, min(begin + journal.margin - 1, stop)))
 
         joins = len(slots) == 1 and len(pieces) > _FEW and skipped is None
         if joins:
@@ -183,12 +207,12 @@ class EpisodeWriter(Writer):
                 continue
             start = None
             if not continues[env, begin]:
-                journal.truncate(slots[env : env + 1])
+                if table["number"][places[env]] >= 0:
+                    journal.truncate(slots[env : env + 1])
                 start = {key: array[env, begin] for key, array in starts.items()}
-            piece = {key: array[env : env + 1, begin:end] for key, array in values.items()}
-            ending = Ending(endings[env, end - 1])
-            rows = journal.append(slots[env : env + 1], piece, ending, start)
-            index[env, begin:end] = journal.ring.index_of(rows)
+            piece = {key: array[env, begin:end] for key, array in values.items()}
+            ending = endings.item(env, end - 1)
+            index[env, begin:end] = journal.append(places[env], piece, ending, start)
         return index
 
     def _write_whole(self, block: _Block, span: slice) -> np.ndarray:
@@ -234,5 +258,5 @@ def _join_whole(
     return joined
 
 
-def _layout(fields: list[Field]) -> set[tuple[Any, ...]]:
+def _entries(fields: list[Field]) -> set[tuple[Any, ...]]:
     return {(field.key, field.kind, field.dtype, field.shape) for field in fields}
