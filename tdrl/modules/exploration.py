@@ -1,8 +1,10 @@
 """The policy that collects data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -12,11 +14,8 @@ from torchrl.envs.utils import exploration_type
 
 from tdrl.errors import TdrlError
 from tdrl.internals.envs import set_unchecked
-from tdrl.internals.layers import is_plain_call
-from tdrl.modules.networks.extras import joined
 from tdrl.modules.networks.layers import layers_with_modes, resting
 from tdrl.modules.networks.memory import Carry
-from tdrl.modules.networks.structure import device_of
 from tdrl.modules.policy import Policy
 from tdrl.modules.strategies import (
     ChoiceSampling,
@@ -24,22 +23,24 @@ from tdrl.modules.strategies import (
     DistributionSampling,
     EpsilonGreedy,
     GaussianNoise,
+    OrnsteinUhlenbeckNoise,
     PolicySampling,
-    noisy_action,
 )
 from tdrl.spaces import MASK
-from tdrl.tracing.function import CompiledFunction, Function
+from tdrl.tracing.function import CompiledFunction
 
+Arrays = Mapping[str, np.ndarray]
 _EXPLORING = (None, ExplorationType.RANDOM)
-# The strategies that can be compiled, and are known to obey action masks.
-_OUR_STRATEGIES = (
-    PolicySampling,
-    ChoiceSampling,
-    DistributionSampling,
-    EpsilonGreedy,
-    GaussianNoise,
-    CorrelatedNoise,
-)
+# The strategies that can be compiled, and are known to obey action masks, with what they read.
+_OUR_STRATEGIES: dict[type, tuple[str, ...]] = {
+    PolicySampling: (),
+    ChoiceSampling: (),
+    DistributionSampling: (),
+    GaussianNoise: (),
+    EpsilonGreedy: ("step",),
+    CorrelatedNoise: ("is_init",),
+    OrnsteinUhlenbeckNoise: ("is_init",),
+}
 
 
 class Explorer(TensorDictModuleBase):
@@ -70,21 +71,22 @@ class Explorer(TensorDictModuleBase):
         self._compiled: _CompiledActing | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("step", "warming_up"):  # they are set in every turn, and a module's way is slow
+            vars(self)[name] = value
+            return
         super().__setattr__(name, value)
         if name == "policy":
             self.in_keys = [*value.spaces.keys, "is_init"]
             self.carry = Carry(value.module.state_size) if value.module.state_size else None
         if name in ("policy", "strategy") and hasattr(self, "strategy"):
-            self._action_keys = ["action", *getattr(self.strategy, "extra_keys", ())]
-            self.out_keys = list(self._action_keys)
+            self.out_keys = ["action", *getattr(self.strategy, "extra_keys", ())]
             if self.policy.module.memory_size:
                 self.out_keys.append("recurrent_state")
 
     def use_compiler(self) -> None:
-        """Act through compiled code where that is possible, and follow any change all the same.
+        """Explore through compiled code where that is possible, and follow any change all the same.
 
-        It takes an actor of ours on the CPU with no encoder, and one of our strategies other than
-        `OrnsteinUhlenbeckNoise`.
+        It takes networks on the CPU, and one of our strategies.
         """
         self._compiled = _CompiledActing()
 
@@ -94,60 +96,78 @@ class Explorer(TensorDictModuleBase):
         Compiled acting then looks for changes once, and not at each of those calls.
         """
         if self._compiled is not None:
-            self._compiled.refresh(self.policy.module, self.strategy, steps)
+            self._compiled.checked, self._compiled.calls_left = False, steps
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write `action`, the strategy's `extra_keys`, and with memory its `recurrent_state`."""
         if torch.is_grad_enabled():  # a collector has turned it off already
             with torch.no_grad():
                 return self.forward(tensordict)
-        raw, explores = tensordict.get(self.in_keys[0]), exploration_type() in _EXPLORING
+        entries = {key: tensordict.get(key) for key in self.in_keys[:-1]}
+        first, is_init = entries[self.in_keys[0]], tensordict.get("is_init", None)
+        if first is None:
+            raise KeyError(f"The explorer needs the entry {self.in_keys[0]!r}.")
         compiled = self._compiled
-        if compiled is not None:
-            if not compiled.calls_left:
-                self.begin_rollout(1)
+        if compiled is not None and is_init is not None and first.is_cpu:
+            compiled.checked &= compiled.calls_left > 0
             compiled.calls_left -= 1
-            if compiled.applies and explores and not self.warming_up and raw.is_cpu:
-                raw = joined(raw, tensordict, [MASK]) if compiled.masked else raw
-                outputs = compiled.act(raw, tensordict, self.step)
-                for key, value in zip(self._action_keys, outputs, strict=True):
-                    set_unchecked(tensordict, key, value)
+            arrays = {key: x.numpy(force=True) for key, x in entries.items()}
+            arrays["is_init"] = is_init.numpy()
+            if self._explores() and compiled.takes(self, arrays):
+                for key, value in compiled.act(self, arrays).items():
+                    set_unchecked(tensordict, key, torch.from_numpy(value.copy()))
                 return tensordict
-
-        network = self.policy.module
-        if layers := layers_with_modes(network):  # a user's dropout or batch norm
-            with resting(layers):
-                return self._act(tensordict, network, raw, explores)
-        return self._act(tensordict, network, raw, explores)
-
-    def _act(
-        self, tensordict: TensorDictBase, network: Any, raw: Tensor, explores: bool
-    ) -> TensorDictBase:
-        actor, strategy, carry = network.actor, self.strategy, self.carry
-        is_init = tensordict.get("is_init", None)
-        before = None if carry is None else carry.before(tensordict.shape, is_init)
-        observation, state = network.perceive(tensordict, before)
-        if not explores:
-            outputs: Sequence[Tensor] = _without_exploration(actor, observation, strategy)
-        elif self.warming_up:
-            outputs = [actor.random_action(observation)]
-        else:
-            outputs = _as_tuple(strategy(actor, observation, is_init, self.step))
-        if carry is not None and before is not None:
-            action, carry.state = network.execute(observation, outputs[0], state)
-            outputs = [action, *outputs[1:]]
-            if network.memory_size:
-                tensordict.set("recurrent_state", before[..., : network.memory_size].to(raw.device))
-        if actor.mask_size and (actor.state_size or type(strategy) not in _OUR_STRATEGIES):
-            self._check_mask(tensordict.get(MASK), outputs[0])
-        strict = explores and not self.warming_up  # only the strategy knows its extra values
-        for key, value in zip(self._action_keys, outputs, strict=strict):
-            tensordict.set(key, value.to(raw.device))
+        for key, value in self._act(entries, is_init, tensordict.shape).items():
+            tensordict.set(key, value.to(first.device))
         return tensordict
 
-    def _check_mask(self, mask: Tensor, action: Tensor) -> None:
-        space, allowed = self.policy.spaces.action, mask.numpy(force=True)
-        if not space.allows(allowed | space.dead_ends(allowed), action.long().numpy(force=True)):
+    def on_arrays(self, example: Arrays) -> Callable[[Arrays], Arrays]:
+        """Return `forward` as a function of arrays like `example`, for calls without gradients.
+
+        It holds while nothing changes but their values. Each call overwrites the last's results.
+        """
+        if (compiled := self._compiled) is not None and self._explores():
+            compiled.checked, compiled.calls_left = False, 0
+            if compiled.takes(self, example):
+                return partial(compiled.act, self)
+
+        def act(arrays: Arrays) -> Arrays:
+            entries = {key: torch.from_numpy(arrays[key].copy()) for key in self.in_keys}
+            is_init = entries.pop("is_init")
+            outputs = self._act(entries, is_init, is_init.shape[:-1])
+            return {key: value.numpy(force=True) for key, value in outputs.items()}
+
+        return act
+
+    def _explores(self) -> bool:
+        return not self.warming_up and exploration_type() in _EXPLORING
+
+    def _act(
+        self, entries: Mapping[str, Tensor], is_init: Tensor | None, batch: torch.Size
+    ) -> dict[str, Tensor]:
+        network, strategy, carry = self.policy.module, self.strategy, self.carry
+        choose: Callable[..., Any] = strategy
+        if exploration_type() not in _EXPLORING:
+            choose = partial(_without_exploration, strategy)
+        elif self.warming_up:
+            choose = _at_random
+        state = None if carry is None else carry.before(batch, None)
+        with resting(layers_with_modes(network)):  # a user's dropout or batch norm
+            outputs = _step(network, choose, entries, is_init, self.step, state)
+        results = {}
+        if carry is not None:
+            *outputs, memory, carry.state = outputs
+            results = {"recurrent_state": memory} if network.memory_size else {}
+        actor = network.actor
+        if actor.mask_size and (actor.state_size or type(strategy) not in _OUR_STRATEGIES):
+            self._check_mask(entries[MASK].numpy(force=True), outputs[0].numpy(force=True))
+        keys = self.out_keys[: len(self.out_keys) - len(results)]
+        # Only the strategy knows its extra values.
+        return dict(zip(keys, outputs, strict=choose is strategy)) | results
+
+    def _check_mask(self, allowed: np.ndarray, action: np.ndarray) -> None:
+        space = self.policy.spaces.action
+        if not space.allows(allowed | space.dead_ends(allowed), action.astype(np.int64)):
             raise TdrlError(
                 "Your exploration, or your actor's `step`, chose an action that the env's mask "
                 "forbids. Choose with actor.random_action, actor.best_action or actor.sample, or "
@@ -156,81 +176,111 @@ class Explorer(TensorDictModuleBase):
 
 
 class _CompiledActing:
-    """Compiles the part of acting that depends on nothing but the observation and the networks."""
+    """An explorer's step as a compiled function of arrays.
+
+    Attributes:
+        checked: Whether the function is known to be that of the networks as they are.
+        calls_left: For how many more calls of the explorer's `forward` that stays known.
+    """
 
     def __init__(self) -> None:
-        self.applies, self.masked, self.calls_left = False, False, 0
-        self._parts: tuple[Any, ...] = ()
-        self._function: CompiledFunction | None = None
-        self._checked = False
+        self.checked, self.calls_left = False, 0
+        self._made_for: tuple[Any, ...] = ()
+        self._layout: list[Any] = []
+        self._resting: list[nn.Module] = []
+        self._function: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # a copy compiles for its own tensors
 
-    def refresh(self, network: Any, strategy: nn.Module, calls: int) -> None:
-        parts = network, strategy, strategy.std if type(strategy) is CorrelatedNoise else None
-        if parts != self._parts:
-            self._parts, self._function = parts, None
-        self._actor = actor = network.actor
-        self.masked = bool(actor.mask_size)
-        ours = type(actor).__module__.startswith("tdrl.") and not actor.is_custom
-        known = type(strategy) in _OUR_STRATEGIES
-        plain = network.encoder is None and not network.state_size and is_plain_call(strategy)
-        self.applies = ours and known and plain and device_of(actor).type == "cpu"
-        self.calls_left, self._checked = calls, False
-
-    def act(self, raw: Tensor, tensordict: TensorDictBase, step: int) -> Sequence[Tensor]:
-        network, strategy, std = self._parts
-        if type(strategy) is EpsilonGreedy:
-            return [strategy.explore(self._actor, raw, self._call(_greedy, raw, network)[0], step)]
+    def takes(self, explorer: Explorer, arrays: Arrays) -> bool:
+        """Tell whether `act` can stand for the explorer on such arrays, and get ready if so."""
+        layout = [(arrays[key].shape, arrays[key].dtype) for key in explorer.in_keys]
+        if self.checked:
+            return layout == self._layout
+        network, strategy = explorer.policy.module, explorer.strategy
+        actor = network.actor
+        parts = network, actor, strategy, explorer.carry
+        if parts != self._made_for:
+            if type(strategy) not in _OUR_STRATEGIES or (actor.mask_size and actor.state_size):
+                return False
+            self._made_for, self._function, self._layout = parts, None, layout
+            self._weight = next(network.actor.parameters(), torch.empty(0))
+        if layout != self._layout or not self._weight.is_cpu:
+            return False
         if type(strategy) is CorrelatedNoise:
-            like = raw.new_empty(*raw.shape[:-1], self._actor.bounds.size)
-            noise = strategy.draw(like, tensordict.get("is_init", None))
-            return self._call(_with_noise, torch.cat([raw, noise], dim=-1), network, std)
-        return self._call(_sampling, raw, network, strategy)
-
-    def _call(
-        self, make: Callable[..., Function], argument: Tensor, *parts: Any
-    ) -> Sequence[Tensor]:
+            rows = *arrays["is_init"].shape[:-1], *explorer.policy.spaces.agent_shape
+            strategy.fit((*rows, actor.bounds.size), self._weight.device)
         if self._function is None:
-            self._function = CompiledFunction(make(*parts), argument)
-        elif not self._checked:
+            self._compile(explorer, arrays)
+        elif self._function.refresh() and (layers := layers_with_modes(network)) != self._resting:
+            self._resting[:] = layers
             self._function.refresh()
-        self._checked = True
-        return self._function.unchecked(argument)
+        self.checked = True
+        return True
+
+    def act(self, explorer: Explorer, arrays: Arrays) -> Arrays:
+        outputs = self._function.on_arrays(self._arguments(explorer, arrays))
+        if (carry := self._made_for[-1]) is not None:
+            carry.state = torch.from_numpy(outputs[-1].copy())
+        return dict(zip(explorer.out_keys, outputs, strict=False))
+
+    def _arguments(self, explorer: Explorer, arrays: Arrays) -> list[np.ndarray]:
+        arguments = [arrays[key] for key in self._keys]
+        if self._takes_step:
+            arguments.append(np.array(explorer.step, np.float32))
+        if (carry := self._made_for[-1]) is not None:
+            arguments.append(carry.before(arrays["is_init"].shape[:-1], None).numpy())
+        return arguments
+
+    def _compile(self, explorer: Explorer, arrays: Arrays) -> None:
+        network, _, strategy, carry = self._made_for
+        reads = _OUR_STRATEGIES[type(strategy)]
+        self._keys = explorer.in_keys[: None if "is_init" in reads or carry else -1]
+        self._takes_step = "step" in reads
+        names = [*self._keys, "step"] if self._takes_step else list(self._keys)
+        names += ["state"] if carry else []
+        self._resting = layers = layers_with_modes(network)
+
+        def step(*arguments: Tensor) -> Sequence[Tensor]:
+            given = dict(zip(names, arguments, strict=True))
+            others = map(given.get, ("is_init", "step", "state"))
+            if not layers:  # which leaves less for each check to look at
+                return _step(network, strategy, given, *others)
+            with resting(layers):
+                return _step(network, strategy, given, *others)
+
+        examples = map(torch.tensor, self._arguments(explorer, arrays))
+        self._function = CompiledFunction(step, *examples)
 
 
-def _greedy(network: Any) -> Function:
-    return lambda raw: [network.actor.best_action(_normalized(network, raw))]
+def _step(
+    network: Any,
+    choose: Callable[..., Any],
+    entries: Mapping[str, Tensor],
+    is_init: Tensor | None,
+    step: Any,
+    state: Tensor | None,
+) -> Sequence[Tensor]:
+    """Return what is chosen and, given a state, the memory before the step and the state after."""
+    if state is not None and is_init is not None:
+        state = state.masked_fill(is_init.to(state.device), 0)
+    observation, after = network.perceive(entries, state)
+    chosen = choose(network.actor, observation, is_init, step)
+    action, *extras = chosen if isinstance(chosen, tuple) else (chosen,)
+    if state is None:
+        return action, *extras
+    action, after = network.execute(observation, action, after)
+    return action, *extras, state[..., : network.memory_size], after
 
 
-def _sampling(network: Any, strategy: nn.Module) -> Function:
-    return lambda raw: _as_tuple(strategy(network.actor, _normalized(network, raw)))
+def _at_random(actor: Any, observation: Tensor, *_: Any) -> Any:
+    return actor.random_action(observation)
 
 
-def _with_noise(network: Any, std: float | None) -> Function:
-    def act(both: Tensor) -> Sequence[Tensor]:
-        size = network.actor.bounds.size
-        observation = _normalized(network, both[..., :-size])
-        return [noisy_action(network.actor, observation, both[..., -size:], std)]
-
-    return act
-
-
-def _normalized(network: Any, raw: Tensor) -> Any:
-    if not network.actor.mask_size:
-        return network.normalizer(raw)
-    size = network.actor.inputs
-    return torch.cat([network.normalizer(raw[..., :size]), raw[..., size:]], dim=-1)
-
-
-def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
-    return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
-def _without_exploration(actor: Any, observation: Tensor, strategy: nn.Module) -> Sequence[Tensor]:
+def _without_exploration(strategy: nn.Module, actor: Any, observation: Tensor, *_: Any) -> Any:
     if not isinstance(strategy, DistributionSampling):
-        return [actor.best_action(observation)]
+        return actor.best_action(observation)
     distribution = actor.distribution(observation)
     mode = distribution.mode
     return actor.to_action(mode), mode, distribution.log_prob(mode)

@@ -91,23 +91,17 @@ class EpsilonGreedy(nn.Module):
     def __init__(self, start: float, end: float, steps: int) -> None:
         super().__init__()
         self.start, self.end, self.steps = start, end, steps
-        self._draws = torch.empty(0)
 
-    def epsilon(self, step: int) -> float:
-        """Return the chance of a random action after `step` frames."""
-        return self.start + (self.end - self.start) * min(step / self.steps, 1)
+    def epsilon(self, step: Any) -> Any:
+        """Return the chance of a random action after `step` frames, a number or a tensor."""
+        share = step / self.steps
+        share = share.clamp(max=1) if isinstance(share, Tensor) else min(share, 1)
+        return self.start + (self.end - self.start) * share
 
-    def forward(self, actor: QNetwork, observation: Tensor, is_init: Tensor, step: int) -> Tensor:
-        return self.explore(actor, observation, actor.best_action(observation), step)
-
-    def explore(self, actor: QNetwork, observation: Tensor, best: Tensor, step: int) -> Tensor:
-        """Replace each of the actions `best`, [envs], by a random one with the chance epsilon."""
-        if self._draws.shape != best.shape:
-            self._draws = torch.empty(best.shape, device="cpu")
-        chosen = self._draws.uniform_().numpy() < self.epsilon(step)  # quicker than torch.rand
-        if 1 not in chosen.tobytes():  # and this than any()
-            return best
-        return actor.random_action(observation).where(torch.as_tensor(chosen).to(best.device), best)
+    def forward(self, actor: QNetwork, observation: Tensor, is_init: Tensor, step: Any) -> Tensor:
+        best = actor.best_action(observation)
+        chosen = torch.rand(best.shape, device=best.device) < self.epsilon(step)
+        return actor.random_action(observation).where(chosen, best)
 
 
 class CorrelatedNoise(nn.Module):
@@ -135,42 +129,51 @@ class CorrelatedNoise(nn.Module):
         self._renewed = (1 - self._kept**2).sqrt()
         self._processes = torch.zeros(0)
 
+    def fit(self, shape: tuple[int, ...], device: torch.device) -> None:
+        """Make room for noise of this shape, unless there is. NaN stands for none drawn yet."""
+        shape = (*shape, len(self.correlations))
+        if self._processes.shape != shape:
+            self._processes = torch.full(shape, torch.nan)
+        if self._processes.device != device or self._kept.device != device:
+            for name in ("_processes", "_kept", "_renewed"):
+                setattr(self, name, getattr(self, name).to(device))
+
     def draw(self, like: Tensor, is_init: Tensor | None = None) -> Tensor:
         """Advance by one step, and return noise of the shape of `like`, [envs..., actions].
 
         `is_init`, [envs..., 1], is true where an episode has just begun.
         """
-        processes = torch.randn(*like.shape, len(self.correlations))
-        if processes.shape == self._processes.shape:
-            continued = (self._kept * self._processes).addcmul_(self._renewed, processes)
-            if is_init is not None and is_init.any():
-                begun = is_init.cpu().reshape(*is_init.shape, *[1] * (like.ndim + 1 - is_init.ndim))
-                continued = processes.where(begun, continued)
-            processes = continued
-        self._processes = processes
-        return processes.sum(-1).mul_(len(self.correlations) ** -0.5).to(like)
+        self.fit(like.shape, like.device)
+        processes = self._processes
+        fresh, begun = torch.randn(processes.shape, device=like.device), processes.isnan()
+        if is_init is not None:
+            ones = [1] * (processes.ndim - is_init.ndim)
+            begun = begun | is_init.to(like.device).reshape(*is_init.shape, *ones)
+        processes.copy_(fresh.where(begun, (self._kept * processes).addcmul(self._renewed, fresh)))
+        return (processes.sum(-1) * len(self.correlations) ** -0.5).to(like)
 
     def forward(
-        self, actor: ContinuousActor, observation: Tensor, is_init: Tensor | None = None, *_: Any
+        self, actor: Any, observation: Tensor, is_init: Tensor | None = None, *_: Any
     ) -> Tensor:
-        like = observation.new_empty(*observation.shape[:-1], actor.bounds.size)
-        return noisy_action(actor, observation, self.draw(like, is_init), self.std)
+        like = observation[..., :1].expand(*observation.shape[:-1], actor.bounds.size)
+        noise = self.draw(like, is_init)
+        if self.std is not None:
+            action = actor.best_unit_action(observation).add(noise, alpha=self.std)
+            return actor.bounds.from_unit(action)
+        if not hasattr(actor, "mean_and_log_std"):
+            raise TdrlError(
+                f"A {type(actor).__name__} has no noise of its own: give CorrelatedNoise a std."
+            )
+        mean, log_std = actor.mean_and_log_std(observation)
+        return actor.bounds.from_unit(mean.addcmul(log_std.exp(), noise).tanh())
 
     def get_extra_state(self) -> Any:
         """Return the processes, whose shape is only known once they have been used."""
-        return self._processes
+        return self._processes.clone()
 
     def set_extra_state(self, state: Any) -> None:
-        self._processes = state
+        self._processes = state.clone()
 
-
-def noisy_action(actor: Any, observation: Tensor, noise: Tensor, std: float | None) -> Tensor:
-    """Return the action, [..., actions], that `CorrelatedNoise(std)` makes of `noise`."""
-    if std is not None:
-        return actor.bounds.from_unit(actor.best_unit_action(observation).add(noise, alpha=std))
-    if not hasattr(actor, "mean_and_log_std"):
-        raise TdrlError(
-            f"A {type(actor).__name__} has no noise of its own: give CorrelatedNoise a std."
-        )
-    mean, log_std = actor.mean_and_log_std(observation)
-    return actor.bounds.from_unit(mean.addcmul(log_std.exp(), noise).tanh())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._processes = self._processes.clone()  # a process is sent the same memory

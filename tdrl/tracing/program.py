@@ -37,6 +37,7 @@ class Program:
         address: Of a compiled function that does everything but the `draws`, or 0.
         draws: For each draw that can be made beforehand, a function and where its result belongs.
         draws_in_bulk: Whether one long `randn`, cut into parts, gives the same as the `draws`.
+        actions: What a run calls, in order, after `locate`.
         storages: The memory that compiled code uses, in the order of its table.
         lasting: The storages that were there before, and whether a run changes each.
     """
@@ -77,10 +78,14 @@ class Program:
 
     def run(self) -> list[Tensor]:
         """Perform the operations once, and return `outputs`."""
-        self._table[:] = [storage.data_ptr() for storage in self.storages]  # share_memory_ moves it
-        for action in self._actions:
+        self.locate()
+        for action in self.actions:
             action()
         return self.outputs
+
+    def locate(self) -> None:
+        """Tell compiled code where its memory is now, since `share_memory_` moves it."""
+        self._table[:] = [storage.data_ptr() for storage in self.storages]
 
     def undone(self) -> AbstractContextManager[None]:
         """Return a context after which lasting tensors and generators are as before its runs."""
@@ -97,9 +102,9 @@ class Program:
         self.storages: list[UntypedStorage] = [self._blocks[buffer] for buffer in self._in_table]
         self.outputs: list[Tensor] = [self._tensor(view) for view in self._outputs]
         self.draws = [self._draw(call) for call in self._draws]
-        self._actions = [self._action(part) for part in [*self._draws, *self._parts]]
+        self.actions = [self._action(part) for part in [*self._draws, *self._parts]]
         if self._captures:
-            self._actions = [self._capture()]
+            self.actions = [self._capture()]
 
     def _draw(self, call: Call) -> tuple[Callable[[], Tensor], Tensor]:
         bound = self._bound(call)
@@ -112,8 +117,8 @@ class Program:
     def _action(self, part: Call | str) -> Action:
         if isinstance(part, str):
             return functools.partial(getattr(self._library, part), self._table)
-        if part in self._draws and _is_standard_normal(part):  # this saves a tensor and a copy
-            return self._tensor(_drawn(part)).normal_
+        if part in self._draws and (fill := _filling(part, self._tensor(_drawn(part)))):
+            return fill
         call, results = self._bound(part), replacing(part.results, View, self._tensor)
         if all(result is None for result in results):  # it works in place
             return call
@@ -186,6 +191,22 @@ def _independent_draws(calls: list[Call]) -> list[Call]:
 
 def _drawn(call: Call) -> View:
     return call.results[0] or call.arguments["self"]
+
+
+def _filling(call: Call, place: Tensor) -> Action | None:
+    """A method of `place` that makes the same draw. It takes a fraction of the operator's time."""
+    name, arguments = call.op.overloadpacket.__name__, call.arguments
+    if not place.is_contiguous() or arguments.get("generator") is not None:
+        return None
+    if _is_standard_normal(call):
+        return place.normal_
+    if name in ("rand", "rand_like"):
+        return place.uniform_
+    if name == "randint":
+        return functools.partial(place.random_, arguments.get("low", 0), arguments["high"])
+    if name == "exponential_":
+        return functools.partial(place.exponential_, arguments.get("lambd", 1))
+    return None
 
 
 def _is_bulk_normal(call: Call) -> bool:

@@ -24,7 +24,7 @@ from tdrl.modules import (
     PolicySampling,
     QNetwork,
 )
-from tdrl.tracing.program import Program
+from tdrl.tracing.function import CompiledFunction
 
 PARTS = {
     "sac": ("Pendulum-v1", GaussianActor, PolicySampling),
@@ -45,6 +45,18 @@ def build(kind):
 def act(explorer, start):
     torch.manual_seed(1)
     return explorer(start.clone()).select(*explorer.out_keys)
+
+
+def compiled_runs(monkeypatch):
+    """Return a list that grows with each call that compiled code answers."""
+    runs, call = [], CompiledFunction.on_arrays
+
+    def counted(self, arrays):
+        runs.extend([1] if self.reason is None else [])
+        return call(self, arrays)
+
+    monkeypatch.setattr(CompiledFunction, "on_arrays", counted)
+    return runs
 
 
 @pytest.mark.parametrize("kind", PARTS)
@@ -124,15 +136,10 @@ CHANGES = [
 @pytest.mark.parametrize("kind", ["sac", "td3", "dqn"])
 def test_compiled_acting_follows_every_change(kind, change, monkeypatch):
     env, plain = build(kind)
-    compiled, start, runs, run = (
-        Explorer(plain.policy, plain.strategy),
-        env.reset(),
-        [],
-        Program.run,
-    )
+    compiled, start = Explorer(plain.policy, plain.strategy), env.reset()
     compiled.use_compiler()
     before = act(compiled, start)
-    monkeypatch.setattr(Program, "run", lambda self: runs.append(1) or run(self))
+    runs = compiled_runs(monkeypatch)
     torch.testing.assert_close(act(compiled, start), act(plain, start))
     assert runs == [1]
     change(plain.policy.module)
@@ -150,8 +157,7 @@ def test_compiled_acting_has_the_same_correlated_noise(first_std, monkeypatch):
     env, explorer = build("sac")
     plain, compiled = (Explorer(explorer.policy, CorrelatedNoise(first_std)) for _ in range(2))
     compiled.use_compiler()
-    start, runs, run = env.reset(), [], Program.run
-    monkeypatch.setattr(Program, "run", lambda self: runs.append(1) or run(self))
+    start, runs = env.reset(), compiled_runs(monkeypatch)
     for step in range(8):
         start["is_init"] = torch.rand(32, 1) < 0.3
         if step == 4:
@@ -176,3 +182,27 @@ def test_a_collector_follows_changes_between_its_batches(change):
             explorer.policy(steps[:, 0].clone())["action"]
         )
         change(explorer.policy.module)
+
+
+def test_dropout_that_is_added_later_rests(monkeypatch):
+    env, plain = build("td3")
+    compiled, start = Explorer(plain.policy, plain.strategy), env.reset()
+    compiled.use_compiler()
+    act(compiled, start)
+    plain.policy.module.actor.net[1] = dropout = nn.Dropout(0.5)
+    runs = compiled_runs(monkeypatch)
+    torch.testing.assert_close(act(compiled, start), act(plain, start))
+    assert runs and dropout.training
+
+
+def test_the_compiled_chance_of_a_random_action_falls_with_the_step(monkeypatch):
+    env, explorer = build("dqn")
+    explorer.strategy, runs = EpsilonGreedy(1, 0, 100), compiled_runs(monkeypatch)
+    explorer.use_compiler()
+    start, shares = env.reset(), []
+    best = explorer.policy(start.clone())["action"]
+    for explorer.step in (0, 50, 100, 1000):
+        actions = torch.stack([explorer(start.clone())["action"] for _ in range(40)])
+        shares.append((actions != best).float().mean().item())
+    assert shares == pytest.approx([2 / 3, 1 / 3, 0, 0], abs=0.04)  # of three actions
+    assert len(runs) == 160

@@ -59,7 +59,9 @@ def test_an_object_with_a_restless_counter_is_still_watched():
 @pytest.mark.parametrize("size", [1, 15, 16, 37])
 def test_noise_is_that_of_the_plain_call(size):
     def noisy(x):
-        return [x + torch.randn_like(x) * torch.randn(size).exp()]
+        normal = x + torch.randn_like(x) * torch.randn(size).exp()
+        whole = torch.randint(7, (size,)) + torch.randint(-9, 3, (size,))
+        return [normal + whole, torch.rand(size) + torch.empty_like(x).exponential_(2)]
 
     x = torch.ones(size)
     function, results = CompiledFunction(noisy, x), []
