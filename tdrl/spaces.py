@@ -163,8 +163,15 @@ class ActionSpace:
         if self.parts:
             own = (action + self.starts).astype(self.dtype)
         else:  # clipping in the env's dtype: a float32 bound can lie just outside a float64 one
-            own = np.minimum(np.maximum(action.astype(self.dtype), self._low), self._high)
-        return own.reshape((*action.shape[:-1], *self.shape))
+            low = self._low
+            own = np.minimum(np.maximum(action.astype(low.dtype, copy=False), low), self._high)
+        return own.reshape(action.shape[:-1] + self.shape)
+
+    def side_by_side(self, count: int) -> Self:
+        """Return `count` of this box as one, whose `to_env` need not broadcast the bounds."""
+        return replace(
+            self, shape=(count, *self.shape), low=self.low * count, high=self.high * count
+        )
 
     def dead_ends(self, mask: np.ndarray) -> np.ndarray:
         """Mark, in a mask of shape [..., size], all of each part that it allows nothing in."""

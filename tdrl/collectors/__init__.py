@@ -1,4 +1,4 @@
-"""Sources of experience. Local rollouts use TorchRL's `Collector` itself."""
+"""Sources of experience. Local rollouts use a subclass of TorchRL's `Collector`."""
 
 from tdrl.collectors.local import NoCollection, make_collector
 from tdrl.collectors.rabbitmq.broker import PrivateBroker

@@ -1,11 +1,11 @@
 """Sources in this process: TorchRL's collector with its part in a checkpoint, or none offline."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
@@ -13,19 +13,29 @@ from tdrl.buffers import EpisodicBuffer
 from tdrl.envs import FlatEnv
 from tdrl.envs.stock.progress import lossy_transforms, restore_progress, save_progress
 from tdrl.errors import log
-from tdrl.internals.envs import carrier_of, counters_of, set_counters, skip_tidying
+from tdrl.internals.envs import (
+    LazyCarrier,
+    carrier_of,
+    counters_of,
+    empty_batch_of,
+    set_counters,
+    skip_tidying,
+    unchecked_tensordict,
+)
+from tdrl.internals.layers import is_plain_call
 from tdrl.modules import Explorer
+from tdrl.protocols import AUTORESET
 
 
 # A collector tries its policy once, and that must draw the same numbers in any caller's mode.
 @set_exploration_type(ExplorationType.RANDOM, thread_local=True)
 def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Collector:
-    """Build a stock `Collector`, without the bookkeeping that a buffer does not need.
+    """Build a `Collector` without the bookkeeping that a buffer does not need.
 
-    Its batches have the shape [envs, steps_per_batch]. It yields the same TensorDict each time,
-    so clone a batch to keep it.
+    Its batches have the shape [envs, steps_per_batch]. Each overwrites the tensors of the one
+    before, so clone a batch to keep it.
     """
-    collector = Collector(
+    collector = LocalCollector(
         env,
         policy,
         frames_per_batch=env.batch_size.numel() * steps_per_batch,
@@ -34,10 +44,87 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
         return_same_td=True,
         auto_register_policy_transforms=False,
     )
-    if isinstance(policy, Explorer):
-        collector.pre_collect_hook = partial(policy.begin_rollout, steps_per_batch)
     skip_tidying(collector, clear_devices=not isinstance(env, FlatEnv))
     return collector
+
+
+class LocalCollector(LazyCarrier, Collector):
+    """The `Collector` of `make_collector`.
+
+    An `Explorer` and a batch from `make_env` both work on arrays. Between those two it passes
+    arrays, and writes them straight into the batch: TensorDicts for each step would take longer
+    than most simulators do. The batches are those of a stock `Collector`.
+    """
+
+    _columns: "_Columns | None" = None
+
+    def rollout(self) -> TensorDictBase:
+        """Collect one batch."""
+        if not self._passes_arrays():
+            if isinstance(self.policy, Explorer):
+                self.policy.begin_rollout(self.frames_per_batch)
+            return super().rollout()
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        if self._columns is None or self._columns.have_moved():
+            self._columns = _Columns(empty_batch_of(self))
+        env, simulators, columns = self.env, self.env.episodes.batch, self._columns
+        self.drop_carrier(self.requested_frames_per_batch)
+        with torch.set_grad_enabled(False), set_exploration_type(self.exploration_type):
+            now = env.present()
+            act = self.policy.on_arrays(now)
+            for time in range(self.frames_per_batch):
+                chosen = act(now)
+                for key, column in columns.inputs:
+                    column[time] = now[key]
+                for key, values in chosen.items():
+                    columns.root[key][time] = values
+                now = env.advance(chosen["action"])
+                for key, column in columns.outcomes:
+                    column[time] = now[key]
+                if simulators.unseen is not simulators.none:
+                    columns.root[AUTORESET][time] = simulators.unseen
+                if env.reset_ended(now):
+                    now = env.present()
+        return columns.batch()
+
+    def make_carrier(self) -> TensorDictBase:
+        carrier: TensorDictBase = self.env.start_of_step()
+        return carrier
+
+    def _passes_arrays(self) -> bool:
+        env, policy = self.env, self.policy
+        return (
+            type(policy) is Explorer
+            and type(env).step_and_maybe_reset is FlatEnv.step_and_maybe_reset
+            and len(env.batch_size) == 1
+            and is_plain_call(policy)
+            and (self._columns is None or self._columns.root.keys() >= set(policy.out_keys))
+            and not (self.reset_at_each_iter or self.init_random_frames > 0)
+            and self.interruptor is self.replay_buffer is None
+        )
+
+
+class _Columns:
+    """The tensors of a batch, [envs, time], and views of them with time first."""
+
+    def __init__(self, batch: TensorDictBase) -> None:
+        self._shape, self._next = batch.shape, dict(batch["next"].items())
+        self._root = dict(batch.exclude("next").items())
+        self.root = {key: x.numpy().swapaxes(0, 1) for key, x in self._root.items()}
+        self.inputs = [(key, x) for key, x in self.root.items() if key in self._next]
+        self.outcomes = [(key, x.numpy().swapaxes(0, 1)) for key, x in self._next.items()]
+        self._tensors = [*self._root.values(), *self._next.values()]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+
+    def have_moved(self) -> bool:
+        """Tell whether the views are void, as after `share_memory_`."""
+        return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+
+    def batch(self) -> TensorDictBase:
+        """Return the tensors in a new TensorDict, to which its receiver may do anything."""
+        after = unchecked_tensordict(self._next, self._shape, [None, "time"])
+        return unchecked_tensordict(self._root | {"next": after}, self._shape, [None, "time"])
 
 
 class CollectorState:

@@ -7,9 +7,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 
-def unchecked_tensordict(tensors: dict[str, Any], batch_size: torch.Size) -> TensorDictBase:
+def unchecked_tensordict(
+    tensors: dict[str, Any], batch_size: torch.Size, names: list[Any] | None = None
+) -> TensorDictBase:
     """Build a TensorDict without checking the shapes of `tensors`, which must fit `batch_size`."""
-    return TensorDict._new_unsafe(tensors, batch_size, nested=False)
+    return TensorDict._new_unsafe(tensors, batch_size, names=names, nested=False)
 
 
 def set_unchecked(tensordict: TensorDictBase, key: str, value: Any) -> None:
@@ -19,7 +21,42 @@ def set_unchecked(tensordict: TensorDictBase, key: str, value: Any) -> None:
 
 def carrier_of(collector: Any) -> Any:
     """Return the TensorDict that a `Collector` gives its policy next; None once it is shut down."""
-    return vars(collector).get("_carrier")
+    return getattr(collector, "_carrier", None)
+
+
+class LazyCarrier:
+    """Lets a subclass of `Collector` go without the carrier, until something asks for it."""
+
+    def make_carrier(self) -> TensorDictBase:
+        """Return the input of the env's next step."""
+        raise NotImplementedError
+
+    def drop_carrier(self, frames: int) -> None:
+        """Note that the env has made so many frames without the carrier, which is now stale."""
+        vars(self)["_carrier"] = None
+        self._record_stepped_frames(frames)  # type: ignore[attr-defined]
+
+    @property
+    def _carrier(self) -> Any:
+        own = vars(self)
+        if "_carrier" not in own:
+            raise AttributeError("_carrier")
+        if own["_carrier"] is None:
+            own["_carrier"] = self.make_carrier()
+        return own["_carrier"]
+
+    @_carrier.setter
+    def _carrier(self, carrier: Any) -> None:
+        vars(self)["_carrier"] = carrier
+
+    @_carrier.deleter
+    def _carrier(self) -> None:
+        del vars(self)["_carrier"]
+
+
+def empty_batch_of(collector: Any) -> Any:
+    """Return a `Collector`'s own TensorDict for its batches, as they are before `postproc`."""
+    return collector._final_rollout
 
 
 def counters_of(collector: Any) -> dict[str, Any]:

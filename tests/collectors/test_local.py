@@ -1,4 +1,4 @@
-"""`CollectorState` with stock collectors."""
+"""Our collector beside the stock one, and `CollectorState` with stock collectors."""
 
 import pytest
 import torch
@@ -7,11 +7,13 @@ from torchrl.collectors import Collector
 from torchrl.envs import Compose, SerialEnv, Transform, TransformedEnv
 
 from tdrl import make_env
-from tdrl.collectors.local import CollectorState
+from tdrl.collectors.local import CollectorState, make_collector
 from tdrl.envs import ResetCost
 from tdrl.files import tree_from_bytes, tree_to_bytes
-from tests import stock_envs, toys
-from tests.helpers import same
+from tests import masked_envs, stock_envs, toys
+from tests.envs.test_foreign_batches import Lab
+from tests.envs.test_vector import Pairs, Plain
+from tests.helpers import same, small_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*VecNorm")
 
@@ -97,3 +99,78 @@ def test_statistics_outlive_a_restart():
     CollectorState(second, None).load_state_dict(CollectorState(first, None).state_dict())
     means = [each.env.transform.loc["observation"] for each in (first, second)]
     torch.testing.assert_close(*means, atol=0.1, rtol=0)
+
+
+def collector_pair(algorithm, factory, compiles=False, **settings):
+    """A stock collector and ours, each with an env and an explorer of its own."""
+
+    def parts():
+        torch.manual_seed(0)
+        env = factory()
+        config = small_config(algorithm, num_envs=env.batch_size[0], **settings)
+        return env, config.resolved(env.spaces).build(env.spaces).explorer
+
+    env, explorer = parts()
+    options = {"track_traj_ids": False, "trust_policy": True}
+    stock = Collector(env, explorer, frames_per_batch=7 * env.batch_size[0], **options)
+    env, explorer = parts()
+    if compiles:
+        explorer.use_compiler()
+    return stock, make_collector(env, explorer, 7)
+
+
+def assert_same_batch(iterators, seed):
+    batches = []
+    for each in iterators:
+        torch.manual_seed(seed)
+        batches.append(next(each))
+    torch.testing.assert_close(*(batch.to_dict() for batch in batches))
+    assert batches[0].shape == batches[1].shape and batches[0].names == batches[1].names
+    return batches[1]
+
+
+def short(name, **options):
+    return lambda: make_env(name, 1, num_envs=3, max_episode_steps=5, **options)
+
+
+KINDS = {
+    "repeat": ("sac", short("Pendulum-v1", action_repeat=2), {"correlated_noise": True}),
+    "costs": ("ppo", short(toys.Spend), {}),
+    "masks": ("dqn", short(masked_envs.Doors), {}),
+    "memory": ("ppo", short("CartPole-v1"), {"recurrent": "lstm"}),
+    "agents": ("ppo", lambda: make_env(Pairs(), 1), {}),
+    "steps spent on resets": ("ddpg", lambda: make_env(Plain(), 1), {}),
+    "no final observations": ("ppo", lambda: make_env(Lab(), 1), {}),
+}
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_our_batches_are_those_of_the_stock_collector(kind, compiles):
+    algorithm, factory, settings = KINDS[kind]
+    pair = collector_pair(algorithm, factory, compiles, **settings)
+    iterators = [iter(each) for each in pair]
+    for seed in range(3):
+        assert_same_batch(iterators, seed)
+    if compiles:
+        assert pair[1].policy._compiled._function.reason is None
+
+
+def test_ours_keeps_the_collectors_contract():
+    pair = collector_pair("td3", short("Pendulum-v1"))
+    iterators, calls = [iter(each) for each in pair], []
+    assert_same_batch(iterators, 0).exclude(("next", "reward"), inplace=True).share_memory_()
+    changes = [
+        lambda collector: collector.reset(index=[1]),
+        lambda collector: setattr(collector, "postproc", lambda batch: batch.exclude("action")),
+        lambda collector: setattr(collector, "pre_collect_hook", lambda: calls.append(1)),
+        lambda collector: setattr(collector, "init_random_frames", 100),
+        lambda collector: collector.reset(),
+        lambda collector: setattr(collector, "exploration_type", envs.ExplorationType.MODE),
+        lambda collector: collector.policy.register_forward_hook(lambda *_: calls.append(1)),
+    ]
+    for seed, change in enumerate(changes):
+        for collector in pair:
+            change(collector)
+        assert_same_batch(iterators, seed)
+    assert len(calls) == 2 * (5 + 7)

@@ -11,8 +11,9 @@ from tdrl.envs.probes.masks import present_mask
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.errors import EnvError
 from tdrl.randomness import derive_seed
-from tdrl.spaces import MASK, PRIVILEGED, Spaces
+from tdrl.spaces import MASK, PRIVILEGED, Feature, Spaces
 
+_FLOAT = np.dtype(np.float32)
 _UNREADABLE = KeyError, IndexError, TypeError, ValueError
 
 
@@ -41,6 +42,8 @@ class Member:
         self.info: Any = {}
         self._pixels, self._seeds_globals = pixels, seeds_globals
         self._flat_shape = (*spaces.agent_shape, spaces.observation_size)
+        is_vector = spaces.features == (Feature((), self._flat_shape),)
+        self._is_flat = is_vector and not (spaces.extra_keys or spaces.agents)
 
     def begin(self, seed: int, within: bool) -> dict[str, Any] | None:
         """Reset with `seed`. Return what else a new episode depends on, for `load_start`."""
@@ -83,6 +86,10 @@ class Member:
             raise UnfitError(f"its cost is {given!r}, not {count} numbers") from None
 
     def _observe(self, raw: Any, over: bool = False) -> None:
+        is_array = self._is_flat and type(raw) is np.ndarray
+        if is_array and raw.shape == self._flat_shape and raw.dtype.kind == "f":
+            self.entries = {"observation": raw.astype(_FLOAT)}  # as most envs observe
+            return
         spaces = self.spaces
         seen = self.simulator.picture(spaces.features[0].shape[0]) if self._pixels else raw
         try:

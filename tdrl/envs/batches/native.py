@@ -103,7 +103,7 @@ class NativeBatch(Batch):
         return self._encode(self._carried)
 
     def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
-        inputs = self._translation.set_action(self._carried, self.spaces.action.to_env(actions))
+        inputs = self._translation.set_action(self._carried, self.own_actions(actions))
         if playing is not self.all:  # an env that ignores this goes past its end, to no effect
             mask = torch.as_tensor(playing, device=inputs.get("done").device)
             inputs.set("_step", mask.reshape(inputs.shape))

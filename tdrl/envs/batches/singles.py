@@ -76,7 +76,7 @@ class SingleEnvs(Batch):
         return self.observe({})
 
     def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
-        members, own = self.members, self._own_actions(actions)
+        members, own = self.members, self._each_own(actions)
         self._playing = self._everyone if playing is self.all else self._indices(playing)
         if not self.envs:  # other processes can step at once
             for index in self._playing:
@@ -177,16 +177,14 @@ class SingleEnvs(Batch):
 
         return [index for index in self._everyone if not arrived(index)]
 
-    def _own_actions(self, actions: np.ndarray) -> list[Any]:
+    def _each_own(self, actions: np.ndarray) -> Any:
         space = self.spaces.action
         if self.spaces.agents:
             return [self.spaces.to_env(own) for own in actions]
         if space.choices:
             return (actions + space.start if space.start else actions).tolist()
-        if self.size == 1:  # broadcasting the bounds takes longer than clipping
-            return [space.to_env(actions[0])]
-        rows = space.to_env(actions)
-        return [rows[index, ...] for index in self._everyone]
+        rows = self.own_actions(actions)
+        return rows if space.shape else [rows[index, ...] for index in self._everyone]
 
     def _indices(self, mask: np.ndarray | None) -> list[int]:
         return self._everyone if mask is None else mask.nonzero()[0].tolist()

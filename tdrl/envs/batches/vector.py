@@ -146,7 +146,7 @@ class VectorBatch(Batch):
     def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
         if playing is self.all:  # nothing has ended within this step
             self._unseen_before, self.unseen = self.unseen, self.none
-        action = self.spaces.action.to_env(actions)
+        action = self.own_actions(actions)
         if self._tensors_on is not None:
             action = torch.as_tensor(action, device=self._tensors_on)
         if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats

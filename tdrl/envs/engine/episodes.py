@@ -51,6 +51,8 @@ class Batch(ABC):
         self.no_cost = np.zeros((size, spaces.costs))
         self.frames = np.zeros((size, 1), np.int64)
         self.unplayed = self.waiting = self.unseen = self.none
+        is_box = spaces.action.low and not spaces.agents
+        self._boxes = spaces.action.side_by_side(size) if is_box else None
 
     @abstractmethod
     def seed(self, seed: int) -> None:
@@ -89,6 +91,12 @@ class Batch(ABC):
     @abstractmethod
     def restore(self, episodes: "Episodes", snapshot: list[Any], replay: bool) -> list[int]:
         """Bring `episodes` back to a snapshot. Return the envs that start a new episode instead."""
+
+    def own_actions(self, actions: np.ndarray) -> Any:
+        """Turn flat actions, [envs, ...], into one array of those that the envs take."""
+        if self._boxes is None:
+            return self.spaces.action.to_env(actions)
+        return self._boxes.to_env(actions.ravel())
 
     def close(self) -> None:
         """Close the simulators."""

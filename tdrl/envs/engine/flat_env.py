@@ -101,13 +101,41 @@ class FlatEnv(EnvBase):
         entries = dict(tensordict.items())
         if not self._usual_inputs.issuperset(entries):
             return super().step_and_maybe_reset(tensordict)
-        after, done = self._advance(tensordict, entries["action"], None)
-        set_unchecked(tensordict, "next", unchecked_tensordict(after, self._shape))
-        if not any_of(done):
-            del after["reward"]
-            return tensordict, unchecked_tensordict(after, self._shape)
-        self.episodes.reset(done)
-        return tensordict, self._start_of_step()
+        after = self._advance(tensordict, entries["action"], None)
+        tensors = self._tensors(after)
+        set_unchecked(tensordict, "next", unchecked_tensordict(tensors, self._shape))
+        if self.reset_ended(after):
+            return tensordict, self.start_of_step()
+        del tensors["reward"]
+        return tensordict, unchecked_tensordict(tensors, self._shape)
+
+    def present(self) -> Arrays:
+        """Return the input of the next step, as arrays [envs, ...] that are only to be read."""
+        batch = self.episodes.batch
+        return _observed(self.episodes, batch.frames == 0) | dict.fromkeys(_FLAGS, batch.none)
+
+    def start_of_step(self) -> TensorDictBase:
+        """Return a copy of the input of the next step."""
+        return unchecked_tensordict(self._tensors(self.present()), self._shape)
+
+    def advance(self, action: np.ndarray, chosen: np.ndarray | None = None) -> Arrays:
+        """Take a step in all envs, or the `chosen`. Return `next`, as `present` gives arrays."""
+        actions = action.reshape(self._action_shape).copy()
+        if actions.dtype.kind == "f" and not all_finite(actions):
+            raise EnvError("The policy gave the env an action that is not finite.")
+        episodes = self.episodes
+        reward, terminated, truncated, done = episodes.step(actions, chosen)
+        batch = episodes.batch
+        after = _observed(episodes, batch.none if chosen is None else batch.frames == 0)
+        after["reward"] = reward[..., None] if batch.spaces.agents else reward
+        after["done"], after["terminated"], after["truncated"] = done, terminated, truncated
+        return after
+
+    def reset_ended(self, after: Arrays) -> bool:
+        """Reset the envs that are done in what `advance` returned, and tell if there were any."""
+        if ended := any_of(after["done"]):
+            self.episodes.reset(after["done"])
+        return ended
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Close the simulators. Closing twice does no harm."""
@@ -123,7 +151,7 @@ class FlatEnv(EnvBase):
         if not self._just_restored:
             self.episodes.reset(_mask(tensordict, "_reset"))
         self._just_restored = False
-        return self._start_of_step()
+        return self.start_of_step()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         chosen = _mask(tensordict, "_step")
@@ -131,30 +159,16 @@ class FlatEnv(EnvBase):
             chosen = None
         if chosen is not None and not self.episodes.batch.can_pause:
             raise EnvError("A native batch steps all of its envs at once, and takes no `_step`.")
-        after, _ = self._advance(tensordict, tensordict.get("action"), chosen)
-        return unchecked_tensordict(after, self._shape)
+        after = self._advance(tensordict, tensordict.get("action"), chosen)
+        return unchecked_tensordict(self._tensors(after), self._shape)
 
     def _advance(
         self, inputs: TensorDictBase, action: torch.Tensor, chosen: np.ndarray | None
-    ) -> tuple[Tensors, np.ndarray]:
-        """Take one step. Return the entries of `next`, and which envs are done."""
-        actions = action.numpy(force=True).reshape(self._action_shape).copy()
-        if actions.dtype.kind == "f" and not all_finite(actions):
-            raise EnvError("The policy gave the env an action that is not finite.")
-        episodes = self.episodes
-        reward, terminated, truncated, done = episodes.step(actions, chosen)
-        batch = episodes.batch
-        after = _observed(episodes, batch.none if chosen is None else batch.frames == 0)
-        after["reward"] = reward[..., None] if batch.spaces.agents else reward
-        after["done"], after["terminated"], after["truncated"] = done, terminated, truncated
+    ) -> Arrays:
+        after, batch = self.advance(action.numpy(force=True), chosen), self.episodes.batch
         if batch.unseen is not batch.none:
             inputs.update(self._tensors({AUTORESET: batch.unseen}))
-        return self._tensors(after), done
-
-    def _start_of_step(self) -> TensorDictBase:
-        batch = self.episodes.batch
-        arrays = _observed(self.episodes, batch.frames == 0) | dict.fromkeys(_FLAGS, batch.none)
-        return unchecked_tensordict(self._tensors(arrays), self._shape)
+        return after
 
     def _tensors(self, arrays: Arrays) -> Tensors:
         """Copy arrays of shape [envs, ...] into tensors of the env's batch size."""

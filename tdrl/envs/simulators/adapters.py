@@ -133,17 +133,21 @@ class GymnasiumSimulator(Simulator):
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         result: Any = self.env.step(action)
         if len(result) == 5:
-            self.cost = result[4].get("cost") if isinstance(result[4], _INFO) else None
+            observation, reward, terminated, truncated, info = result
+            self.info = info = info if isinstance(info, _INFO) else {}
+            self.cost = info.get("cost")
         elif len(result) == 6:  # Safety-Gymnasium puts it third
             result = list(result)
             self.cost = result.pop(2 if isinstance(result[5], _INFO) else 5)
+            observation, reward, terminated, truncated, info = result
+            self.info = info if isinstance(info, _INFO) else {}
         else:
             raise EnvError(
                 f"The env's step() returned {len(result)} values. Gymnasium's interface has five: "
                 "observation, reward, terminated, truncated, info. A cost may follow the reward."
             )
-        self.info = result[4] if isinstance(result[4], _INFO) else {}
-        return result[0], _scalar(result[1]), bool(result[2]), bool(result[3])
+        reward = reward if isinstance(reward, float) else _scalar(reward)
+        return observation, reward, bool(terminated), bool(truncated)
 
 
 class DmEnvSimulator(Simulator):
