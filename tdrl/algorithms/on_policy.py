@@ -152,6 +152,8 @@ class OnPolicyConfig(AlgorithmConfig):
             constraint=constraint,
             encoder=plan.encoder,
         )
+        if self.learner == "compiled":
+            advantages.use_compiler()
         gather: WholeEpisodes | JoinedBatches = JoinedBatches(self.batches_per_rollout)
         if self.episodes_per_batch:
             min_steps = max(self.batch_size or 0, self.sequence_length)

@@ -64,7 +64,7 @@ class EpochLearner:
             if self.batch_size:
                 size = min(max(self.batch_size // (self.sequence_length or 1), 1), size)
             order = torch.randperm(len(rows))[: len(rows) // size * size].view(-1, size)
-            history.append(self.learner.update_many(rows[order]))
+            history.append(self.learner.update_many(_taken(rows, order)))
         return mean_metrics(history)
 
     def rows(self, rollout: TensorDictBase) -> TensorDictBase:
@@ -78,3 +78,14 @@ class EpochLearner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up what `state_dict` returned."""
         self.learner.load_state_dict(state)
+
+
+def _taken(rows: TensorDictBase, order: torch.Tensor) -> TensorDictBase:
+    """Return `rows[order]`. Indexing copies number by number, and takes several times longer."""
+
+    def take(column: torch.Tensor) -> torch.Tensor:
+        index = order.flatten().to(column.device)
+        flat = column.flatten(1).squeeze(1) if column.ndim > 1 else column
+        return flat.index_select(0, index).view(*order.shape, *column.shape[1:])
+
+    return rows.apply(take, batch_size=[*order.shape, *rows.shape[1:]])

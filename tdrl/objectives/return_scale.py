@@ -10,6 +10,7 @@ from torch import Tensor
 from tdrl.buffers.storage.schema import source_of
 from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.functional.outliers import GAP
+from tdrl.functional.returns import discounted_sums
 from tdrl.protocols import AUTORESET
 
 _LIKE_UNITS = 8  # a factor by which a trained policy's deviation may differ from its whole run's
@@ -76,10 +77,9 @@ class ReturnScale:
                 for each in (self._moments, sums, *self._sums.values()):
                     each[..., signal] = 0
             steps[..., signal] = ceiling.clip(steps[..., signal])
-        for t in range(steps.shape[1]):
-            steps[:, t] += sums
-            sums = steps[:, t] * decay[:, t]
-        self._sums[stream] = sums
+        steps[:, 0] += sums
+        discounted_sums(steps.swapaxes(0, 1)[::-1], decay.swapaxes(0, 1)[::-1][1:])
+        self._sums[stream] = steps[:, -1] * decay[:, -1]
         if AUTORESET in batch:
             steps = steps[~batch[AUTORESET].numpy(force=True).reshape(envs, length)][None]
         self._moments += [(steps**power).sum((0, 1, 2)) for power in range(3)]

@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from torch.distributions import kl_divergence
 from torch.nn.utils import parameters_to_vector
 from torchrl.collectors import Collector
+from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from tdrl import EpisodicBuffer, TracedLearner, load_policy, make_env
 from tdrl.functional import conjugate_gradient
@@ -275,3 +276,24 @@ def test_trpos_bound_can_fall_over_the_run(tmp_path):
     shares = [row["train/kl"] / (0.02 * (1 - index / 10)) for index, row in enumerate(rows)]
     assert len(shares) == 10
     assert 0.3 < np.median(shares) <= max(shares) <= 1
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_advantages_are_torchrls_and_follow_the_critic(compiles):
+    torch.manual_seed(0)
+    critic = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    path, done = torch.randn(3, 201, 3), torch.rand(3, 200, 1) < 0.05
+    after = {"observation": path[:, 1:] + done, "reward": torch.randn(3, 200, 1), "done": done}
+    after["terminated"] = done & (torch.rand(3, 200, 1) < 0.5)
+    steps = TensorDict({"observation": path[:, :-1], "next": after}, [3, 200])
+    estimate = Advantages(critic, 0.9, 0.8, normalize=False)
+    if compiles:
+        estimate.use_compiler()
+    for _ in range(2):
+        found = estimate(steps.clone())
+        with torch.no_grad():
+            values = [critic[2](critic[0](x)) for x in (path[:, :-1], after["observation"])]
+        outcomes = after["reward"], done, after["terminated"]
+        expected = generalized_advantage_estimate(0.9, 0.8, *values, *outcomes)
+        torch.testing.assert_close((found["advantage"], found["value_target"]), expected)
+        critic[0].weight.data = torch.randn(8, 3) / 2

@@ -31,6 +31,7 @@ class ObservationNormalizer(nn.Module):
             makes it the loudest input whenever it is not.
     """
 
+    _buffers: dict[str, Any]
     moments: Tensor
     extremes: Tensor
     steps: Tensor
@@ -69,23 +70,27 @@ class ObservationNormalizer(nn.Module):
 
     def update(self, observations: Tensor, time_dim: int = 0) -> None:
         """Merge a batch into the statistics. A fault may strike all rows of one time step."""
-        steps = np.moveaxis(np.atleast_2d(observations.cpu().numpy()), time_dim, 0)
-        steps = steps.reshape(len(steps), -1, len(self.mean))
+        steps, size = observations.numpy(force=True), observations.shape[-1]
+        steps = steps.swapaxes(0, time_dim) if steps.ndim > 1 else steps[None]
+        steps = steps.reshape(len(steps), -1, size)
         for start in range(0, len(steps), _WINDOW):
             part = steps[start : start + _WINDOW]
             counted = self._screen(part.astype(np.float32, copy=False))
-            self._merge(part.reshape(-1, len(self.mean)).astype(np.float64), counted)
+            self._merge(part.reshape(-1, size).astype(np.float64), counted)
 
     def _screen(self, steps: np.ndarray) -> np.ndarray | None:
         """Mark the entries of [time, rows, size] that count, as [all rows, size]; None is all."""
-        extremes, counter = self.extremes.numpy(), self.steps.numpy()
-        before, new = int(counter), np.stack([steps.max(1), -steps.min(1)], 1)
-        counter += len(steps)
-        window_ends = counter // _WINDOW > before // _WINDOW
-        if not window_ends and (new <= extremes[-1]).all():
+        extremes, counter = self._buffers["extremes"].numpy(), self._buffers["steps"].numpy()
+        before = int(counter)
+        counter[...] = after = before + len(steps)
+        # With many rows of few features, NumPy reduces the last axis several times faster.
+        by_feature = np.ascontiguousarray(steps.swapaxes(1, 2))
+        new = np.concatenate([by_feature, -by_feature], 1).max(2).reshape(len(steps), 2, -1)
+        window_ends = after // _WINDOW > before // _WINDOW
+        if not window_ends and 0 not in (new <= extremes[-1]).tobytes():
             return None
         latest = np.sort(np.concatenate([extremes, new]), axis=0)[: -_KEPT - 1 : -1]
-        edges = _edges(latest, int(counter))
+        edges = _edges(latest, after)
         if before and (edges < extremes[0]).any():
             # A wild value passes while there is nothing to compare it with. Then start again.
             self.moments.numpy()[:, (edges < _edges(extremes, before)).any(0)] = 0
@@ -99,13 +104,14 @@ class ObservationNormalizer(nn.Module):
 
     def _merge(self, rows: np.ndarray, counted: np.ndarray | None) -> None:
         """Chan et al.'s pairwise update."""
-        count, mean, before, *higher = self.moments.numpy()
+        moments = self._buffers["moments"].numpy()
+        count, mean, before, *higher = moments
         added = len(rows) if counted is None else counted.sum(0)
         total = np.maximum(count + added, 1)
-        offset = -(rows - mean if counted is None else (rows - mean) * counted).sum(0) / total
+        offset = -_sums(rows - mean if counted is None else (rows - mean) * counted) / total
         mean = mean - offset
         new = rows - mean if counted is None else (rows - mean) * counted
-        squares = before + count * offset**2 + (new * new).sum(0)
+        squares = before + count * offset**2 + _sums(new * new)
         variance = squares / total
         has_varied = variance > 1e-16 + 1e-14 * mean**2  # by more than float32's rounding
         variance += 1e-8
@@ -114,12 +120,25 @@ class ObservationNormalizer(nn.Module):
             cubes, fourths = higher
             fourths = fourths + offset * (4 * cubes + offset * (6 * before + count * offset**2))
             cubes = cubes + offset * (3 * before + count * offset**2)
-            higher = [cubes + (new * new * new).sum(0), fourths + np.square(new * new).sum(0)]
+            higher = [cubes + _sums(new * new * new), fourths + _sums(np.square(new * new))]
             kurtosis = higher[1] / total / variance**2
             scale = scale * np.maximum(3 / np.maximum(kurtosis, 3), _LEAST_DAMPED_SCALE)
-        self.moments.copy_(torch.from_numpy(np.stack([count + added, mean, squares, *higher])))
-        self.mean.copy_(torch.from_numpy(mean).float())
-        self.scale.copy_(torch.from_numpy(scale).float())
+        moments[:] = count + added, mean, squares, *higher
+        _write(self._buffers["mean"], mean)
+        _write(self._buffers["scale"], scale)
+
+
+def _sums(rows: np.ndarray) -> np.ndarray:
+    """Sum [rows, size] over the rows, which `sum` does slowly if they are few or narrow."""
+    sums: np.ndarray = rows[0] if len(rows) == 1 else np.einsum("ij->j", rows)
+    return sums
+
+
+def _write(buffer: Any, values: np.ndarray) -> None:
+    if buffer.is_cpu and buffer.dtype == torch.float32:
+        buffer.numpy()[:] = values
+    else:
+        buffer.copy_(torch.from_numpy(values).float(), non_blocking=True)
 
 
 def _edges(extremes: np.ndarray, steps: int) -> np.ndarray:
