@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictParams
 from torch import Tensor
 from torch._decomp import get_decompositions as get_decompositions
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.distributions import Distribution
 from torch.nn.modules import module as modules
 from torch.optim import lr_scheduler
@@ -28,6 +29,8 @@ HARMLESS_HOOK = _updater_check_forward_prehook
 """Every `LossModule` has this hook, which only warns of a missing target updater."""
 READS_A_NUMBER = torch.ops.aten._local_scalar_dense.default
 """The operation behind `item`, `bool`, `int` and `float` of a tensor."""
+COPIES = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
+"""The operations behind `clone`, `contiguous` and `to`."""
 NORMALS_AT_A_TIME = 16
 """On a CPU, `randn` of multiples of this many floats gives the same whole as in parts."""
 

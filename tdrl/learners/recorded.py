@@ -43,7 +43,7 @@ class RecordedUpdate:
 
     Attributes:
         programs: One for each phase, that is, each set of terms that `every` lets rest.
-        in_one_call: Whether a block of updates is a single native call.
+        can_overlap: Whether a block of updates can run in the background.
         not_compiled: Why the programs could not be compiled, if that was tried.
     """
 
@@ -79,7 +79,7 @@ class RecordedUpdate:
             _refuse_if_it_reads_progress(learner, rehearsal)
         self.programs = [graph.program for graph in self._graphs.values()]
         self._series = Series(self.programs, inputs, reported=self._reported)
-        self.in_one_call = rules is not None and self._series.in_one_call
+        self.can_overlap = rules is not None and self._series.can_overlap
 
     @property
     def is_whole(self) -> bool:

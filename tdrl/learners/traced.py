@@ -96,7 +96,7 @@ class TracedLearner(EagerLearner):
             f"globals {', '.join(variables) or '(none)'}.",
             f"Traces made: {traces.made}{latest}.",
             f"Through torch: {', '.join(f'{op} x{n}' for op, n in ops.items()) or 'nothing'}.",
-            f"Learns in the background: {'yes' if trace.in_one_call else 'no'}.",
+            f"Learns in the background: {'yes' if trace.can_overlap else 'no'}.",
         ]
         return "\n".join(lines)
 
@@ -109,7 +109,7 @@ class TracedLearner(EagerLearner):
         # So that the check need not hold the other core up, the last trace starts before it.
         guess, generator = self._trace, torch.get_rng_state()
         trace, columns, rules = self._find(batches, count, guess)
-        if trace is None or not trace.in_one_call:
+        if trace is None or not trace.can_overlap:
             return partial(self._run, batches)
         numbers, finish = self._numbers(rules, count), trace.start(columns, count, rules, True)
         if trace is guess and not self._traces.is_current():
@@ -174,7 +174,7 @@ class TracedLearner(EagerLearner):
                 batches = batches.exclude(self._priority_key())
             layout, columns = _layout(batches)
             self._traces.set("the batch's layout", layout)
-            if guess and guess.in_one_call and self._traces.has_same_roots():
+            if guess and guess.can_overlap and self._traces.has_same_roots():
                 self._traces.count(uncounted)
                 trace = self._trace = guess
             else:

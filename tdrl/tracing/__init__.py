@@ -1,7 +1,7 @@
 """Recording a function of tensors once, and replaying it fast. See docs/learner.md.
 
 - What a trace depends on: `watching`, `snapshot`, `rehearsal` and `traces`.
-- From Python to a list of operations: `tape`, with the `rewrites` and the `precision`.
+- From Python to a list of operations: `tape`, with `rewrites`, `convolutions` and `precision`.
 - From operations to C++: `formulas`, `statements`, `fusion`, `memory`, `source` and `toolchain`.
 - Running it: `program`, `series` and `function`.
 

@@ -4,6 +4,7 @@ import torch
 
 TYPES = {
     torch.float32: "float",
+    torch.bfloat16: "Bfloat",  # only to and from float, for convolutions
     torch.int64: "long long",
     torch.int32: "int",
     torch.uint8: "unsigned char",

@@ -31,6 +31,17 @@ template <class To, class From> INLINE To same_bits(From from) {
   return to;
 }
 
+// The upper half of a float, rounded to the nearest, or else to the even one.
+struct Bfloat {
+  unsigned short bits;
+  Bfloat() = default;
+  Bfloat(float x) {
+    unsigned all = same_bits<unsigned>(x), is_number = -(unsigned)(x == x);
+    bits = (((all + 0x7fff + (all >> 16 & 1)) & is_number) | (0x7fc00000 & ~is_number)) >> 16;
+  }
+  operator float() const { return same_bits<float>((unsigned)bits << 16); }
+};
+
 // GCC gives up on vectorising most strides that it knows, and loads those that it does not.
 INLINE long unknown(long stride) {
   asm("" : "+r"(stride));

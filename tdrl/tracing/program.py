@@ -1,5 +1,6 @@
 """A recording made runnable: compiled on a CPU, captured on CUDA, or replayed call by call."""
 
+import copy
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tdrl.internals.compiler import NORMALS_AT_A_TIME, schema
+from tdrl.tracing.convolutions import arrange
 from tdrl.tracing.fusion import Item, fuse
 from tdrl.tracing.memory import allocate, find_locals
 from tdrl.tracing.source import Source
@@ -35,6 +37,7 @@ class Program:
         is_random: Whether it draws random numbers.
         through_torch: The operations that are not compiled, other than the `draws`.
         address: Of a compiled function that does everything but the `draws`, or 0.
+        is_contained: Whether it is compiled, and touches nothing but its memory after the `draws`.
         draws: For each draw that can be made beforehand, a function and where its result belongs.
         draws_in_bulk: Whether one long `randn`, cut into parts, gives the same as the `draws`.
         actions: What a run calls, in order, after `locate`.
@@ -50,7 +53,9 @@ class Program:
         self._draws = _independent_draws(self._calls)
         calls = [call for call in self._calls if call not in self._draws]
         kept = {view.buffer for view in tape.outputs}.union(*(d.writes for d in self._draws))
-        items: Sequence[Item] = fuse(list(map(lower, calls)), kept) if native else calls
+        items: Sequence[Item] = (
+            fuse(list(map(lower, arrange(calls, kept))), kept) if native else calls
+        )
         local = find_locals(items, kept)
         uses = [list((item.reads | item.writes) - local.keys()) for item in [*self._draws, *items]]
         self._written: set[Buffer] = set().union(*(item.writes for item in items))
@@ -73,6 +78,11 @@ class Program:
         self.through_torch = [part.op for part in self._parts if isinstance(part, Call)]
         alone = self._library.part0 if self._parts == ["part0"] else 0
         self.address = ctypes.cast(alone, ctypes.c_void_p).value or 0
+        self.is_contained = native and not any(
+            part.is_random or part.op.namespace != "aten"
+            for part in self._parts
+            if isinstance(part, Call)
+        )
         self._table = (ctypes.c_void_p * len(self._in_table))()
         self.rebind({})
 
@@ -105,6 +115,14 @@ class Program:
         self.actions = [self._action(part) for part in [*self._draws, *self._parts]]
         if self._captures:
             self.actions = [self._capture()]
+
+    def on_copies(self, copies: Mapping[UntypedStorage, UntypedStorage]) -> Action:
+        """Return a function that does all but the `draws`, on `copies` of the lasting storages."""
+        twin = copy.copy(self)
+        twin._blocks, twin._table, twin._draws = dict(self._blocks), type(self._table)(), []
+        lasting = {b.storage: block for b, block in self._blocks.items() if b.storage is not None}
+        twin.rebind({storage: copies.get(block, block) for storage, block in lasting.items()})
+        return twin.run
 
     def _draw(self, call: Call) -> tuple[Callable[[], Tensor], Tensor]:
         bound = self._bound(call)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tdrl.internals.compiler import get_decompositions
+from tdrl.tracing.convolutions import convolve, convolve_backward
 from tdrl.tracing.tape import aten
 
 _FROM_TORCH = (
@@ -99,6 +100,10 @@ def _thin_product(left: Tensor, right: Tensor) -> Any:
     if columns == 1:
         return (left * right.mT).sum(-1, keepdim=True)
     return (left.mT * right).sum(-2, keepdim=True) if rows == 1 else NotImplemented
+
+
+_rewrites(aten.convolution.default)(convolve)
+_rewrites(aten.convolution_backward.default)(convolve_backward)
 
 
 @_rewrites(aten.clamp.default, aten.clamp.Tensor)

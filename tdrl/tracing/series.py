@@ -37,6 +37,8 @@ class Series:
 
     Attributes:
         in_one_call: Whether a whole series is one native call, which does not hold Python's lock.
+        can_overlap: Whether it can run in the background. Between its native parts and torch's
+            operations, it then takes that lock for a moment.
     """
 
     def __init__(
@@ -44,8 +46,12 @@ class Series:
     ) -> None:
         self._programs, self._inputs, self._reported = programs, inputs, reported
         self.in_one_call = all(program.address for program in programs)
+        self.can_overlap = all(program.is_contained for program in programs)
         self._flags = [program.failed for program in programs if program.can_fail]
-        self._thread = ThreadPoolExecutor(1, "tdrl-learner")
+        # Asking gives the thread torch's count of threads. oneDNN would take one for each core.
+        self._thread = ThreadPoolExecutor(1, "tdrl-learner", torch.get_num_threads)
+        self._callbacks: dict[Program, Any] = {}
+        self._errors: list[Exception] = []
         self._unfinished = False
         self._tables: _Tables = {}
         self._keeping: list[int] = []
@@ -68,12 +74,14 @@ class Series:
         """
         if self._unfinished:
             raise RuntimeError("The updates that were started before have not been completed.")
-        if not (background and self.in_one_call):
+        if not (background and self.can_overlap):
             return partial(self._run, order, columns)
         copies, before = self._spare("working", self._lasting), self._spare("before", self._lasting)
         self._play(_copying(copies.values(), copies))
         if not self._tables:  # the copies never move, unlike the tensors
             self._tables = {program: _table(program, copies) for program in self._programs}
+            with_torch = (program for program in self._programs if not program.address)
+            self._callbacks = {p: _callback(p.on_copies(copies), self._errors) for p in with_torch}
             self._keeping = _copying(before.values(), copies.values())
         keeping = self._keeping
         # The thread works on the first rows while the others' random numbers are drawn.
@@ -89,7 +97,8 @@ class Series:
             valid = valid and not self._native("differ", _copying(before, before.values()))
             parts[1].result()
             self._unfinished = False
-            if not valid:
+            if self._errors or not valid:
+                self._errors.clear()
                 self._has_failed()
                 raise StaleError
             if self._has_failed():
@@ -142,7 +151,7 @@ class Series:
         feeds = [(place.data_ptr(), column.data_ptr(), place.nbytes) for place, column in pairs]
         moves: list[int] = []
         outputs: Outputs = []
-        held = [self, columns, tables, outputs, dict(self._spares)]
+        held = [self, columns, tables, outputs, dict(self._spares), self._callbacks]
         normals = 0
         if all(program.draws_in_bulk for program in set(order)):
             size = sum(place.numel() for row in rows for _, place in order[row].draws)
@@ -159,7 +168,10 @@ class Series:
                     continue
                 held.append(drawn := draw())
                 moves += 0, place.data_ptr(), drawn.data_ptr(), place.nbytes
-            moves += program.address, tables[program].buffer_info()[0], 0, 0
+            address = (
+                program.address or ctypes.cast(self._callbacks[program], ctypes.c_void_p).value
+            )
+            moves += address, tables[program].buffer_info()[0], 0, 0
             reported = program.outputs[: self._reported]
             outputs.append([torch.empty_like(output) for output in reported])
             for result, output in zip(outputs[-1], reported, strict=True):
@@ -189,6 +201,18 @@ class Series:
             copy_each(list(self._inputs), row)
             outputs.append([output.clone() for output in program.run()[: self._reported]])
         return outputs
+
+
+def _callback(run: Callable[[], object], errors: list[Exception]) -> Any:
+    """A function that native code can call. An error has the block done again, in plain sight."""
+
+    def call(_: int) -> None:
+        try:
+            run()
+        except Exception as error:
+            errors.append(error)
+
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(call)
 
 
 def _table(program: Program, copies: _Copies) -> "array[int]":

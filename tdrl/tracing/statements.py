@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tdrl.internals.compiler import schema
+from tdrl.internals.compiler import COPIES, schema
 from tdrl.tracing.formulas import INTEGER, REDUCTIONS, ROUTINES, TESTS, TYPES, formula
 from tdrl.tracing.tape import Buffer, Call, View, leaves
 
@@ -85,6 +85,7 @@ def lower(call: Call) -> Statement | Product | Routine | Call:
         call.op.namespace != "aten"
         or any(a.is_out for a in schema(call.op) if a.name in call.arguments)
         or any(v.dtype not in TYPES or 0 in v.shape or v.buffer.device.type != "cpu" for v in views)
+        or (call.op not in COPIES and any(v.dtype == torch.bfloat16 for v in views))
     ):
         return call
     name = call.op.overloadpacket.__name__.removesuffix("_")

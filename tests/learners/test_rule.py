@@ -250,7 +250,7 @@ def test_explain_names_the_mode_the_key_and_what_goes_through_torch():
     pair.learn()
     account = pair.learner.explain()
     assert "x [8, 3] torch.float32" in account and "last change was to loss.factor" in account
-    assert "Through torch: aten.flip.default x2." in account and "background: no" in account
+    assert "Through torch: aten.flip.default x2." in account and "background: yes" in account
 
 
 def test_a_saved_optimizer_state_is_not_touched_by_later_updates():
