@@ -88,10 +88,11 @@ class Log:
         for rows in self.chunks():
             numbers = [key for key in rows if key.partition("/")[0] in NUMBERS]
             for key in (key for key in numbers if rows[key].dtype.kind == "f"):
-                finite = abs(rows[key]) <= np.finfo(np.float32).max
+                with np.errstate(over="ignore"):
+                    values = rows[key].astype(np.float32, copy=False)
                 why = "which is no finite float32. Mend that, or remove its episode."
-                self.refuse_where(~finite, rows, key, why)
-                rows[key] = rows[key].astype(np.float32)
+                self.refuse_where(~np.isfinite(values), rows, key, why)
+                rows[key] = values
             for key in FLAGS:
                 values = rows.get(key, np.zeros(len(rows["place"]), bool))
                 self.refuse_where((values != 0) & (values != 1), rows, key, "and must be 0 or 1.")

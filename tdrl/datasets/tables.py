@@ -6,15 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
+import orjson
 
+from tdrl.datasets.cells import CellReader
 from tdrl.datasets.rows import (
     ALIASES,
-    FLAGS,
     IMAGES,
     KEYS,
     REQUIRED,
@@ -31,9 +32,6 @@ _DELIMITERS = ",;\t| "
 _MAX_PREAMBLE = 200  # lines before the titles
 _KEYS = [key for key in KEYS if key.removeprefix("next_") not in IMAGES]
 _SOUGHT = 16  # of a key's names, by which the titles are found
-_CHUNK_CELLS = 200_000
-_TRUTH = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
-_SUMMARY = re.compile(r"\s*(grand |sub)?(totals?|sum|mean|average)\b", re.IGNORECASE)
 
 
 @contextmanager
@@ -67,18 +65,18 @@ def read_csv(path: Path, columns: Columns, decimal_comma: bool = False) -> Itera
 
 def write_csv(path: Path, chunks: Iterator[Rows], size: int, origin: str) -> None:
     """Write rows with the titles that `read_csv` looks for, and their origin in a file beside."""
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
+    with path.open("w", encoding="utf-8", newline="") as file:
         for number, rows in enumerate(chunks):
             tables = {key: values.reshape(len(values), -1) for key, values in rows.items()}
             if not number:
-                writer.writerow(
+                csv.writer(file, lineterminator="\n").writerow(
                     f"{key}_{index}" if rows[key].ndim > 1 else key
                     for key, table in tables.items()
                     for index in range(table.shape[1])
                 )
-            for parts in zip(*map(_as_text, tables.values()), strict=True):
-                file.write(",".join(parts) + "\n")
+            alike = groupby(tables.values(), lambda table: table.dtype)
+            parts = [_as_text(np.hstack(list(own))) for _, own in alike]
+            print(b"\n".join(map(b",".join, zip(*parts, strict=True))).decode(), file=file)
     origin_file(path).write_text(origin)
 
 
@@ -91,8 +89,8 @@ class _Table:
     """Finds the titles in a file, and then reads its rows."""
 
     def __init__(self, path: Path, file: TextIO, columns: Columns, decimal_comma: bool) -> None:
-        self._path, self._file, self._decimal_comma = path, file, decimal_comma
-        self._skipped, self._delimiter, self.titles = self._find_titles(columns)
+        self._path, self._file = path, file
+        self._skipped, delimiter, self.titles = self._find_titles(columns)
         titles = _Titles(self.titles)
         places = {k: self._named(titles, k, columns[k]) for k in _KEYS if k in columns}
         titles = titles.without({place for own in places.values() for place in own})
@@ -113,19 +111,13 @@ class _Table:
                 raise TdrlError(
                     f"{flag_of(key)} must name {count} of {path}'s columns, not {len(own)}."
                 )
+        self._reader = CellReader(path, self.titles, self.places, delimiter, decimal_comma)
 
     def chunks(self) -> Iterator[Rows]:
         self._file.seek(0)
         for _ in range(self._skipped):
             self._file.readline()
-        records = self._records()
-        while chunk := list(islice(records, _CHUNK_CELLS // len(self.titles) + 1)):
-            lines, table = zip(*chunk, strict=True)
-            rows = {"place": np.array(lines)}
-            for key, places in self.places.items():
-                values = self._values(key, places, table, lines)
-                rows[key] = values if key in SCALARS else values.reshape(len(lines), -1)
-            yield rows
+        return self._reader.chunks(self._file, self._skipped)
 
     def _find_titles(self, columns: Columns) -> tuple[int, str, list[str]]:
         """Return the number of the line that has most of the names, its delimiter and its cells."""
@@ -165,85 +157,6 @@ class _Table:
                 f"{ways_to_name(key)}; the file needs a row of titles."
             )
         return [place for places in found for place in places]
-
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield each row of data with the number of its line."""
-        reader = csv.reader(
-            self._file, delimiter=self._delimiter, skipinitialspace=True, strict=True
-        )
-        width, line = len(self.titles), self._skipped
-        try:
-            for cells in reader:
-                line = self._skipped + reader.line_num
-                if len(cells) == width and cells[0][:1].isdigit():  # nearly every row
-                    yield line, cells
-                elif "".join(cells).strip(" \t\xa0\x1a") and (
-                    len(cells) == width or not cells[0].startswith("#")
-                ):
-                    self._check_row(line, cells)
-                    yield line, cells
-        except csv.Error as error:
-            raise StorageError(
-                f"{self._path} is not valid CSV after line {line}: {error}. Check its quotes."
-            ) from error
-
-    def _check_row(self, line: int, cells: list[str]) -> None:
-        where, width = f"Line {line} of {self._path}", len(self.titles)
-        if [cell.strip("#%\ufeff ") for cell in cells[:width]] == self.titles:
-            raise StorageError(f"{where} repeats the titles. Import each log by itself, and merge.")
-        if _SUMMARY.match(first := next(cell for cell in cells if cell.strip())):
-            raise StorageError(f"{where} is a summary, {first!r:.40}, and no step. Remove it.")
-        if first.startswith("#"):  # skipping it would join two steps that are apart
-            raise StorageError(
-                f"{where} has a row's cells, but starts with {first!r:.40}. Mend it."
-            )
-        if len(cells) < width or "".join(cells[width:]).strip():
-            raise StorageError(
-                f"{where} is ragged: it has {len(cells)} cells, and there are {width} titles. It "
-                f"starts with {self._delimiter.join(cells)!r:.60}."
-            )
-
-    def _values(
-        self, key: str, places: list[int], table: Sequence[list[str]], lines: Sequence[int]
-    ) -> np.ndarray:
-        """Return a key's cells, row after row."""
-        cells = [row[place] for row in table for place in places]
-        if key == "episode" and all(labels := [cell.strip() for cell in cells]):
-            return np.array(labels, object)
-        if key != "episode" and not self._decimal_comma:
-            with suppress(ValueError):
-                return np.array(cells, np.float64)
-        values = np.empty(len(cells))
-        for index, cell in enumerate(cells):
-            try:
-                values[index] = self._number(key, cell.strip())
-            except ValueError as error:
-                row, column = divmod(index, len(places))
-                raise StorageError(
-                    f"In line {lines[row]} of {self._path}, {self.titles[places[column]]!r} is "
-                    f"{cell!r:.40}. {error}"
-                ) from None
-        return values
-
-    def _number(self, key: str, text: str) -> float:
-        if not text:
-            raise ValueError("Every row needs a value there.")
-        if key == "episode":
-            return 0  # only an empty label is searched for
-        if (key in FLAGS or key.endswith("action_masks")) and text.casefold() in _TRUTH:
-            return _TRUTH[text.casefold()]
-        if self._decimal_comma and "." in text:
-            raise ValueError("With --decimal-comma, a number has no point.")
-        with suppress(ValueError):
-            plain = text.replace("\N{MINUS SIGN}", "-")
-            return float(plain.replace(",", ".") if self._decimal_comma else plain)
-        if key not in FLAGS and re.fullmatch(r"\D?\d*,\d+(e.?\d+)?", text, re.IGNORECASE):
-            raise ValueError("If that comma is a decimal mark, add --decimal-comma")
-        raise ValueError(
-            "It must be 0, 1, true or false."
-            if key in FLAGS
-            else "It must be a plain number, without units or thousands separators."
-        )
 
 
 class _Titles:
@@ -285,7 +198,12 @@ class _Titles:
         return []
 
 
-def _as_text(table: np.ndarray) -> Iterator[str]:
-    """NumPy writes the fewest digits that give the same float32 back."""
-    cells = (table.astype(np.uint8) if table.dtype == bool else table).astype(str)
-    return (",".join(row.tolist()) for row in cells)
+def _as_text(table: np.ndarray) -> list[bytes]:
+    """Return each row's cells, with the fewest digits that give the same numbers back."""
+    if not np.isfinite(table).all():  # JSON has no words for these
+        return [",".join(row).encode() for row in table.astype(str)]
+    numbers = np.ascontiguousarray(table, np.uint8 if table.dtype == bool else None)
+    text = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+    if table.dtype == np.float32:  # the one float32 whose digits round wrongly by way of float64
+        text = text.replace(b"7.038531e-26", b"7.0385307e-26")
+    return text[2:-2].split(b"],[")

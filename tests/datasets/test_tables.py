@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tdrl.datasets.cells import CellReader
 from tdrl.datasets.rows import as_steps
-from tdrl.datasets.tables import read_csv
+from tdrl.datasets.tables import read_csv, write_csv
 from tdrl.errors import TdrlError
 
 CLEAN = "t,x,v,u,r,done\n0,0.5,-1.25,1,0.25,0\n1,1.5,2,-1,0.5,0\n2,2.5,3e-2,0.5,1,1\n"
@@ -77,6 +78,62 @@ def test_decimal_commas_are_read_only_on_request(tmp_path):
     assert read(tmp_path, content, decimal_comma=True)["rewards"].tolist() == [0.25, 0.5, 1]
     with pytest.raises(TdrlError, match="has no point"):
         read(tmp_path, content.replace("1,5", "1.500"), decimal_comma=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\r\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n1,", "\n# paused\n,,,,,\n1,"),
+        CLEAN.replace(",", "   "),
+        CLEAN.replace(",", ";").replace(".", ","),
+        '"' + CLEAN.replace(",", '","').replace(".", ",").replace("\n", '"\n"')[:-1],
+        CLEAN.replace(",0\n", ",False\n").replace("\n1,", "\nday 1,"),
+    ],
+)
+def test_the_usual_dialects_are_not_read_cell_by_cell(tmp_path, monkeypatch, content):
+    monkeypatch.delattr(CellReader, "_cell_by_cell")
+    rows = read(tmp_path, content, COLUMNS | {"episode": ["t"]}, decimal_comma="." not in content)
+    assert rows["rewards"].tolist() == [0.25, 0.5, 1] and rows["episode"][2] == "2"
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", "\n", "# a note\n", ",,,,,\n"]),
+            st.sampled_from(["a", " a ", '"a"', ' "a"']),
+            st.sampled_from(["", "x", '5" pipe', '"a, b"', '"two\nTotal"', '"a\n\n1,a,2,3,"']),
+            st.sampled_from(["", ",", "\r"]),
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+    st.integers(1, 80),
+)
+def test_rows_and_their_lines_do_not_depend_on_the_chunks(tmp_path, monkeypatch, rows, chunk):
+    monkeypatch.setattr("tdrl.datasets.cells._CHUNK_CHARACTERS", chunk)
+    content, lines = "observations,episode,actions,rewards,note\n", []
+    for number, (above, label, note, end) in enumerate(rows):
+        content += f"{above}{number},{label},0,0,{note}{end}\n"
+        lines.append(content.count("\n"))
+    (tmp_path / "log.csv").write_bytes(content.encode())
+    with read_csv(tmp_path / "log.csv", {}) as log:
+        keys = ("place", "observations", "episode")
+        found = [row for part in log.checked() for row in zip(*map(part.get, keys), strict=True)]
+    assert found == [(line, [number], "a") for number, line in enumerate(lines)]
+
+
+def test_every_kind_of_float_comes_back_exactly(tmp_path):
+    bits = np.random.default_rng(0).integers(0, 0x7F800000, 6000, np.uint32)
+    bits[:4] = 0, 1, 0x7F7FFFFF, 0x15AE43FD  # the least, the largest, and one that rounds twice
+    values = np.stack([bits, bits | 1 << 31], 1).view(np.float32)
+    rows = {"observations": values, "actions": bits[:, None] % 3, "rewards": values[:, 0]}
+    write_csv(tmp_path / "a.csv", iter([rows | {"infos/x": np.full(6000, np.inf)}]), 6000, "{}")
+    content = (tmp_path / "a.csv").read_text()
+    assert content.splitlines()[1] == "0.0,-0.0,0,0.0,inf"
+    assert read(tmp_path, content, {})["observations"].tobytes() == values.tobytes()
 
 
 def test_numbered_columns_come_in_the_order_of_their_numbers(tmp_path):
