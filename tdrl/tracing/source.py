@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from tdrl.tracing.formulas import REDUCTIONS, TYPES
 from tdrl.tracing.fusion import Item, Loop
 from tdrl.tracing.memory import Local
@@ -31,6 +33,7 @@ class Source:
         self._kernels: dict[str, str] = {}  # by their code, so that repeats are compiled once
         self._functions: list[str] = []
         self._names: dict[Buffer, str] = {}
+        self._starts: dict[Buffer, int] = {}
 
     def add(self, items: Sequence[Item]) -> str:
         """Add a function that performs `items`, and return its name."""
@@ -48,13 +51,14 @@ class Source:
             sizes = _listed([*item.target.shape, item.left.shape[2]])
             return f"product({matrices}, {sizes}, {int(item.rounded)});"
         if isinstance(item, Routine):
-            used = [view.buffer for view in item.lanes.values()]
+            views = list(item.lanes.values())
             if "index" in item.lanes:
-                used.append(self._failed)
+                views.append(View(self._failed, torch.bool, 0, (), ()))
         else:
             statements: list[Any] = list(item.statements()) if isinstance(item, Loop) else [item]
-            used = [view.buffer for s in statements for view in (*s.loads.values(), s.target)]
-        self._names = {buffer: f"b{index}" for index, buffer in enumerate(dict.fromkeys(used))}
+            views = [view for s in statements for view in (*s.loads.values(), s.target)]
+        self._starts = _first_bytes(views)
+        self._names = {buffer: f"b{index}" for index, buffer in enumerate(self._starts)}
         given = [buffer for buffer in self._names if buffer not in self._locals]
         parameters = _listed([f"void* __restrict {self._names[buffer]}" for buffer in given])
         body = "\n".join(self._lines(item, 0))
@@ -62,7 +66,8 @@ class Source:
         strides = "".join(f"const long gap{gap} = unknown({gap});" for gap in gaps)
         code = _renumbered(f"({parameters}) {{{strides}\n{body}\n}}")
         name = self._kernels.setdefault(code, f"kernel{len(self._kernels)}")
-        return f"{name}({_listed([self._address(buffer) for buffer in given])});"
+        addresses = [f"(char*){self._address(buffer)} + {self._starts[buffer]}" for buffer in given]
+        return f"{name}({_listed(addresses)});"
 
     def _lines(self, item: Item, depth: int) -> Iterator[str]:
         if isinstance(item, Statement):
@@ -133,7 +138,7 @@ class Source:
         for name, view in routine.lanes.items():
             start = "".join(f" + {s} * i{d}" for d, s in enumerate(view.strides) if d != dim)
             kind = TYPES[view.dtype]
-            first = f"({kind}*){self._names[view.buffer]} + {view.offset}{start}"
+            first = f"({kind}*){self._names[view.buffer]} + {self._offset(view)}{start}"
             yield f"Lane<{kind}> {name}{{{first}, {view.strides[dim]}, {view.shape[dim]}}};"
         yield f"{routine.code} }}"
         if self._failed in self._names:
@@ -145,7 +150,7 @@ class Source:
         return f"{loops} {self._element(target)} = {REDUCTIONS[reduction][0]};"
 
     def _element(self, view: View) -> str:
-        name, offset, strides = self._names[view.buffer], view.offset, view.strides
+        name, offset, strides = self._names[view.buffer], self._offset(view), view.strides
         if local := self._locals.get(view.buffer):
             offset, strides = 0, tuple(local.strides.get(stride, 0) for stride in strides)
         else:  # as bytes, booleans vectorise
@@ -158,11 +163,24 @@ class Source:
         )
         return f"{name}[{offset}{steps}]"
 
+    def _offset(self, view: View) -> int:
+        return view.offset - self._starts[view.buffer] // view.dtype.itemsize
+
     def _matrix(self, view: View) -> str:
         return f"{{(float*){self._address(view.buffer)} + {view.offset}, {_listed(view.strides)}}}"
 
     def _address(self, buffer: Buffer) -> str:
         return f"table[{self.table.setdefault(buffer, len(self.table))}]"
+
+
+def _first_bytes(views: Sequence[View]) -> dict[Buffer, int]:
+    """Where each buffer's use begins. Counted from there, all steps of a sequence have one code."""
+    starts: dict[Buffer, int] = {}
+    for buffer in dict.fromkeys(view.buffer for view in views):
+        own = [view for view in views if view.buffer is buffer]
+        unit = max(view.dtype.itemsize for view in own)
+        starts[buffer] = min(view.offset * view.dtype.itemsize for view in own) // unit * unit
+    return starts
 
 
 def _for(depth: int, extent: int) -> str:

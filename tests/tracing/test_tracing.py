@@ -228,6 +228,23 @@ def test_copies_within_rewrites_and_batch_statistics_follow_the_data():
     assert_like_torch(step, [x, norm.running_mean, norm.running_var])
 
 
+def test_the_steps_of_a_sequence_share_their_code(monkeypatch):
+    x, sources = torch.randn(9, 3, 5), []
+    monkeypatch.setattr(
+        "tdrl.tracing.program.build", lambda code: sources.append(code) or toolchain.build(code)
+    )
+
+    def unrolled(steps):
+        state, weight = x[0], x[:2].flatten(0, 1)[:5]
+        for inputs in x[1:steps]:
+            state = (state @ weight + inputs).tanh()
+        return [state]
+
+    for steps in (4, 9):
+        assert_like_torch(lambda steps=steps: unrolled(steps), [x])
+    assert sources[0].count("KERNEL") == sources[1].count("KERNEL")
+
+
 def test_a_series_cannot_start_before_the_last_is_completed():
     total, row = torch.zeros(()), torch.zeros(())
     add = program_of(lambda: [total.add_(row)])
