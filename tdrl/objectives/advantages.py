@@ -1,5 +1,7 @@
 """From a rollout to the advantages and value targets of a policy gradient."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,10 +45,10 @@ class Advantages:
         self.critic, self.constraint, self.encoder = critic, constraint, encoder
         self.discount, self.gae_lambda, self.normalize = discount, gae_lambda, normalize
         self._compiles = False
-        self._compiled: tuple[nn.Module, CompiledFunction] | None = None
+        self._compiled: dict[nn.Module, CompiledFunction] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": None}  # a copy compiles for its own tensors
+        return vars(self) | {"_compiled": {}}  # a copy compiles for its own tensors
 
     def use_compiler(self) -> None:
         """Compute values through compiled code on the CPU, and follow any change all the same."""
@@ -56,7 +58,7 @@ class Advantages:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Set `advantage` and `value_target` in consecutive steps, [time] or [envs, time]."""
         with at_rest(self.critic, self.encoder):
-            steps = self.encoder.rollout(batch) if self.encoder else batch
+            steps = self.encoder.rollout(batch, self._in_parts) if self.encoder else batch
             after = steps["next"]
             value, next_value = self._values(steps["observation"], after["observation"], batch.ndim)
         done = after["done"]
@@ -88,20 +90,26 @@ class Advantages:
         batch = before.shape[:ndim]
         before, after = before.flatten(0, ndim - 1), after.flatten(0, ndim - 1)
         differs = (after != before.roll(-1, 0)).flatten(1).any(1).nonzero()[:, 0]
-        values = self._critic_of(torch.cat([before, after[differs]]))
+        (values,) = self._in_parts(self.critic, torch.cat([before, after[differs]]))
         value = values[: len(before)]
         next_value = value.roll(-1, 0).index_copy_(0, differs, values[len(before) :])
         return value.unflatten(0, batch), next_value.unflatten(0, batch)
 
-    def _critic_of(self, rows: Tensor) -> Tensor:
-        critic = self.critic
-        if not (self._compiles and rows.is_cpu):
-            values: Tensor = critic(rows)
-            return values
-        filler = rows[:1].expand(-len(rows) % _ROWS, *rows.shape[1:])
-        parts = torch.cat([rows, filler]).split(_ROWS)
-        if self._compiled is None or self._compiled[0] is not critic:
-            self._compiled = critic, CompiledFunction(lambda part: [critic(part)], parts[0])
-        function = self._compiled[1]
+    def _in_parts(self, network: nn.Module, *rows: Tensor) -> Sequence[Tensor]:
+        """Return the outputs of a network that computes each row by itself."""
+        if not (self._compiles and rows[0].is_cpu):
+            return _outputs(network, *rows)
+        parts = list(zip(*(x.split(_ROWS) for x in rows), strict=True))
+        filled = torch.arange(_ROWS).clamp(max=len(parts[-1][0]) - 1)
+        parts[-1] = tuple(x.index_select(0, filled) for x in parts[-1])
+        if network not in self._compiled:
+            self._compiled[network] = CompiledFunction(partial(_outputs, network), *parts[0])
+        function = self._compiled[network]
         function.refresh()
-        return torch.cat([function.unchecked(part)[0] for part in parts])[: len(rows)]
+        outputs = zip(*(function.unchecked(*part) for part in parts), strict=True)
+        return [torch.cat(output)[: len(rows[0])] for output in outputs]
+
+
+def _outputs(network: nn.Module, *inputs: Tensor) -> Sequence[Tensor]:
+    outputs = network(*inputs)
+    return outputs if isinstance(outputs, tuple) else [outputs]

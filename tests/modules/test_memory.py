@@ -11,6 +11,7 @@ import tdrl
 from tdrl.modules import Encoder
 from tdrl.modules.networks.encoder import _without_masked_rows
 from tdrl.modules.networks.memory import Memory
+from tdrl.objectives import Advantages
 from tests.tracing.programs import program_of
 
 
@@ -69,6 +70,23 @@ def test_replayed_sequences_need_nothing_from_torch_so_they_can_be_learned_in_th
     program = program_of(step)
     assert_close(program.run(), step())
     assert not program.through_torch
+
+
+def test_compiled_advantages_follow_the_memorys_weights():
+    encoder = Encoder(tdrl.make_env("tests.toys:Reach").spaces, "lstm", 4)
+    steps = sequences(encoder.spaces, 300)[1].detach().exclude("mask")
+    steps["recurrent_state"], steps["next", "reward"] = (
+        torch.randn(2, 300, 8),
+        torch.randn(2, 300, 1),
+    )
+    steps["next", "done"] = steps["next", "terminated"] = torch.rand(2, 300, 1) < 0.1
+    critic = torch.nn.Linear(encoder.size, 1)
+    plain, compiled = (Advantages(critic, encoder=encoder) for _ in range(2))
+    compiled.use_compiler()
+    for _ in range(2):
+        assert_close(compiled(steps.clone())["advantage"], plain(steps.clone())["advantage"])
+        encoder.memory.cell.weight_hh.data = torch.randn(16, 4)
+    assert compiled._compiled[encoder.memory].reason is None
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

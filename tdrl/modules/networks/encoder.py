@@ -1,6 +1,7 @@
 """From an env's entries to the one vector of features that actors and critics take."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -117,12 +118,19 @@ class Encoder(nn.Module):
         return _without_masked_rows(batch.reshape(-1)) if "mask" in batch else batch
 
     @torch.no_grad()
-    def rollout(self, steps: TensorDictBase) -> TensorDictBase:
-        """Return collected steps with features as observations, from the states that they had."""
+    def rollout(
+        self, steps: TensorDictBase, call: Callable[..., Sequence[Tensor]] = operator.call
+    ) -> TensorDictBase:
+        """Return collected steps with features as observations, from the states that they had.
+
+        `call(memory, x, state)` has the memory take a step on flat rows.
+        """
         x, following = self(steps), self(steps["next"])
         if self.memory is not None:
-            x, state = self.memory(x, steps["recurrent_state"])
-            following = self.memory(following, state)[0]
+            batch, state = x.shape[:-1], steps["recurrent_state"].flatten(0, -2)
+            x, state = call(self.memory, x.flatten(0, -2), state)
+            following = call(self.memory, following.flatten(0, -2), state)[0]
+            x, following = x.unflatten(0, batch), following.unflatten(0, batch)
         steps = steps.copy().set("observation", x).set(("next", "observation"), following)
         steps = join_extras(steps, self.spaces.extra_keys)
         return by_agent(steps, len(self.spaces.agents)) if self.spaces.agents else steps

@@ -22,7 +22,7 @@ class Memory(nn.Module):
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Take one step. Return the features, [..., inputs + width], and the state after it."""
-        parts = self._advance(self._project(x), state.split(self.width, -1), self.cell.weight_hh)
+        parts = self._advance(self._project(x), state.split(self.width, -1))
         return torch.cat([x, parts[0]], dim=-1), _joined(parts)
 
     def unroll(
@@ -37,12 +37,11 @@ class Memory(nn.Module):
         """
         state = x.new_zeros(len(x), self.state_size) if state is None else state
         parts: Parts = state.split(self.width, -1)
-        weight = self.cell.weight_hh.T.contiguous().T  # or each step's product would transpose it
         # With time first, each step's gates are one block of memory.
         projected, kept = self._project(x.transpose(0, 1).contiguous()), (~is_init).to(x.dtype)
         steps = []
         for gates, keep in zip(projected.unbind(), kept.unbind(1), strict=True):
-            parts = self._advance(gates, [part * keep for part in parts], weight)
+            parts = self._advance(gates, [part * keep for part in parts])
             steps.append(parts)
         parts = [torch.stack(part, dim=1) for part in zip(*steps, strict=True)]
         return torch.cat([x, parts[0]], dim=-1), _joined(parts)
@@ -50,10 +49,10 @@ class Memory(nn.Module):
     def _project(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.cell.weight_ih, self.cell.bias_ih)
 
-    def _advance(self, gates: Tensor, parts: Parts, weight: Tensor) -> Parts:
+    def _advance(self, gates: Tensor, parts: Parts) -> Parts:
         """torch's own cells, written out so that all steps' inputs take one product."""
         hidden = parts[0]
-        own = nn.functional.linear(hidden, weight, self.cell.bias_hh)
+        own = nn.functional.linear(hidden, self.cell.weight_hh, self.cell.bias_hh)
         if isinstance(self.cell, nn.GRUCell):
             reset, update, candidate = gates.chunk(3, dim=-1)
             own_reset, own_update, own_candidate = own.chunk(3, dim=-1)
