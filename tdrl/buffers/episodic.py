@@ -189,7 +189,7 @@ class EpisodicBuffer(SampledBuffer):
         if not self.fields:
             journal.declare(steps.infer_fields())
             return
-        if not len(self._transforms):
+        if not self._transform_list:
             Layout([field for field in self.fields if field.key in steps.arrays]).check(steps)
         journal.check_space()
 
@@ -349,7 +349,7 @@ class EpisodicBuffer(SampledBuffer):
     def _prepare(self, data: TensorDictBase) -> TensorDictBase | None:
         """Get ready to write, and return the data as it is stored."""
         self._reader.finish_reading()
-        if len(self._transforms):
+        if self._transform_list:
             data = self._transforms.inv(data)
             if self.fields and not self._ring.manifest.head:  # they were declared untransformed
                 self._episodes.journal.declare([])

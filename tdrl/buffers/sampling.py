@@ -61,6 +61,7 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             priority_key=priority_key,
         )
         self.reward, self._transforms = reward, self.transform
+        self._transform_list = self.transform.transforms  # whose length is far quicker to get
         self._reader = BatchReader(storage, UniformSampler(seed=0), Reading(**reading))
         self._sample_calls = self._samples_returned = 0
         self.set_sampler(sampler)
@@ -69,6 +70,13 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
     def n_step(self) -> int:
         """Over how many steps, at most, a sampled transition reaches."""
         return self._reader.reading.n_step
+
+    @property
+    def changes_rewards(self) -> bool:
+        """Whether samples may have other rewards than the stored ones and their sums."""
+        return bool(
+            self.reward is not None or self._reader.reading.hindsight or self._transform_list
+        )
 
     @property
     def discount(self) -> float:
@@ -138,12 +146,12 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
             if self.reward is not None:
                 replace_rewards(taken, self.reward, self._reader.reading)
             batch, added, _ = taken
-            if isinstance(sampler := self._reader.sampler, StockSampler):
+            if type(sampler := self._reader.sampler) is StockSampler:
                 batch = internals.name_dimensions(sampler.sampler, batch)
             self._sample_calls += 1
             self._samples_returned += batch.batch_size.numel()
         info = {key: batch.get(key).cpu() for key in added} if return_info else None
-        if len(self._transforms):
+        if self._transform_list:
             batch = self._transforms(batch)
         return (batch, info) if return_info else batch
 

@@ -6,6 +6,8 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +59,7 @@ class MetricsLog:
         """Add many values of one name at once, with the same result as one by one."""
         if len(values):
             total, count = self._sums.get(name, (0.0, 0))
-            self._sums[name] = [float(np.append(total, values).cumsum()[-1]), count + len(values)]
+            self._sums[name] = [reduce(add, values.tolist(), total), count + len(values)]
 
     def write_row(self, step: int, discard: bool = False) -> dict[str, Any] | None:
         """Append the means as a row, and return it; or None if there are none, or to `discard`."""

@@ -7,7 +7,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.buffers.storage.schema import source_of
+from tdrl.buffers.storage.schema import array_of, source_of
 from tdrl.envs.probes.costs import per_cost
 from tdrl.objectives import Constraint
 from tdrl.observers.metrics import MetricsLog
@@ -46,42 +46,43 @@ class EpisodeTracker(Observer):
 
     def count(self, batch: TensorDictBase, rank: int = 0) -> list[list[float]]:
         """Take in a rank's batch of [envs, time], and return the costs of episodes that ended."""
-        after, shape = batch.get("next"), (-1, batch.shape[-1])
-        dones = after.get("done").numpy(force=True).reshape(shape)
-        rewards = after.get("reward").numpy(force=True).reshape(*dones.shape, -1)
-        source = f"{rank}/{source_of(batch)}"
-        if source in self._running and not (dones.any() or len(self._total_cost)):  # most batches
-            self._running[source][:, 0] += rewards.sum((1, 2), float)
-            self._running[source][:, 1] += dones.shape[1]
+        after, length = batch.get("next"), batch.batch_size[-1]
+        dones = array_of(after.get("done")).reshape(-1, length)
+        rewards = array_of(after.get("reward")).reshape(len(dones), length, -1)
+        source, has_costs = f"{rank}/{source_of(batch)}", len(self._total_cost) > 0
+        if (running := self._running.get(source)) is None:
+            running = self._running[source] = np.zeros((len(dones), 2 + len(self._total_cost)))
+        if not (has_costs or np.count_nonzero(dones)):  # most batches
+            running[:, 0] += np.add.reduce(rewards, (1, 2), float)
+            running[:, 1] += length
             return []
-        columns = [rewards.sum(-1), np.ones(dones.shape)]
-        columns += [after.get("cost").numpy(force=True)] if len(self._total_cost) else []
-        steps = np.concatenate([column.reshape(*dones.shape, -1) for column in columns], axis=-1)
-        sums = steps.cumsum(1)
-        counted = -self._running.get(source, np.zeros_like(sums[:, 0]))
-        self._total_cost += sums[:, -1, 2:].sum(0)
-        envs, ends = dones.nonzero()
-        if not len(envs):
-            self._running[source] = sums[:, -1] - counted
-            return []
-        at_ends, changes = sums[envs, ends], np.diff(envs, prepend=-1, append=-1) != 0
-        is_first, is_last = changes[:-1], changes[1:]  # of the episodes that an env has ended
-        episodes = at_ends - np.where(is_first[:, None], counted[envs], np.roll(at_ends, 1, 0))
-        counted[envs[is_last]] = at_ends[is_last]
-        if AUTORESET in batch:
-            marked = batch[AUTORESET].numpy(force=True).reshape(shape)[envs, ends]
+        # Each env's steps, between its sums so far and a 0, are cut where an episode begins.
+        steps = np.zeros((len(dones), length + 2, running.shape[1]))
+        steps[:, 0], steps[:, 1:-1, 0], steps[:, 1:-1, 1] = running, np.add.reduce(rewards, 2), 1
+        if has_costs:
+            steps[:, 1:-1, 2:] = array_of(after.get("cost")).reshape(len(dones), length, -1)
+            self._total_cost += steps[:, 1:-1, 2:].sum((0, 1))
+        begins = np.ones((len(dones), length + 2), bool)
+        begins[:, 1], begins[:, 2:] = False, dones
+        cuts = begins.reshape(-1).nonzero()[0]
+        sums = np.add.reduceat(steps.reshape(-1, running.shape[1]), cuts)
+        has_ended = np.zeros(len(cuts), bool)
+        has_ended[:-1] = cuts[1:] % (length + 2) > 0  # the next piece is the same env's
+        running[:], episodes = sums[~has_ended], sums[has_ended]
+        if (marks := batch.get(AUTORESET, None)) is not None:
+            marked = array_of(marks).reshape(dones.shape)[dones.nonzero()]
             episodes = episodes[~marked | (episodes[:, 1] > 1)]  # a reset by itself is no episode
-        self._running[source] = sums[:, -1] - counted
         self._record(episodes)
         costs: list[list[float]] = episodes[:, 2:].tolist()
         return costs
 
     def _record(self, episodes: np.ndarray) -> None:
-        costs = episodes[:, 2:]
-        columns = [*episodes[:, :2].T, costs.sum(1), *costs.T]
-        names = ["train/return", "train/length", *per_cost("train/cost", self._total_cost)]
-        for name, column in zip(names, columns, strict=False):
-            self._metrics.record_each(name, column)
+        self._metrics.record_each("train/return", episodes[:, 0])
+        self._metrics.record_each("train/length", episodes[:, 1])
+        if (costs := episodes[:, 2:]).size:
+            names = per_cost("train/cost", self._total_cost)
+            for name, column in zip(names, [costs.sum(1), *costs.T], strict=False):
+                self._metrics.record_each(name, column)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sums so far."""

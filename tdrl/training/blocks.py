@@ -29,9 +29,9 @@ class BlockReplay:
         self._name = type(replay).__name__
         self._in_bulk: bool | None = None  # not known until it is tried
 
-    def extend(self, batch: TensorDictBase) -> None:
-        """Store a batch of [time] or [envs, time]."""
-        self.stored.extend(batch)
+    def extend(self, batch: TensorDictBase) -> Any:
+        """Store a batch of [time] or [envs, time], and return what the replay does."""
+        return self.stored.extend(batch)
 
     def sample(self, updates: int, batch_size: int) -> TensorDictBase:
         """Return rows of shape [updates, batch_size]."""

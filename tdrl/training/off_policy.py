@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tdrl.training.run import Run
 
 _BLOCK_BYTES = 64 << 20  # of the observations that are sampled at once
+_AS_USUAL = nullcontext()
 
 
 class OffPolicyLoop:
@@ -42,6 +43,8 @@ class OffPolicyLoop:
         self.parts = {"replay": self._replay.stored}
         self._relabels = False
         self._join_rewards(replay, source)
+        self._buffer = replay if type(replay) is EpisodicBuffer and replay is run.buffer else None
+        self._observed = 0 if self._buffer is None else self._buffer.write_count
 
     def batches(self, source: Source) -> Iterator[TensorDictBase]:
         """Start the source, once the run has begun."""
@@ -72,7 +75,7 @@ class OffPolicyLoop:
         if compiling:
             with saving_together(run.team, run.checkpoint.path):
                 run.save()
-        with run.signals.at_once() if compiling else nullcontext():
+        with run.signals.at_once() if compiling else _AS_USUAL:
             early = self._earned(self._ahead) if learning and self._has_data else 0
             batch = self._collect_and_learn(batches, early) if early else run.collect(batches)
             self._store(batch)
@@ -107,8 +110,9 @@ class OffPolicyLoop:
 
     def _store(self, batch: TensorDictBase) -> None:
         run, scale = self._run, self._rewards.scale
-        if not batch.is_empty():
-            self._replay.extend(batch)
+        if run.latest_batches:  # an offline run has none
+            index = self._replay.extend(batch)
+            self._observed += 0 if self._buffer is None else index.numel()
         for rank, each in enumerate(run.latest_batches):
             run.policy.observe(each)
             self._rewards.observe(each, f"{rank}/")
@@ -134,6 +138,8 @@ class OffPolicyLoop:
             if (steps := sample.get("steps_to_next_obs", None)) is not None and steps.max() > 1:
                 raise TdrlError(SUMMED_REWARDS)
             sample = self._rewards.relabel(sample)
+        if (scale := self._rewards.scale) is not None and (buffer := self._buffer) is not None:
+            scale.observes_all = buffer.write_count == self._observed and not buffer.changes_rewards
         sample = self._rewards(sample)
         return sample if constraint is None else constraint.clip_costs(sample)
 

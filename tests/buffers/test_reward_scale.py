@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from tdrl import EpisodicBuffer
@@ -150,3 +151,10 @@ def test_an_earlier_unit_is_kept_if_it_is_alike(earlier, unit):
     assert scale.unit == pytest.approx(earlier)
     scale.observe(steps(1))
     assert scale(steps(1))["next", "reward"].item() == pytest.approx(1 / unit)
+
+
+def test_observed_rewards_are_scaled_on_another_device_without_being_read_back():
+    scale = RewardScale()
+    scale.observes_all = True
+    rewards = torch.ones(4, 1, device="meta")  # which has no values to read
+    assert scale(TensorDict({"next": {"reward": rewards}}, 4))["next", "reward"].is_meta

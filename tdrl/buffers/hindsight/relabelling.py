@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 
 from tdrl.buffers.hindsight.goals import Goals
 from tdrl.buffers.storage import EpisodeStorage
-from tdrl.buffers.storage.ring import Ending, Ring
+from tdrl.buffers.storage.ring import BOTH, TERMINATED, TRUNCATED, Ring
 from tdrl.errors import TdrlError
 from tdrl.randomness import new_generator
 
@@ -127,14 +127,13 @@ class Hindsight:
         reach = reach.reshape(rows.shape)
         batch = storage.read(rows, n_step=n_step, discount=discount, reach=reach, **options)
 
-        places, width = torch.from_numpy(chosen.places), self.goals.observation_size
-        for key in ("observation", ("next", "observation")):
-            frames = batch.get(key).view(rows.size, -1, width)[..., self.goals.desired]
-            frames[places] = torch.from_numpy(goal[:, None]).to(frames)
+        width, after = self.goals.observation_size, batch.get("next")
+        for entries in (batch, after):
+            frames = _in_place(entries.get("observation")).reshape(rows.size, -1, width)
+            _put(frames[..., self.goals.desired], chosen.places, goal[:, None])
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         for name, values in (outcome | {"done": terminated | truncated}).items():
-            column = batch.get(("next", name)).view(rows.size)
-            column[places] = torch.from_numpy(values).to(column)
+            _put(_in_place(after.get(name)).reshape(rows.size), chosen.places, values)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,12 +158,12 @@ class Hindsight:
                 break
             following = link.take(rows)
             ending = link.take(following)
-            reward, ends = self._outcome(ring, rows, following, goal, ending < Ending.TRUNCATED)
+            reward, ends = self._outcome(ring, rows, following, goal, ending < TRUNCATED)
             total[going] += discount**ahead * reward
-            at_limit = (ending == Ending.TRUNCATED) | (ending == Ending.BOTH)
+            at_limit = (ending == TRUNCATED) | (ending == BOTH)
             steps[going] += 1
             terminated[going] = ends
-            truncated[going] = at_limit | ((ending == Ending.TERMINATED) & ~ends)
+            truncated[going] = at_limit | ((ending == TERMINATED) & ~ends)
             on = ~ends & (ending >= 0)
             going, rows, goal = going[on], following[on], goal[on]
         return steps, total, terminated, truncated
@@ -187,7 +186,8 @@ class Hindsight:
 
         reward, ends = goals.reward(achieved, goal), goals.terminated(achieved, goal)
         explained = np.zeros_like(ended)
-        explained[ended] = goals.terminated(achieved[ended], old_goal[ended])
+        if ended.any():
+            explained[ended] = goals.terminated(achieved[ended], old_goal[ended])
         if not goals.knows_endings:
             best = goals.reward(achieved, achieved)
             self._endings = self._endings.after(best - paid, ended)
@@ -195,6 +195,16 @@ class Hindsight:
             explained |= self._endings.ends(best - paid)
         # A stored termination that the old goal does not explain is a failure, and stays.
         return reward + (stored - paid.astype(stored.dtype)), ends | (ended & ~explained)
+
+
+def _in_place(tensor: torch.Tensor) -> Any:
+    """On the CPU, NumPy changes a few rows in a tenth of torch's time."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def _put(column: Any, places: np.ndarray, values: np.ndarray) -> None:
+    is_array = isinstance(column, np.ndarray)
+    column[places] = values if is_array else torch.from_numpy(values).to(column)
 
 
 def _observed(ring: Ring, rows: np.ndarray, part: slice) -> np.ndarray:

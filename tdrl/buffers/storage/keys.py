@@ -49,9 +49,9 @@ class KeyFilter:
 
     def stores(self, key: Key) -> bool:
         """Tell whether the tensor under this key is stored."""
-        if key not in self._decided:
-            self._decided[key] = self._decide(key)
-        return self._decided[key]
+        if (stored := self._decided.get(key)) is None:
+            stored = self._decided[key] = self._decide(key)
+        return stored
 
     def warn(self) -> None:
         """Warn of the entries that were left out unasked since the last call."""

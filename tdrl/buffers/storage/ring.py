@@ -27,8 +27,8 @@ class Ending(IntEnum):
     BOTH = -4
 
 
-OPEN = Ending.OPEN.value
-"""As a plain number, which NumPy takes far more quickly."""
+# As plain numbers, which NumPy takes far more quickly.
+OPEN, TRUNCATED, TERMINATED, BOTH = map(int, Ending)
 
 
 class OverwrittenError(StorageError):

@@ -15,6 +15,7 @@ from tdrl.errors import StorageError
 from tdrl.protocols import AUTORESET
 
 _MUST_BE_FINITE = ("observation", "action", "reward", "cost")
+_MARKS = {(AUTORESET,), *(("next", name) for name in FLAGS)}
 _ENDINGS = np.array([Ending.OPEN, Ending.TRUNCATED, Ending.TERMINATED, Ending.BOTH])
 
 
@@ -25,7 +26,7 @@ class Steps:
     Attributes:
         arrays: The entries to store, by key. Each has shape [envs, time, ...].
         shape: The numbers of envs and of steps in time.
-        flags: `terminated`, and `done` and `truncated` if they were given. Each has one value for
+        flags: `terminated`, and `done` and `truncated` if they were given. Each has one bool for
             each step.
         skipped: Shape [envs, time], if some steps are no transitions. Those are not stored.
     """
@@ -44,6 +45,7 @@ class Steps:
         arrays: dict[Key, np.ndarray] = {}
         flags: dict[str, np.ndarray] = {}
         _collect(batch, (), keys, arrays, flags)
+        marks = flags.pop(AUTORESET, None)
         if REWARD not in arrays or "terminated" not in flags:
             missing = ("next", "terminated") if REWARD in arrays else REWARD
             raise StorageError(
@@ -65,23 +67,22 @@ class Steps:
             arrays = {
                 key: array.reshape(shape + array.shape[dims:]) for key, array in arrays.items()
             }
-        marks = batch.get(AUTORESET, None)
-        skipped = (
-            marks.numpy(force=True).reshape(shape) if marks is not None and marks.any() else None
-        )
+        skipped = marks.reshape(shape) if marks is not None and marks.any() else None
         return cls(arrays, shape, flags, skipped)
 
     @property
     def all_go_on(self) -> bool:
         """Whether all are transitions, and none ends its episode."""
-        return self.skipped is None and not any(map(np.count_nonzero, self.flags.values()))
+        return self.skipped is None and 1 not in b"".join(
+            map(np.ndarray.tobytes, self.flags.values())
+        )
 
     def endings(self) -> np.ndarray:
         """Return the `Ending` of each step's episode after it, shape [envs, time]."""
-        terminated = self.flags["terminated"].reshape(self.shape).astype(bool, copy=False)
+        terminated = self.flags["terminated"].reshape(self.shape)
         truncated = self.flags.get("done", terminated).reshape(self.shape) > terminated
         if "truncated" in self.flags:
-            truncated |= self.flags["truncated"].reshape(self.shape).astype(bool, copy=False)
+            truncated |= self.flags["truncated"].reshape(self.shape)
         endings: np.ndarray = _ENDINGS.take(2 * terminated + truncated)
         return endings
 
@@ -159,6 +160,14 @@ def source_of(batch: TensorDictBase) -> str:
     return "" if source is None or not source.numel() else f"worker {source.flatten()[0].item()}"
 
 
+def array_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return `tensor.numpy(force=True)`, in half the time for a plain one on the CPU."""
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):
+        return tensor.numpy(force=True)
+
+
 def _collect(
     batch: TensorDictBase,
     prefix: Key,
@@ -171,8 +180,8 @@ def _collect(
         if isinstance(value, torch.Tensor):
             if keys.stores(key):
                 arrays[key] = _as_array(key, value)
-            elif prefix == ("next",) and name in FLAGS:
-                flags[name] = _as_array(key, value)
+            elif key in _MARKS:
+                flags[name] = _as_array(key, value).astype(bool, copy=False)
         elif isinstance(value, TensorDictBase):
             _collect(value, key, keys, arrays, flags)
         elif keys.stores(key):
@@ -183,7 +192,7 @@ def _collect(
 
 def _as_array(key: Key, tensor: torch.Tensor) -> np.ndarray:
     try:
-        return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+        return array_of(tensor)
     except TypeError:
         raise StorageError(f"Cannot store {_name(key)}: NumPy has no {tensor.dtype}.") from None
 

@@ -11,16 +11,12 @@ from torchrl.data import LazyMemmapStorage
 from tdrl.buffers.storage.device_copy import DeviceCopy
 from tdrl.buffers.storage.manifest import Key
 from tdrl.buffers.storage.order import StepOrder, are_indices
-from tdrl.buffers.storage.ring import Ending, Ring
+from tdrl.buffers.storage.ring import OPEN, TERMINATED, TRUNCATED, Ring
 from tdrl.errors import StorageError
 from tdrl.internals.samplers import unchecked_tensordict
 
 _SUMMED = (("next", "reward"), ("next", "cost"))
 _NEVER_STACKED = ("is_init", "recurrent_state")
-_FLAGS = ("next", "done"), ("next", "terminated"), ("next", "truncated")
-# Those flags, in a column for each `Ending` from `BOTH` up to `OPEN`.
-_FLAGS_OF_ENDINGS = np.array([[1, 1, 1, 0], [1, 1, 0, 0], [1, 0, 1, 0]], bool)[..., None]
-_BOTH = Ending.BOTH.value
 
 
 class EpisodeStorage(LazyMemmapStorage):
@@ -118,8 +114,10 @@ class EpisodeStorage(LazyMemmapStorage):
                 arrays["next", *key] = self._frames(take, key, following, count)
             elif key not in arrays:
                 arrays[key] = take(key, last if key[0] == "next" else rows)
-        flags = _FLAGS_OF_ENDINGS.take(link.take(following) - _BOTH, axis=1, mode="clip")
-        arrays.update(zip(_FLAGS, flags, strict=True))
+        ending = link.take(following)[..., None]
+        arrays["next", "done"] = done = ending < OPEN
+        arrays["next", "terminated"] = ending < TRUNCATED
+        arrays["next", "truncated"] = done & (ending != TERMINATED)
         if with_episode:
             arrays["episode",] = ring.episode_id(ring.owner.array.take(rows).astype(np.int64))
         ring.check_not_overwritten()
@@ -188,7 +186,8 @@ class EpisodeStorage(LazyMemmapStorage):
             last = np.where(goes_on, following, last)
             steps += goes_on
             for key, column in columns.items():
-                arrays[key].T[...] += column.take(last, axis=0).T * (goes_on.T * discount**ahead)
+                weights = (goes_on * discount**ahead).reshape(rows.shape + (1,) * (column.ndim - 1))
+                arrays[key] += column.take(last, axis=0) * weights
         arrays["steps_to_next_obs",] = steps[..., None]
         return last
 

@@ -182,7 +182,8 @@ class _CompiledNovelty:
         if index is None or index.numel() != len(rows) or index.is_floating_point():
             return torch.from_numpy(self._computed(rows.numpy(), np.arange(len(rows))))
         # An index may come with another observation, as when a goal is relabelled.
-        prints = (rows @ bonus.projection[:, [0, -1]]).float().numpy().view(np.complex64)[:, 0]
+        phases = [(rows @ bonus.projection[:, each].contiguous()).float() for each in (0, -1)]
+        prints = torch.complex(*phases).numpy()
         slots = index.numpy(force=True).reshape(-1) & (_SLOTS - 1)
         values, new = self._values.take(slots), np.flatnonzero(self.known.take(slots) != prints)
         if len(new):

@@ -1,5 +1,6 @@
 """Replayed rewards in a unit that is the same for every task."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,17 @@ class RewardScale(Transform):
     Args:
         horizon: The average moves by 1 / horizon a step. A termination takes a fifth off it: short
             episodes that each end in a reward are in part a dense task, and in part a sparse one.
+
+    Attributes:
+        observes_all: Set it if every sampled reward has been observed. Samples on a GPU are then
+            scaled without waiting for it to tell their size.
     """
 
     def __init__(self, horizon: float = 50.0) -> None:
         super().__init__()
         if not horizon >= 1:
             raise TdrlError(f"A RewardScale's horizon must be at least 1 step, not {horizon}.")
-        self.horizon = horizon
+        self.horizon, self.observes_all = horizon, False
         self._largest = 0.0
         self._inherited = 0.0  # an earlier run's unit, until this run's rewards bear it out
         self._ceiling = Ceiling()
@@ -56,8 +61,8 @@ class RewardScale(Transform):
         Args:
             stream: Tells apart batches that do not continue one another, other than by worker.
         """
-        length = batch.shape[-1] if batch.ndim else 1
-        shape = (batch.numel() // length, length, -1)  # the last is of agents
+        *envs, length = batch.batch_size or (1,)
+        shape = (math.prod(envs), length, -1)  # the last is of agents
         steps = batch.get(REWARD).numpy(force=True).astype(np.float64).reshape(shape)
         ended = batch.get(("next", "terminated"), None)
         ended = np.zeros_like(steps, bool) if ended is None else ended.numpy(force=True)
@@ -81,10 +86,13 @@ class RewardScale(Transform):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Scale the rewards of a sampled batch of any shape."""
         reward, steps = tensordict.get(REWARD), tensordict.get("steps_to_next_obs", None)
-        steps = 1 if steps is None else int(steps.max())
         if self._largest and self._inherited:
             self._largest, self._inherited = self.unit, 0.0
-        largest = float(reward.abs().max())
+        if self.observes_all and not (reward.is_cpu or self._ceiling.has_wild):
+            return tensordict.set(REWARD, reward / self.unit)
+        steps = 1 if steps is None else int(steps.numpy(force=True).max())
+        sizes = np.abs(reward.numpy(force=True))
+        largest = float(sizes.max())
         fits = largest <= 1.001 * self._largest * self.horizon * steps
         if fits and not self._ceiling.has_wild:
             return tensordict.set(REWARD, reward / self.unit)
@@ -92,7 +100,7 @@ class RewardScale(Transform):
             ordinary = self._ceiling.size / self.unit
             most = max(min(ordinary * self._ceiling.allowance, self.horizon), ordinary * steps)
         else:  # rewards that were never observed, such as relabelled ones, count if they are common
-            common = np.quantile(reward.abs().numpy(force=True), 0.95, method="higher")
+            common = np.quantile(sizes, 0.95, method="higher")
             self._grow((common if self._largest else largest) / self.horizon / steps)
             most = self.horizon * steps
         return tensordict.set(REWARD, (reward / self.unit).clamp(-most, most))
@@ -126,4 +134,5 @@ class RewardScale(Transform):
         return tensordict
 
     def _grow(self, size: Any) -> None:
-        self._largest = max(self._largest, float(size))
+        if size > self._largest:  # setting a module's attribute is slow
+            self._largest = float(size)
