@@ -1,6 +1,7 @@
 """The private names that the tracer and the learners rely on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +43,16 @@ def schema(op: Any) -> list[Any]:
     """Return the declared arguments of an operation."""
     arguments: list[Any] = op._schema.arguments
     return arguments
+
+
+def layout_guard(tensors: list[Tensor]) -> Callable[[], bool]:
+    """Return a quick test that these keep their shapes, strides, types and `requires_grad`.
+
+    It also fails in another mode of the thread, such as autocast.
+    """
+    guards: Any = torch._C._dynamo.guards
+    guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return partial(guard.check, *tensors)
 
 
 def validates_distributions() -> bool:

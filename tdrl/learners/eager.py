@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from tdrl.learners.team import Team
 from tdrl.learners.terms import NAMING, TermCheck
 
 Transform = Callable[[TensorDictBase], TensorDictBase]
-# Each update's scalar terms, and its priorities if the loss gives them.
-Outcomes = tuple[list[dict[str, float]], list[Tensor]]
+# The names of each update's scalar terms, all their values in that order, and any priorities.
+Outcomes = tuple[list[list[str]], list[float], Tensor | None]
 
 
 class EagerLearner:
@@ -140,35 +141,40 @@ class EagerLearner:
         self.updates = state["updates"]
 
     def _on_device(self, batches: TensorDictBase) -> TensorDictBase:
-        device = self.parameters[0].device
-        return batches if device.type == "cpu" else batches.to(device)
+        first = self.parameters[0]
+        return batches if first.is_cpu else batches.to(first.device)
 
     def _start(self, batches: TensorDictBase, background: bool) -> Callable[[], Outcomes]:
         return partial(self._run, batches)
 
     def _report(self, batches: TensorDictBase, finish: Callable[[], Outcomes]) -> dict[str, float]:
-        terms, errors = finish()
-        if errors:
-            batches.set(self._priority_key(), torch.stack(errors).cpu())
-        for number, scalars in enumerate(terms, self.updates - len(terms) + 1):
-            for name, value in scalars.items():
+        names, values, priorities = finish()
+        if priorities is not None:
+            # They go to where the batch is, so one that lives on a GPU is not waited for.
+            batches.set(self._priority_key(), priorities.to(_device_of(batches)))
+        if not math.isfinite(sum(values)):
+            updates = enumerate(names, self.updates - len(names) + 1)
+            terms = ((number, name) for number, own in updates for name in own)
+            for (number, name), value in zip(terms, values, strict=True):
                 if name.startswith("loss") and not math.isfinite(value):
                     raise DivergedError(f"{name} became {value} in update {number}.")
-        means = mean_metrics(terms)
+        means = _means(zip(chain.from_iterable(names), values, strict=True))
         self._term_check(self.loss, self.optimizer, means)
         return means
 
     def _run(self, batches: TensorDictBase) -> Outcomes:
-        terms, errors = [], []
+        names, terms, errors = [], [], []
         for batch in batches.unbind(0):
             self.updates += 1
             total, scalars, error = self._evaluate(batch, self._resting(self.updates))
             self.optimizer.zero_grad()
             total.backward()
             self._step()
-            terms.append({name: value.item() for name, value in scalars.items()})
+            names.append(list(scalars))
+            terms += [value.to(total.device) for value in scalars.values()]
             errors += [] if error is None else [error]
-        return terms, errors
+        values = torch.stack(terms).tolist() if terms else []  # a GPU is waited for only here
+        return names, values, torch.stack(errors) if errors else None
 
     def _step(self) -> None:
         """The rest of an update, once the parameters have their gradients."""
@@ -221,11 +227,19 @@ class EagerLearner:
 
 def mean_metrics(outputs: list[dict[str, float]]) -> dict[str, float]:
     """Return the mean of each name over the outputs that have it."""
+    return _means(chain.from_iterable(scalars.items() for scalars in outputs))
+
+
+def _means(terms: Iterable[tuple[str, float]]) -> dict[str, float]:
     history: dict[str, list[float]] = defaultdict(list)
-    for scalars in outputs:
-        for name, value in scalars.items():
-            history[name].append(value)
+    for name, value in terms:
+        history[name].append(value)
     return {name: sum(values) / len(values) for name, values in history.items()}
+
+
+def _device_of(batches: TensorDictBase) -> torch.device:
+    devices = (value.device for value in batches.values() if isinstance(value, Tensor))
+    return next(devices, batches.device or torch.device("cpu"))
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, UntypedStorage
@@ -29,6 +28,7 @@ Rules = tuple[AdamRule, TargetRule]
 class _Graph:
     """The update of one phase. Its outputs are the terms, any priorities, and the gradients."""
 
+    moves_targets: bool
     program: Program = field(init=False)
     names: list[str] = field(default_factory=list)
     has_gradient: list[bool] = field(default_factory=list)
@@ -57,21 +57,26 @@ class RecordedUpdate:
     ) -> None:
         self._learner, self._example, self._rules = learner, example, rules
         self._parameters = list(learner.parameters)
+        self.device = rehearsal.device
         self.not_compiled: str | None = None
         self._reported = 1  # the outputs before the gradients
         self._is_lasting = lambda tensor: rehearsal.snapshot.reaches(tensor)
         # What `backward` would add to tensors that the optimiser does not have, and so not clear.
         self._strays: dict[Tensor, Tensor] = {}
-        self._numbers: list[Tensor] = []
+        self._shape, inputs = example.shape, list(example.values(True, True))
         if rules is not None:
-            table = rules[0].coefficients(np.ones((1, len(self._parameters)), bool))[0]
-            scalars = np.array([0.5, learner.max_grad_norm or 0], np.float32)
-            self._numbers = [torch.tensor(x, device=rehearsal.device) for x in (table, scalars)]
-        inputs = [*self._numbers, *example.values(True, True)]
+            self._table = rules[0].table().to(rehearsal.device)
+            self._tabulated: object = None
+            scalars = [0.5, learner.max_grad_norm or 0]
+            self._scalars = torch.tensor(scalars, dtype=torch.float32, device=rehearsal.device)
+            self._fed: tuple[object, Tensor] = None, self._scalars
+            inputs.insert(0, self._scalars)
 
         periods = {learner.target_every, *learner.every.values()}
         some = (s for count in range(len(periods) + 1) for s in combinations(periods, count))
-        self._graphs = {self._phase(math.lcm(*each)): _Graph() for each in some}
+        phases = (self._phase(math.lcm(*each)) for each in some)
+        self._graphs = {phase: _Graph(phase[1]) for phase in phases}
+        self._cycle, self._in_cycle = math.lcm(*periods), dict[int, _Graph]()
         for phase, graph in self._graphs.items():
             step = partial(self._step, phase, graph)
             # One rank cannot go back on a block by itself.
@@ -97,32 +102,44 @@ class RecordedUpdate:
 
         Nothing changes before that is called, or if it raises `StaleError`, as a `Series` may.
         """
-        learner = self._learner
-        phases = [self._phase(learner.updates + 1 + index) for index in range(count)]
-        graphs = [self._graphs[phase] for phase in phases]
+        learner, first = self._learner, self._learner.updates + 1
+        graphs = [self._graph(update) for update in range(first, first + count)]
         if rules is not None:
-            active = np.array([graph.has_gradient for graph in graphs])
-            moves = [phase[1] for phase in phases]
-            weights, scalars = rules[1].weights(sum(moves)), np.zeros((count, 2), np.float32)
-            scalars[moves, 0], scalars[:, 1] = weights, learner.max_grad_norm or 0
-            columns = [*map(torch.from_numpy, (rules[0].coefficients(active), scalars)), *columns]
+            if self._tabulated != rules[0].numbers:
+                self._table.copy_(rules[0].table())
+            self._tabulated = None  # until it is known how far the programs have counted
+            weights = rules[1].weights(sum([graph.moves_targets for graph in graphs]))
+            columns = [self._scalars_for(graphs, weights), *columns]
         for total in self._strays.values():
             total.zero_()
         finish = self._series.start([graph.program for graph in graphs], columns, background)
 
         def outcomes(valid: bool = True) -> Outcomes:
-            outputs = finish(valid) if background else finish()
+            terms, *priorities = finish(valid) if background else finish()
             learner.updates += count
             if rules is not None:
-                rules[0].count(active)
+                rules[0].count(map(sum, zip(*[g.has_gradient for g in graphs], strict=True)))
                 rules[1].count(weights)
+                self._tabulated = rules[0].numbers
             self._hand_over_gradients(graphs[-1])
-            # All in one, so that a GPU is waited for once.
-            values = iter(torch.cat([terms for terms, *_ in outputs]).tolist())
-            terms = [{name: next(values) for name in graph.names} for graph in graphs]
-            return terms, [priority for _, *priorities in outputs for priority in priorities]
+            errors = priorities[0].view(count, *self._shape) if priorities else None
+            return [graph.names for graph in graphs], terms.tolist(), errors
 
         return outcomes
+
+    def _graph(self, update: int) -> _Graph:
+        place = update % self._cycle
+        if place not in self._in_cycle:
+            self._in_cycle[place] = self._graphs[self._phase(update)]
+        return self._in_cycle[place]
+
+    def _scalars_for(self, graphs: list[_Graph], weights: list[float]) -> Tensor:
+        """For each update, how far the targets move, and the norm that gradients are clipped to."""
+        steps, norm = iter(weights), self._learner.max_grad_norm or 0
+        rows = [(next(steps) if graph.moves_targets else 0, norm) for graph in graphs]
+        if rows != self._fed[0]:
+            self._fed = rows, torch.tensor(rows, dtype=torch.float32, device="cpu")
+        return self._fed[1]
 
     def _hand_over_gradients(self, graph: _Graph) -> None:
         if self._rules is None:
@@ -159,13 +176,13 @@ class RecordedUpdate:
                 if gradient is not None and leaf not in own and self._is_lasting(leaf):
                     self._stray(leaf).add_(gradient)
             if self._rules is not None:
-                coefficients, (target_weight, max_norm) = self._numbers
+                target_weight, max_norm = self._scalars
                 gradients = learner.team.mean_gradients(gradients)
                 if learner.max_grad_norm is not None:
                     norm = torch.stack([g.square().sum() for g in gradients if g is not None]).sum()
                     scale = (max_norm / (norm.sqrt() + 1e-6)).clamp(max=1)
                     gradients = [None if g is None else g * scale for g in gradients]
-                self._rules[0].apply(gradients, coefficients)
+                self._rules[0].apply(gradients, self._table)
                 if phase[1]:
                     self._rules[1].apply(target_weight)
         graph.names = list(scalars)

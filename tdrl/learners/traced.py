@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, get_args
 
 import torch
@@ -83,7 +84,7 @@ class TracedLearner(EagerLearner):
                 lines.append("Nothing is traced until the next update.")
             return "\n".join(lines)
         shape, _, _, *entries = traces.roots["the batch's layout"]
-        entries = [f"{_name(key)} {list(size)} {dtype}" for key, size, dtype in entries if dtype]
+        entries = [f"{path}{key} {list(size)} {kind}" for path, key, size, kind in entries if kind]
         variables = sorted(
             {name for (_, name), own in traces.reads.variables.items() if name in own}
         )
@@ -138,15 +139,14 @@ class TracedLearner(EagerLearner):
             return super()._run(batches)
         if not trace.is_whole and len(batches) > 1:  # each `step` may change anything
             rows = [self._run(batches[row : row + 1]) for row in range(len(batches))]
-            return [terms for row, _ in rows for terms in row], [p for _, row in rows for p in row]
-        device = self.parameters[0].device
-        backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-        where = () if device.type == "cpu" else (device,)  # or it takes the current GPU's
-        generator = backend.get_rng_state(*where)
+            names, values, errors = zip(*rows, strict=True)
+            priorities = None if any(each is None for each in errors) else torch.cat(errors)
+            return list(chain(*names)), list(chain(*values)), priorities
+        rewind = _generator_saved(trace.device)
         try:
             outcomes = trace.start(columns, len(batches), rules)()
         except FailedCheckError:
-            backend.set_rng_state(generator, *where)
+            rewind()
             self._traces.discard("a value that it branches on")
             outcomes = super()._run(batches)
             self._trace = None
@@ -179,7 +179,8 @@ class TracedLearner(EagerLearner):
                 trace = self._trace = guess
             else:
                 make = partial(self._record, batches, rules)
-                trace = self._trace = self._traces.find(make, self.parameters[0].device, uncounted)
+                device = self._traces.roots["parameters"][0].device
+                trace = self._trace = self._traces.find(make, device, uncounted)
         except UntraceableError as error:
             self._slow_down("eager", "runs eagerly", str(error))
             return None, [], None
@@ -200,7 +201,7 @@ class TracedLearner(EagerLearner):
             if self._adam is None:
                 self._adam = AdamRule(self.optimizer)
             self._adam.optimizer = self.optimizer
-            self._adam_numbers = self._adam.refresh()
+            self._adam.refresh()
             rules = adam, targets = self._adam, TargetRule(self.target_updater)
             state = (adam.means, adam.squares, *targets.tensors())
         except UntraceableError as error:
@@ -208,8 +209,9 @@ class TracedLearner(EagerLearner):
         traces.roots.update(loss=self.loss, transform=self.transform)
         names = "exp_avg", "exp_avg_sq", "targets", "sources"
         traces.roots.update(zip(names, state, strict=True))
-        traces.set("the optimiser's parameters", tuple(map(id, self.parameters)))
-        traces.roots.setdefault("parameters", [])[:] = self.parameters
+        parameters = traces.roots.setdefault("parameters", [])
+        parameters[:] = self.parameters
+        traces.set("the optimiser's parameters", tuple(map(id, parameters)))
         periods = tuple(self.every.items()), self.target_every
         kinds = self._fastest, type(self.target_updater), self.max_grad_norm is None, self.team.size
         traces.set("the precision", self.precision)
@@ -220,7 +222,7 @@ class TracedLearner(EagerLearner):
         """What the next `count` updates are fed, beside their batches."""
         if rules is None:
             return None
-        return self._adam_numbers, tuple(rules[1].weights(count)), self.max_grad_norm, self.updates
+        return rules[0].numbers, tuple(rules[1].weights(count)), self.max_grad_norm, self.updates
 
     def _record(
         self, batches: TensorDictBase, rules: Rules | None, rehearsal: Rehearsal
@@ -246,15 +248,27 @@ def _layout(batches: TensorDictBase) -> tuple[Hashable, list[Tensor]]:
     """All about a block of batches but its length and its values, and its tensors."""
     if type(batches) is not TensorDict:
         raise UntraceableError(f"the batch is a {type(batches).__name__}, not a TensorDict")
-    entries, columns = [], []
-    for key, value in batches.items(True):
-        if isinstance(value, Tensor) and not (value.requires_grad or value.is_nested):
-            columns.append(value)
-        elif type(value) is not TensorDict:
-            raise UntraceableError(f"the batch's {_name(key)} is not a plain tensor")
-        entries.append((key, value.shape[1:], value.dtype if isinstance(value, Tensor) else None))
+    entries: list[Hashable] = []
+    columns: list[Tensor] = []
+    _add_entries(batches, "", entries, columns)
     return (batches.shape[1:], tuple(batches.names[1:]), batches.device, *entries), columns
 
 
-def _name(key: str | tuple[str, ...]) -> str:
-    return key if isinstance(key, str) else ".".join(key)
+def _add_entries(nest: Any, path: str, entries: list[Hashable], columns: list[Tensor]) -> None:
+    for key, value in nest.items():  # with `include_nested` it takes three times as long
+        if type(value) is TensorDict:
+            _add_entries(value, f"{path}{key}.", entries, columns)
+            entries.append((path, key, value.shape[1:], None))
+        elif isinstance(value, Tensor) and not (value.requires_grad or value.is_nested):
+            entries.append((path, key, value.shape[1:], value.dtype))
+            columns.append(value)
+        else:
+            raise UntraceableError(f"the batch's {path}{key} is not a plain tensor")
+
+
+def _generator_saved(device: torch.device) -> Callable[[], None]:
+    """A function that sets the generator of `device` back to its present state."""
+    if device.type == "cpu":
+        return partial(torch.set_rng_state, torch.get_rng_state())
+    backend: Any = torch.get_device_module(device)
+    return partial(backend.set_rng_state, backend.get_rng_state(device), device)

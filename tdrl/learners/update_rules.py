@@ -4,8 +4,11 @@ Their numbers are read from the stock objects before each block of updates and e
 data, so schedules cost no new trace. Their state stays in the stock objects too.
 """
 
-from collections.abc import Hashable
-from operator import add, is_, itemgetter
+import gc
+import math
+from array import array
+from collections.abc import Iterable
+from operator import add, attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,12 @@ from torchrl.objectives.utils import TargetNetUpdater
 
 from tdrl.internals import compiler as internals
 from tdrl.tracing.tape import UntraceableError
+from tdrl.tracing.watchlist import Identities
 
 _OTHER_ADAMS = ("amsgrad", "maximize", "fused", "capturable", "differentiable")
 _entries = itemgetter("step", "exp_avg", "exp_avg_sq")
+_dtype = attrgetter("dtype")
+_ODD_STATE = "the optimiser's state is not as Adam makes it"
 
 
 class AdamRule:
@@ -28,13 +34,12 @@ class AdamRule:
         parameters: Those of all the optimiser's groups.
         means: Each one's first moment. Until it has stepped, the optimiser does not hold this.
         squares: Each one's second moment.
+        numbers: The settings of each group, and the steps of each parameter.
         decays: Whether any group has had a weight decay. If not, `apply` leaves that work out.
 
     Raises:
         UntraceableError: If the optimiser's `step` would do anything else.
     """
-
-    COEFFICIENTS = 10
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
@@ -43,69 +48,65 @@ class AdamRule:
         self.squares: list[Tensor] = []
         self._first_states: dict[Tensor, dict[str, Tensor]] = {}
         self.decays = False
-        self._tabulated: object = None
+        self._held: Identities | None = None
         self.refresh()
 
-    def refresh(self) -> Hashable:
-        """Read the optimiser as it is now, and return all its numbers."""
+    def refresh(self) -> None:
+        """Read the optimiser as it is now."""
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         _require_plain_adam(optimizer)
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        if len(set(map(id, parameters))) < len(parameters):
-            raise UntraceableError("the optimiser lists a parameter twice")
-        if any(p.dtype != torch.float32 or torch.nn.parameter.is_lazy(p) for p in parameters):
+        state, lists = optimizer.state, [group["params"] for group in groups]
+        held = gc.get_referents(state, *state.values(), *lists)
+        if not (self._held and self._held.are(held)):
+            self._held = None
+            self._read_state([parameter for each in lists for parameter in each])
+            self._held = None if self._first_states else Identities(held)
+        if set(map(_dtype, self.parameters)) != {torch.float32}:
             raise UntraceableError("not all parameters are float32")
         try:
-            states = [_entries(optimizer.state.get(p) or self._first_state(p)) for p in parameters]
-            self._steps, means, squares = map(list, zip(*states, strict=True))
-            self._counts = tuple(map(Tensor.item, self._steps))
-        except (KeyError, TypeError) as error:
-            raise UntraceableError("the optimiser's state is not as Adam makes it") from error
-        for own, now in (self.parameters, parameters), (self.means, means), (self.squares, squares):
-            if len(own) != len(now) or not all(map(is_, own, now)):
-                own[:] = now
-        self._settings = tuple(map(_settings_of, groups))
+            self.numbers = tuple(map(_settings_of, groups)), tuple(map(Tensor.item, self._steps))
+        except TypeError as error:
+            raise UntraceableError(_ODD_STATE) from error
         self.decays = self.decays or any(group["weight_decay"] for group in groups)
-        return self._settings, self._counts
 
-    def coefficients(self, active: np.ndarray) -> np.ndarray:
-        """Return [K, P, COEFFICIENTS] for K updates; `active` [K, P] marks those with gradients."""
-        if self._settings != self._tabulated:
-            groups = np.array(self._settings)
-            rows = groups[:, 1:].repeat(groups[:, 0].astype(int), axis=0)
-            lr, beta1, beta2, eps, decay, decoupled = rows.T
+    def table(self) -> Tensor:
+        """Return the `numbers` as `apply` takes them, with a column for each parameter."""
+        settings, counts = self.numbers
+        columns = []
+        for size, lr, beta1, beta2, eps, decay, decoupled in settings:
+            logs = (math.log(beta) if beta else -math.inf for beta in (beta1, beta2))
             l2, shrink = decay * (1 - decoupled), 1 - lr * decay * decoupled
             # At dead units the moments decay into subnormal numbers, which are very slow. They go
             # to 0 before that, if they are far too small to count beside eps.
-            floors = np.minimum(1e-30, eps * 1e-12), np.minimum(1e-34, (eps * 1e-9) ** 2)
-            constants = np.stack([1 - beta1, beta2, 1 - beta2, eps, l2, shrink, *floors], axis=-1)
-            self._tabulated, self._per_parameter = self._settings, (lr, beta1, beta2, constants)
-        lr, beta1, beta2, constants = self._per_parameter
-        steps = np.maximum(np.add(self._counts, active.cumsum(0)), 1)
-        table = np.empty((*active.shape, self.COEFFICIENTS), np.float32)
-        table[..., 0], table[..., 1] = lr / (1 - beta1**steps), (1 - beta2**steps) ** -0.5
-        table[..., 2:] = constants
-        return table
+            floors = min(1e-30, eps * 1e-12), min(1e-34, (eps * 1e-9) ** 2)
+            column = lr, *logs, 1 - beta1, beta2, 1 - beta2, eps, l2, shrink, *floors
+            columns += [array("f", column)] * int(size)
+        rest = np.frombuffer(b"".join(columns), np.float32).reshape(len(counts), -1)
+        return torch.from_numpy(np.concatenate([np.array([counts], np.float32), rest.T]))
 
-    def count(self, active: np.ndarray) -> None:
-        """Note in the optimiser that the updates of `active` [K, P] have been made."""
-        counts = active.sum(0).tolist()
-        for step, before, count in zip(self._steps, self._counts, counts, strict=True):
-            step.fill_(before + count)
-        self._counts = tuple(map(add, self._counts, counts))
+    def count(self, steps: Iterable[int]) -> None:
+        """Note in the optimiser that each parameter has taken so many more steps."""
+        settings, counts = self.numbers
+        self._tally[:] = totals = list(map(add, counts, steps))
+        internals.copy_each(self._steps, self._tallies)
+        self.numbers = settings, tuple(self._tally.tolist())
         if self._first_states:
-            for parameter, count in zip(self.parameters, counts, strict=True):
-                if count and not self.optimizer.state.get(parameter):
+            for parameter, total in zip(self.parameters, totals, strict=True):
+                if total and not self.optimizer.state.get(parameter):
                     self.optimizer.state[parameter].update(self._first_states.pop(parameter))
         internals.mark_as_stepped(self.optimizer)
 
-    def apply(self, gradients: list[Tensor | None], coefficients: Tensor) -> None:
-        """Step each parameter that has a gradient, by its row of `coefficients`."""
+    def apply(self, gradients: list[Tensor | None], table: Tensor) -> None:
+        """Step each parameter that has a gradient, and count that in the `table`."""
+        counts, lr, log_beta1, log_beta2 = table[:4]
+        counts += table.new_tensor([gradient is not None for gradient in gradients])
+        step_sizes = lr / -(counts * log_beta1).expm1()
+        unbiases = (-(counts * log_beta2).expm1()).rsqrt()
         for index, gradient in enumerate(gradients):
             if gradient is None:
                 continue
             parameter, mean, square = self.parameters[index], self.means[index], self.squares[index]
-            step_size, unbias, rate1, beta2, rate2, eps, l2, shrink, *floors = coefficients[index]
+            rate1, beta2, rate2, eps, l2, shrink, *floors = table[4:, index]
             if self.decays:
                 gradient = torch.where(l2 == 0, gradient, gradient + l2 * parameter)
                 parameter.mul_(shrink)
@@ -113,7 +114,25 @@ class AdamRule:
             second = beta2 * square + rate2 * gradient * gradient
             mean.copy_(first.masked_fill(first.abs() < floors[0], 0))
             square.copy_(second.masked_fill(second < floors[1], 0))
-            parameter.sub_(step_size * mean / (square.sqrt() * unbias + eps))
+            parameter.sub_(step_sizes[index] * mean / (square.sqrt() * unbiases[index] + eps))
+
+    def _read_state(self, parameters: list[Tensor]) -> None:
+        if len(set(map(id, parameters))) < len(parameters):
+            raise UntraceableError("the optimiser lists a parameter twice")
+        if any(p.dtype != torch.float32 or torch.nn.parameter.is_lazy(p) for p in parameters):
+            raise UntraceableError("not all parameters are float32")
+        state = self.optimizer.state
+        try:
+            states = [_entries(state.get(p) or self._first_state(p)) for p in parameters]
+        except (KeyError, TypeError) as error:
+            raise UntraceableError(_ODD_STATE) from error
+        self._first_states = {p: own for p, own in self._first_states.items() if not state.get(p)}
+        self._steps, means, squares = map(list, zip(*states, strict=True))
+        if len(parameters) != len(self.parameters):
+            self._tally = np.zeros(len(parameters), np.float32)
+            self._tallies = list(torch.from_numpy(self._tally))
+        for own, now in (self.parameters, parameters), (self.means, means), (self.squares, squares):
+            own[:] = now
 
     def _first_state(self, parameter: Tensor) -> dict[str, Tensor]:
         state = self._first_states.get(parameter)
@@ -131,8 +150,8 @@ def _settings_of(group: dict[str, Any]) -> tuple[float, ...]:
 def _require_plain_adam(optimizer: Any) -> None:
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         raise UntraceableError(f"only Adam and AdamW are traced, not {type(optimizer).__name__}")
-    for option in _OTHER_ADAMS:
-        if any(group[option] for group in optimizer.param_groups):
+    for group in optimizer.param_groups:
+        for option in filter(group.get, _OTHER_ADAMS):
             raise UntraceableError(f"Adam's {option} option is not traced")
     if internals.has_step_hooks(optimizer):
         raise UntraceableError("the optimiser has a hook")

@@ -38,7 +38,6 @@ class Program:
         through_torch: The operations that are not compiled, other than the `draws`.
         address: Of a compiled function that does everything but the `draws`, or 0.
         is_contained: Whether it is compiled, and touches nothing but its memory after the `draws`.
-        draws: For each draw that can be made beforehand, a function and where its result belongs.
         draws_in_bulk: Whether one long `randn`, cut into parts, gives the same as the `draws`.
         actions: What a run calls, in order, after `locate`.
         storages: The memory that compiled code uses, in the order of its table.
@@ -111,7 +110,6 @@ class Program:
                 self.lasting[self._blocks[buffer]] = buffer in self._written
         self.storages: list[UntypedStorage] = [self._blocks[buffer] for buffer in self._in_table]
         self.outputs: list[Tensor] = [self._tensor(view) for view in self._outputs]
-        self.draws = [self._draw(call) for call in self._draws]
         self.actions = [self._action(part) for part in [*self._draws, *self._parts]]
         if self._captures:
             self.actions = [self._capture()]
@@ -124,19 +122,27 @@ class Program:
         twin.rebind({storage: copies.get(block, block) for storage, block in lasting.items()})
         return twin.run
 
-    def _draw(self, call: Call) -> tuple[Callable[[], Tensor], Tensor]:
+    def draws(self) -> list[tuple[Action, Tensor, Tensor]]:
+        """Return the draws that can be made beforehand.
+
+        Each is a function, the spare tensor that it fills, and the place where that belongs.
+        """
+        places = [self._tensor(_drawn(call)) for call in self._draws]
+        spares = map(torch.empty_like, places)
+        triples = zip(self._draws, spares, places, strict=True)
+        return [(self._draw(call, spare), spare, place) for call, spare, place in triples]
+
+    def _draw(self, call: Call, place: Tensor) -> Action:
         bound = self._bound(call)
         if call.results[0] is not None:
-            return bound, self._tensor(call.results[0])
-        place = bound.keywords["self"]
-        options = {key: value for key, value in bound.keywords.items() if key != "self"}
-        return lambda: call.op(torch.empty_like(place), **options), place
+            return _filling(call, place) or (lambda: place.copy_(bound()))
+        return _filling(call, place) or functools.partial(bound, **{"self": place})
 
     def _action(self, part: Call | str) -> Action:
         if isinstance(part, str):
             return functools.partial(getattr(self._library, part), self._table)
-        if part in self._draws and (fill := _filling(part, self._tensor(_drawn(part)))):
-            return fill
+        if part in self._draws:
+            return self._draw(part, self._tensor(_drawn(part)))
         call, results = self._bound(part), replacing(part.results, View, self._tensor)
         if all(result is None for result in results):  # it works in place
             return call

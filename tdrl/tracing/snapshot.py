@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from array import array
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable
 from contextvars import ContextVar
 from enum import Enum
@@ -143,7 +143,8 @@ class Snapshot(Watchlist):
         if any(map(_is_extension_class, kind.__mro__)):
             self.obstacle = f"{path} is an object of a C extension"
         token = self._content(path, value)
-        self._object(path, value)
+        if not (kind is OrderedDict and path.endswith(internals.MODULE_HOOKS)):  # these are many
+            self._object(path, value)
         return kind, token
 
     def _content(self, path: str, value: Any) -> Hashable:

@@ -1,7 +1,8 @@
 """Telling quickly whether anything in a set of Python objects has changed, and undoing that."""
 
+import ctypes
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
@@ -12,11 +13,23 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from tdrl.internals.compiler import TENSOR_HOOKS
+from tdrl.internals.compiler import TENSOR_HOOKS, layout_guard
 
 MISSING: Any = ...
 """Stands for a variable or an attribute that is not there."""
-_layout = attrgetter("shape", "dtype", "requires_grad", *TENSOR_HOOKS)
+_hooks = attrgetter(*TENSOR_HOOKS)
+
+
+class Identities:
+    """Objects, to be compared with others as by `is`, but all at once."""
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        self._items = tuple(items)  # or new objects could take their addresses
+        self._addresses = _addresses(self._items)
+
+    def are(self, items: Iterable[Any]) -> bool:
+        """Return whether `items` are the same objects, in the same order."""
+        return _addresses(tuple(items)) == self._addresses
 
 
 class Watchlist:
@@ -33,6 +46,9 @@ class Watchlist:
         self.storages: dict[UntypedStorage, int] = {}
         self._holders: list[Any] = []
         self._referents: list[Any] = []
+        # The shortcuts of a check, which the first one after an addition makes.
+        self._identities: Identities | None = None
+        self._guard: Callable[[], bool] | None = None
         # Holders, their referents, and whether they are unchanged in what counts.
         self._held: list[tuple[list[Any], list[Any], Callable[[], bool]]] = []
         self._undo: list[Callable[[], None]] = []
@@ -45,7 +61,8 @@ class Watchlist:
         self._polled: list[Callable[[], bool]] = []
         self._tensors: list[Tensor] = []
         self._layouts: list[Any] = []
-        self._strides: list[Any] = []
+        self._trained: list[Tensor] = []
+        self._hooks: list[Any] = []
         self._addresses: list[int] = []
         self._places: list[tuple[int, int]] = []
 
@@ -57,15 +74,17 @@ class Watchlist:
             and list(map(len, self._filled)) == self._sizes
             and all(map(is_, chain.from_iterable(self._keyed), self._keys))
             and all(map(is_, map(dict.get, namespaces, names, repeat(MISSING)), values))
-            and list(map(_layout, self._tensors)) == self._layouts
-            and list(map(Tensor.stride, self._tensors)) == self._strides
+            and list(map(_hooks, self._trained)) == self._hooks
+            and self._has_same_layouts()
             and all(test() for test in self._polled)
         ):
             return False
-        if _same(gc.get_referents(*self._holders), self._referents):
+        self._identities = self._identities or Identities(self._referents)
+        if self._identities.are(gc.get_referents(*self._holders)):
             return True
         # What has changed may be nothing that is read, such as a counter, and will change again.
         held, self._held, self._holders, self._referents = self._held, [], [], []
+        self._identities = None
         for holders, referents, test in held:
             if _same(gc.get_referents(*holders), referents):
                 self._hold(holders, test)
@@ -92,14 +111,17 @@ class Watchlist:
 
     def add_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
         """Watch all about a tensor but its content, and return its layout."""
-        shape, dtype, requires_grad, *hooks = layout = _layout(tensor)
-        strides, (number, offset) = tensor.stride(), _place(tensor, self.storages)
+        shape, dtype, requires_grad, strides = layout = _layout(tensor)
+        number, offset = _place(tensor, self.storages)
+        self._guard = None
         self._tensors.append(tensor)
         self._layouts.append(layout)
-        self._strides.append(strides)
         self._addresses.append(tensor.data_ptr())
         self._places.append((number, offset))
-        for each in hooks:
+        if requires_grad:  # no other can be given a hook
+            self._trained.append(tensor)
+            self._hooks.append(_hooks(tensor))
+        for each in _hooks(tensor):
             if each is not None:
                 self.add_container(each)
         storage = tensor.untyped_storage()
@@ -199,12 +221,30 @@ class Watchlist:
         self._undo.append(undo)
         return saved
 
+    def _has_same_layouts(self) -> bool:
+        if self._guard is not None and self._guard():
+            return True
+        if list(map(_layout, self._tensors)) != self._layouts:
+            return False
+        self._guard = layout_guard(self._tensors)
+        return True
+
     def _hold(self, holders: list[Any], test: Callable[[], bool]) -> None:
+        self._identities = None
         self._held.append((holders, gc.get_referents(*holders), test))
         for holder in holders:
             if not (self._holders and self._holders[-1] is holder):
                 self._holders.append(holder)
                 self._referents += gc.get_referents(holder)
+
+
+def _addresses(items: tuple[Any, ...]) -> bytes:
+    """A tuple ends with the addresses of its items."""
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.stride()
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:

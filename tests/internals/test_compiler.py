@@ -69,6 +69,22 @@ def test_a_dispatch_mode_sees_item_and_can_be_left():
     assert internals.get_decompositions([torch.ops.aten.mse_loss]), "torch's decompositions moved"
 
 
+def test_a_guard_notices_each_change_of_a_layout():
+    for change in (
+        lambda x: x.t_(),
+        lambda x: x.resize_(1, 2),
+        lambda x: x.requires_grad_(),
+        lambda x: setattr(x, "data", x.double()),
+    ):
+        tensors = [torch.ones(3), torch.ones(2, 2)]
+        holds = internals.layout_guard(tensors)
+        tensors[1].add_(1)
+        assert holds()
+        with torch.no_grad():
+            change(tensors[1])
+            assert not holds(), "dynamo's guards check less than they did"
+
+
 def test_normal_numbers_are_the_same_whole_as_in_parts():
     sizes = [internals.NORMALS_AT_A_TIME * count for count in (1, 48, 3, 5000)]
     torch.manual_seed(0)

@@ -111,7 +111,7 @@ def test_an_index_out_of_range_fails_the_series_and_changes_nothing(wrong):
         with pytest.raises(FailedCheckError):
             series.start([program] * 2, [torch.tensor([[1], [wrong]])], background)()
     assert total.item() == before
-    assert series.start([program], [torch.tensor([[-3]])])() == [[before + 1]]
+    assert series.start([program], [torch.tensor([[-3]])])() == [before + 1]
 
 
 @pytest.mark.parametrize("oldest_processor", [False, True])

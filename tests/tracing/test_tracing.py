@@ -252,7 +252,7 @@ def test_a_series_cannot_start_before_the_last_is_completed():
     finish = series.start([add], [torch.ones(1)], background=True)
     with pytest.raises(RuntimeError, match="not been completed"):
         series.start([add], [torch.ones(1)])
-    assert finish() == [[1]]
+    assert finish() == [1]
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -263,7 +263,7 @@ def test_a_series_takes_effect_only_when_it_is_completed(background):
     rows = torch.arange(9.0).view(3, 3)
     finish = Series([add, double], [row]).start([add, double, add], [rows], background)
     assert not total.any()
-    assert [sum_.item() for (sum_,) in finish()] == [3, 6, 27]
+    assert finish()[0].tolist() == [3, 6, 27]
     assert total.tolist() == [6, 9, 12]
 
 
