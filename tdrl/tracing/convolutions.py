@@ -7,7 +7,7 @@ one. `arrange` then lays the temporaries between the convolutions out alike, and
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ _TAKE_ANY_LAYOUT = (
     *(aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default),
 )
 _IMAGES = ("input", "grad_output")
+_FEW_CHANNELS = 16  # a loop over fewer would not fill a vector
 _RESULT_BYTES = 2 << 20  # the allocator reuses this much, while it maps large blocks afresh
 
 
@@ -59,7 +60,7 @@ def arrange(calls: list[Call], kept: set[Buffer]) -> list[Call]:
         return calls
     shapes = {view.shape for call in convolutions for view in _images(call)}
     calls = _without_copies(_with_channels_last(calls, shapes, kept), kept)
-    return [part for call in calls for part in _in_parts(call)]
+    return [part for call in _with_rounded_gates(calls) for part in _in_parts(call)]
 
 
 def _is_rewritten(x: Tensor, weight: Tensor) -> bool:
@@ -75,7 +76,12 @@ def _are_ready(*tensors: Tensor) -> bool:
 
 
 def _ready(x: Tensor) -> Tensor:
-    return x if _are_ready(x) else x.to(_dtype(), copy=True, memory_format=torch.channels_last)
+    if _are_ready(x):
+        return x
+    if x.shape[1] < _FEW_CHANNELS and x.stride() == _channels_last(x.shape):
+        pixels = x.permute(0, 2, 3, 1)
+        return pixels.flatten(1).to(_dtype()).view(pixels.shape).permute(0, 3, 1, 2)
+    return x.to(_dtype(), copy=True, memory_format=torch.channels_last)
 
 
 def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -144,6 +150,20 @@ def _without_copies(calls: list[Call], kept: set[Buffer]) -> list[Call]:
     return remaining
 
 
+def _with_rounded_gates(calls: list[Call]) -> Iterator[Call]:
+    """A ReLU's gradient needs only signs. If a bfloat16 copy gives them, no floats are stored."""
+    rounded: dict[View, View] = {}
+    for call in calls:
+        source, result = call.arguments.get("self"), next(iter(call.results), None)
+        is_gate = call.op is aten.threshold_backward.default and call.arguments["threshold"] == 0
+        if is_gate and source in rounded:
+            call = _reading(call, call.arguments | {"self": rounded[source]})
+        rounded = {x: y for x, y in rounded.items() if not {x.buffer, y.buffer} & call.writes}
+        if call.op in COPIES and source and result and result.dtype == torch.bfloat16:
+            rounded[source] = result
+        yield call
+
+
 def _in_parts(call: Call) -> list[Call]:
     """Make large images a few at a time. Torch allocates each result anew, and we copy it."""
     result = call.results[0] if call.op in (_FORWARD, _BACKWARD) else None
@@ -164,6 +184,9 @@ def _in_parts(call: Call) -> list[Call]:
 def _seeing(call: Call, change: Callable[[View], View]) -> Call:
     """Return the call with each of its views changed."""
     arguments = {key: replacing(value, View, change) for key, value in call.arguments.items()}
-    seen = {view.buffer for view in leaves(list(arguments.values())) if isinstance(view, View)}
-    results = replacing(call.results, View, change)
-    return replace(call, arguments=arguments, results=results, reads=seen)
+    return replace(_reading(call, arguments), results=replacing(call.results, View, change))
+
+
+def _reading(call: Call, arguments: dict[str, Any]) -> Call:
+    reads = {view.buffer for view in leaves(list(arguments.values())) if isinstance(view, View)}
+    return replace(call, arguments=arguments, reads=reads)

@@ -120,6 +120,10 @@ ROUTINES = {
     "sort": "sort({self}, {descending}, {result}, {result1});",
     "cumsum": "running_sum({self}, {result});",
 }
+GATHER_ROWS = (
+    "__builtin_memcpy(&{result}[i], &{self}[within({index}[i], {self}.size, failed)],"
+    " COUNT * sizeof {result}[0]);"
+)
 
 
 def formula(name: str, dtype: torch.dtype) -> str | None:

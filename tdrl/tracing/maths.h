@@ -227,6 +227,25 @@ INLINE void copy_rows(Lane<float> to, long row, Lane<float> from) {
     for (long i = 0; i < 16; i++) (&to[j])[i * row] = (&from[j])[i];
 }
 
+// Copies bytes from planes that lie `plane` apart into rows of COUNT, four planes at a time.
+template <long COUNT>
+INLINE void interleave(Lane<unsigned char> to, Lane<unsigned char> from, long plane) {
+  constexpr long GROUP = COUNT < 4 ? COUNT : 4;
+  const long row = COUNT <= 4 ? COUNT : unknown(COUNT);
+  for (long next = 0; next < COUNT; next += GROUP) {
+    long first = lesser(next, COUNT - GROUP);  // the last group may overlap the one before
+    for (long i = 0; i < to.size; i++) {
+      unsigned char *place = to.data + i * row + first, *byte = from.data + first * plane + i;
+      if constexpr (GROUP == 4) {
+        *(unsigned*)place = byte[0] | byte[plane] << 8 | byte[2 * plane] << 16 | byte[3 * plane] << 24;
+      } else {
+#pragma GCC unroll 3
+        for (long j = 0; j < GROUP; j++) place[j] = byte[j * plane];
+      }
+    }
+  }
+}
+
 // An index out of range does no harm here. The block is done again in torch, which raises.
 INLINE long within(long long index, long size, bool& failed) {
   bool outside = (unsigned long long)index >= size;

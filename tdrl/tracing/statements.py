@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from tdrl.internals.compiler import COPIES, schema
-from tdrl.tracing.formulas import INTEGER, REDUCTIONS, ROUTINES, TESTS, TYPES, formula
-from tdrl.tracing.tape import Buffer, Call, View, leaves
+from tdrl.tracing.formulas import GATHER_ROWS, INTEGER, REDUCTIONS, ROUTINES, TESTS, TYPES, formula
+from tdrl.tracing.tape import Buffer, Call, View, aten, leaves
 
 _NARROW = 16  # an inner loop shorter than this wastes the vector units
 _NO_EFFECT_ON_VALUES = {
     *("self", "size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"),
     *("self_is_result", "sparse_grad", "stable"),
 }
+_TAKE_BFLOAT16 = *COPIES, aten.threshold_backward.default  # no rounding can differ from torch's
 _LONGEST_SORT = 1024  # as in maths.h; its time grows with the square
 _UNBOUNDED = {"min": -math.inf, "max": math.inf}
 _names = (f"v{number}" for number in itertools.count())
@@ -85,7 +86,7 @@ def lower(call: Call) -> Statement | Product | Routine | Call:
         call.op.namespace != "aten"
         or any(a.is_out for a in schema(call.op) if a.name in call.arguments)
         or any(v.dtype not in TYPES or 0 in v.shape or v.buffer.device.type != "cpu" for v in views)
-        or (call.op not in COPIES and any(v.dtype == torch.bfloat16 for v in views))
+        or (call.op not in _TAKE_BFLOAT16 and any(v.dtype == torch.bfloat16 for v in views))
     ):
         return call
     name = call.op.overloadpacket.__name__.removesuffix("_")
@@ -158,14 +159,28 @@ def _routine(code: str, call: Call, arguments: dict[str, Any]) -> Routine | None
         return None
     whole_lanes = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
     shape = lanes["index"].shape if "index" in lanes else whole_lanes
+    if code is ROUTINES["gather"] and dim < len(shape) - 1:
+        steps = [lanes[key].strides[-1] for key in ("result", "self", "index")]
+        if steps == [1, 1, 0]:  # it takes whole rows
+            code, shape = GATHER_ROWS.replace("COUNT", str(shape[-1])), (*shape[:-1], 1)
     return Routine(code.format_map(operands), lanes, shape, dim, call.reads, call.writes)
 
 
 def _transposition(target: View, source: View, call: Call) -> Routine | None:
     """A plain loop would take a cache line for each entry of a transposed matrix."""
-    if len(target.shape) < 2 or target.dtype != torch.float32:
+    if len(target.shape) < 2:
         return None
     *outer, rows, columns = target.shape
+    if target.dtype == torch.uint8 and (*target.strides[-2:], source.strides[-2]) == (
+        columns,
+        1,
+        1,
+    ):
+        code = f"interleave<{columns}>(result, self, {source.strides[-1]});"
+        lanes = {"result": target, "self": source}
+        return Routine(code, lanes, (*outer, 1, 1), len(outer), call.reads, call.writes)
+    if target.dtype != torch.float32:
+        return None
     if (target.strides[-1], source.strides[-2], rows % 16) != (1, 1, 0) or columns < 4:
         return None
 

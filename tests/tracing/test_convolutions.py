@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torchrl.objectives import LossModule
 
 import tdrl
+from tdrl.modules.networks.images import Brightness, random_shift
 from tdrl.tracing import convolutions
 from tdrl.tracing.precision import compiling_in
 from tdrl.tracing.program import Program
@@ -93,6 +94,41 @@ def test_in_bfloat16_a_convolution_rounds_its_factors_and_its_sums(monkeypatch):
     assert not torch.allclose(result, F.conv2d(x, weight, bias), atol=1e-3)
     assert_close(rounded, numbers.bfloat16().float(), rtol=0, atol=0, equal_nan=True)
     assert program.through_torch == [aten.convolution.default]
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4, 9])
+def test_bytes_are_shifted_scaled_and_rearranged_without_torch(channels):
+    images, brightness = (
+        torch.randint(256, (3, channels, 7, 70)).byte(),
+        Brightness((channels, 7, 70)),
+    )
+    brightness.center.uniform_(0, 255)
+    program = program_of(lambda: [brightness(random_shift(images, 2))])
+    torch.manual_seed(0)
+    (result,) = program.run()
+    torch.manual_seed(0)
+    corners = zip(*(torch.randint(5, (3,)) for _ in range(2)), strict=True)
+    padded = F.pad(images.float(), [2] * 4, "replicate")
+    shifted = [
+        x[:, y : y + 7, left : left + 70] for x, (y, left) in zip(padded, corners, strict=True)
+    ]
+    assert_close(result, (torch.stack(shifted) - brightness.center) / 255)
+    assert program.through_torch == []
+
+
+def test_gradients_in_bfloat16_are_near_those_in_float32(monkeypatch):
+    monkeypatch.setattr("tdrl.tracing.precision.has_bfloat16", lambda: True)
+    network = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 4, 3))
+    x = torch.randn(4, 3, 9, 9).contiguous(memory_format=torch.channels_last)
+    step = with_gradients(network, x, list(network.parameters()))
+    with compiling_in("bfloat16"):
+        program = program_of(step)
+    for result, exact in zip(program.run(), step(), strict=True):
+        assert 0 < (result - exact).norm() < 0.1 * exact.norm()
+    assert {op.overloadpacket for op in program.through_torch} == {
+        aten.convolution,
+        aten.convolution_backward,
+    }
 
 
 class PictureLoss(LossModule):

@@ -34,8 +34,16 @@ class Brightness(nn.Module):
         self.register_buffer("totals", torch.zeros(3))  # frames, their largest bytes and deviations
 
     def forward(self, images: Tensor) -> Tensor:
-        """Turn bytes, [..., *shape], into floats."""
-        return (images - self.center) / self.divisor
+        """Turn bytes, [..., *shape], into floats that are stored with their channels last.
+
+        Convolutions are fastest in that layout, and bytes are the cheapest to rearrange.
+        """
+        channels, height, width = self.center.shape
+        values, center = (
+            x.flatten(-2).transpose(-1, -2).flatten(-2) for x in (images, self.center)
+        )
+        scaled = (values - center) / self.divisor
+        return scaled.unflatten(-1, (height, width, channels)).movedim(-1, -3)
 
     def update(self, images: Tensor) -> None:
         """Take in [..., *shape]. Blank frames do not count."""
@@ -80,11 +88,12 @@ def random_shift(images: Tensor, most: int) -> Tensor:
 
     This is the augmentation of DrQ (Kostrikov et al. 2021).
     """
-    count, device = len(images), images.device
-    for dim in (2, 3):
-        side, shape = images.shape[dim], [count, 1, 1, 1]
-        shape[dim] = side
-        offsets = torch.randint(-most, most + 1, (count, 1), device=device)
-        index = (torch.arange(side, device=device) + offsets).clamp(0, side - 1)
-        images = images.gather(dim, index.view(shape).expand_as(images))
-    return images
+    (count, _, height, width), device = images.shape, images.device
+    down, right = (torch.randint(-most, most + 1, (count, 1), device=device) for _ in range(2))
+    first, last = (images.narrow(3, at, 1).expand(-1, -1, -1, most) for at in (0, -1))
+    padded = torch.cat([first, images, last], 3)
+    # With an index for each row and not each pixel, whole rows are copied.
+    rows = (torch.arange(height, device=device) + down).clamp(0, height - 1)
+    starts = rows * padded.shape[-1] + (most + right)
+    windows = padded.flatten(2).unfold(2, width, 1)
+    return windows.gather(2, starts[:, None, :, None].expand_as(images))
