@@ -239,7 +239,7 @@ class OffPolicyConfig(AlgorithmConfig):
             parts = self.scale_rewards, self.novelty_bonus, spaces.observation_size, self.discount
             agent = replace(agent, rewards=builders.make_rewards(*parts))
         if agent.rewards and agent.rewards.novelty is not None and self.learner == "compiled":
-            agent.rewards.novelty.use_compiler()
+            agent.rewards.novelty.use_compiler(self.precision or None)
         if isinstance(agent.learner, TracedLearner) and agent.learner.precision is None:
             agent.learner.precision = self.precision or None
         agent = super().complete(agent, spaces)

@@ -123,7 +123,7 @@ class Policy(TensorDictModule):
 
     def observe(self, batch: TensorDictBase) -> None:
         """Add a batch's observations to the statistics, unless `keeps_statistics` is set."""
-        if self.keeps_statistics:
+        if self.keeps_statistics or not (self.normalizes or self.spaces.images):
             return
         network, time_dim = self.module, max(batch.ndim - 1, 0)
         if self.normalizes and self.spaces.observation_size:

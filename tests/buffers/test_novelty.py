@@ -80,10 +80,11 @@ def test_another_observation_is_refused():
         bonuses(NoveltyBonus(3), torch.randn(6, 2))
 
 
-def test_compiled_it_gives_the_eager_bonus_whatever_it_has_kept():
+@pytest.mark.parametrize(("precision", "error"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_compiled_it_gives_the_eager_bonus_whatever_it_has_kept(precision, error):
     eager, stored = NoveltyBonus(3, memory=64), torch.randn(400, 3)
     compiled = copy.deepcopy(eager)
-    compiled.use_compiler()
+    compiled.use_compiler(precision)
     for turn in range(8):  # with several fits
         if turn == 5:
             stored[::2] = torch.randn(200, 3)  # other observations under the same indices
@@ -91,7 +92,7 @@ def test_compiled_it_gives_the_eager_bonus_whatever_it_has_kept():
         batch = batch_of(stored[index]).set("index", index)
         resumed = copy.deepcopy(compiled) if turn == 6 else None
         found = compiled(batch.clone())["next", "reward"]
-        assert torch.allclose(found, eager(batch.clone())["next", "reward"], atol=1e-4)
+        assert torch.allclose(found, eager(batch.clone())["next", "reward"], atol=error)
         assert resumed is None or found.equal(resumed(batch.clone())["next", "reward"])
     assert compiled._compiled._function.reason is None
 

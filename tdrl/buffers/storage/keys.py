@@ -19,8 +19,8 @@ _DERIVED = {*FLAGS, "reward", "cost", "episode", "index", "row", "priority_weigh
 _BOOKKEEPING = {*_DERIVED, "collector", "td_error"}
 
 
-class KeyFilter:
-    """Decides for each key whether it is stored, and warns once of what it leaves out unasked.
+class KeyFilter(dict[Key, bool]):
+    """Maps each key to whether its tensor is stored, and warns once of what it leaves out unasked.
 
     A name in `keep` or `drop` stands for the entry at the root, for the one under `next`, and
     for all that is nested in them. `EpisodicBuffer` describes both.
@@ -33,24 +33,21 @@ class KeyFilter:
                 f"A buffer works out {derived} by itself. To store an entry of your own, give it "
                 "another name."
             )
-        self._decided: dict[Key, bool] = {}
         self._untold: set[Key] = set()
 
     def include(self, fields: Iterable[Field]) -> None:
         """Store the entries of these fields from now on, whatever `drop` says."""
         for field in fields:
-            self._decided[field.key] = True
+            self[field.key] = True
             if field.kind == "observation":
-                self._decided["next", *field.key] = True
+                self["next", *field.key] = True
 
     def is_requested(self, key: Key) -> bool:
         """Tell whether `keep` names this entry."""
         return _is_among(key, self._keep)
 
-    def stores(self, key: Key) -> bool:
-        """Tell whether the tensor under this key is stored."""
-        if (stored := self._decided.get(key)) is None:
-            stored = self._decided[key] = self._decide(key)
+    def __missing__(self, key: Key) -> bool:
+        stored = self[key] = self._decide(key)
         return stored
 
     def warn(self) -> None:

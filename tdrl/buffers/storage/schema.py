@@ -73,9 +73,8 @@ class Steps:
     @property
     def all_go_on(self) -> bool:
         """Whether all are transitions, and none ends its episode."""
-        return self.skipped is None and 1 not in b"".join(
-            map(np.ndarray.tobytes, self.flags.values())
-        )
+        flags = b"".join(map(np.ndarray.tobytes, self.flags.values()))
+        return self.skipped is None and 1 not in flags
 
     def endings(self) -> np.ndarray:
         """Return the `Ending` of each step's episode after it, shape [envs, time]."""
@@ -178,23 +177,21 @@ def _collect(
     for name, value in batch.items():
         key = (*prefix, name)
         if isinstance(value, torch.Tensor):
-            if keys.stores(key):
-                arrays[key] = _as_array(key, value)
-            elif key in _MARKS:
-                flags[name] = _as_array(key, value).astype(bool, copy=False)
+            try:
+                if keys[key]:
+                    arrays[key] = array_of(value)
+                elif key in _MARKS:
+                    flags[name] = array_of(value if value.dtype is torch.bool else value.bool())
+            except TypeError:
+                raise StorageError(
+                    f"Cannot store {_name(key)}: NumPy has no {value.dtype}."
+                ) from None
         elif isinstance(value, TensorDictBase):
             _collect(value, key, keys, arrays, flags)
-        elif keys.stores(key):
+        elif keys[key]:
             raise StorageError(
                 f"Cannot store {_name(key)}: a buffer holds tensors only. Name it in drop=."
             )
-
-
-def _as_array(key: Key, tensor: torch.Tensor) -> np.ndarray:
-    try:
-        return array_of(tensor)
-    except TypeError:
-        raise StorageError(f"Cannot store {_name(key)}: NumPy has no {tensor.dtype}.") from None
 
 
 def _name(key: Key) -> str:

@@ -13,6 +13,7 @@ from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import TdrlError
 from tdrl.functional.outliers import wild_entries
 from tdrl.tracing.function import CompiledFunction
+from tdrl.tracing.precision import Precision, compiling_in
 
 _RIDGE = 1e-4  # beside features of length 1
 _MOST = 5.0  # times the mean novelty
@@ -77,10 +78,14 @@ class NoveltyBonus(Transform):
         self.register_buffer("whitening", torch.zeros(features, features))
         self._compiled: _CompiledNovelty | None = None
 
-    def use_compiler(self) -> None:
-        """Work through compiled code on the CPU, and once for each stored row between two fits."""
-        if self._compiled is None and type(self) is NoveltyBonus:  # a subclass may change any time
-            self._compiled = _CompiledNovelty()
+    def use_compiler(self, precision: Precision | None = None) -> None:
+        """Work through compiled code on the CPU, and once for each stored row between two fits.
+
+        Args:
+            precision: As for a `TracedLearner`.
+        """
+        if type(self) is NoveltyBonus:  # a subclass's values may change at any time
+            self._compiled = _CompiledNovelty(precision)
 
     @torch.no_grad()
     def fit(self, observations: Tensor) -> None:
@@ -163,31 +168,35 @@ class _CompiledNovelty:
         known: A fingerprint of the observation whose novelty each slot holds, or NaN.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, precision: Precision | None) -> None:
+        self.precision = precision
         self.known = np.full(_SLOTS, np.nan, np.complex64)
         self._values = np.zeros(_SLOTS, np.float32)
         self._function: CompiledFunction | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # a copy compiles for its own tensors
+        return type(self), (self.precision,)  # a copy compiles for its own tensors
 
     def novelty(self, bonus: NoveltyBonus, rows: Tensor, index: Tensor | None) -> Tensor:
         """Map [rows, size] to [rows]. Their `index` in a buffer, if any, chooses their slots."""
-        if self._function is None:
-            example = rows[torch.arange(_ROWS_PER_CALL) % len(rows)]
-            self._function = CompiledFunction(lambda some: [bonus.novelty(some)], example)
-        self._function.refresh()
+        with compiling_in(self.precision):
+            if self._function is None:
+                example = rows[torch.arange(_ROWS_PER_CALL) % len(rows)]
+                self._function = CompiledFunction(lambda some: [bonus.novelty(some)], example)
+            self._function.refresh()
         if self._function.reason is not None:
             return bonus.novelty(rows)
+        array = rows.numpy()
         if index is None or index.numel() != len(rows) or index.is_floating_point():
-            return torch.from_numpy(self._computed(rows.numpy(), np.arange(len(rows))))
+            return torch.from_numpy(self._computed(array, np.arange(len(rows))))
         # An index may come with another observation, as when a goal is relabelled.
-        phases = [(rows @ bonus.projection[:, each].contiguous()).float() for each in (0, -1)]
-        prints = torch.complex(*phases).numpy()
+        first, last = bonus.projection.numpy()[:, [0, -1]].T.copy()
+        prints = np.empty(len(rows), np.complex64)  # not by torch, which may round to bfloat16
+        prints.real, prints.imag = (np.einsum("ij,j", array, each) for each in (first, last))
         slots = index.numpy(force=True).reshape(-1) & (_SLOTS - 1)
         values, new = self._values.take(slots), np.flatnonzero(self.known.take(slots) != prints)
         if len(new):
-            values[new] = self._values[slots[new]] = self._computed(rows.numpy(), new)
+            values[new] = self._values[slots[new]] = self._computed(array, new)
             self.known[slots[new]] = prints[new]
         return torch.from_numpy(values)
 
@@ -195,5 +204,7 @@ class _CompiledNovelty:
         assert self._function is not None
         calls = math.ceil(len(chosen) / _ROWS_PER_CALL)
         pieces = rows.take(np.resize(chosen, (calls, _ROWS_PER_CALL)), axis=0)
-        values = [self._function.unchecked(piece)[0] for piece in torch.from_numpy(pieces)]
-        return torch.cat(values).numpy()[: len(chosen)]
+        values = np.empty(pieces.shape[:2], np.float32)
+        for call, piece in enumerate(pieces):
+            (values[call],) = self._function.on_arrays([piece])
+        return values.reshape(-1)[: len(chosen)]
