@@ -69,22 +69,27 @@ class LocalCollector(LazyCarrier, Collector):
         if self._columns is None or self._columns.have_moved():
             self._columns = _Columns(empty_batch_of(self))
         env, simulators, columns = self.env, self.env.episodes.batch, self._columns
+        root, none = columns.root, simulators.none
         self.drop_carrier(self.requested_frames_per_batch)
+        for column in columns.flags:  # few are set, and only those are written below
+            column.fill(False)
         with torch.set_grad_enabled(False), set_exploration_type(self.exploration_type):
             now = env.present()
             act = self.policy.on_arrays(now)
             for time in range(self.frames_per_batch):
                 chosen = act(now)
                 for key, column in columns.inputs:
-                    column[time] = now[key]
+                    if (values := now[key]) is not none:
+                        column[time] = values
                 for key, values in chosen.items():
-                    columns.root[key][time] = values
+                    root[key][time] = values
                 now = env.advance(chosen["action"])
                 for key, column in columns.outcomes:
-                    column[time] = now[key]
-                if simulators.unseen is not simulators.none:
-                    columns.root[AUTORESET][time] = simulators.unseen
-                if env.reset_ended(now):
+                    if (values := now[key]) is not none:
+                        column[time] = values
+                if simulators.unseen is not none:
+                    root[AUTORESET][time] = simulators.unseen
+                if now["done"] is not none and env.reset_ended(now):
                     now = env.present()
         return columns.batch()
 
@@ -114,6 +119,7 @@ class _Columns:
         self.root = {key: x.numpy().swapaxes(0, 1) for key, x in self._root.items()}
         self.inputs = [(key, x) for key, x in self.root.items() if key in self._next]
         self.outcomes = [(key, x.numpy().swapaxes(0, 1)) for key, x in self._next.items()]
+        self.flags = [x for _, x in self.inputs + self.outcomes if x.dtype == bool]
         self._tensors = [*self._root.values(), *self._next.values()]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 

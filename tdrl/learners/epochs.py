@@ -82,10 +82,12 @@ class EpochLearner:
 
 def _taken(rows: TensorDictBase, order: torch.Tensor) -> TensorDictBase:
     """Return `rows[order]`. Indexing copies number by number, and takes several times longer."""
+    if not all(isinstance(column, torch.Tensor) for column in rows.values()):
+        return rows[order]
+    places = {device: order.flatten().to(device) for device in {x.device for x in rows.values()}}
 
     def take(column: torch.Tensor) -> torch.Tensor:
-        index = order.flatten().to(column.device)
         flat = column.flatten(1).squeeze(1) if column.ndim > 1 else column
-        return flat.index_select(0, index).view(*order.shape, *column.shape[1:])
+        return flat.index_select(0, places[column.device]).view(*order.shape, *column.shape[1:])
 
     return rows.apply(take, batch_size=[*order.shape, *rows.shape[1:]])

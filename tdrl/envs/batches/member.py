@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdrl.envs.engine.episodes import LATE_COST, Arrays
+from tdrl.envs.engine.episodes import FLOAT, LATE_COST, Arrays
 from tdrl.envs.probes.masks import present_mask
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.errors import EnvError
 from tdrl.randomness import derive_seed
 from tdrl.spaces import MASK, PRIVILEGED, Feature, Spaces
 
-_FLOAT = np.dtype(np.float32)
 _UNREADABLE = KeyError, IndexError, TypeError, ValueError
 
 
@@ -88,7 +87,7 @@ class Member:
     def _observe(self, raw: Any, over: bool = False) -> None:
         is_array = self._is_flat and type(raw) is np.ndarray
         if is_array and raw.shape == self._flat_shape and raw.dtype.kind == "f":
-            self.entries = {"observation": raw.astype(_FLOAT)}  # as most envs observe
+            self.entries = {"observation": raw.astype(FLOAT)}  # as most envs observe
             return
         spaces = self.spaces
         seen = self.simulator.picture(spaces.features[0].shape[0]) if self._pixels else raw

@@ -18,6 +18,7 @@ from tdrl.spaces import MASK, PRIVILEGED, Spaces
 Arrays = dict[str, np.ndarray]
 Outcome = tuple[np.ndarray, ...]
 """A new float64 reward, terminated, truncated and cost, each [envs, n]."""
+FLOAT = np.dtype(np.float32)  # `astype` takes this sooner than the class
 LATE_COST = (
     "The env gave a cost that it had not declared. Give it an attribute `num_costs`: the number of "
     "its costs, to keep them in a new run, or 0 to ignore them."
@@ -301,7 +302,7 @@ class Episodes:
         self.entries = entries
 
     def _checked(self, name: str, values: np.ndarray) -> np.ndarray:
-        if not all_finite(stored := values.astype(np.float32)):
+        if not all_finite(stored := values.astype(FLOAT)):
             env = int(np.isfinite(stored).argmin()) // stored[0].size
             raise self.batch.fault(env, f"its {name} is {values[env].squeeze()}")
         return stored
