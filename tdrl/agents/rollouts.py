@@ -76,10 +76,10 @@ class JoinedBatches:
         self, batch: TensorDictBase, source: str = "", wait: bool = False
     ) -> TensorDictBase | None:
         """Take in [envs, time]; return [batches x envs, time] if enough, unless it must `wait`."""
-        self._held.append(batch.clone())
-        if wait or len(self._held) < self.count:
+        if wait or len(self._held) + 1 < self.count:
+            self._held.append(batch.clone())
             return None
-        held, self._held = self._held, []
+        held, self._held = [*self._held, batch], []
         rollout = TensorDict.cat(held) if batch.ndim > 1 else TensorDict.stack(held)
         return rollout
 

@@ -1,8 +1,10 @@
-"""Discounted sums over time."""
+"""Discounted sums, and other work along consecutive steps."""
 
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -18,3 +20,28 @@ def discounted_sums(terms: Array, decays: Array) -> Array:
         terms[:-span] += decays * terms[span:]
         decays, span = decays[:-span] * decays[span:], 2 * span
     return terms
+
+
+def now_and_next(
+    compute: Callable[..., Tensor], before: Sequence[Tensor], after: Sequence[Tensor], ndim: int
+) -> tuple[Tensor, Tensor]:
+    """Compute rows for steps and for their outcomes, which are mostly what the next step sees.
+
+    Args:
+        compute: Takes each entry as [rows, ...], and computes each row by itself.
+        before: The entries of steps, whose first `ndim` dimensions end with time.
+        after: The same entries after each step.
+    """
+    batch = before[0].shape[:ndim]
+    pairs = [
+        (x.flatten(0, ndim - 1), y.flatten(0, ndim - 1)) for x, y in zip(before, after, strict=True)
+    ]
+    differs = torch.zeros(steps := batch.numel(), dtype=torch.bool, device=before[0].device)
+    differs[-1] = True
+    for x, y in pairs:
+        differs[:-1] |= (y[:-1] != x[1:]).flatten(1).any(1)
+    extra = differs.nonzero()[:, 0]
+    results = compute(*(torch.cat([x, y[extra]]) for x, y in pairs))
+    now = results[:steps]
+    following = now.roll(-1, 0).index_copy_(0, extra, results[steps:])
+    return now.unflatten(0, batch), following.unflatten(0, batch)

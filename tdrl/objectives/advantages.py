@@ -1,6 +1,7 @@
 """From a rollout to the advantages and value targets of a policy gradient."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdrl.functional.returns import discounted_sums
+from tdrl.functional.returns import discounted_sums, now_and_next
 from tdrl.modules import Encoder
 from tdrl.modules.networks.layers import at_rest
 from tdrl.objectives.constraint import Constraint
@@ -16,7 +17,7 @@ from tdrl.objectives.return_scale import signals
 from tdrl.protocols import AUTORESET
 from tdrl.tracing.function import CompiledFunction
 
-_ROWS = 512  # at a time, so that a layer's outputs stay in the processor's cache
+_ROWS, _BYTES = 512, 1 << 20  # at a time, so that a layer's outputs stay in the processor's cache
 
 
 class Advantages:
@@ -45,7 +46,7 @@ class Advantages:
         self.critic, self.constraint, self.encoder = critic, constraint, encoder
         self.discount, self.gae_lambda, self.normalize = discount, gae_lambda, normalize
         self._compiles = False
-        self._compiled: dict[nn.Module, CompiledFunction] = {}
+        self._compiled: dict[object, CompiledFunction] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": {}}  # a copy compiles for its own tensors
@@ -60,7 +61,12 @@ class Advantages:
         with at_rest(self.critic, self.encoder):
             steps = self.encoder.rollout(batch, self._in_parts) if self.encoder else batch
             after = steps["next"]
-            value, next_value = self._values(steps["observation"], after["observation"], batch.ndim)
+            value, next_value = now_and_next(
+                lambda rows: self._in_parts(self.critic, rows)[0],
+                [steps["observation"]],
+                [after["observation"]],
+                batch.ndim,
+            )
         done = after["done"]
         if AUTORESET in batch:  # the step before a marked one is the last to be learned from
             done = done.clone()
@@ -85,31 +91,24 @@ class Advantages:
             advantage, target = advantage * acted, target.where(acted, value)
         return batch.update({"advantage": advantage, "value_target": target})
 
-    def _values(self, before: Tensor, after: Tensor, ndim: int) -> tuple[Tensor, Tensor]:
-        """Value each step's observation and its next one, which is mostly the following step's."""
-        batch = before.shape[:ndim]
-        before, after = before.flatten(0, ndim - 1), after.flatten(0, ndim - 1)
-        differs = (after != before.roll(-1, 0)).flatten(1).any(1).nonzero()[:, 0]
-        (values,) = self._in_parts(self.critic, torch.cat([before, after[differs]]))
-        value = values[: len(before)]
-        next_value = value.roll(-1, 0).index_copy_(0, differs, values[len(before) :])
-        return value.unflatten(0, batch), next_value.unflatten(0, batch)
-
-    def _in_parts(self, network: nn.Module, *rows: Tensor) -> Sequence[Tensor]:
+    def _in_parts(self, network: Callable[..., Any], *rows: Tensor) -> Sequence[Tensor]:
         """Return the outputs of a network that computes each row by itself."""
-        if not (self._compiles and rows[0].is_cpu):
-            return _outputs(network, *rows)
-        parts = list(zip(*(x.split(_ROWS) for x in rows), strict=True))
-        filled = torch.arange(_ROWS).clamp(max=len(parts[-1][0]) - 1)
-        parts[-1] = tuple(x.index_select(0, filled) for x in parts[-1])
-        if network not in self._compiled:
-            self._compiled[network] = CompiledFunction(partial(_outputs, network), *parts[0])
-        function = self._compiled[network]
-        function.refresh()
-        outputs = zip(*(function.unchecked(*part) for part in parts), strict=True)
+        size = min(_ROWS, math.ceil(_BYTES / sum(x[0].nbytes for x in rows)))
+        parts = list(zip(*(x.split(size) for x in rows), strict=True))
+        compute: Callable[..., Sequence[Tensor]] = partial(_outputs, network)
+        if self._compiles and rows[0].is_cpu:
+            filled = torch.arange(size).clamp(max=len(parts[-1][0]) - 1)
+            parts[-1] = tuple(x.index_select(0, filled) for x in parts[-1])
+            if network not in self._compiled:
+                self._compiled[network] = CompiledFunction(compute, *parts[0])
+            self._compiled[network].refresh()
+            compute = self._compiled[network].unchecked
+        elif size == _ROWS:  # for small rows, torch's calls cost more than the cache saves
+            return compute(*rows)
+        outputs = zip(*(compute(*part) for part in parts), strict=True)
         return [torch.cat(output)[: len(rows[0])] for output in outputs]
 
 
-def _outputs(network: nn.Module, *inputs: Tensor) -> Sequence[Tensor]:
+def _outputs(network: Callable[..., Any], *inputs: Tensor) -> Sequence[Tensor]:
     outputs = network(*inputs)
     return outputs if isinstance(outputs, tuple) else [outputs]

@@ -99,7 +99,9 @@ def _of_policy(agent: Agent) -> dict[str, Any]:
     policy = agent.explorer.policy
     stateless = {} if policy.module.state_size else {"recurrent": None}
     correlated = isinstance(agent.explorer.strategy, CorrelatedNoise)
-    return {"normalize": policy.normalizes, "correlated_noise": correlated, **stateless}
+    has_vector = policy.spaces.observation_size or policy.spaces.privileged
+    normalize = {"normalize": policy.normalizes} if has_vector else {}
+    return {**normalize, "correlated_noise": correlated, **stateless}
 
 
 def _of_source(config: AlgorithmConfig, source: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
+from tdrl.functional.returns import now_and_next
 from tdrl.modules.networks.agents import by_agent
 from tdrl.modules.networks.extras import join_extras, joined
 from tdrl.modules.networks.images import Brightness, image_network, random_shift
@@ -123,9 +124,17 @@ class Encoder(nn.Module):
     ) -> TensorDictBase:
         """Return collected steps with features as observations, from the states that they had.
 
-        `call(memory, x, state)` has the memory take a step on flat rows.
+        `call(function, *rows)` returns the outputs of a function of flat rows.
         """
-        x, following = self(steps), self(steps["next"])
+        if self.spaces.images:
+            before, after = (
+                [each[key] for key in self.spaces.seen_keys] for each in (steps, steps["next"])
+            )
+            x, following = now_and_next(
+                lambda *rows: call(self._of_rows, *rows)[0], before, after, steps.ndim
+            )
+        else:
+            x, following = self(steps), self(steps["next"])
         if self.memory is not None:
             batch, state = x.shape[:-1], steps["recurrent_state"].flatten(0, -2)
             x, state = call(self.memory, x.flatten(0, -2), state)
@@ -147,6 +156,9 @@ class Encoder(nn.Module):
         rows = rows.select("sample", "action_log_prob", "advantage", "value_target")
         rows.set("observation", x).batch_size = x.shape[:-1]
         return rows if self.spaces.agents else rows.reshape(-1)
+
+    def _of_rows(self, *entries: Tensor) -> tuple[Tensor]:
+        return (self(dict(zip(self.spaces.seen_keys, entries, strict=True))),)
 
     def _measure(self, example: Any) -> int:
         try:
