@@ -15,6 +15,7 @@ from tdrl.internals.compiler import NORMALS_AT_A_TIME, schema
 from tdrl.tracing.convolutions import arrange
 from tdrl.tracing.fusion import Item, fuse
 from tdrl.tracing.memory import allocate, find_locals
+from tdrl.tracing.recurrence import share_products
 from tdrl.tracing.source import Source
 from tdrl.tracing.statements import lower
 from tdrl.tracing.tape import Buffer, Call, Tape, View, as_bytes, leaves, replacing, undone
@@ -52,9 +53,9 @@ class Program:
         self._draws = _independent_draws(self._calls)
         calls = [call for call in self._calls if call not in self._draws]
         kept = {view.buffer for view in tape.outputs}.union(*(d.writes for d in self._draws))
-        items: Sequence[Item] = (
-            fuse(list(map(lower, arrange(calls, kept))), kept) if native else calls
-        )
+        items: Sequence[Item] = calls
+        if native:
+            items = fuse(list(map(lower, share_products(arrange(calls, kept), kept))), kept)
         local = find_locals(items, kept)
         uses = [list((item.reads | item.writes) - local.keys()) for item in [*self._draws, *items]]
         self._written: set[Buffer] = set().union(*(item.writes for item in items))
@@ -179,7 +180,9 @@ class Program:
                 with torch.cuda.stream(stream):
                     self.run()  # libraries set themselves up on first use, which cannot be captured
                 torch.cuda.current_stream(device).wait_stream(stream)
-                with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+                # By default, any work on the GPU by a buffer's thread would break the capture.
+                capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+                with torch.cuda.stream(stream), capture:
                     self.run()
         except RuntimeError as error:
             raise CompileError(f"CUDA cannot capture it ({error})") from error
