@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tdrl.objectives.values import Values
     from tdrl.pipelines import train
     from tdrl.results import Result
+    from tdrl.results.report import Report
     from tdrl.spaces import Spaces
     from tdrl.training import Run
 
@@ -26,6 +27,7 @@ __all__ = [
     "Learner",
     "Observer",
     "Replay",
+    "Report",
     "Result",
     "RolloutLearner",
     "Run",
@@ -45,6 +47,7 @@ _HOMES = {
     "ActorCriticLoss": "tdrl.objectives.actor_critic",
     "Agent": "tdrl.agents",
     "EpisodicBuffer": "tdrl.buffers",
+    "Report": "tdrl.results.report",
     "Result": "tdrl.results",
     "Run": "tdrl.training",
     "Spaces": "tdrl.spaces",

@@ -10,6 +10,15 @@ from tdrl.global_state import importing
 
 _RUNS = "a run, or a folder of runs"
 _RUNS_OR_SUMMARY = "a run, a folder of runs, or a .jsonl summary from tdrl report"
+_MAX_PRINTED_ROWS = 40
+_NOT_IN = {
+    ".md": ("metrics", "x", "baseline"),
+    ".tex": ("metrics", "x", "baseline", "beside", "tables"),
+    ".csv": ("metrics", "x", "baseline", "beside", "tables"),
+    ".pdf": ("beside", "tables"),
+    ".jsonl": ("x", "baseline", "beside", "tables", "normalize"),
+}
+"""The options of `tdrl report` that would have no effect on each kind of file."""
 _BEST = "the policy that did best in training's evaluations, not the last"
 
 
@@ -46,80 +55,91 @@ def eval_command(arguments: list[str]) -> None:
 
 def plot_command(arguments: list[str]) -> None:
     """Run `tdrl plot`, which draws the learning curves of runs."""
-    parser = Parser(prog="tdrl plot", description="Plot return and cost, with bands over seeds.")
-    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
-    parser.add_argument("--x", choices=("frames", "minutes"), default="frames")
+    parser = Parser(prog="tdrl plot", description="Plot means over seeds, with 95% intervals.")
+    _add_curve_arguments(parser, "keys of metrics.jsonl (default: return cost)")
     parser.add_argument(
         "-o", "--out", type=Path, default=Path("curves.png"), help="PNG, SVG or PDF"
     )
     options = parser.parse_args(arguments)
     _check_suffix(options.out, ".png", ".svg", ".pdf")
 
-    with importing():
-        from tdrl.pictures import check_picture, save_picture
-        from tdrl.results.curves import plot_experiments
-        from tdrl.results.experiments import experiments
-        from tdrl.results.summaries import read_runs
+    from tdrl.pictures import check_picture, plain_text, save_picture
+    from tdrl.results.curves import plot_experiments
+    from tdrl.results.experiments import experiments
+    from tdrl.results.runs import require_metrics
+    from tdrl.results.summaries import read_runs
 
     check_picture(options.out)
-    figure = plot_experiments(experiments(read_runs(options.runs)), options.x)
-    save_picture(figure, _with_folder(options.out))
+    runs = read_runs(options.runs)
+    metrics = require_metrics(runs, options.metrics) or ["return", "cost"]
+    with plain_text():
+        figure = plot_experiments(experiments(runs), options.x, metrics)
+        save_picture(figure, _with_folder(options.out))
     print(f"Wrote {options.out}")
 
 
 def report_command(arguments: list[str]) -> None:
-    """Run `tdrl report`, which writes a page or a summary about runs."""
+    """Run `tdrl report`, which writes a page, tables and figures, or a summary about runs."""
     parser = Parser(prog="tdrl report", description="Write an HTML page, and Markdown beside it.")
-    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
+    _add_curve_arguments(parser, "keys of metrics.jsonl, for more curves")
     parser.add_argument(
         "-o",
         "--out",
         type=Path,
         default=Path("report.html"),
-        help="or a .md page to put tables in, or a .jsonl summary of the runs",
+        help="or a folder, for the page and each table as LaTeX and CSV and figure as PDF; a .tex "
+        "or .csv of the scores; a .pdf of the figures; a .md page to put tables in; or a .jsonl "
+        "summary of the runs",
+    )
+    parser.add_argument(
+        "--baseline", metavar="LABEL", help="the experiment that others are to beat"
     )
     files: dict[str, Any] = {"type": Path, "metavar": "CSV", "action": "append", "default": []}
     parser.add_argument("--beside", help="others' scores, by env", **files)
     parser.add_argument(
         "--normalize", type=Path, metavar="CSV", help="env,low,high: the returns for 0 and for 1"
     )
-    parser.add_argument("--table", help="a further table", **files)
-    options = parser.parse_args(arguments)
-    _check_suffix(options.out, ".html", ".md", ".jsonl")
-    out, kind = options.out, options.out.suffix.lower()
-    if kind == ".jsonl" and (options.table or options.beside or options.normalize):
-        raise TdrlError(
-            "A summary holds runs only. Give --table, --beside and --normalize when you report it."
-        )
-
-    with importing():
-        from tdrl.results.experiments import experiments, unique_name, without_copies
-        from tdrl.results.references import beside, read_references, read_scales, read_table
-        from tdrl.results.report import fill_page, is_ours, score_sections, write_report
-        from tdrl.results.summaries import read_runs, write_summary
-
-    runs = read_runs(options.runs)
+    parser.add_argument("--table", dest="tables", help="a further table", **files)
+    options = vars(parser.parse_args(arguments))
+    out = options.pop("out")
+    if kind := "" if out.is_dir() else out.suffix.lower():
+        _check_suffix(out, ".html", ".md", ".tex", ".csv", ".pdf", ".jsonl")
+    for name in _NOT_IN.get(kind, ()):
+        if options[name] != parser.get_default(name):
+            flag = "--table" if name == "tables" else f"--{name}"
+            raise TdrlError(f"A {kind} file has no place for {flag}. Give -o a folder, or a .html.")
     if kind == ".jsonl":
-        write_summary(without_copies(runs), _with_folder(out))
-        print(f"Wrote {out}")
-        return
-    group = experiments(runs)
-    scales = options.normalize and read_scales(options.normalize, (each.env for each in group))
-    more: dict[str, Any] = {}
-    found = [(path.stem.replace("_", " ").capitalize(), read_table(path)) for path in options.table]
-    for path in options.beside:
-        found += beside(group, read_references(path)).items()
-    for title, table in found:
-        more[unique_name(title, more)] = table
-    if kind == ".html":
-        print(write_report(group, _with_folder(out), more, scales), end="\n\n")
-    elif scales:
-        fill_page(_with_folder(out), score_sections(group, scales) | more)
-    else:
-        fill_page(_with_folder(out), more or {"Scores": score_sections(group, None)["Scores"]})
-    markdown = out.with_suffix(".md")
-    has_both = kind == ".html" and is_ours(markdown)
-    print(f"Wrote {out} and {markdown}" if has_both else f"Wrote {out}")
+        return _summarize(options["runs"], options["metrics"], out)
+
+    from tdrl.results.formats import as_markdown
+    from tdrl.results.report import Report
+
+    report = Report(**options)
+    written = report.save(out)
+    for title in ("Scores", "Across envs") if kind in ("", ".html") else ():
+        if table := report.tables.get(title):
+            rest = len(table[_MAX_PRINTED_ROWS + 1 :])
+            print(as_markdown(table[: _MAX_PRINTED_ROWS + 1]))
+            print(f"and {rest} more rows\n" if rest else "")
+    others = f", and {len(written) - 1} more files in {out}"
+    print(f"Wrote {' and '.join(map(str, written))}" if kind else f"Wrote {written[0]}{others}")
+
+
+def _summarize(runs: list[str], metrics: list[str], out: Path) -> None:
+    from tdrl.results.experiments import without_copies
+    from tdrl.results.runs import require_metrics
+    from tdrl.results.summaries import read_runs, write_summary
+
+    found = without_copies(read_runs(runs))
+    write_summary(found, _with_folder(out), require_metrics(found, metrics))
+    print(f"Wrote {out}")
+
+
+def _add_curve_arguments(parser: Parser, of_metrics: str) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS_OR_SUMMARY)
+    parser.add_argument("--x", choices=("frames", "minutes"), default="frames")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY"}
+    parser.add_argument("--metrics", "--metric", help=of_metrics, **several)
 
 
 def export_command(arguments: list[str]) -> None:

@@ -3,5 +3,17 @@
 from tdrl.results.evaluating import evaluate_run
 from tdrl.results.exporting import export_policy
 from tdrl.results.runs import Result
+from tdrl.results.statistics import (
+    interquartile_mean,
+    performance_profile,
+    probability_of_improvement,
+)
 
-__all__ = ["Result", "evaluate_run", "export_policy"]
+__all__ = [
+    "Result",
+    "evaluate_run",
+    "export_policy",
+    "interquartile_mean",
+    "performance_profile",
+    "probability_of_improvement",
+]

@@ -13,19 +13,28 @@ from tdrl.algorithms import OffPolicyConfig
 from tdrl.config.record import RECORD_KEYS
 from tdrl.config.settings import free_settings
 from tdrl.errors import log, printable
-from tdrl.results.labels import distinguishing_words, shortened
+from tdrl.results.labels import distinguishing_words, flat, shortened
 from tdrl.results.runs import Result
+from tdrl.results.statistics import Estimate, interquartile_mean
 from tdrl.results.summaries import published_config, rounded
 from tdrl.secrecy import without_paths
+
+_MAX_WARNINGS = 10
 
 
 @dataclass
 class Experiment:
-    """Runs that are known to differ only in their seed and in what does not affect learning."""
+    """Runs that are known to differ only in their seed and in what does not affect learning.
+
+    Attributes:
+        method: Their name or algorithm.
+        label: That, and the settings that tell them from others on their env.
+    """
 
     env: str
     settings: dict[str, Any]
     runs: list[Result]
+    method: str = ""
     label: str = ""
 
     @cached_property
@@ -35,10 +44,15 @@ class Experiment:
         chosen = {run.config["seed"]: run for run in reversed(ranked)}
         return [chosen[seed] for seed in sorted(chosen)]
 
-    @property
+    @cached_property
     def scored(self) -> list[Result]:
         """The `seeds` that count in scores: those that have ended with an evaluation."""
         return [run for run in self.seeds if _has_score(run)]
+
+    @cached_property
+    def score(self) -> Estimate:
+        """The interquartile mean of the scored runs' final returns, of which there must be one."""
+        return interquartile_mean([self.finals()])
 
     def finals(self, key: str = "eval/return") -> list[float]:
         """Return a metric of each scored run's last evaluation."""
@@ -65,10 +79,11 @@ def experiments(runs: list[Result]) -> list[Experiment]:
     every = list(found.values())
     _label(every)
     every.sort(key=lambda each: (each.env, _title(each.runs[0])))
-    for each in every:
-        for run in each.runs:
-            if why := each.why_left_out(run):
-                log.warning(printable(f"{run.name} is left out of the scores: {why}."))
+    left_out = [(r.name, why) for each in every for r in each.runs if (why := each.why_left_out(r))]
+    for name, why in left_out[:_MAX_WARNINGS]:
+        log.warning(printable(f"{name} is left out of the scores: {why}."))
+    if more := len(left_out[_MAX_WARNINGS:]):
+        log.warning(f"{more} more are left out. A report's table of runs names them.")
     return every
 
 
@@ -85,7 +100,7 @@ def differing(group: list[Experiment]) -> list[str]:
     """Return the settings with more than one value among the experiments that have them."""
     values: dict[str, set[str]] = defaultdict(set)
     for each in group:
-        for key, value in each.settings.items():
+        for key, value in flat(each.settings).items():
             values[key].add(json.dumps(value, sort_keys=True))
     return [key for key in values if len(values[key]) > 1 and key != "algorithm"]
 
@@ -174,7 +189,7 @@ def _label(every: list[Experiment]) -> None:
         titles.add(title := unique_name(title, titles))
         found = distinguishing_words([each.env for each in same], [each.settings for each in same])
         for each, words in zip(same, found, strict=True):
-            each.label = " ".join([title, *words])
+            each.method, each.label = printable(title), " ".join([title, *words])
     owners: dict[str, set[Result | str]] = defaultdict(set)
     for each in every:
         owners[each.label].add(_owner(each.runs[0]))

@@ -6,7 +6,7 @@ from typing import Any
 _MAX_SETTINGS, _MAX_VALUE_LENGTH = 4, 24
 _STAND_FOR_OTHERS = ("algorithm", "preset")
 # They follow from others, or have a column of their own.
-_SHOWN_LAST = ("steps", "init", "catch_up", "capacity", "anneal_steps")
+SHOWN_LAST = ("steps", "init", "catch_up", "capacity", "anneal_steps")
 
 
 def distinguishing_words(envs: list[str], settings: list[dict[str, Any]]) -> list[list[str]]:
@@ -15,7 +15,7 @@ def distinguishing_words(envs: list[str], settings: list[dict[str, Any]]) -> lis
     A last word such as `(+2)` counts the settings that differ too. Those whose values go by the env
     are avoided, so that a method has one label on all envs.
     """
-    tables = [_flat(each) for each in settings]
+    tables = [flat(each) for each in settings]
     keys = dict.fromkeys(key for table in tables for key in table)
     columns = {key: [repr(table.get(key)) for table in tables] for key in keys}
 
@@ -25,7 +25,7 @@ def distinguishing_words(envs: list[str], settings: list[dict[str, Any]]) -> lis
 
     def rank(key: str) -> tuple[int, int]:
         missing_values = distinct(key, by_env=False) * distinct() - distinct(key)
-        return missing_values, _SHOWN_LAST.index(key) if key in _SHOWN_LAST else -1
+        return missing_values, SHOWN_LAST.index(key) if key in SHOWN_LAST else -1
 
     needed = [key for key in _STAND_FOR_OTHERS if key in keys and distinct(key) > distinct()]
     differing = [key for key in keys if distinct(*needed, key) > distinct(*needed)]
@@ -47,7 +47,7 @@ def distinguishing_words(envs: list[str], settings: list[dict[str, Any]]) -> lis
         shown = first[: max(_MAX_SETTINGS, len(set(own) & set(needed)))]
         hidden = len(own) - len(shown) + len(differing) - len(steady)
         pairs = [
-            f"{k}={_spelled(table.get(k))}" for k in own if k in shown and (k in table or usual[k])
+            f"{k}={spelled(table.get(k))}" for k in own if k in shown and (k in table or usual[k])
         ]
         return [*pairs, f"(+{hidden})"] if hidden else pairs
 
@@ -59,14 +59,15 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"...{text[3 - length :]}"
 
 
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    """With an entry for each of the env's arguments."""
+def flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with an entry for each of the env's arguments."""
     kwargs = settings.get("env_kwargs")
     own = {f"env.{k}": value for k, value in kwargs.items()} if isinstance(kwargs, dict) else {}
     return own | {key: value for key, value in settings.items() if key != "env_kwargs"}
 
 
-def _spelled(value: Any) -> str:
+def spelled(value: Any) -> str:
+    """Return a setting's value as a label has it."""
     parts = value if isinstance(value, list) and value else [value]
     text = ",".join(f"{part:g}" if isinstance(part, float) else str(part) for part in parts)
     return shortened(text, _MAX_VALUE_LENGTH)

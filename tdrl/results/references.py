@@ -13,9 +13,10 @@ from pathlib import Path
 
 from tdrl.errors import TdrlError, log, suggest
 from tdrl.files import read_text
+from tdrl.results.comparisons import Scales
 from tdrl.results.experiments import Experiment
+from tdrl.results.formats import Table
 from tdrl.results.statistics import number
-from tdrl.results.tables import Scales, Table
 
 _MAX_BYTES = 2**20
 _NO_SCORE = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "#n/a", "na", "none", "null"}

@@ -1,15 +1,16 @@
 """Runs as they lie on disk."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tdrl.config.origin import Origin
 from tdrl.config.record import CONFIG_FILE, group_of, origin_of, read_config
-from tdrl.errors import StorageError
+from tdrl.errors import StorageError, TdrlError, log, printable, suggest
 from tdrl.modules import Policy, load_policy
+from tdrl.modules.saving.form import POLICY_FILE
 from tdrl.observers.metrics import Outline, read_metrics
 from tdrl.secrecy import without_paths
 
@@ -119,22 +120,52 @@ class Result(os.PathLike[str]):
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
-    """Read the runs at `paths`. Each is a run, or a folder with runs up to two levels down."""
+    """Read the runs at `paths`. Each is a run, or a folder with runs at any depth."""
     found: dict[Path, Result] = {}
     for path in (Path(given).expanduser() for given in paths):
         if not path.is_dir():
             raise StorageError(f"There is no run at {path}: it is not a folder.")
-        folders = _runs_in(path, depth=2)
+        folders = list(_runs_in(path))
         if not folders:
-            raise StorageError(f"{path} is not a run, and holds none: there is no {CONFIG_FILE}.")
+            raise StorageError(f"{path} is not a run, and holds none: no {CONFIG_FILE} is tdrl's.")
         for folder in folders:
             name = str(folder if folder == path else folder.relative_to(path))
-            found.setdefault(folder.resolve(), Result(folder, name))
+            if (place := folder.resolve()) not in found:
+                found[place] = Result(folder, name)
     return list(found.values())
 
 
-def _runs_in(folder: Path, depth: int) -> list[Path]:
-    if (folder / CONFIG_FILE).is_file():
-        return [folder]
-    children = sorted(child for child in folder.iterdir() if child.is_dir()) if depth else []
-    return [run for child in children for run in _runs_in(child, depth - 1)]
+def require_metrics(runs: Sequence[Result], metrics: str | Sequence[str]) -> list[str]:
+    """Return `metrics` as a list, or refuse one that no run has, even after eval/ or train/."""
+    metrics = [metrics] if isinstance(metrics, str) else list(metrics)
+    known = sorted({name for run in runs for name in run.outline.names}) if metrics else []
+    for metric in metrics:
+        if not {metric, f"eval/{metric}", f"train/{metric}"}.intersection(known):
+            others = suggest(metric, known) or f" They have: {', '.join(known) or 'none':.600}."
+            raise TdrlError(printable(f"These runs have no metric {metric!r:.80}.{others}"))
+    return metrics
+
+
+def _runs_in(top: Path) -> Iterator[Path]:
+    """Links are followed, each folder once. Hidden folders and those in a run are passed over."""
+
+    def warn(error: OSError) -> None:
+        log.warning(printable(f"Cannot look for runs in {error.filename}: {error.strerror}."))
+
+    seen = set[Path]()
+    for name, children, files in os.walk(top, onerror=warn, followlinks=True):
+        folder = Path(name)
+        is_new = (place := folder.resolve()) not in seen
+        seen.add(place)
+        if is_run := is_new and CONFIG_FILE in files and _is_ours(folder):
+            yield folder
+        is_open = is_new and not is_run
+        children[:] = sorted(child for child in children if is_open and not child.startswith("."))
+
+
+def _is_ours(folder: Path) -> bool:
+    """Other programs have a config.json too. A damaged one of ours is not to be passed over."""
+    try:
+        return (folder / POLICY_FILE).exists() or b"tdrl run" in (folder / CONFIG_FILE).read_bytes()
+    except OSError:
+        return True

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -32,13 +32,18 @@ class SummarizedRun(Result):
                 raise ValueError(f"{self._name} has a row that is not a step, a time and numbers")
 
 
-def write_summary(runs: Iterable[Result], path: Path) -> None:
-    """Write the runs' settings and curves to `path`, which must be new or another summary."""
+def write_summary(runs: Iterable[Result], path: Path, metrics: Sequence[str] = ()) -> None:
+    """Write the runs' settings and curves to `path`, which must be new or another summary.
+
+    Args:
+        metrics: Whose curves it holds beside return, cost, success and the env's info.
+    """
     require_own(path, json.dumps(_FORMAT), "summary")
     lines: list[Any] = [{"format": _FORMAT, "version": _VERSION}]
     for run in runs:
         name, config = without_paths(run.name), published_config(run)
-        lines.append({"name": name, "group": run.group, "config": config, "metrics": _rows(run)})
+        rows = _rows(run, {kind + name for kind in ("", "eval/", "train/") for name in metrics})
+        lines.append({"name": name, "group": run.group, "config": config, "metrics": rows})
     content = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
     if len(content) > _MAX_BYTES:
         raise StorageError(
@@ -81,10 +86,10 @@ def _read_summary(path: Path) -> list[Result]:
         raise StorageError(f"{path} is damaged: {error}.") from error
 
 
-def _rows(run: Result) -> list[dict[str, float]]:
+def _rows(run: Result, more: set[str]) -> list[dict[str, float]]:
     rows: dict[tuple[int, float], dict[str, float]] = defaultdict(dict)
     rows[run.step, run.outline.seconds] = {}
-    for key in sorted({*_CURVES, *(f"eval/{name}" for name in run.info_names)}):
+    for key in sorted({*_CURVES, *more, *(f"eval/{name}" for name in run.info_names)}):
         for step, seconds, value in run.outline.points(key):
             rows[step, seconds][key] = rounded(value)
     return [{"step": step, "time": rounded(at), **rows[step, at]} for step, at in sorted(rows)]

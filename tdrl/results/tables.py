@@ -1,18 +1,17 @@
 """The tables of a report, as rows of plain text."""
 
-import re
 import statistics
-from collections import defaultdict
+from collections.abc import Sequence
 
-from tdrl.envs.building.registry import is_suite_task
+from tdrl.results.comparisons import Improvement, Scales, normalized, on_one_scale, scores_by_label
 from tdrl.results.experiments import Experiment, differing
-from tdrl.results.statistics import interquartile_mean, number
+from tdrl.results.formats import INTERVAL, Table
+from tdrl.results.labels import flat, spelled
+from tdrl.results.statistics import Estimate, Number, interquartile_mean, number
+from tdrl.results.sweeps import MAX_VALUES, Sweep
 
-Table = list[list[str]]
-"""Its first row is the header."""
-Scales = dict[str, tuple[float, float]]
-"""For each env, the returns that count as 0 and as 1."""
-_IQM = "IQM (95% interval)"
+_IQM = f"IQM{INTERVAL}"
+_MAX_COLUMNS = 6
 
 
 def scores(group: list[Experiment], scales: Scales | None = None) -> Table:
@@ -25,47 +24,89 @@ def scores(group: list[Experiment], scales: Scales | None = None) -> Table:
         if runs:
             returns = each.finals()
             minutes = statistics.median(run.outline.seconds for run in runs) / 60
-            figures = [str(interquartile_mean([returns])), number(statistics.mean(returns))]
-            figures.append(str(interquartile_mean([_normalized(each, scales)])) if scales else "")
+            figures = [each.score.cell, number(statistics.mean(returns))]
+            figures.append(interquartile_mean([normalized(each, scales)]).cell if scales else "")
             others = (each.finals(f"eval/{name}") for name in ("cost", *infos))
             figures += [_mean(values, len(runs)) for values in others]
-            figures.append(f"{minutes:.1f}")
+            figures.append(Number(f"{minutes:.1f}", minutes))
         left_out = len(each.runs) - len(runs)
         seeds = f"{len(runs)}, and {left_out} left out" if left_out else str(len(runs))
-        rows.append([each.env, each.label, seeds, _steps(each), *figures])
+        rows.append([each.env, each.label, Number(seeds, len(runs)), _steps(each), *figures])
     return _without_empty_columns(rows)
 
 
-def across_envs(group: list[Experiment], scales: Scales | None = None) -> Table:
-    """Return a row for each label that has scores on several envs, or else no table.
+def side_by_side(group: list[Experiment]) -> Table:
+    """Return the scores with a row for each env and a column for each of a few labels, or none."""
+    cells = {(each.env, each.label): each.score.cell for each in group if each.scored}
+    envs, labels = (dict.fromkeys(key[part] for key in cells) for part in range(2))
+    if len(envs) < 2 or not 2 <= len(labels) <= _MAX_COLUMNS:
+        return []
+    return [["Env", *labels], *([env, *(cells.get((env, n), "") for n in labels)] for env in envs)]
 
-    Without `scales` only dm_control's tasks count, whose returns all go from 0 to 1,000.
-    """
-    group = [each for each in group if each.scored and (scales or is_suite_task(each.env))]
-    by_label: dict[str, dict[str, list[float]]] = defaultdict(dict)
-    for each in group:
-        by_label[each.label][each.env] = _normalized(each, scales) if scales else each.finals()
-    envs = dict.fromkeys(each.env for each in group)
+
+def aggregates(group: list[Experiment], scales: Scales | None) -> dict[str, Estimate]:
+    """Return the score of each label that has scores on several envs of one scale."""
+    found = scores_by_label(on_one_scale(group, scales), scales).items()
+    return {label: interquartile_mean(list(own.values())) for label, own in found if len(own) > 1}
+
+
+def across_envs(group: list[Experiment], scales: Scales | None = None) -> Table:
+    """Return a row for each of the `aggregates`, or else no table."""
+    group = on_one_scale(group, scales)
+    envs, by_label = dict.fromkeys(each.env for each in group), scores_by_label(group)
     title = "Normalized" if scales else "Return on dm_control"
     rows = [["Experiment", "Envs", f"{title}: {_IQM}", "Has no score on"]]
-    for label, tasks in by_label.items():
-        if len(tasks) > 1:
-            score = interquartile_mean(list(tasks.values()))
-            lacking = ", ".join(env for env in envs if env not in tasks)
-            rows.append([label, str(len(tasks)), str(score), lacking])
+    for label, score in aggregates(group, scales).items():
+        lacking = ", ".join(env for env in envs if env not in by_label[label])
+        rows.append([label, number(len(by_label[label])), score.cell, lacking])
+    return _without_empty_columns(rows)
+
+
+def improvements(pairs: Sequence[Improvement]) -> Table:
+    """Return a row for each pair of labels, or else no table."""
+    rows = [[each.label, each.other, number(each.envs), each.probability.cell] for each in pairs]
+    return _without_empty_columns(
+        [["Experiment", "Beats", "Envs", f"Probability{INTERVAL}"], *rows]
+    )
+
+
+def sweeps(found: Sequence[Sweep]) -> Table:
+    """Return a row for each value of each swept setting, or else no table.
+
+    Where other settings differ too, it has the best experiment at that value, and their median.
+    """
+    titles = [f"Return: {_IQM}", "Best of", "Their median"]
+    rows = [["Env", "Method", "Setting", "Value", *titles]]
+    for sweep in (each for each in found if len(each.values) <= MAX_VALUES):
+        for value, same in zip(sweep.values, sweep.experiments, strict=True):
+            median = statistics.median(each.score.value for each in same)
+            rows.append(
+                [sweep.env, sweep.method, sweep.setting, spelled(value), same[0].score.cell]
+            )
+            rows[-1] += [number(len(same)), number(median)] if len(same) > 1 else ["", ""]
     return _without_empty_columns(rows)
 
 
 def normalization(scales: Scales | None) -> Table:
     """Return a row for each env with the returns that count as 0 and as 1, or else no table."""
-    rows = [[env, f"{low:g}", f"{high:g}"] for env, (low, high) in (scales or {}).items()]
+    rows = [[env, *(Number(f"{v:g}", v) for v in ends)] for env, ends in (scales or {}).items()]
     return [["Env", "Return for 0", "Return for 1"], *rows] if rows else []
 
 
 def settings(group: list[Experiment]) -> Table:
-    """Return a row for each setting in which the experiments differ, or else no table."""
-    rows = [[key, *(str(each.settings.get(key, "")) for each in group)] for key in differing(group)]
-    return [["Setting", *(f"{each.label} on {each.env}" for each in group)], *rows] if rows else []
+    """Return the settings in which the experiments differ, or else no table.
+
+    A few experiments have a column each, and more have a row each.
+    """
+    if not (keys := differing(group)):
+        return []
+    own = [flat(each.settings) for each in group]
+    values = [[str(table.get(key, "")) for key in keys] for table in own]
+    if len(group) > _MAX_COLUMNS:
+        rows = [[each.env, each.label, *row] for each, row in zip(group, values, strict=True)]
+        return [["Env", "Experiment", *keys], *rows]
+    titles = ["Setting", *(f"{each.label} on {each.env}" for each in group)]
+    return [titles, *map(list, zip(keys, *values, strict=True))]
 
 
 def runs(group: list[Experiment]) -> Table:
@@ -76,21 +117,11 @@ def runs(group: list[Experiment]) -> Table:
     for each in group:
         for run in each.runs:
             finals = (run.last(f"eval/{key}") for key in ("return", "cost", *infos))
+            seed = run.config["seed"]
             note = each.why_left_out(run) or ("stopped early" if run.stopped else "")
-            rows.append([run.name, each.env, each.label, str(run.config["seed"]), f"{run.step:,}"])
+            rows.append([run.name, each.env, each.label, Number(str(seed), seed), number(run.step)])
             rows[-1] += [*("" if value is None else number(value) for value in finals), note]
     return _without_empty_columns(rows)
-
-
-def escaped(text: str) -> str:
-    """Return `text` on one line, with Markdown's marks escaped."""
-    return re.sub(r"([\\`*_\[\]<>|&~$!#@])", r"\\\1", " ".join(text.split()))
-
-
-def markdown(table: Table) -> str:
-    """Return a table in Markdown."""
-    lines = [f"| {' | '.join(map(escaped, row))} |" for row in table]
-    return "\n".join([lines[0], "|---" * len(table[0]) + "|", *lines[1:]])
 
 
 def _info_names(group: list[Experiment]) -> list[str]:
@@ -106,7 +137,7 @@ def _steps(experiment: Experiment) -> str:
     planned = experiment.settings["steps"]
     steps = sorted({min(run.step, planned) for run in experiment.scored} or {planned})
     span = f"{steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"{steps[0]:,}"
-    return span if steps == [planned] else f"{span} of {planned:,}"
+    return number(planned) if steps == [planned] else f"{span} of {planned:,}"
 
 
 def _mean(values: list[float], seeds: int) -> str:
@@ -114,11 +145,6 @@ def _mean(values: list[float], seeds: int) -> str:
         return ""
     mean = number(statistics.mean(values))
     return mean if len(values) == seeds else f"{mean} ({len(values)} of {seeds} seeds)"
-
-
-def _normalized(experiment: Experiment, scales: Scales) -> list[float]:
-    low, high = scales[experiment.env]
-    return [(value - low) / (high - low) for value in experiment.finals()]
 
 
 def _without_empty_columns(rows: Table) -> Table:

@@ -90,7 +90,10 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
         (tmp_path / "out" / "r.md").read_text(),
     )
     assert "<b>x</b>|y" in "\n".join(page.texts) and not {"b", "i", "script"} & page.tags
-    assert [source[:10] for source in page.sources] == ["data:image", "data:video"]
+    assert {source[:10] for source in page.sources if source[0] != "#"} == {
+        "data:image",
+        "data:video",
+    }
     assert (
         r"\<b\>x\</b\>\|y" in table
         and "| 905 (900 to 910) |" in table
