@@ -1,7 +1,7 @@
 """The private names that the tracer and the learners rely on."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ outside_the_recording = _disable_current_modes
 copy_each = torch._foreach_copy_
 
 
+@cache
 def schema(op: Any) -> list[Any]:
     """Return the declared arguments of an operation."""
     arguments: list[Any] = op._schema.arguments

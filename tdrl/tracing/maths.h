@@ -148,10 +148,16 @@ INLINE float sine(float x, double shift = 0) {
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
+// g / (g + 2), where g = e^(2 |x|) - 1 = 2^n (e^r - 1) + (2^n - 1) keeps its digits near 0.
 INLINE float hyperbolic_tangent(float x) {
-  float small = x * polynomial(x * x, 1, -1 / 3.f, 2 / 15.f, -17 / 315.f, 62 / 2835.f);
-  float large = __builtin_copysignf(1 - 2 / (exponential(2 * absolute(x)) + 1), x);
-  return choose(absolute(x) < 0.3f, small, large);
+  constexpr float WHOLE = 0x1.8p23f + 127;  // adding it leaves n + 127 in the lowest bits
+  float size = absolute(x), y = 2 * choose(size > 10, 10.f, size);
+  float bits = mad(y, 1.44269504f, WHOLE), r = mad(bits - WHOLE, -0.693147182f, y);
+  float scale = same_bits<float>(same_bits<unsigned>(bits) << 23), q = r * r;
+  float even = polynomial(q, 0.5f, 1 / 24.f, 1 / 720.f);
+  float odd = polynomial(q, 1 / 6.f, 1 / 120.f, 1 / 5040.f);
+  float g = mad(scale, mad(mad(odd, r, even), q, r), scale - 1);
+  return __builtin_copysignf(g / (g + 2), x);
 }
 
 // tanh(ln(1 + e^x)), which is 1 within rounding from x = 20 on.

@@ -99,7 +99,16 @@ def _thin_product(left: Tensor, right: Tensor) -> Any:
         return (left * right).contiguous()
     if columns == 1:
         return (left * right.mT).sum(-1, keepdim=True)
-    return (left.mT * right).sum(-2, keepdim=True) if rows == 1 else NotImplemented
+    if rows == 1:
+        return (left.mT * right).sum(-2, keepdim=True)
+    if columns > 4 or min(rows, inner) < 32:
+        return NotImplemented
+    # So few columns would leave most of each vector idle. The loops run along a long side instead.
+    if left.stride(-1) == right.stride(-2) == 1:
+        return (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1).contiguous()
+    if left.stride(-2) == 1:
+        return (right.contiguous().unsqueeze(-1) * left.mT.unsqueeze(-2)).sum(-3).mT.contiguous()
+    return NotImplemented
 
 
 _rewrites(aten.convolution.default)(convolve)

@@ -41,6 +41,8 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerato
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 # What these hold shows only to the garbage collector: an lru_cache, and views of a dict.
 _CLOSED = (type(cache(len)), MappingProxyType, *_DICT_VIEWS)
+# What torch keeps in each module, but which cannot change its results without a hook.
+_IDLE = internals.MODULE_BOOKKEEPING - {*internals.MODULE_CONTENTS, *internals.MODULE_HOOKS}
 # The parts of objects that are not in their `__dict__`.
 _PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__"),
@@ -227,6 +229,8 @@ class Snapshot(Watchlist):
 
     def _can_read(self, name: str, value: Any) -> bool:
         kind = type(value)
+        if name in _IDLE and name not in self._reads.own_names:
+            return False
         if name in self._reads.names or issubclass(kind, nn.Module | TensorDictBase):
             return True  # TorchRL makes up the names of networks and their parameters
         is_code = issubclass(kind, type | ModuleType | FunctionType | property)
@@ -265,4 +269,7 @@ def _is_opaque(value: Any) -> bool:
         return is_library_class(value)
     if isinstance(value, ModuleType):
         return is_library(vars(value))
+    if type(value) is FunctionType and not ("<locals>" in value.__qualname__ or vars(value)):
+        home = value.__globals__  # libraries and we do not rewrite our functions in place
+        return is_library(home) or str(home.get("__name__")).startswith("tdrl.")
     return isinstance(value, logging.Logger) or type(value).__module__.startswith("tdrl.tracing")

@@ -112,7 +112,7 @@ def test_functions_are_accurate_over_their_ranges():
 @pytest.mark.parametrize("density", [0.1, 0.45, 1])
 def test_products_of_any_shape_layout_and_density(threads, density):
     sizes = [(1, 1, 1), (5, 3, 7), (64, 64, 64), (300, 130, 70), (17, 65, 129), (2, 200, 128)]
-    sizes += [(9, 5, 96), (131, 34, 290)]
+    sizes += [(9, 5, 96), (131, 34, 290), (40, 33, 3)]
     pairs = [
         (torch.randn(2, m, k) * (torch.rand(2, m, k) < density), torch.randn(2, k, n))
         for m, k, n in sizes
