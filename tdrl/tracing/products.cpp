@@ -7,7 +7,13 @@ typedef unsigned long long Mask;
 
 // The weights are read from a panel that fits in L1. Where zeros are skipped, a row of the result
 // is summed in eight registers.
-constexpr long SUMS = 8, WIDTH = SUMS * LANES, DEPTH = LANES == 16 ? 32 : 64, HEIGHT = 256;
+constexpr long SUMS = 8, WIDTH = SUMS * LANES, HEIGHT = 256;
+// Skipping pays while fewer than SPARSE of 64 entries count.
+#if defined(__AVX512VP2INTERSECT__)  // as on Zen 5, whose L1 has 48 kB
+constexpr long DEPTH = 64, SPARSE = 40;
+#else
+constexpr long DEPTH = LANES == 16 ? 32 : 64, SPARSE = LANES == 16 ? 24 : 36;
+#endif
 // Elsewhere, the sums of several rows of up to VECTORS fill most of 32 or of 16 registers.
 constexpr long VECTORS = LANES == 16 ? 4 : 3, STRIP = VECTORS * LANES, STRIP_DEPTH = 128;
 
@@ -256,7 +262,6 @@ INLINE long density(Matrices a, long height, long inner) {
 template <bool PAIRS>
 static void multiply(Matrices c, Matrices a, Matrices b, long height, long columns, long inner,
                      bool first) {
-  constexpr long SPARSE = PAIRS ? 14 : LANES == 16 ? 24 : 36;  // both ways are about as fast here
   long j = columns >= WIDTH && density(a, height, inner) < SPARSE ? columns / WIDTH * WIDTH : 0;
   if (j) multiply_sparse<PAIRS>(c, a, b, height, j, inner, first);
   c.data += j, b.data += j * b.column;
