@@ -24,7 +24,7 @@ nav:
   - index.md
   - install.md
   - tutorial.md
-  - Train and compare: [training.md, envs.md, networks.md, masks.md, results.md, distributed.md, safety.md]
+  - Train and compare: [training.md, envs.md, networks.md, masks.md, experiments.md, results.md, distributed.md, safety.md]
   - Reuse data: [reuse.md, buffer.md, logs.md]
   - Write your own: [composing.md, extending.md, learner.md]
   - Algorithms:

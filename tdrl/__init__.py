@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tdrl.modules import load_policy
     from tdrl.objectives.actor_critic import ActorCriticLoss
     from tdrl.objectives.values import Values
-    from tdrl.pipelines import train
+    from tdrl.pipelines import train, tune
     from tdrl.results import Result
     from tdrl.results.report import Report
     from tdrl.spaces import Spaces
@@ -40,6 +40,7 @@ __all__ = [
     "load_policy",
     "make_env",
     "train",
+    "tune",
 ]
 
 # Imported on first use: TorchRL takes seconds to load, and `tdrl --help` does not need it.
@@ -56,6 +57,7 @@ _HOMES = {
     "load_policy": "tdrl.modules",
     "make_env": "tdrl.envs",
     "train": "tdrl.pipelines",
+    "tune": "tdrl.pipelines",
 }
 
 

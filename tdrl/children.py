@@ -1,14 +1,16 @@
 """Child processes that cannot outlive this one. Every process that a run starts is one."""
 
+import gc
 import importlib
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from tdrl import system
 
@@ -25,6 +27,36 @@ def python_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
 
 
+class Fork:
+    """A fork that calls a function, with as much of `subprocess.Popen` as a family uses."""
+
+    def __init__(self, work: Callable[[], object], output: IO[bytes] | None) -> None:
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=_work_in_fork, args=(work, output))
+        self._process.start()
+
+    def poll(self) -> int | None:
+        """Return its exit status, or None if it is still going."""
+        return self._process.exitcode
+
+    def wait(self) -> int | None:
+        """Wait for its end, and return its exit status."""
+        self._process.join()
+        return self.poll()
+
+    def send_signal(self, number: int) -> None:
+        """Send it a signal, unless it has ended."""
+        if self.poll() is None and self._process.pid:
+            os.kill(self._process.pid, number)
+
+    def kill(self) -> None:
+        """End it at once."""
+        self._process.kill()
+
+
+Process = subprocess.Popen | Fork
+
+
 class Family:
     """Processes that end, with all that they have started, at `end` or when this process dies.
 
@@ -34,7 +66,7 @@ class Family:
 
     def __init__(self) -> None:
         self._holder = _ProcessGroup() if system.current().posix else _Job()
-        self._started: list[subprocess.Popen[Any]] = []
+        self._started: list[Process] = []
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +80,24 @@ class Family:
         self._started.append(process)
         return process
 
+    def fork(self, work: Callable[[], object], output: IO[bytes] | None = None) -> Fork:
+        """Call `work` in a fork that joins the family. What it prints goes to `output`, if any."""
+
+        made: list[Fork] = []
+
+        def start() -> None:
+            with self.forking():
+                made.append(Fork(work, output))
+
+        # From a new thread: OpenMP's workers belong to this one, and a fork would wait for them.
+        thread = threading.Thread(target=start)
+        thread.start()
+        thread.join()
+        if not made:
+            raise OSError("This process cannot fork.")
+        self._started += made
+        return made[0]
+
     @contextmanager
     def forking(self) -> Iterator[None]:
         """Let the forks that this thread makes inside join the family. The caller reaps them."""
@@ -59,12 +109,12 @@ class Family:
             self._holder.forking_thread = None
 
     def ask_to_stop(self) -> None:
-        """Send the programs from `start`, but not their children, the signal to save and stop."""
+        """Tell those from `start` and `fork`, but not their children, to save and stop."""
         for process in self._started:
             process.send_signal(self._holder.stop_signal())
 
     def end(self) -> None:
-        """Kill them all, and wait for the programs from `start`."""
+        """Kill them all, and wait for those from `start` and `fork`."""
         if self._holder.kill():
             for process in self._started:
                 process.kill()  # in case it has left the family
@@ -164,6 +214,17 @@ class _Job:
     def kill(self) -> bool:
         self._job.Close()
         return True
+
+
+def _work_in_fork(work: Callable[[], object], output: IO[bytes] | None) -> None:
+    gc.freeze()  # the parent's garbage is not ours to finalise
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if output is not None:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+        sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "replace", closefd=False)
+    work()
 
 
 def _after_fork() -> None:

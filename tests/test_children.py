@@ -12,10 +12,13 @@ from pathlib import Path
 import pytest
 
 from tdrl.children import Family
-from tdrl.groups import Group, run_group
+from tdrl.config.origin import Origin
+from tdrl.groups.group import Group
+from tdrl.groups.program import Program
+from tdrl.groups.supervisor import run_group
 from tdrl.observers.video import Recorder
 from tdrl.tracing import toolchain
-from tdrl.training import Interrupted
+from tdrl.training import Interrupted, RunConfig
 from tests import toys
 from tests.distributed import wait_until
 from tests.helpers import small_run
@@ -67,13 +70,17 @@ def test_hung_envs_end_with_their_run(tmp_path, monkeypatch, number):
     assert left_in(tmp_path) == []
 
 
+@pytest.mark.parametrize("forks", [True, False])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_groups_runs_end_with_it(tmp_path, stubborn, number):
-    group = Group(tmp_path / "group", {}, {"steps": 10}, {name: {"env": "x"} for name in "ab"})
+def test_a_groups_runs_end_with_it(tmp_path, monkeypatch, stubborn, number, forks):
+    runs = {name: {"env": "x", "seed": 0} for name in "ab"}
+    group = Group(tmp_path / "group", {}, {"steps": 10}, runs)
+    make, become = (lambda given: RunConfig(**given)), lambda _: os.execv(stubborn, [stubborn])
+    monkeypatch.setattr(Program, "can_fork", forks)
 
     def supervise():
         with pytest.raises(Interrupted):
-            run_group(group, [stubborn], jobs=2)
+            run_group(group, Program(RunConfig, make, become, Origin(), [stubborn]), jobs=2)
 
     with forked(supervise, tmp_path) as run:
         wait_for_hung(tmp_path, 2)

@@ -86,6 +86,7 @@ def follow(page, briefly=True):
         ("buffer", 1, "Exported to"),
         ("reuse", 7, "Trained for"),
         ("results", 5, "Wrote report.html"),
+        ("experiments", 11, "1 of them to make"),
         ("safety", 1, "means over 2 episodes"),
     ],
 )

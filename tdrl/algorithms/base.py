@@ -23,6 +23,7 @@ from tdrl.config.settings import (
     Needs,
     Positive,
     Range,
+    Search,
     Widths,
     needs,
     settings_of,
@@ -48,15 +49,15 @@ class AlgorithmConfig(RunConfig):
 
     capacity: Count = AUTO
     """Decisions that the buffer holds. Auto: 1M, 100k with images, or what the episodes need."""
-    discount: Fraction = 0.99
+    discount: Annotated[Fraction, Search((0.9, 0.95, 0.98, 0.995))] = 0.99
     """Per decision."""
-    hidden: Annotated[Widths, Inherited.POLICY] = AUTO
+    hidden: Annotated[Widths, Inherited.POLICY, Search(times=(0.5, 2))] = AUTO
     """Hidden layer widths. Auto: two layers, as wide as the env's dimensions call for."""
     normalize: Annotated[bool, Inherited.POLICY] = True
     """Standardise observations by running statistics, which are saved with the policy."""
     damp_spikes: Annotated[bool, IfAbsent(False), Inherited.POLICY, needs("normalize")] = False
     """With --normalize, scale down the features that have heavy tails, such as contact forces."""
-    lr: Positive = 1e-3
+    lr: Annotated[Positive, Search(times=(0.3, 3))] = 1e-3
     """Adam's learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls to 0 over the run."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from tdrl.agents import Agent
 from tdrl.algorithms.off_policy import OffPolicyConfig
 from tdrl.config.rules import RuleGroups, Rules
-from tdrl.config.settings import AUTO, Count, Fraction, Inherited, Positive
+from tdrl.config.settings import AUTO, Count, Fraction, Inherited, Positive, Search
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, EpsilonGreedy, QNetwork
 from tdrl.objectives import DQNLoss
@@ -47,9 +47,9 @@ class DQNConfig(OffPolicyConfig):
     """How the learning rate falls to 0 over the run."""
     epsilon_start: Fraction = 1.0
     """The chance of a random action at step 0."""
-    epsilon_end: Fraction = 0.05
+    epsilon_end: Annotated[Fraction, Search((0.01, 0.15))] = 0.05
     """The chance from --epsilon-steps on."""
-    epsilon_steps: Count = 20_000
+    epsilon_steps: Annotated[Count, Search(times=(0.25, 3))] = 20_000
     """Frames over which the chance falls."""
     double: bool = True
     """The online network picks the action that the target network values."""

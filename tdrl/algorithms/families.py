@@ -22,6 +22,7 @@ from tdrl.config.settings import (
     OptionalNumber,
     Positive,
     Range,
+    Search,
     needs,
 )
 from tdrl.errors import TdrlError
@@ -110,7 +111,9 @@ class MaxEntropyConfig(ActorCriticConfig):
     """Adjust the temperature towards --target-entropy."""
     target_entropy: Annotated[Number, needs("tune_temperature")] = AUTO
     """What the temperature is tuned towards. Auto: it follows from the action dimension."""
-    final_entropy: Annotated[OptionalNumber, needs("tune_temperature")] = None
+    final_entropy: Annotated[
+        OptionalNumber, needs("tune_temperature"), Search(times=(0.5, 2, 3))
+    ] = None
     """What the target entropy moves to over --anneal-steps. With none, it stays."""
     min_temperature: Annotated[NotNegative, needs("tune_temperature")] = 0.0
     """Tuning lowers the temperature no further than about this."""
@@ -182,7 +185,7 @@ class DeterministicConfig(ActorCriticConfig):
 
     noise: Literal["gaussian", "ou", "correlated"] = "gaussian"
     """Exploration noise: independent, Ornstein-Uhlenbeck, or correlated over many time scales."""
-    noise_std: NotNegative = 0.2
+    noise_std: Annotated[NotNegative, Search(times=(0.25, 0.5, 2))] = 0.2
     """In units of half the action range."""
     noise_theta: Annotated[
         Fraction, Needs("--noise ou", lambda config, _: config.noise == "ou")

@@ -31,6 +31,7 @@ from tdrl.config.settings import (
     OptionalCountOrZero,
     Positive,
     Range,
+    Search,
     needs,
 )
 from tdrl.envs.building.registry import is_suite_task
@@ -112,7 +113,7 @@ class OffPolicyConfig(AlgorithmConfig):
     """Sample steps in proportion to this power of how recent they are; 0 samples uniformly."""
     scale_rewards: Annotated[bool, IfAbsent(False), Inherited.CRITICS] = False
     """Learn from rewards in the task's own unit, so that their size does not matter."""
-    novelty_bonus: NotNegative = 0.0
+    novelty_bonus: Annotated[NotNegative, Search((0.0,))] = 0.0
     """The first weight of a bonus for rare observations. It is 0 from 60% of --anneal-steps."""
     final_lr: Fraction = 1.0
     """The share of --lr to which it falls in the second half of --anneal-steps."""

@@ -23,6 +23,7 @@ from tdrl.config.settings import (
     NotNegative,
     OptionalCount,
     Positive,
+    Search,
     needs,
 )
 from tdrl.errors import TdrlError
@@ -95,11 +96,11 @@ class OnPolicyConfig(AlgorithmConfig):
     """Estimate advantages anew before each pass."""
     scale_rewards: Annotated[bool, Inherited.CRITICS] = True
     """Divide rewards by the running deviation of their discounted sum."""
-    entropy_weight: NotNegative = 0.0
+    entropy_weight: Annotated[NotNegative, Search((0.0, 0.003, 0.02))] = 0.0
     """Of the entropy bonus."""
     activation: Annotated[Literal["tanh", "relu"], Inherited.POLICY] = "tanh"
     """Of the hidden layers."""
-    initial_std: Annotated[Positive, Inherited.POLICY, _OF_CONTINUOUS] = 0.5
+    initial_std: Annotated[Positive, Inherited.POLICY, _OF_CONTINUOUS, Search(times=(0.5, 2))] = 0.5
     """Of continuous actions at the start, in units of half the action range."""
     squash_mean: Annotated[bool, Inherited.POLICY] = False
     """Pass the mean of continuous actions through tanh, as off-policy actors do."""

@@ -22,6 +22,7 @@ usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more; `tdrl --version`
 
   train ALGO [flags]           train a policy, or with --resume DIR go on with one;
                                ALGO may be module:Config, for one of your own
+  tune ALGO [flags]            search for settings that beat the preset on one env
   check ENV                    try an env out, and say which algorithms fit
   eval | export RUN            play a policy's episodes; write it as ONNX or torch.export
   plot | report RUN...         compare runs: curves; a page with tables and videos
@@ -29,6 +30,7 @@ usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more; `tdrl --version`
   worker --broker URL          collect for a run on another machine"""
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": lambda arguments: load("tdrl.cli.train").train_command(arguments),
+    "tune": lambda arguments: load("tdrl.cli.tune").tune_command(arguments),
     "check": check_command,
     "eval": eval_command,
     "export": export_command,

@@ -1,32 +1,51 @@
 """The flags of a dataclass: one for each field."""
 
+import shlex
 from collections import defaultdict
 from typing import Any, Literal, get_args, get_type_hints
 
 from tdrl.algorithms.registry import ALGORITHMS
 from tdrl.cli.reporting import warn_of_repeat
-from tdrl.cli.values import adds_up, read_value
+from tdrl.cli.values import SeveralValuesError, adds_up, read_value
 from tdrl.config.presets import presets_of
 from tdrl.config.rules import automatic_settings, rules_of
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, flag, settings_of
-from tdrl.errors import TdrlError, suggest
+from tdrl.errors import TdrlError, printable, suggest
 
 ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
-OF_THE_COMMAND = {
+Flags = dict[str, tuple[Any, str]]
+"""The flags of a command that are not settings, each with its type and its help."""
+OF_THE_COMMAND: Flags = {
     "config": (tuple[str, ...], "TOML, YAML or JSON files of settings. Flags win over them."),
     "seeds": (int, "Make a group of runs with this many seeds, as several names after --env do."),
+    "sweep": (
+        tuple[str, ...],
+        "KEY=A,B,C ...: make a group with every combination of these settings or env arguments.",
+    ),
     "jobs": (int, "The runs of a group that go at a time. Unset: as many as the cores allow."),
+    "launcher": (Literal["local", "slurm"], "Make the runs on this machine, or as Slurm jobs."),
+    "slurm": (dict[str, Any], "Options of sbatch, such as partition=gpu time=120 mem=8G."),
+}
+OF_A_SEARCH: Flags = {
+    "minutes": (float, "The budget of wall time. Unset: 10, unless --trials is given."),
+    "trials": (int, "The budget of trials, of which the first is the preset's."),
+    "space": (
+        tuple[str, ...],
+        "KEY=A,B,C or KEY=LOW..HIGH ...: what to search. Unset: what the algorithm declares.",
+    ),
+    **{name: each for name, each in OF_THE_COMMAND.items() if name != "sweep"},
+    "seeds": (int, "The fresh seeds that measure the gain. Unset: 5, or 3 to 12 as time allows."),
 }
 
 
-def flag_types(kind: Any) -> dict[str, Any]:
+def flag_types(kind: Any, of_command: Flags = OF_THE_COMMAND) -> dict[str, Any]:
     """Return each flag's type. A `RunConfig` also has the command's, and takes several envs."""
     hints = get_type_hints(kind)
     types = {name: hints[name] for name in settings_of(kind)}
     if not issubclass(kind, RunConfig):
         return types
-    if taken := sorted(types.keys() & OF_THE_COMMAND):
+    if taken := sorted(types.keys() & of_command):
         raise TdrlError(f"{flag(taken[0])} is a flag of the command: rename that setting.")
     for name, field in settings_of(kind).items():
         if name in rules_of(kind) or field.default is AUTO:
@@ -34,7 +53,7 @@ def flag_types(kind: Any) -> dict[str, Any]:
         if name in automatic_settings(kind):
             types[name] |= None
     types |= {"preset": Literal[tuple(presets_of(kind))], "env": tuple[str, ...] | None}
-    return {name: hint for name, (hint, _) in OF_THE_COMMAND.items()} | types
+    return {name: hint for name, (hint, _) in of_command.items()} | types
 
 
 def spellings(types: dict[str, Any]) -> dict[str, str]:
@@ -52,13 +71,25 @@ def read_flags(arguments: list[str], types: dict[str, Any]) -> dict[str, Any]:
         if typed is None:
             raise TdrlError(f"{words[0]!r} belongs to no flag. --help lists the flags.")
         if typed not in names:
+            if typed == "sweep" and "space" in types:
+                raise TdrlError("A search takes the values to choose from after --space.")
             advice = owners_of(typed) or suggest(flag(typed), [flag(name) for name in names])
             raise TdrlError(f"Unknown flag {flag(typed)}.{advice} --help lists the flags.")
         name = names[typed]
         if _is_switch(types[name]):
             words = ["false", *words] if typed == f"no_{name}" else words or ["true"]
         uses[name].append(words)
-    return {name: _value(name, types[name], each) for name, each in uses.items()}
+    given = {}
+    for name, each in uses.items():
+        try:
+            given[name] = _value(name, types[name], each)
+        except SeveralValuesError as error:
+            way = next((way for way in ("sweep", "space") if way in types), None)
+            if not way or name in OF_A_SEARCH or name == "broker":
+                raise
+            sweep = shlex.quote(f"{name}={','.join(each[-1])}")
+            raise TdrlError(printable(f"{error} To try each: {flag(way)} {sweep}")) from None
+    return given
 
 
 def words_after(arguments: list[str], name: str) -> list[str]:

@@ -8,7 +8,7 @@ import textwrap
 from contextlib import suppress
 from typing import Any
 
-from tdrl.cli.flags import OF_THE_COMMAND, flag_types, spellings
+from tdrl.cli.flags import OF_THE_COMMAND, Flags, flag_types, spellings
 from tdrl.cli.values import placeholder
 from tdrl.config.presets import defaults_of, preset_values
 from tdrl.config.rules import rules_of
@@ -18,11 +18,13 @@ from tdrl.config.settings import AUTO, flag, spelling
 _INDENT = " " * 24
 
 
-def help_text(kind: Any, program: str, defaults: dict[str, Any]) -> str:
+def help_text(
+    kind: Any, program: str, defaults: dict[str, Any], of_command: Flags = OF_THE_COMMAND
+) -> str:
     """Return the help of `program`. A script's `defaults`, or a preset, replace the class's."""
-    types, width = flag_types(kind), max(shutil.get_terminal_size().columns - 2, 60)
+    types, width = flag_types(kind, of_command), max(shutil.get_terminal_size().columns - 2, 60)
     wrapper = textwrap.TextWrapper(width - len(_INDENT), break_on_hyphens=False)
-    texts = {name: text for name, (_, text) in OF_THE_COMMAND.items() if name in types}
+    texts = {name: text for name, (_, text) in of_command.items() if name in types}
     texts = _with_defaults(kind, texts | _docstrings(kind), defaults)
     lines = [f"usage: {program} [flags]", ""]
     about = inspect.cleandoc(kind.__doc__ or "")

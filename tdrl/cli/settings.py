@@ -6,7 +6,16 @@ from typing import Any
 
 from tdrl.algorithms.registry import config_class, installed_class
 from tdrl.cli.config_files import read_config_file
-from tdrl.cli.flags import ALIASES, flag_types, owners_of, read_flags, words_after
+from tdrl.cli.flags import (
+    ALIASES,
+    OF_THE_COMMAND,
+    Flags,
+    flag_types,
+    owners_of,
+    read_flags,
+    words_after,
+)
+from tdrl.cli.sweeps import read_sweep
 from tdrl.cli.values import read_value
 from tdrl.config.origin import Code, Origin
 from tdrl.config.presets import defaults_of
@@ -16,21 +25,31 @@ from tdrl.config.same_code import tdrl_program
 from tdrl.config.settings import flag, settings_of, values_if_absent
 from tdrl.config.trust import require_named
 from tdrl.errors import TdrlError, printable, suggest
+from tdrl.groups.axes import ENV_ARGUMENT, flattened
 from tdrl.modules.saving.form import POLICY_FILE
 
+_AXES = ("sweep", "space")
 
-def read_settings(kind: Any, arguments: list[str], own_parts: bool = False) -> dict[str, Any]:
+
+def read_settings(
+    kind: Any, arguments: list[str], own_parts: bool = False, of_command: Flags = OF_THE_COMMAND
+) -> dict[str, Any]:
     """Return what the user has set by flags and config files.
 
     Args:
         kind: A dataclass. For a `RunConfig`, `env` comes back as a tuple, and there may also be
-            `seeds` and `jobs`.
+            the flags `of_command`.
         own_parts: Whether a script's own function gets the config, in place of `tdrl.train`.
     """
-    types = flag_types(kind)
+    types = flag_types(kind, of_command)
     given = read_flags(arguments, types)
     if not issubclass(kind, RunConfig):
         return given
+    given |= {
+        n: read_sweep(flag(n), given[n], kind, types)
+        for n in _AXES
+        if n in of_command.keys() & given
+    }
     if given.get("config") == ():
         raise TdrlError("--config takes a file's name.")
     from_files: dict[str, Any] = {}
@@ -43,8 +62,10 @@ def read_settings(kind: Any, arguments: list[str], own_parts: bool = False) -> d
             if not own_parts:
                 _require_no_other_code(path, table, kind)
             table = _for_a_new_run(path, table, kind, given.get("preset"))
-        settings = _read_table(path, table, types)
+        settings = _read_table(path, table, kind, types)
         if came_with_a_run:
+            if chooses := sorted(settings.keys() & {*_AXES, "slurm"} & of_command.keys()):
+                raise TdrlError(f"{path} came with a run, and no run's config has {chooses[0]}.")
             for env in settings.get("env") or [None]:
                 own = given | ({"env": " ".join(given["env"] or ())} if "env" in given else {})
                 require_named(path, settings | {"env": env}, own)
@@ -82,7 +103,9 @@ def class_in_files(arguments: list[str]) -> Any:
     return None
 
 
-def _read_table(path: Path, table: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+def _read_table(
+    path: Path, table: dict[str, Any], kind: type, types: dict[str, Any]
+) -> dict[str, Any]:
     names = ALIASES | {name.lower(): name for name in types if name != "config"}
     settings = {}
     for key, value in table.items():
@@ -91,7 +114,10 @@ def _read_table(path: Path, table: dict[str, Any], types: dict[str, Any]) -> dic
             raise TdrlError(f"{path} has an unknown key, {key!r:.60}.{nearest}")
         if name in settings:
             raise TdrlError(f"In {path}, {name} is set twice, once as {key}.")
-        settings[name] = read_value(f"In {path}, {key}", types[name], value)
+        if name in _AXES and name not in settings_of(kind):
+            settings[name] = read_sweep(f"{path}'s {name}", value, kind, types)
+        else:
+            settings[name] = read_value(f"In {path}, {key}", types[name], value)
     return settings
 
 
@@ -141,6 +167,17 @@ def _lies_in_a_run(path: Path) -> bool:
 
 
 def _joined(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """A table such as `env_kwargs` is joined key by key, unless the one above is empty."""
+    """A table such as `env_kwargs` is joined key by key, unless the one above is empty.
+
+    Of one value and a sweep of the same setting, the one above counts.
+    """
+    for way in (way for way in _AXES if isinstance(below.get(way) or above.get(way), dict)):
+        varied, single = above.get(way, {}), flattened(above)
+        arguments = (below.get("env_kwargs") or {}).items()
+        below = {name: value for name, value in below.items() if name not in varied}
+        if arguments:
+            below["env_kwargs"] = {k: v for k, v in arguments if ENV_ARGUMENT + k not in varied}
+        if way in below:
+            below[way] = {name: each for name, each in below[way].items() if name not in single}
     tables = (k for k, v in above.items() if v and isinstance(v, dict) and below.get(k))
     return below | above | {key: below[key] | above[key] for key in tables}

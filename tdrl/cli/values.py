@@ -26,6 +26,10 @@ _NEEDS = {
 _SEQUENCES = (tuple, list, Sequence)
 
 
+class SeveralValuesError(TdrlError):
+    """A setting that takes one value has been given several."""
+
+
 def read_value(name: str, hint: Any, value: Any) -> Any:
     """Read a value as the type `hint`.
 
@@ -42,10 +46,10 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
         return value if isinstance(value, dict) else read_kwargs(value, name)
     if container in _SEQUENCES:
         kinds = _members(hint)
-        if isinstance(value, str) and kinds[0] not in (str, Path):  # "256, 256"
+        if isinstance(value, str) and kinds[0] not in (str, Path):  # "256, 256" or "256x256"
             if re.search(r",0\d\d\b|\b\d,\d{3}\b", value):  # 1,024 is not 1 and 24
                 raise TdrlError(f"{name} is {value!r:.60}: write its numbers without commas.")
-            value = re.split(r"[,\s]+", value.strip("()[] "))
+            value = re.split(r"[,\s]+|(?<=\d)x(?=\d)", value.strip("()[] "))
         values = value if isinstance(value, list | tuple) else [value]
         kinds = kinds[:1] * len(values) if kinds[-1] is Ellipsis else kinds
         if len(values) != len(kinds):
@@ -54,7 +58,8 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
         return list(read) if container is list else tuple(read)
     if isinstance(value, list):
         if len(value) != 1:
-            raise TdrlError(f"{name} takes one value, not {len(value)}.")
+            refusal = SeveralValuesError if value else TdrlError
+            raise refusal(f"{name} takes one value, not {len(value)}.")
         value = value[0]
     text = str(value).strip() if isinstance(value, str | int | float) else None
     if choices := _choices(hint):

@@ -24,6 +24,7 @@ from tdrl.config.settings import (
     OptionalNumber,
     Positive,
     Range,
+    Search,
     needs,
     settings_of,
 )
@@ -112,7 +113,7 @@ class RunConfig(metaclass=Presets):
     """The other flags' defaults: fast has the best return per minute, paper the published ones."""
     num_envs: Count = 4
     """Envs stepped together."""
-    action_repeat: Annotated[Count, Inherited.POLICY] = AUTO
+    action_repeat: Annotated[Count, Inherited.POLICY, Search((1, 2, 4, 8))] = AUTO
     """Frames per decision. Auto: 1, or 2 for off-policy algorithms on dm_control."""
     max_episode_steps: Annotated[OptionalCount, Inherited.TASK] = None
     """Truncate episodes after this many frames."""

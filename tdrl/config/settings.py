@@ -92,6 +92,19 @@ def needs(setting: str) -> Needs:
     return Needs(flag(setting), lambda config, _: getattr(config, setting))
 
 
+@dataclass(frozen=True)
+class Search:
+    """The values among which `tdrl tune` chooses by default, beside the preset's.
+
+    Args:
+        values: These themselves.
+        times: The preset's value times these, unless that is 0 or unset.
+    """
+
+    values: tuple[Any, ...] = ()
+    times: tuple[float, ...] = ()
+
+
 class Inherited(Enum):
     """What a setting describes of the run that `--init` names, from which it is then taken."""
 

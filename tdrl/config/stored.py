@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -20,6 +21,7 @@ from tdrl.secrecy import hidden, without_passwords
 
 _ENVS = ("env", "eval_env")
 _LABEL = "object:"
+_hints = cache(get_type_hints)
 
 
 def as_json(config: Any) -> dict[str, Any]:
@@ -60,12 +62,18 @@ def write(
 
 def settings_in(kind: type, document: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings of a config class as the run of this config.json was trained with."""
-    hints, defaults = get_type_hints(kind), defaults_of(kind)
+    hints, defaults = _hints(kind), defaults_of(kind)
     if document["algorithm"] == kind.algorithm:  # type: ignore[attr-defined]
         defaults = defaults_of(kind, document.get("preset"))
     names = settings_of(kind).keys() & document.keys()
     stored = {name: _from_json(hints[name], document[name], defaults.get(name)) for name in names}
     return values_if_absent(kind) | stored
+
+
+def from_json(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return some settings of a config class with their own types, if they were JSON values."""
+    hints = _hints(kind)
+    return {name: _from_json(hints.get(name), value, None) for name, value in settings.items()}
 
 
 def to_resume(kind: type, run_dir: Path, changes: Mapping[str, Any]) -> dict[str, Any]:

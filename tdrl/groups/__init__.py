@@ -1,7 +1,5 @@
-"""Several seeds and envs at once: a folder of runs, each in a process of its own."""
+"""Many runs at once: seeds, envs, sweeps and searches, on this machine or through Slurm.
 
-from tdrl.groups.group import Group, read_group
-from tdrl.groups.planning import new_group, resumed_group
-from tdrl.groups.supervisor import default_jobs, run_group
-
-__all__ = ["Group", "default_jobs", "new_group", "read_group", "resumed_group", "run_group"]
+A group is a folder of ordinary runs. `planning` decides which runs it has, a `Supervisor` hands
+those that are not finished to a launcher, and a search adds runs as results come in.
+"""

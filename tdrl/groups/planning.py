@@ -1,87 +1,64 @@
 """Which runs a new or a resumed group has, and with which settings. Nothing is written here."""
 
 import os
-import re
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from tdrl.config import record, same_code
-from tdrl.config.origin import Origin
-from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, MayChange, flag, marks, settings_of, values_if_absent
 from tdrl.config.stored import is_label, may_change
 from tdrl.config.trust import require_named, with_secrets
 from tdrl.envs.building.registry import canonical_name
 from tdrl.errors import StorageError, TdrlError
+from tdrl.groups.axes import (
+    OF_THE_CALL,
+    Axes,
+    applied,
+    combination,
+    described,
+    distinct,
+    flattened,
+    folder_name,
+    given_twice,
+    grid,
+    identity,
+)
 from tdrl.groups.group import FORMAT, VERSION, Group, as_stored, read_group
-from tdrl.observers.loggers import require_loggers
-from tdrl.training.folder import is_free, resumed_if_exists
-from tdrl.training.setup import set_up
-
-_OF_THE_CALL = ("resume", "resume_if_exists", "run_dir", "print_config")
+from tdrl.groups.program import Program
+from tdrl.training.folder import is_free
 
 
-def new_group(
-    configs: Sequence[RunConfig], seeds: int, given: dict[str, Any], origin: Origin
-) -> Group:
-    """Plan a run for each config and seed. What each seed would refuse is refused here, once.
-
-    Args:
-        configs: One for each env. They differ in nothing else.
-        seeds: How many, from the configs' own seed upwards.
-        given: The settings that they were made with, except the env.
-    """
-    first, envs, steps = configs[0], {}, 0
-    resumed_if_exists(first)  # it refuses that flag without a folder
-    require_loggers(first.logger)
-    for config in configs:
-        with ExitStack() as cleanup:
-            resolved = set_up(config, cleanup).config
-        env, steps = resolved.env_name, max(steps, resolved.steps)
-        envs[env] = re.sub(r"[^\w-]+", "_", env)[-60:]
+def new_group(program: Program, given: Mapping[str, Any]) -> Group:
+    """Return a group with the `given` settings, and as yet no runs."""
+    settings = program.defaults | dict(given)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{os.getpid()}"
-    path = Path(first.run_dir or f"runs/{first.algorithm}_{stamp}").expanduser()
-    if path.exists() and not (path.is_dir() and is_free(path)):
+    path = Path(settings.get("run_dir") or f"runs/{program.kind.algorithm}_{stamp}").expanduser()
+    if path.is_file() or not is_free(path):
         raise TdrlError(f"{path} is already in use. Choose another --run-dir, or --resume it.")
-
-    names, runs = list(envs.values()), {}
-    for seed in range(first.seed, first.seed + seeds):
-        for index, (env, name) in enumerate(envs.items()):
-            unique = name if names.count(name) == 1 else f"{name}_{index}"
-            runs[f"{unique}_seed{seed}"] = {"env": env, "seed": seed}
     experiment = os.environ.get("WANDB_RUN_GROUP") or path.absolute().name
-    settings = {"experiment": experiment, **_shared(given), "steps": steps}
-    header = {"format": FORMAT, "version": VERSION, "algorithm": first.algorithm}
-    return Group(path, header | {"made_by": asdict(origin)}, with_secrets(settings), runs)
+    header = {"format": FORMAT, "version": VERSION, "algorithm": program.kind.algorithm}
+    header |= {"made_by": asdict(program.origin), "sweep": {}}
+    return Group(path, header, with_secrets({"experiment": experiment, **_shared(settings)}), {})
 
 
-def resumed_group(
-    path: Path,
-    kind: type,
-    given: dict[str, Any],
-    origin: Origin,
-    envs: Sequence[str] = (),
-    seeds: int | None = None,
-) -> Group:
-    """Plan to go on with a stored group, or refuse what would change its course.
+def resumed_group(path: Path, program: Program, given: Mapping[str, Any], axes: Axes) -> Group:
+    """Return a stored group, or refuse what would change its course.
 
     Args:
-        kind: Its config class.
         given: Settings that replace the stored ones from now on. `env_kwargs` join them.
-        envs: The group's envs, if the user has named them.
-        seeds: Likewise, the number of its seeds.
+        axes: The envs and the swept values that the user has named.
     """
-    document = read_group(path)
+    document, kind, origin = read_group(path), program.kind, program.origin
     same_code.require_class(path, document, kind)
     same_code.resumed_origin(path, document, origin)
-    _require_same_runs(document["runs"], envs, seeds)
     if Path(given.get("run_dir") or path).expanduser() != path:
         raise TdrlError("A resumed group stays in its folder: give --resume or --run-dir.")
     stored, changes = document["settings"], _shared(given)
+    require_unswept(changes, document["sweep"])
     if "env_kwargs" in changes:
         changes["env_kwargs"] = stored.get("env_kwargs", {}) | changes["env_kwargs"]
     if changes.get("steps") == AUTO:  # they were decided when the group was made
@@ -94,42 +71,127 @@ def resumed_group(
         first = next(iter(started.values()))
         older = {k: v for k, v in values_if_absent(kind).items() if k not in first}
         same_code.warn_code_changed(path, document if "made_by" in document else first, origin)
-    decided = {env: _fixed_settings(kind, config) for env, config in started.items()}
+    decided = {key: _fixed_settings(kind, config) for key, config in started.items()}
     header = {k: v for k, v in document.items() if k not in ("settings", "runs")}
     group = Group(path, header, stored | older | changes, document["runs"], decided)
+    named = axes | {"env": [canonical_name(env) for env in axes.get("env", ())]}
     for name, own in group.runs.items():
-        named = given | {"env": own["env"]} if envs else given
-        require_named(path, as_stored(group.settings_of(name)), named)
+        theirs = {key: value for key, value in own.items() if value in named.get(key, ())}
+        require_named(path, as_stored(group.settings_of(name)), applied(given, theirs))
     return replace(group, settings=with_secrets(group.settings))
 
 
-def _shared(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name not in _OF_THE_CALL}
+def with_runs(group: Group, program: Program, axes: Axes, seeds: int | None) -> Group:
+    """Return the group with every combination of its values and these, for each seed.
+
+    A combination that is new is tried out first, and refused if it cannot train.
+
+    Args:
+        axes: Values to add, by setting. They may include `env` and `seed`.
+        seeds: How many there are to be, from the first one upwards.
+    """
+    swept = {name: values for name, values in axes.items() if name not in ("env", "seed")}
+    group = _with_axes(group, program, swept)
+    old = list(group.runs.values())
+    numbers = distinct([*(own["seed"] for own in old), *axes.get("seed", ())])
+    numbers = numbers or [program.config(_shared_by_all(group, axes)).seed]
+    if seeds is not None and seeds < len(numbers):
+        raise TdrlError(f"The group has {len(numbers)} seeds: --seeds cannot be fewer.")
+    envs = distinct([*(own["env"] for own in old), *map(canonical_name, axes.get("env", ()))])
+    wanted = grid({"env": envs or [None], **group.header["sweep"]}, seeds or len(numbers))
+    numbers += range(max(numbers) + 1, max(numbers) + 1 + (seeds or 0) - len(numbers))
+
+    known = set(map(combination, old))
+    new = [own for own in wanted if combination(own) not in known]
+    found = checked(group, program, new)
+    for own, resolved in zip(new, found, strict=True):
+        own["env"] = own["env"] or resolved["env"]
+    if not old:
+        group = replace(group, settings=group.settings | {"steps": max(r["steps"] for r in found)})
+
+    runs, have = dict(group.runs), set(map(identity, old))
+    taken = {name.lower() for name in runs}
+    for own in ({**each, "seed": seed} for seed in numbers for each in wanted):
+        if identity(own) not in have:
+            runs[name := folder_name(own, taken)] = own
+            taken.add(name.lower())
+    header = group.header
+    if header["sweep"] and header["version"] < VERSION:
+        header = header | {"version": VERSION, "made_by": asdict(program.origin)}
+    return replace(group, header=header, runs=runs)
 
 
-def _require_same_runs(runs: dict[str, Any], envs: Sequence[str], seeds: int | None) -> None:
-    count = len({run["seed"] for run in runs.values()})
-    if seeds not in (None, count):
-        raise TdrlError(f"The group has {count} seeds, and resuming cannot change that.")
-    if envs and set(map(canonical_name, envs)) != {run["env"] for run in runs.values()}:
-        raise TdrlError("Resuming a group cannot change --env.")
+def checked(group: Group, program: Program, each: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """Return the resolved settings of runs with these of their own, or refuse the first bad one."""
+    if len(each) > 20:
+        print(f"Checking {len(each):,} combinations.", flush=True)
+    found = program.try_out([settings_to_try(group, own) for own in each]) if each else []
+    if found and isinstance(found[-1], str):
+        own = {k: v for k, v in each[len(found) - 1].items() if k != "env"}
+        raise TdrlError(f"With {described(own)}: {found[-1]}" if own else found[-1])
+    return found
+
+
+def settings_to_try(group: Group, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's settings for this machine, which need not have the GPU that jobs get."""
+    return group.settings_for(own) | ({"device": "cpu"} if "slurm" in group.header else {})
+
+
+def require_unswept(given: Mapping[str, Any], swept: Mapping[str, Any]) -> None:
+    """Refuse a single value for a setting that varies."""
+    if both := sorted(swept.keys() & flattened(given)):
+        raise given_twice(both[0])
+
+
+def _with_axes(group: Group, program: Program, swept: Axes) -> Group:
+    """Where a setting begins to vary, each earlier run records the value that it has."""
+    sweep, runs, decided = dict(group.header["sweep"]), dict(group.runs), dict(group.decided)
+    if (names := [name for name in swept if name not in sweep]) and runs:
+        waiting = {key: own for own in runs.values() if (key := combination(own)) not in decided}
+        found = checked(group, program, list(waiting.values()))
+        values = {key: flattened(each) for key, each in zip(waiting, found, strict=True)}
+        for key, config in _started_runs(group.path, runs).items():
+            values[key] = flattened(config)
+        for name, own in group.runs.items():
+            had = values[key := combination(own)]
+            runs[name] = own | {each: had[each] for each in names if each in had}
+            if key in group.decided:
+                decided[combination(runs[name])] = group.decided[key]
+    sweep |= {name: distinct([*sweep.get(name, ()), *values]) for name, values in swept.items()}
+    return replace(group, header=group.header | {"sweep": sweep}, runs=runs, decided=decided)
+
+
+def _shared_by_all(group: Group, axes: Axes) -> dict[str, Any]:
+    """Enough to make a config, whose class may have a setting with no default among the swept."""
+    return applied(group.settings, {name: values[0] for name, values in axes.items()})
+
+
+def _shared(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name not in OF_THE_CALL}
 
 
 def _require_allowed(kind: type, stored: dict[str, Any], changes: dict[str, Any]) -> None:
     free = may_change(kind, stored.get("max_episode_steps"), changes.get("max_episode_steps"))
     for name, value in sorted(as_stored(changes).items()):
         if name not in free and value != stored.get(name):
-            raise TdrlError(f"Resuming a group cannot change {flag(name)}.")
+            raise TdrlError(
+                f"Resuming a group cannot change {flag(name)}. To add runs with another value, "
+                "give it after --sweep."
+            )
+    for name, value in stored.items():
+        if is_label(value) and name not in changes:
+            raise TdrlError(f"The group's {name} was an object. Give it again, from Python.")
     if changes.get("steps", stored["steps"]) < stored["steps"]:
         raise TdrlError(f"The group has {stored['steps']:,} steps: --steps cannot be fewer.")
 
 
 def _started_runs(path: Path, runs: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The config.json of the first run that has started on each env."""
+    """The config.json of the first run that has started of each combination."""
     found: dict[str, dict[str, Any]] = {}
     for name, own in runs.items():
         with suppress(StorageError):  # a damaged run fails by itself, and stops no other
-            found.setdefault(own["env"], record.read_config(path / name))
+            if (key := combination(own)) not in found:
+                found[key] = record.read_config(path / name)
     return found
 
 

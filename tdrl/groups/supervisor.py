@@ -1,168 +1,179 @@
-"""Starting a group's runs as processes, following their progress, and stopping them."""
+"""Following a group's runs from their start to their end, with one display for all."""
 
-import itertools
-import json
-import os
-import subprocess
+import statistics
 import time
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Protocol
 
-from filelock import FileLock, Timeout
-
-from tdrl.children import Family, python_environment
 from tdrl.config.record import GROUP_FILE
-from tdrl.config.run_config import RunConfig
 from tdrl.config.trust import remember
-from tdrl.errors import StorageError, TdrlError
-from tdrl.files import write_atomically
-from tdrl.groups.group import Group, as_stored
+from tdrl.errors import TdrlError
+from tdrl.groups.axes import described
+from tdrl.groups.group import LOCK_FILE, Group, as_stored
+from tdrl.groups.local import LocalLauncher
+from tdrl.groups.member import Member, cores_of
+from tdrl.groups.program import Program
+from tdrl.groups.slurm import SlurmLauncher
 from tdrl.observers.progress import Progress
 from tdrl.system import cores
-from tdrl.training.signals import Interrupted, StopSignals
+from tdrl.training.signals import StopSignals
+
+_MAX_LINES = 20
 
 
-@dataclass
-class _Member:
-    folder: Path
-    process: "subprocess.Popen[bytes] | None" = None
-    latest: dict[str, Any] = field(default_factory=dict)
-    _read: int = 0
+class Launcher(Protocol):
+    """What makes runs: this machine, or Slurm. `LocalLauncher` says what each method does."""
 
-    @property
-    def log(self) -> Path:
-        return self.folder.with_name(f"{self.folder.name}.log")
+    jobs: int
+    seconds_between_looks: float
 
     @property
-    def settings_file(self) -> Path:
-        return self.folder.with_name(f".{self.folder.name}.json")
-
-    @property
-    def has_failed(self) -> bool:
-        return bool(self.process and self.process.returncode)
-
-    @property
-    def was_refused(self) -> bool:
-        """Whether it failed before its first step, which leaves no folder."""
-        return self.has_failed and not self.folder.exists()
-
-    @property
-    def cause(self) -> str:
-        lines = self.log.read_text(errors="replace").strip().splitlines()
-        causes = [line for line in lines[-4:] if line.startswith("error:")] or lines[-1:]
-        return " ".join(causes[-1:])
-
-    def follow(self) -> None:
-        """Take in the rows that it has logged since the last call."""
-        with suppress(OSError), (self.folder / "metrics.jsonl").open("rb") as file:
-            if os.fstat(file.fileno()).st_size < self._read:  # it has resumed
-                self._read = 0
-            file.seek(self._read)
-            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
-                self._read += len(line)
-                with suppress(ValueError):
-                    self.latest |= json.loads(line)
-
-    def outcome(self) -> str:
-        """Return its last evaluation, or why it failed."""
-        if self.has_failed:
-            return f"FAILED, see {self.log}. {self.cause}"
-        figures = {key: self.latest.get(f"eval/{key}") for key in ("return", "cost")}
-        return ", ".join(f"{k} {v:.1f}" for k, v in figures.items() if v is not None) or "done"
+    def going(self) -> list[Member]: ...
+    def submit(self, members: Sequence[Member]) -> None: ...
+    def ended(self) -> list[Member]: ...
+    def cancel(self, member: Member) -> None: ...
+    def close(self) -> None: ...
 
 
-def default_jobs(config: RunConfig) -> int:
-    """Return how many runs of a config the cores allow at a time."""
-    return max(cores() // (config.thread_count + config.workers), 1)
+class Supervisor:
+    """Hands runs to a launcher, and reads their logs.
+
+    Attributes:
+        active: The runs that have been started, and have not ended.
+    """
+
+    def __init__(self, group: Group, launcher: Launcher, signals: StopSignals) -> None:
+        self._group, self._launcher, self._signals = group, launcher, signals
+        self.jobs = launcher.jobs
+        self.active: list[Member] = []
+
+    def start(self, members: Sequence[Member]) -> None:
+        """Store the group, so that a kill loses no run, and then start or resume these."""
+        self._group.write()
+        for member in members:
+            remember(as_stored(self._group.settings_of(member.name)))
+        self._launcher.submit(members)
+        self.active += members
+
+    def wait(self) -> list[Member]:
+        """Wait a moment, and return the runs that have ended. A signal raises `Interrupted`."""
+        self._signals.raise_if_received()
+        if not (ended := self._launcher.ended()):
+            time.sleep(self._launcher.seconds_between_looks)
+        for member in (*self._launcher.going, *ended):
+            member.follow()
+        for member in ended:
+            self.active.remove(member)
+        return ended
+
+    def cancel(self, member: Member) -> None:
+        """End a run that is going."""
+        self._launcher.cancel(member)
+        self.active.remove(member)
 
 
-def run_group(group: Group, command: list[str], jobs: int) -> None:
-    """Store the group, and start or resume every run. A failure is reported when all have ended.
+@contextmanager
+def supervising(group: Group, members: Sequence[Member], jobs: int | None) -> Iterator[Supervisor]:
+    """Take the group's folder, and give a supervisor with the launcher that the group names.
 
     Args:
-        command: The words before the flags of the command that starts one run.
-        jobs: How many go at a time.
+        members: Runs that show what each needs.
+        jobs: How many go at a time; by default, as many as there is room for.
     """
-    path = group.path
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise TdrlError(f"{path} is in use by a group that is still going.") from None
-    except OSError as error:
-        raise StorageError(f"Cannot use {path} for a group: {error.strerror}.") from error
-    members = [_Member(path / name) for name in group.runs]
-    with lock:
-        is_new = not (path / GROUP_FILE).exists()
-        group.write()
-        for name in group.runs:
-            remember(as_stored(group.settings_of(name)))
-        print(f"{len(members)} runs in {path}, {min(jobs, len(members))} at a time.", flush=True)
-        _supervise(group, members, command, jobs)
-    causes = {member.cause if member.was_refused else "" for member in members}
-    if len(causes) == 1 and (cause := causes.pop()).startswith("error: "):
+    with ExitStack() as stack:
+        launcher: Launcher
+        if "slurm" in group.header:
+            launcher = SlurmLauncher(group, members[0].program, jobs)
+        else:
+            configs = [member.config for member in members]
+            launcher = LocalLauncher(jobs or max(cores() // max(map(cores_of, configs)), 1))
+        stack.enter_context(group.locked())
+        signals = stack.enter_context(StopSignals(group.path))
+        yield Supervisor(group, stack.enter_context(closing(launcher)), signals)
+
+
+def run_group(group: Group, program: Program, jobs: int | None) -> None:
+    """Make the runs that are not finished. Failures are reported when all have ended."""
+    path, members = group.path, [Member(group, program, name) for name in group.runs]
+    is_new = not (path / GROUP_FILE).exists()
+    with supervising(group, members, jobs) as supervisor:
+        lacking = [member for member in members if not member.is_finished()]
+        left = "" if len(lacking) == len(members) else f", {len(lacking):,} of them to make"
+        pace = f", {min(supervisor.jobs, len(lacking))} at a time" if lacking else ""
+        print(f"{len(members):,} runs in {path}{left}{pace}.", flush=True)
+        supervisor.start(lacking)
+        _show_progress(supervisor, members)
+    failed = [member for member in members if member.has_failed]
+    causes = {member.cause for member in failed}
+    if len(failed) == len(members) and len(causes) == 1 and not any(m.has_started for m in failed):
         if is_new:  # so that the corrected command finds the folder free
             files = [file for m in members for file in (m.log, m.settings_file)]
-            for file in (*files, path / GROUP_FILE, path / ".lock"):
+            for file in (*files, path / GROUP_FILE, path / LOCK_FILE):
                 file.unlink(missing_ok=True)
-        raise TdrlError(cause.removeprefix("error: "))
-    for member in members:
-        print(f"  {member.folder.name}: {member.outcome()}")
-    if failed := sum(member.has_failed for member in members):
-        raise TdrlError(f"{failed} of {len(members)} runs failed. --resume {path} tries again.")
+        raise TdrlError(causes.pop().removeprefix("error: ") or "Every run ended as it started.")
+    _print_some(_outcomes([member for member in members if not member.has_failed]))
+    _print_some([f"{m.name}: FAILED, see {m.log}. {m.cause}" for m in failed])
+    if failed:
+        raise TdrlError(
+            f"{len(failed)} of {len(members)} runs failed. --resume {path} tries again."
+        )
 
 
-def _supervise(group: Group, members: list[_Member], command: list[str], jobs: int) -> None:
-    steps, waiting, running = group.settings["steps"], list(members), dict[Any, Family]()
-    has_one_scale = len({own["env"] for own in group.runs.values()}) == 1
+def _show_progress(supervisor: Supervisor, members: list[Member]) -> None:
+    has_one_scale = len({member.own["env"] for member in members}) == 1
+    total = sum(member.steps for member in members)
     for member in members:
         member.follow()
 
-    def done() -> int:
-        return sum(min(member.latest.get("step", 0), steps) for member in members)
+    def done() -> int:  # a run that has ended early has nothing left to do either
+        left = (max(m.steps - m.latest.get("step", 0), 0) for m in supervisor.active)
+        return int(total - sum(left))
 
-    signals, progress = StopSignals(group.path), Progress(done(), steps * len(members))
-    with ExitStack() as stack:  # a second Ctrl-C does not wait for their checkpoints
-        stack.enter_context(signals)
-        try:
-            while (waiting or running) and not signals.received:
-                while waiting and len(running) < jobs:
-                    family = stack.enter_context(Family())
-                    running[_start(group, waiting.pop(0), command, family)] = family
-                time.sleep(0.2)
-                for process in [process for process in running if process.poll() is not None]:
-                    running.pop(process).end()
-                for member in members:
-                    member.follow()
+    with closing(Progress(done(), total)) as progress:
+        shown = 0.0
+        while supervisor.active:
+            supervisor.wait()
+            if time.monotonic() - shown > 0.25 or not supervisor.active:
+                progress.note = (
+                    f"{len(members) - len(supervisor.active):,} of {len(members):,} runs"
+                )
                 progress.show(done(), _means(members) if has_one_scale else {})
-        finally:
-            progress.close()
-            for family in running.values():
-                family.ask_to_stop()
-            for process in running:
-                process.wait()
-    if signals.received:
-        raise Interrupted(group.path, signals.received)
+                shown = time.monotonic()
 
 
-def _start(
-    group: Group, member: _Member, command: list[str], family: Family
-) -> "subprocess.Popen[bytes]":
-    name, file = member.folder.name, member.settings_file
-    write_atomically(file, json.dumps(as_stored(group.settings_of(name))).encode())
-    with member.log.open("ab") as log:
-        member.process = family.start(
-            [*command, f"--config={file}"],
-            stdout=log,
-            stderr=log,
-            env=python_environment() | group.environment(),
-        )
-    return member.process
-
-
-def _means(members: list[_Member]) -> dict[str, float]:
+def _means(members: list[Member]) -> dict[str, float]:
     keys = ("train/return", "eval/return", "eval/cost")
     found = {key: [m.latest[key] for m in members if m.latest.get(key) is not None] for key in keys}
-    return {key: sum(values) / len(values) for key, values in found.items() if values}
+    return {key: statistics.fmean(values) for key, values in found.items() if values}
+
+
+def _outcomes(members: list[Member]) -> list[str]:
+    """A line for each run; or in a sweep, for the mean of each combination, the best first."""
+    rows = defaultdict[str, list[Member]](list)
+    is_sweep = any(len(member.own) > 2 for member in members)
+    has_one_env = len({member.own["env"] for member in members}) == 1
+    for member in members:
+        own = {
+            k: v for k, v in member.own.items() if k != "seed" and (k != "env" or not has_one_env)
+        }
+        rows[described(own) if is_sweep else member.name].append(member)
+    means = {label: _means(seeds) for label, seeds in rows.items()}
+    labels = list(rows)
+    if is_sweep and has_one_env:
+        labels.sort(key=lambda label: -means[label].get("eval/return", -float("inf")))
+
+    def figures(label: str) -> str:
+        found = [f"{k[5:]} {v:.1f}" for k, v in means[label].items() if k.startswith("eval/")]
+        seeds = f" over {len(rows[label])} seeds" if len(rows[label]) > 1 else ""
+        return ", ".join(found) + seeds if found else "done"
+
+    return [f"{label}: {figures(label)}" for label in labels]
+
+
+def _print_some(lines: list[str]) -> None:
+    for line in lines[:_MAX_LINES]:
+        print(f"  {line}")
+    if len(lines) > _MAX_LINES:
+        print(f"  and {len(lines) - _MAX_LINES:,} more")

@@ -41,10 +41,14 @@ class Progress:
     """Shows the way from `step` to `total`, unless it is `silent`.
 
     The speed, and the time left, are those of the last ten seconds: a warm-up is much quicker.
+
+    Attributes:
+        note: Text to show before the speed.
     """
 
     def __init__(self, step: int, total: int, silent: bool = False) -> None:
         self._total, self._silent = total, silent
+        self.note = ""
         self._last_line = step, time.monotonic()
         self._recent = deque([self._last_line])
         self._bar = None
@@ -70,7 +74,8 @@ class Progress:
         speed = max(step - recent[0][0], 0) / max(now - recent[0][1], 1e-9)
         recent.append((step, now))
         left = f"{tqdm.format_interval(max(self._total - step, 0) / speed)} left" if speed else ""
-        details = ", ".join(filter(None, (f"{speed:,.0f} steps/s", left, _returns(latest))))
+        parts = (self.note, f"{speed:,.0f} steps/s", left, _returns(latest))
+        details = ", ".join(filter(None, parts))
         if self._bar is not None:
             self._bar.set_postfix_str(details)
         elif step != self._last_line[0] and (

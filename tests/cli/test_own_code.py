@@ -22,6 +22,7 @@ from tdrl.results.experiments import experiments
 from tdrl.results.summaries import read_runs
 from tests.helpers import ROOT, SMALL, differences, fingerprint, python, small_flags
 
+SHOW = "tdrl.groups.supervisor._show_progress"  # without it, no run of a group starts
 V1 = ROOT / "tests" / "stored" / "v1"
 RECIPES = ROOT / "tests" / "stored" / "v2" / "recipes"
 BRIEF = SMALL | {"env": "tests.toys:Reach", "steps": 40, "warmup": 20, "learner": "eager"}
@@ -189,19 +190,18 @@ def test_a_script_without_launch_is_remembered(capsys, monkeypatch):
 @pytest.mark.parametrize("program", ["tdrl train mine:Greedy", "python edited.py"])
 def test_a_group_remembers_its_code(capsys, monkeypatch, program):
     started = []
-    monkeypatch.setattr("tdrl.groups.supervisor._supervise", lambda *how: started.append(how[2]))
+    monkeypatch.setattr(SHOW, lambda _, members: started.append(members[0].program.command))
     shell(f"{program} {FLAGS} --seeds 2 --run-dir group")
     for other in ("tdrl train sac", "tdrl train"):
         message = refusal(capsys, f"{other} --resume group")
         assert "only that code" in message and not Path("imported").exists()
     shell(message.splitlines()[-1])
     assert [Path(command[-1]).name for command in started] == [program.split()[-1]] * 2
-    assert "2 seeds" in refusal(capsys, f"{program} --resume group --seeds 3")
-    assert "--env" in refusal(capsys, f"{program} --resume group --env Pendulum-v1")
+    assert "2 seeds" in refusal(capsys, f"{program} --resume group --seeds 1")
 
 
 def test_a_plain_group_keeps_its_recipes_defaults(capsys, monkeypatch):
-    monkeypatch.setattr("tdrl.groups.supervisor._supervise", lambda *_: None)
+    monkeypatch.setattr(SHOW, lambda *_: None)
     Path("one_line.py").write_text(ONE_LINE.replace("steps=200_000", "lr=0.25"))
     shell("python one_line.py --env Pendulum-v1 --seeds 2 --run-dir group")
     shell("tdrl train --resume group")

@@ -160,7 +160,10 @@ def test_a_child_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
 
 def test_a_group_chooses_nothing_either(tmp_path, capsys, monkeypatch):
     started, group = [], tmp_path / "group"
-    monkeypatch.setattr("tdrl.groups.supervisor._supervise", lambda g, *_: started.append(g.path))
+    monkeypatch.setattr(
+        "tdrl.groups.local.LocalLauncher.submit", lambda _, m: started.append(m[0].group.path)
+    )
+    monkeypatch.setattr("tdrl.groups.supervisor._show_progress", lambda *_: None)
     main(["train", "sac", "--env", OWN, "--seeds", "2", "--run-dir", str(group)])
     main(command := ["train", "--resume", str(group)])
     calls.clear()

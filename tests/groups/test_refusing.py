@@ -5,7 +5,6 @@ import pytest
 from tdrl.cli import main
 
 
-@pytest.mark.slow
 def test_a_refusal_that_only_the_runs_find_is_given_once(tmp_path, capsys):
     flags = ["--env", "Pendulum-v1", "--her", "--seeds", "2", "--run-dir", str(tmp_path)]
     with pytest.raises(SystemExit):

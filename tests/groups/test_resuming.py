@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tdrl import Result, cli
+from tdrl import Result
 from tdrl.cli import main
 from tdrl.results.experiments import experiments
 from tdrl.results.runs import find_runs
@@ -14,24 +14,6 @@ from tests.helpers import ROOT
 
 STORED = ROOT / "tests" / "stored"
 FIRST, SECOND = "group/Pendulum-v1_seed0", "group/Pendulum-v1_seed1"
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(tmp_path, monkeypatch):
-    """Each run gets its real command line, without the seconds that a new process takes."""
-
-    class Ended:
-        returncode = 0
-
-        def poll(self):
-            return 0
-
-    def start(_, command, **__):
-        main(command[command.index("train") :])
-        return Ended()
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tdrl.children.Family.start", start)
 
 
 def edit(path, settings=None, without=(), **entries):
@@ -94,8 +76,7 @@ def test_a_started_run_cannot_choose_code_for_the_others(capsys):
     assert not Path(SECOND).exists()
 
 
-def test_a_group_may_be_given_a_first_time_limit_and_no_other(capsys, monkeypatch):
-    monkeypatch.setattr("tdrl.groups.supervisor._supervise", lambda *_: None)
+def test_a_group_may_be_given_a_first_time_limit_and_no_other(capsys, no_runs):
     main(["train", "sac", "--env", "Pendulum-v1", "--seeds", "2", "--run-dir", "group"])
     main(["train", "--resume", "group", "--max-episode-steps", "10"])
     with pytest.raises(SystemExit):
@@ -103,17 +84,13 @@ def test_a_group_may_be_given_a_first_time_limit_and_no_other(capsys, monkeypatc
     assert "cannot change --max-episode-steps" in capsys.readouterr().err
 
 
-def test_a_group_without_steps_takes_the_default(monkeypatch):
-    started = []
-    monkeypatch.setattr(f"{__name__}.main", started.append)
-    cli.main(["train", "ppo", "--env", "CartPole-v1", "--seeds", "2", "--run-dir", "group"])
+def test_a_group_without_steps_takes_the_default(no_runs):
+    main(["train", "ppo", "--env", "CartPole-v1", "--seeds", "2", "--run-dir", "group"])
     assert json.loads(Path("group/group.json").read_text())["settings"]["steps"] == 1_000_000
-    assert len(started) == 2
 
 
-def test_auto_steps_are_those_that_the_group_has(monkeypatch):
-    monkeypatch.setattr(f"{__name__}.main", lambda _: None)
+def test_auto_steps_are_those_that_the_group_has(no_runs):
     flags = ["train", "sac", "--env", "Pendulum-v1", "--seeds", "2", "--steps", "auto"]
-    cli.main([*flags, "--run-dir", "group"])
-    cli.main([*flags, "--resume", "group"])
+    main([*flags, "--run-dir", "group"])
+    main([*flags, "--resume", "group"])
     assert json.loads(Path("group/group.json").read_text())["settings"]["steps"] == 100_000

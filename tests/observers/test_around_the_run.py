@@ -213,7 +213,7 @@ def test_a_group_outlives_a_failure_and_resumes_as_a_whole(tmp_path):
 def test_a_group_shares_the_cores_by_each_runs_threads(tmp_path, monkeypatch):
     monkeypatch.setattr("tdrl.groups.supervisor.cores", lambda: 8)
     monkeypatch.setattr(
-        "tdrl.groups.supervisor._supervise", lambda *arguments: jobs.append(arguments[-1])
+        "tdrl.groups.supervisor._show_progress", lambda supervisor, _: jobs.append(supervisor.jobs)
     )
     jobs = []
     for threads in ("1", "4", "16"):

@@ -1,0 +1,286 @@
+"""A search's three stages: the trials, a playoff of the best few, and the final against the preset.
+
+The best of many trials owes some of its score to luck. So each stage has seeds of its own, and
+only the final, which chooses nothing, measures the gain.
+"""
+
+import math
+import shutil
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tdrl.envs.probes.costs import costs_in
+from tdrl.errors import TdrlError
+from tdrl.groups.axes import MAX_RUNS, described
+from tdrl.groups.group import Group
+from tdrl.groups.member import Member
+from tdrl.groups.program import Program
+from tdrl.groups.search.advisor import Advisor, Trial
+from tdrl.groups.search.verdict import Tuned, judge
+from tdrl.groups.supervisor import Supervisor
+from tdrl.results.statistics import number
+
+PRESET = "trial0"
+_FINALISTS, _PLAYOFF_SEEDS = 3, 2
+_FEWEST_PAIRS, _USUAL_PAIRS, _MOST_PAIRS = 3, 5, 12
+_SHARE_OF_THE_TRIALS = 0.5  # of the minutes, at least
+_SECONDS_TO_START = 1.0
+
+
+@dataclass
+class State:
+    """The entry `search` of group.json.
+
+    Attributes:
+        minutes: The budget of wall time, for all three stages.
+        trials: The budget of trials, the preset's included.
+        seeds: Those of the final, if the user has chosen how many.
+        seconds: The time that has been used.
+        ended: For each run that is over: finished, pruned or failed.
+        playoff: The runs of each trial that is in the playoff; or None, before it is drawn up.
+        final: For each seed of the final, the winner's run and the preset's.
+    """
+
+    minutes: float | None = None
+    trials: int | None = None
+    seeds: int | None = None
+    seconds: float = 0.0
+    ended: dict[str, str] = field(default_factory=dict)
+    playoff: dict[str, list[str]] | None = None
+    final: list[list[str]] = field(default_factory=list)
+    is_over: bool = False
+
+
+class Stages:
+    """Takes a search from where its `state` says that it is to its end."""
+
+    def __init__(
+        self, group: Group, program: Program, state: State, advisor: Advisor, supervisor: Supervisor
+    ) -> None:
+        self._group, self._program, self._state = group, program, state
+        self._advisor, self._supervisor = advisor, supervisor
+        self._members = {name: Member(group, program, name) for name in group.runs}
+        self._began, self._saved_at = time.monotonic() - state.seconds, time.monotonic()
+        self._judged: dict[str, int] = {}
+
+    def run(self) -> Tuned:
+        """Make the runs that are lacking, and return the result."""
+        unfinished = []
+        for member in self._members.values():
+            member.follow()
+            if member.name in self._state.ended:
+                _free_space(member)
+            elif member.is_finished():
+                self._note_end(member)
+            else:
+                unfinished.append(member)
+        try:
+            self._start(unfinished)
+            if self._state.playoff is None:
+                self._try_settings()
+                self._draw_up_playoff()
+            while self._supervisor.active and not self._state.final:
+                self._wait()
+            tuned = self._play_final()
+            self._state.is_over = True
+        finally:
+            self._save()
+        return tuned
+
+    def _try_settings(self) -> None:
+        has_more = True
+        while True:
+            while has_more and self._has_free_core and self._may_try_another():
+                changes = self._advisor.suggest([*map(self._as_trial, self._trials)])
+                if has_more := changes is not None:
+                    name, seed = f"trial{len(self._trials)}", self._members[PRESET].own["seed"]
+                    self._start([self._add(name, changes, seed)])
+            if not self._supervisor.active:
+                return
+            self._wait()
+            for member in list(self._supervisor.active):
+                if member.name != PRESET and self._should_prune(member):
+                    self._supervisor.cancel(member)
+                    self._note_end(member, "pruned")
+
+    def _may_try_another(self) -> bool:
+        if len(self._trials) >= min(self._state.trials or math.inf, MAX_RUNS):
+            return False
+        if not self._finalists() or PRESET not in self._state.ended:
+            return self._seconds_left > 0 or len(self._trials) < 2
+        usual = statistics.median(self._seconds([m]) for m in self._trials if self._is_scored(m))
+        return self._seconds_left > self._reserve() + usual * self._supervisor.jobs / 2
+
+    def _should_prune(self, member: Member) -> bool:
+        if self._finalists() and self._seconds_left < 0.8 * self._reserve():
+            return member.latest.get("step", 0) < 0.8 * member.steps
+        if self._judged.get(member.name, 0) == len(member.returns):
+            return False
+        self._judged[member.name] = len(member.returns)
+        trials = [*map(self._as_trial, self._trials)]
+        is_early = max(member.returns, default=0) < 0.75 * member.steps
+        return is_early and self._advisor.should_prune(self._as_trial(member), trials)
+
+    def _reserve(self) -> float:
+        """The seconds to keep for the playoff and the final."""
+        if not (finalists := self._finalists()) or self._state.minutes is None:
+            return 0.0
+        pair = self._seconds([finalists[0], self._members[PRESET]])
+        wanted = _PLAYOFF_SEEDS * self._seconds(finalists) + self._pairs(_USUAL_PAIRS) * pair
+        allowed = (1 - _SHARE_OF_THE_TRIALS) * 60 * self._state.minutes
+        return max(min(wanted, allowed), self._pairs(_FEWEST_PAIRS) * pair)
+
+    def _draw_up_playoff(self) -> None:
+        finalists, count = self._finalists(), 0
+        if len(finalists) > 1:
+            pair = self._seconds([finalists[0], self._members[PRESET]])
+            spare = self._seconds_left - self._pairs(_USUAL_PAIRS - 1) * pair
+            count = int(min(max(spare / self._seconds(finalists), 0), _PLAYOFF_SEEDS))
+        seeds = self._fresh_seeds(count)
+        runs = {m.name: [self._again(m, seed, "playoff") for seed in seeds] for m in finalists}
+        self._state.playoff = {trial: [m.name for m in each] for trial, each in runs.items()}
+        self._start([member for each in runs.values() for member in each])
+
+    def _play_final(self) -> Tuned:
+        state, folder = self._state, self._group.path
+        entries = [self._named([trial, *runs]) for trial, runs in (state.playoff or {}).items()]
+        entries = [runs for runs in entries if all(map(self._is_scored, runs))]
+        if not entries:
+            return judge(folder, {}, [], "no trial but the preset's has finished with a result")
+        winner = max(entries, key=lambda runs: statistics.fmean(map(_score, runs)))[0]
+        sides = [winner, self._members[PRESET]]
+        while self._supervisor.active or self._wants_another_pair(sides):
+            while self._has_free_core and self._wants_another_pair(sides):
+                (seed,) = self._fresh_seeds(1)
+                pair = [self._again(member, seed, "final") for member in sides]
+                state.final.append([member.name for member in pair])
+                self._start(pair)
+            self._wait()
+        ours, theirs = map(self._named, zip(*state.final, strict=True))
+        changes = _changes(winner)
+        if not all(map(self._is_scored, [*ours, *theirs])):
+            return judge(folder, changes, [], f"{described(changes)} has failed on a fresh seed")
+        if not _holds_limits(ours):
+            return judge(folder, changes, [], f"{described(changes)} exceeds the cost limit")
+        pairs = [(_score(our), _score(their)) for our, their in zip(ours, theirs, strict=True)]
+        return judge(folder, changes, pairs)
+
+    def _wants_another_pair(self, sides: list[Member]) -> bool:
+        """By the clock alone: stopping by the results would make the interval too narrow."""
+        state = self._state
+        if state.is_over or state.seeds or state.minutes is None:
+            return not state.is_over and len(state.final) < self._pairs(_USUAL_PAIRS)
+        last = [pair for pair in state.final if all(name in state.ended for name in pair)][-1:]
+        runs = self._named(last[0]) if last else sides  # these have not had to compile
+        needed = max(self._seconds([run]) for run in runs) * self._supervisor.jobs
+        has_time = self._seconds_left > 1.3 * max(needed, self._seconds(runs))
+        return len(state.final) < (_MOST_PAIRS if has_time else _FEWEST_PAIRS)
+
+    @property
+    def _trials(self) -> list[Member]:
+        return [member for name, member in self._members.items() if name.startswith("trial")]
+
+    @property
+    def _has_free_core(self) -> bool:
+        return len(self._supervisor.active) < self._supervisor.jobs
+
+    @property
+    def _seconds_left(self) -> float:
+        return 60 * (self._state.minutes or math.inf) - (time.monotonic() - self._began)
+
+    def _finalists(self) -> list[Member]:
+        scored = [m for m in self._trials[1:] if self._is_scored(m) and _holds_limits([m])]
+        return sorted(scored, key=_score, reverse=True)[:_FINALISTS]
+
+    def _pairs(self, otherwise: int) -> int:
+        return self._state.seeds or otherwise
+
+    def _seconds(self, members: Iterable[Member]) -> float:
+        """The wall time that runs like these take, among others that keep all cores busy."""
+        seconds = sum(member.latest.get("time", 0) + _SECONDS_TO_START for member in members)
+        return float(seconds / self._supervisor.jobs)
+
+    def _named(self, names: Iterable[str]) -> list[Member]:
+        return [self._members[name] for name in names]
+
+    def _is_scored(self, member: Member) -> bool:
+        return self._state.ended.get(member.name) == "finished"
+
+    def _as_trial(self, member: Member) -> Trial:
+        every = self._group.settings["eval_every"] or member.steps
+        returns = {step // every: value for step, value in member.returns.items()}
+        score = _score(member) if self._is_scored(member) and _holds_limits([member]) else None
+        return Trial(_changes(member), returns, score, member.name in self._state.ended)
+
+    def _fresh_seeds(self, count: int) -> range:
+        first = max(own["seed"] for own in self._group.runs.values()) + 1
+        return range(first, first + count)
+
+    def _again(self, trial: Member, seed: int, stage: str) -> Member:
+        return self._add(f"{stage}_{trial.name}_seed{seed}", _changes(trial), seed)
+
+    def _add(self, name: str, changes: Mapping[str, Any], seed: int) -> Member:
+        self._group.runs[name] = {"env": self._members[PRESET].own["env"], **changes, "seed": seed}
+        self._members[name] = Member(self._group, self._program, name)
+        return self._members[name]
+
+    def _start(self, members: Sequence[Member]) -> None:
+        self._save()
+        self._supervisor.start(members)
+
+    def _wait(self) -> None:
+        for member in self._supervisor.wait():
+            self._note_end(member)
+        if time.monotonic() - self._saved_at > 10:
+            self._save()
+
+    def _note_end(self, member: Member, how: str = "finished") -> None:
+        if how == "finished" and (member.has_failed or member.latest.get("eval/return") is None):
+            if not _changes(member):
+                raise TdrlError(f"The preset's run has failed, see {member.log}. {member.cause}")
+            how = "failed"
+        self._state.ended[member.name] = how
+        self._save()
+        _free_space(member)
+        if how == "finished":
+            outcome = f"return {number(_score(member))}"
+        else:
+            step = member.latest.get("step", 0)
+            outcome = f"{how} at step {step:,}" + (
+                f" ({member.cause})" if member.has_failed else ""
+            )
+        clock = "{}:{:02}".format(*divmod(round(self._state.seconds), 60))
+        what = described(_changes(member)) or "the preset"
+        print(f"{clock:>6}  {member.name}: {outcome}, with {what}", flush=True)
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        self._state.seconds = round(self._saved_at - self._began, 1)
+        self._group.header["search"] = asdict(self._state)
+        self._group.write()
+
+
+def _changes(member: Member) -> dict[str, Any]:
+    return {name: value for name, value in member.own.items() if name not in ("env", "seed")}
+
+
+def _score(member: Member) -> float:
+    return float(member.latest["eval/return"])
+
+
+def _holds_limits(members: Sequence[Member]) -> bool:
+    """Whether the runs' mean final costs are within the limits, if the algorithm has any."""
+    limits = members[0].cost_limits
+    finals = [{k.removeprefix("eval/"): v for k, v in m.latest.items()} for m in members]
+    costs = zip(*(costs_in(final, "cost", len(limits)) for final in finals), strict=True)
+    return all(statistics.fmean(each) <= limit for each, limit in zip(costs, limits, strict=True))
+
+
+def _free_space(member: Member) -> None:
+    """A run that is over keeps its config, its log and its policies."""
+    if not member.folder.is_symlink():
+        for name in ("buffer", "checkpoints"):
+            shutil.rmtree(member.folder / name, ignore_errors=True)

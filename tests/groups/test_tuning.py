@@ -1,0 +1,152 @@
+"""A search finds a setting that matters, and claims nothing where none does."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import tdrl
+from tdrl.algorithms import ALGORITHMS, SACConfig
+from tdrl.cli import main
+from tdrl.cli.flags import OF_A_SEARCH
+from tdrl.cli.settings import read_settings
+from tdrl.config.settings import Search, marks
+from tdrl.groups.search.advisor import Advisor, Trial
+from tdrl.groups.search.verdict import Tuned, judge, write_best
+from tests.distributed import wait_until
+from tests.groups.tiny import FLAGS, TINY, refusal, stored
+from tests.helpers import small_flags
+from tests.leftovers import forked
+
+
+class Weather(gymnasium.Env):
+    """Its reward is luck, and with `pull` also the action."""
+
+    observation_space, action_space, num_costs = Box(-1, 1, (1,)), Box(-1, 1, (1,)), 0
+
+    def __init__(self, pull=0.0):
+        self.pull = pull
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        reward = self.np_random.normal() + self.pull * float(action[0])
+        return np.zeros(1, np.float32), reward, False, self.t >= 8, {}
+
+
+WEATHER = TINY | {"env": f"{__name__}:Weather", "run_dir": "search", "jobs": 2}
+
+
+@pytest.mark.slow
+def test_where_settings_do_not_matter_there_is_no_gain_even_after_a_kill(capsys):
+    words = ["tune", "sac", *small_flags(**WEATHER), "--trials", "4", "--seeds", "3"]
+    with forked(lambda: main(words), Path.cwd()) as command:
+        wait_until(Path("search/trial3").exists, 120)
+        os.kill(command.pid, signal.SIGKILL)
+    before = stored("search")["runs"]
+    main(words)
+    assert "No gain. On 3 fresh seeds" in capsys.readouterr().out
+    after = stored("search")
+    assert list(after["runs"].items())[:4] == list(before.items())
+    assert after["search"]["ended"].keys() == after["runs"].keys()
+    assert {"action_repeat", "discount", "lr", "final_entropy"} <= after["sweep"].keys()
+    assert "hidden" not in after["sweep"]  # it was given
+    best = read_settings(SACConfig, ["--config", "search/best.toml"])
+    assert best["steps"] == 40 and not best.keys() & after["sweep"].keys()
+    assert not [*Path("search").glob("*/buffer"), *Path("search").rglob("*.pkl")]
+
+    main(["tune", "--resume", "search"])
+    assert stored("search")["runs"] == after["runs"]
+    assert "tdrl tune --resume" in refusal(capsys, "train", "--resume", "search")
+
+
+@pytest.mark.slow
+def test_a_setting_that_matters_is_found_and_measured_on_seeds_of_its_own():
+    settings = WEATHER | {"warmup": 8, "env_kwargs": {"pull": 9}, "preset": "paper", "steps": 60}
+    tuned = tdrl.tune("td3", **settings, space={"lr": [0.05]}, trials=5, seeds=6)
+    assert tuned.settings == {"lr": 0.05} and tuned.gain.low > 0
+    finals = [
+        [tdrl.Result(f"search/{n}") for n in pair] for pair in stored("search")["search"]["final"]
+    ]
+    assert [run.config["seed"] for run, _ in finals] == [1, 2, 3, 4, 5, 6]
+    gain = np.mean([ours.eval_return - theirs.eval_return for ours, theirs in finals])
+    assert tuned.gain.value == pytest.approx(gain)
+    main(["train", "--config", str(tuned.path), "--seed", "1", "--run-dir", "again", *QUIET])
+    assert tdrl.Result("again").eval_return == finals[0][0].eval_return
+
+
+QUIET = ["--no-video", "--learner", "eager", "--eval-episodes", "1"]
+
+
+def test_the_interval_is_students_on_the_differences():
+    pairs = [(12.0, 10.0), (23.0, 20.0), (34.0, 30.0)]
+    tuned = judge(Path(), {"lr": 1}, pairs)
+    assert tuned.gain == pytest.approx((3, 3 - 4.3027 / 3**0.5, 3 + 4.3027 / 3**0.5), abs=1e-3)
+    assert tuned.settings == {"lr": 1}
+    assert judge(Path(), {"lr": 1}, [(11.0, 10.0), *pairs[1:]]).settings == {}
+    assert judge(Path(), {"lr": 1}, [(100 + 1e-5, 100.0)] * 3).settings == {}
+
+
+def test_the_advisor_tries_each_combination_once_and_closes_in_on_the_best():
+    advisor = Advisor({"a": list(range(8)), "b": list(range(8))}, {"a": 0, "b": 0}, seed=0)
+    trials = [Trial({}, {}, -8.0, True)]
+    while changes := advisor.suggest(trials) if len(trials) < 20 else None:
+        score = -abs(changes.get("a", 0) - 6.0) - abs(changes.get("b", 0) - 2)
+        trials.append(Trial(changes, {}, score, True))
+    assert len({json.dumps(trial.changes) for trial in trials}) == 20
+    assert np.mean([trial.score for trial in trials[10:]]) > -3  # by chance: -5.1
+    small = Advisor({"a": ["x", "y"]}, {"a": "x"}, seed=0)
+    assert small.suggest([Trial({}, {}), Trial({"a": "y"}, {})]) is None
+
+
+def test_a_trial_is_pruned_behind_the_median_but_not_at_its_first_evaluation():
+    advisor = Advisor({"a": [0, 1, 2, 3]}, {"a": 0}, seed=0)
+    done = [Trial({"a": a}, {1: a, 2: 10.0 * a}, 10.0 * a, True) for a in range(3)]
+    seen = [{1: -5}, {1: -5, 2: 9}, {1: -5, 2: 11}]
+    assert [advisor.should_prune(Trial({"a": 3}, r), done) for r in seen] == [False, True, False]
+
+
+def test_best_toml_reads_back_as_it_was_meant():
+    shared = {"env_kwargs": {"a": None, "b": 'x"\n', "token": "<secret>"}, "init": "é \\ 😀"}
+    found = {"hidden": [8, 8], "final_entropy": None, "lr": 1e-5, "her": True}
+    write_best(Tuned(Path("best.toml"), found, None, "A gain."), shared)
+    given = read_settings(SACConfig, ["--config", "best.toml"])
+    del shared["env_kwargs"]["token"]
+    assert given == shared | found | {"hidden": (8, 8)}
+
+
+def test_a_range_becomes_nine_values():
+    words = ["--space", "lr=1e-4..1", "n_step=1..3", "discount=0.9..0.98"]
+    space = read_settings(SACConfig, words, of_command=OF_A_SEARCH)["space"]
+    assert space["lr"][::2] == [1e-4, 1e-3, 1e-2, 0.1, 1] and {*space["n_step"]} == {1, 2, 3}
+    assert space["discount"][:3] == [0.9, 0.91, 0.92]
+
+
+def test_every_algorithm_declares_a_space():
+    assert all(len(marks(kind, Search)) >= 4 for kind in ALGORITHMS.values())
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--space seed=1,2", "change what is scored"),
+        ("--space lr=1,-1", "--lr must be above 0"),
+        ("--space lr=1..0", "lower number first"),
+        ("--sweep lr=1,2", "--space"),
+        ("--minutes 0", "above 0"),
+        ("--eval-episodes 0", "by evaluation"),
+        ("--env Pendulum-v1", "one env"),
+    ],
+)
+def test_a_search_that_cannot_work_is_refused(capsys, words, cause):
+    assert cause in refusal(capsys, "tune", "sac", *FLAGS, "--run-dir", "search", *words.split())
+    assert not Path("search").exists()
