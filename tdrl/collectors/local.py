@@ -60,15 +60,13 @@ class LocalCollector(LazyCarrier, Collector):
 
     def rollout(self) -> TensorDictBase:
         """Collect one batch."""
-        if not self._passes_arrays():
+        if (columns := self._columns_to_fill()) is None:
             if isinstance(self.policy, Explorer):
                 self.policy.begin_rollout(self.frames_per_batch)
             return super().rollout()
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        if self._columns is None or self._columns.have_moved():
-            self._columns = _Columns(empty_batch_of(self))
-        env, simulators, columns = self.env, self.env.episodes.batch, self._columns
+        env, simulators = self.env, self.env.episodes.batch
         root, none = columns.root, simulators.none
         self.drop_carrier(self.requested_frames_per_batch)
         for column in columns.flags:  # few are set, and only those are written below
@@ -97,17 +95,21 @@ class LocalCollector(LazyCarrier, Collector):
         carrier: TensorDictBase = self.env.start_of_step()
         return carrier
 
-    def _passes_arrays(self) -> bool:
+    def _columns_to_fill(self) -> "_Columns | None":
+        """Return None unless the env, the policy and the options all allow for arrays."""
         env, policy = self.env, self.policy
-        return (
+        if not (
             type(policy) is Explorer
             and type(env).step_and_maybe_reset is FlatEnv.step_and_maybe_reset
             and len(env.batch_size) == 1
             and is_plain_call(policy)
-            and (self._columns is None or self._columns.root.keys() >= set(policy.out_keys))
             and not (self.reset_at_each_iter or self.init_random_frames > 0)
             and self.interruptor is self.replay_buffer is None
-        )
+        ):
+            return None
+        if self._columns is None or self._columns.have_moved():
+            self._columns = _Columns(empty_batch_of(self))
+        return self._columns if self._columns.root.keys() >= set(policy.out_keys) else None
 
 
 class _Columns:
@@ -115,7 +117,7 @@ class _Columns:
 
     def __init__(self, batch: TensorDictBase) -> None:
         self._shape, self._next = batch.shape, dict(batch["next"].items())
-        self._root = dict(batch.exclude("next").items())
+        self._root = {key: x for key, x in batch.items() if isinstance(x, Tensor)}
         self.root = {key: x.numpy().swapaxes(0, 1) for key, x in self._root.items()}
         self.inputs = [(key, x) for key, x in self.root.items() if key in self._next]
         self.outcomes = [(key, x.numpy().swapaxes(0, 1)) for key, x in self._next.items()]

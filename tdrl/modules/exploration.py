@@ -72,7 +72,7 @@ class Explorer(TensorDictModuleBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("step", "warming_up"):  # they are set in every turn, and a module's way is slow
-            vars(self)[name] = value
+            object.__setattr__(self, name, value)
             return
         super().__setattr__(name, value)
         if name == "policy":
@@ -108,14 +108,15 @@ class Explorer(TensorDictModuleBase):
         if first is None:
             raise KeyError(f"The explorer needs the entry {self.in_keys[0]!r}.")
         compiled = self._compiled
-        if compiled is not None and is_init is not None and first.is_cpu:
+        if compiled is not None and first.is_cpu:
             compiled.checked &= compiled.calls_left > 0
             compiled.calls_left -= 1
             arrays = {key: x.numpy(force=True) for key, x in entries.items()}
-            arrays["is_init"] = is_init.numpy()
+            never = np.zeros((*tensordict.shape, 1), bool)
+            arrays["is_init"] = never if is_init is None else is_init.numpy(force=True)
             if self._explores() and compiled.takes(self, arrays):
-                for key, value in compiled.act(self, arrays).items():
-                    set_unchecked(tensordict, key, torch.from_numpy(value.copy()))
+                for key, array in compiled.act(self, arrays).items():
+                    set_unchecked(tensordict, key, torch.from_numpy(array.copy()))
                 return tensordict
         for key, value in self._act(entries, is_init, tensordict.shape).items():
             tensordict.set(key, value.to(first.device))
@@ -158,8 +159,7 @@ class Explorer(TensorDictModuleBase):
         if carry is not None:
             *outputs, memory, carry.state = outputs
             results = {"recurrent_state": memory} if network.memory_size else {}
-        actor = network.actor
-        if actor.mask_size and (actor.state_size or type(strategy) not in _OUR_STRATEGIES):
+        if _may_break_mask(network.actor, strategy):
             self._check_mask(entries[MASK].numpy(force=True), outputs[0].numpy(force=True))
         keys = self.out_keys[: len(self.out_keys) - len(results)]
         # Only the strategy knows its extra values.
@@ -202,10 +202,10 @@ class _CompiledActing:
         actor = network.actor
         parts = network, actor, strategy, explorer.carry
         if parts != self._made_for:
-            if type(strategy) not in _OUR_STRATEGIES or (actor.mask_size and actor.state_size):
+            if _may_break_mask(actor, strategy) or type(strategy) not in _OUR_STRATEGIES:
                 return False
             self._made_for, self._function, self._layout = parts, None, layout
-            self._weight = next(network.actor.parameters(), torch.empty(0))
+            self._weight = next(actor.parameters(), torch.empty(0))
         if layout != self._layout or not self._weight.is_cpu:
             return False
         if type(strategy) is CorrelatedNoise:
@@ -272,6 +272,10 @@ def _step(
         return action, *extras
     action, after = network.execute(observation, action, after)
     return action, *extras, state[..., : network.memory_size], after
+
+
+def _may_break_mask(actor: Any, strategy: nn.Module) -> bool:
+    return bool(actor.mask_size and (actor.state_size or type(strategy) not in _OUR_STRATEGIES))
 
 
 def _at_random(actor: Any, observation: Tensor, *_: Any) -> Any:

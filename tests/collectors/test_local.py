@@ -174,3 +174,16 @@ def test_ours_keeps_the_collectors_contract():
             change(collector)
         assert_same_batch(iterators, seed)
     assert len(calls) == 2 * (5 + 7)
+
+
+def test_a_strategy_with_nested_keys_is_collected_too():
+    class Nested(torch.nn.Module):
+        extra_keys = (("own", "began"),)
+
+        def forward(self, actor, observation, is_init, step):
+            return actor.best_action(observation), is_init
+
+    explorer = collector_pair("td3", short("Pendulum-v1"))[0].policy
+    explorer.strategy = Nested()
+    batch = next(iter(make_collector(short("Pendulum-v1")(), explorer, 7)))
+    assert batch["own", "began"].equal(batch["is_init"]) and batch["is_init"].sum() == 6

@@ -31,3 +31,18 @@ def test_the_inside_of_a_wrapper():
     assert not envs.hides_final_observations(env)
     env._torchrl_native_autoreset = True
     assert envs.hides_final_observations(TransformedEnv(env)), "TorchRL renamed native autoreset"
+
+
+def test_a_collector_goes_through_a_lazy_carrier():
+    class Lazy(envs.LazyCarrier, Collector):
+        def make_carrier(self):
+            return self.env.reset().set("observation", torch.ones(4))
+
+    options = {"return_same_td": True, "track_traj_ids": False}
+    collector = Lazy(make_env("CartPole-v1"), frames_per_batch=3, **options)
+    collector.drop_carrier(5)
+    batch = next(iter(collector))
+    assert batch["observation"][0].tolist() == [1] * 4, "Collector._carrier changed"
+    assert envs.empty_batch_of(collector) is batch, "Collector._final_rollout changed"
+    collector.shutdown()
+    assert envs.carrier_of(collector) is None

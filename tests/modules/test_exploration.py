@@ -206,3 +206,12 @@ def test_the_compiled_chance_of_a_random_action_falls_with_the_step(monkeypatch)
         shares.append((actions != best).float().mean().item())
     assert shares == pytest.approx([2 / 3, 1 / 3, 0, 0], abs=0.04)  # of three actions
     assert len(runs) == 160
+
+
+def test_an_env_without_is_init_is_acted_on_compiled(monkeypatch):
+    env, plain = build("ppo")
+    compiled, start = Explorer(plain.policy, plain.strategy), env.reset().select("observation")
+    compiled.use_compiler()
+    runs = compiled_runs(monkeypatch)
+    torch.testing.assert_close(act(compiled, start), act(plain, start))
+    assert runs == [1]
