@@ -43,7 +43,9 @@ class OffPolicyLoop:
         self.parts = {"replay": self._replay.stored}
         self._relabels = False
         self._join_rewards(replay, source)
-        self._buffer = replay if type(replay) is EpisodicBuffer and replay is run.buffer else None
+        # While the loop alone fills it, the scale need not wait for a GPU to look at samples.
+        is_own = type(replay) is EpisodicBuffer and replay is run.buffer
+        self._buffer = replay if is_own and run.config.device != "cpu" else None
         self._observed = 0 if self._buffer is None else self._buffer.write_count
 
     def batches(self, source: Source) -> Iterator[TensorDictBase]:

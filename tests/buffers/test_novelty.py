@@ -89,7 +89,7 @@ def test_compiled_it_gives_the_eager_bonus_whatever_it_has_kept(precision, error
         if turn == 5:
             stored[::2] = torch.randn(200, 3)  # other observations under the same indices
         index = torch.randint(400, (3, 100))
-        batch = batch_of(stored[index]).set("index", index)
+        batch = batch_of(stored[index]).set("index", index // 2)  # two rows want each slot
         resumed = copy.deepcopy(compiled) if turn == 6 else None
         found = compiled(batch.clone())["next", "reward"]
         assert torch.allclose(found, eager(batch.clone())["next", "reward"], atol=error)

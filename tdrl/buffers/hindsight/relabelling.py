@@ -122,9 +122,8 @@ class Hindsight:
         ring, own = storage.ring, rows.reshape(-1)[chosen.places]
         goal = _observed(ring, chosen.goal_rows, self.goals.achieved)
         steps, reward, terminated, truncated = self._follow(ring, own, goal, n_step, discount)
-        reach = np.full(rows.size, n_step)
-        reach[chosen.places] = steps
-        reach = reach.reshape(rows.shape)
+        reach = np.full(rows.shape, n_step)
+        reach.put(chosen.places, steps)
         batch = storage.read(rows, n_step=n_step, discount=discount, reach=reach, **options)
 
         width, after = self.goals.observation_size, batch.get("next")

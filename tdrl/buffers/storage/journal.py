@@ -55,6 +55,7 @@ class Journal:
         self.margin = (ring.manifest.ring - ring.manifest.capacity) // 2
         self.planned_rows: int | None = None  # if the disk need not hold a full ring
         self._lock = held
+        self._open_since = 0  # no episode in progress is older
         self._start_from(ring.manifest)
 
     @property
@@ -320,7 +321,7 @@ class Journal:
 
     def _start_from(self, committed: Manifest) -> None:
         self._committed_tail = committed.tail
-        self._open_since = committed.tail  # no episode in progress is older
+        self._open_since = committed.tail
         self._uncommitted = Uncommitted(self.ring)
 
     def _write(self, before: Any, after: Any, owners: Any, values: dict[Key, np.ndarray]) -> None:

@@ -96,7 +96,7 @@ class EpisodeStorage(LazyMemmapStorage):
             index: The rows' lasting indices, to be added as `index` and `row`.
             reach: For each row, a limit of its own on `n_step`.
         """
-        shape, rows = rows.shape, np.atleast_1d(rows)
+        shape, rows = rows.shape, rows if rows.ndim else rows[None]
         if device is not None and self._copy is None:
             self._copy = DeviceCopy(self.ring, device)
         take = self._take if device is None or self._copy is None else self._copy.take

@@ -172,6 +172,7 @@ class _CompiledNovelty:
         self.precision = precision
         self.known = np.full(_SLOTS, np.nan, np.complex64)
         self._values = np.zeros(_SLOTS, np.float32)
+        self._latest = np.zeros(_SLOTS, np.int32)  # a row of the batch, for its repeats
         self._function: CompiledFunction | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -196,8 +197,13 @@ class _CompiledNovelty:
         slots = index.numpy(force=True).reshape(-1) & (_SLOTS - 1)
         values, new = self._values.take(slots), np.flatnonzero(self.known.take(slots) != prints)
         if len(new):
-            values[new] = self._values[slots[new]] = self._computed(array, new)
-            self.known[slots[new]] = prints[new]
+            slots = slots[new]
+            self._latest[slots] = new  # where several want a slot, the last gets it
+            twins = self._latest[slots]
+            twins = np.where(prints[twins] == prints[new], twins, new)
+            values[new[twins == new]] = self._computed(array, new[twins == new])
+            self._values[slots] = values[new] = values[twins]
+            self.known[slots] = prints[new]
         return torch.from_numpy(values)
 
     def _computed(self, rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
