@@ -58,6 +58,7 @@ class TrustRegionConfig(OnPolicyConfig):
             damping=self.damping,
             cg_steps=self.cg_steps,
             backtracks=self.backtracks,
+            compiled=self.learner == "compiled",
         )
 
     def agent_schedules(self, agent: Agent) -> list[Schedule]:

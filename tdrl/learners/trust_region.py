@@ -1,10 +1,12 @@
 """TRPO's policy step."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
@@ -13,6 +15,11 @@ from tdrl.functional import conjugate_gradient
 from tdrl.functional.distributions import entropy
 from tdrl.learners.eager import named_tensors
 from tdrl.learners.epochs import EpochLearner
+from tdrl.tracing.function import CompiledFunction
+from tdrl.tracing.precision import compiling_in
+
+_ROWS = 512  # at a time, so that a layer's outputs stay in the processor's cache
+_Product = Callable[[Tensor], Tensor]
 
 
 class TrustRegionLearner:
@@ -25,6 +32,7 @@ class TrustRegionLearner:
         damping: This is added to the diagonal of the Fisher matrix.
         cg_steps: The iterations of the conjugate gradient method.
         backtracks: How often the step is shortened by `shrink` before it is given up.
+        compiled: Whether products with the Fisher matrix are compiled, on a CPU.
     """
 
     def __init__(
@@ -37,12 +45,14 @@ class TrustRegionLearner:
         cg_steps: int = 15,
         backtracks: int = 10,
         shrink: float = 0.8,
+        compiled: bool = False,
     ) -> None:
         self.loss, self.critic_learner = loss, critic_learner
         self._mean = critic_learner.learner.team.mean  # over the ranks, if there are several
         self.max_kl, self.damping, self.cg_steps = max_kl, damping, cg_steps
         self._fractions = [shrink**tries for tries in range(backtracks + 1)]
         self._parameters = [p for p in loss.actor.parameters() if p.requires_grad]
+        self._fisher = _Fisher(loss, self._parameters, compiled)
 
     @property
     def optimizer(self) -> Any:
@@ -68,15 +78,14 @@ class TrustRegionLearner:
         """Move the actor, or leave it exactly as it is if no step within the bound improves it."""
         with torch.no_grad():
             old = self.loss.distribution(batch)
-        current = self.loss.distribution(batch)
-        objective = self.loss.surrogate(current, batch)
+        objective = self.loss.surrogate(self.loss.distribution(batch), batch)
         if not objective.isfinite():
             raise DivergedError(f"loss_objective became {objective.item()}.")
-        gradient, before = self._mean(self._gradient(objective)), self._mean(objective).item()
-        kl_gradient = self._gradient(kl_divergence(old, current).mean(), differentiable=True)
+        gradient = self._mean(_gradient(objective, self._parameters))
+        before, own_product = self._mean(objective).item(), self._fisher.of(batch)
 
         def fisher_product(vector: Tensor) -> Tensor:
-            return self._mean(self._gradient(kl_gradient @ vector)) + self.damping * vector
+            return self._mean(own_product(vector)) + self.damping * vector
 
         direction = conjugate_gradient(fisher_product, -gradient, self.cg_steps)
         curvature = float(direction @ fisher_product(direction))
@@ -111,17 +120,71 @@ class TrustRegionLearner:
         self._assign(start)
         return 0.0, 0.0
 
-    def _gradient(self, scalar: Tensor, differentiable: bool = False) -> Tensor:
-        parts = torch.autograd.grad(
-            scalar,
-            self._parameters,
-            retain_graph=True,
-            create_graph=differentiable,
-            materialize_grads=True,
-        )
-        return torch.cat([part.flatten() for part in parts])
-
     def _assign(self, vector: Tensor) -> None:
         parts = vector.split([parameter.numel() for parameter in self._parameters])
         for parameter, part in zip(self._parameters, parts, strict=True):
             parameter.copy_(part.view_as(parameter))
+
+
+class _Fisher:
+    """Multiplies vectors by the Hessian of a batch's mean KL divergence from the present policy."""
+
+    def __init__(self, loss: Any, parameters: list[Any], compiled: bool) -> None:
+        self._loss, self._parameters, self._compiles = loss, parameters, compiled
+        self._compiled: dict[tuple[Any, ...], CompiledFunction] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compiled": {}}  # a copy compiles for its own tensors
+
+    def of(self, batch: TensorDictBase) -> _Product:
+        """Return the product for a batch of shape [steps], until the policy changes."""
+        entries = {k: x for k, x in batch.items(True, True) if isinstance(x, Tensor)}
+        shares = self._parameters[0].new_full([len(batch)], 1 / len(batch))
+        in_parts = self._in_parts(shares, entries) if self._compiles and shares.is_cpu else None
+        return in_parts or _fisher_product(self._loss, self._parameters, shares, batch)
+
+    def _in_parts(self, shares: Tensor, entries: dict[Any, Tensor]) -> _Product | None:
+        """Return the compiled product, if there is one. Rows with no share fill the last part."""
+        places = torch.arange(len(shares) + -len(shares) % _ROWS)
+        rows = places.clamp(max=len(shares) - 1)
+        columns = [
+            shares[rows] * (rows == places),
+            *(x.detach().index_select(0, rows) for x in entries.values()),
+        ]
+        parts = list(zip(*(column.split(_ROWS) for column in columns), strict=True))
+        with compiling_in("float32"):  # conjugate gradient needs a product that is linear
+            if (keys := tuple(entries)) not in self._compiled:
+                function = partial(_product_of_part, self._loss, self._parameters, keys)
+                vector = torch.cat([p.detach().flatten() for p in self._parameters])
+                self._compiled[keys] = CompiledFunction(function, vector, *parts[0])
+            (compiled := self._compiled[keys]).refresh()
+
+        def product(vector: Tensor) -> Tensor:
+            return torch.stack([compiled.unchecked(vector, *part)[0] for part in parts]).sum(0)
+
+        return None if compiled.reason else product
+
+
+def _fisher_product(
+    loss: Any, parameters: list[Any], shares: Tensor, batch: TensorDictBase
+) -> _Product:
+    with torch.no_grad():
+        old = loss.distribution(batch)
+    kl = kl_divergence(old, loss.distribution(batch)).reshape(len(batch), -1).mean(1)
+    kl_gradient = _gradient((kl * shares).sum(), parameters, differentiable=True)
+    return lambda vector: _gradient((kl_gradient * vector).sum(), parameters)
+
+
+@torch.enable_grad()
+def _product_of_part(
+    loss: Any, parameters: list[Any], keys: Any, vector: Tensor, shares: Tensor, *columns: Tensor
+) -> list[Tensor]:
+    batch = TensorDict(dict(zip(keys, columns, strict=True)), [len(shares)])
+    return [_fisher_product(loss, parameters, shares, batch)(vector)]
+
+
+def _gradient(scalar: Tensor, parameters: list[Any], differentiable: bool = False) -> Tensor:
+    parts = torch.autograd.grad(
+        scalar, parameters, retain_graph=True, create_graph=differentiable, materialize_grads=True
+    )
+    return torch.cat([part.flatten() for part in parts])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import softplus
 from torchrl.objectives import LossModule
 
 from tdrl.functional import gaussian_nll
@@ -66,9 +66,7 @@ class DynamicsLoss(LossContract, LossModule):
             loss_model_penalty=decay + bounds,
         )
         if model.learn_termination:
-            errors = binary_cross_entropy_with_logits(
-                logit, terminated.float().expand_as(logit), reduction="none"
-            )
+            errors = softplus(logit) - logit * terminated  # the cross-entropy
             terms["loss_termination"] = errors.mean((1, 2)).sum()
         return terms
 

@@ -201,6 +201,21 @@ def test_trpos_step_matches_an_explicit_fisher_matrix(discrete):
     torch.testing.assert_close(step, fraction * expected, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("discrete", [False, True])
+def test_trpos_compiled_steps_are_the_eager_ones(discrete, monkeypatch):
+    monkeypatch.setattr("tdrl.learners.trust_region._ROWS", 16)
+    actor, critic = networks(discrete)
+    twin = copy.deepcopy(actor)
+    eager, compiled = trust_region(twin, critic), trust_region(actor, critic, compiled=True)
+    for rows in (40, 7, 32):  # the last part is seldom full
+        batch = sampled(twin, rows)
+        assert eager.step(batch)["step_fraction"] == compiled.step(batch)["step_fraction"] > 0
+        ours, theirs = (parameters_to_vector(each.parameters()) for each in (actor, twin))
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    assert [function.reason for function in compiled._fisher._compiled.values()] == [None]
+
+
 @given(st.booleans(), st.floats(1e-3, 5), st.sampled_from([1e-4, 0.1]), st.integers(0, 999))
 def test_trpo_never_exceeds_its_bound(discrete, max_kl, damping, seed):
     torch.manual_seed(seed)
