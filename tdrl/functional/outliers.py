@@ -29,9 +29,13 @@ def largest_ordinary(
 
 def wild_entries(rows: np.ndarray) -> np.ndarray:
     """Mark the entries of [rows, features] that are far from the rest of their column."""
-    ordered = np.sort(rows, axis=0).astype(np.float64)
-    tail = len(rows) // 4 + 1
-    above = largest_ordinary(ordered[::-1][:tail] - ordered[tail - 1], growth=1, support=3)
-    below = largest_ordinary(ordered[-tail] - ordered[:tail], growth=1, support=3)
-    wild: np.ndarray = (rows - ordered[tail - 1] > above) | (ordered[-tail] - rows > below)
+    columns, tail = rows.T.copy(), len(rows) // 4 + 1
+    columns.sort()
+    top, bottom = (end[:, :tail].T.astype(np.float64, "C") for end in (columns[:, ::-1], columns))
+    low, high = bottom[-1], top[-1]
+    above = largest_ordinary(top - low, growth=1, support=3)
+    below = largest_ordinary(high - bottom, growth=1, support=3)
+    if (top[0] - low <= above).all() and (high - bottom[0] <= below).all():  # nearly always
+        return np.zeros(rows.shape, bool)
+    wild: np.ndarray = (rows - low > above) | (high - rows > below)
     return wild
