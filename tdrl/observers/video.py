@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -167,7 +168,15 @@ class Recorder:
         return reply or (crash if working_backend() else NO_GL)
 
     def _in_fork(self, path: Path, episodes: int, seconds: float, timeout: float) -> str | None:
-        context, variables = multiprocessing.get_context("fork"), self._variables()
+        """Finding a backend that works takes as long as a short video, so that comes second."""
+        film = partial(self._fork_with, (path, episodes, seconds), timeout)
+        problem = film(likeliest := os.environ.get("MUJOCO_GL") or system.current().gl_backends[0])
+        if problem and working_backend() != likeliest:
+            return film(working_backend() or "disable")
+        return problem
+
+    def _fork_with(self, video: tuple[Path, int, float], timeout: float, gl: str) -> str | None:
+        context, variables = multiprocessing.get_context("fork"), self._variables(gl)
         replies, theirs = context.Pipe(duplex=False)
 
         def film() -> None:
@@ -179,10 +188,10 @@ class Recorder:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), output)
             try:
                 choose_backend_again()
-                Renderer(self._run_dir, self._seed).film(path, episodes, seconds)
+                Renderer(self._run_dir, self._seed).film(*video)
                 theirs.send_bytes(b"")
             except Exception as error:
-                cause = error if isinstance(error, TdrlError) or working_backend() else NO_GL
+                cause = error if isinstance(error, TdrlError) or gl != "disable" else NO_GL
                 theirs.send_bytes((" ".join(str(cause).split()) or repr(error)).encode())
 
         child = context.Process(target=film, daemon=True)
@@ -193,14 +202,14 @@ class Recorder:
             with suppress(EOFError), replies:
                 if replies.poll(timeout):
                     return replies.recv_bytes().decode() or None
-            return _CRASHED if working_backend() else NO_GL
+            return _CRASHED if gl != "disable" else NO_GL
         finally:
             child.kill()
             family.end()
             child.join()
 
     def _start(self) -> "subprocess.Popen[str]":
-        environment = python_environment() | self._variables()
+        environment = python_environment() | self._variables(working_backend() or "disable")
         environment.pop("PYOPENGL_PLATFORM", None)
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._family = Family()
@@ -213,10 +222,10 @@ class Recorder:
             text=True,
         )
 
-    def _variables(self) -> dict[str, str]:
+    def _variables(self, gl: str) -> dict[str, str]:
         return self.secrets | {
             "IMAGEIO_FFMPEG_NO_PREVENT_SIGINT": "1",  # or it would leave the family
             "SDL_VIDEODRIVER": "dummy",
             "SDL_AUDIODRIVER": "dummy",
-            "MUJOCO_GL": working_backend() or "disable",  # importing TorchRL reads it
+            "MUJOCO_GL": gl,  # importing TorchRL reads it
         }
