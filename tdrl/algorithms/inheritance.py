@@ -10,7 +10,7 @@ from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.storage.origin import DataOrigin, task_id
 from tdrl.buffers.transfer import open_all, room_for
 from tdrl.config.presets import defaults_of
-from tdrl.config.record import CONFIG_FILE, read_config
+from tdrl.config.record import read_config, run_of
 from tdrl.config.rules import Task, automatic_settings
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, Inherited, marks, settings_of
@@ -71,10 +71,8 @@ def find_init(source: Path) -> tuple[Path, Path | None]:
             f"the run that it is from, or that run's {POLICY_FILE}."
         )
     source = source.resolve() if source.is_symlink() else source
-    folder = source.parents[1] if source.parent.name == "checkpoints" else source.parent
-    if not (folder / CONFIG_FILE).is_file():
-        return source, None
-    return folder if source.name == "latest.safetensors" else source, folder
+    folder = run_of(source)
+    return folder if folder and source.name == "latest.safetensors" else source, folder
 
 
 def task_to_play(config: RunConfig, data: DataOrigin) -> DataOrigin:

@@ -8,7 +8,7 @@ from tdrl.cli.values import read_kwargs, read_value
 from tdrl.errors import TdrlError
 from tdrl.global_state import importing
 
-_RUNS = "a run, or a folder of runs"
+_RUNS = "a run, a folder of runs, or a policy file in a run"
 _RUNS_OR_SUMMARY = "a run, a folder of runs, or a .jsonl summary from tdrl report"
 _MAX_PRINTED_ROWS = 40
 _NOT_IN = {
@@ -42,13 +42,18 @@ def eval_command(arguments: list[str]) -> None:
         import torch
 
         from tdrl.results.evaluating import evaluate_run
-        from tdrl.results.runs import find_runs
+        from tdrl.results.runs import RunWithPolicy, find_runs
 
     torch.set_num_threads(1)
-    for run in find_runs(options.runs):
+    paths = [Path(path).expanduser() for path in options.runs]
+    files = [RunWithPolicy(path) for path in paths if path.is_file()]
+    for run in (*find_runs(path for path in paths if not path.is_file()), *files):
         estimates = evaluate_run(run, episodes, seed, options.best, options.env, **changes)
-        which = ("best" if options.best else "last") + (", sampled" if options.stochastic else "")
+        which = "best" if options.best else "last"
         where = run.path if run.finished or run.stopped else f"{run.path} (unfinished)"
+        if isinstance(run, RunWithPolicy):
+            which, where = "saved", run.file
+        which += ", sampled" if options.stochastic else ""
         print(f"{where}: the {which} policy's means over {episodes} episodes (95% interval)")
         print(*(f"  {name:7} {estimate}" for name, estimate in estimates.items()), sep="\n")
 
@@ -145,7 +150,7 @@ def _add_curve_arguments(parser: Parser, of_metrics: str) -> None:
 def export_command(arguments: list[str]) -> None:
     """Run `tdrl export`, which writes a policy for use without tdrl."""
     parser = Parser(prog="tdrl export", description="Write a policy for use without tdrl.")
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN", help="a run, or a policy file in one")
     parser.add_argument("--best", action="store_true", help=_BEST)
     parser.add_argument("--format", choices=("onnx", "torch"), help="(default: by --out, or onnx)")
     parser.add_argument("-o", "--out", type=Path, help="(default: RUN/policy.onnx or .pt2)")
@@ -153,11 +158,13 @@ def export_command(arguments: list[str]) -> None:
     suffixes = {"onnx": [".onnx"], "torch": [".pt2"], None: [".onnx", ".pt2"]}[options.format]
 
     with importing():
-        from tdrl.results import Result
         from tdrl.results.exporting import export_policy
+        from tdrl.results.runs import Result, RunWithPolicy
 
-    run = Result(options.run)
-    path = options.out or run.path / f"{'best' if options.best else 'policy'}{suffixes[0]}"
+    given = Path(options.run).expanduser()
+    run = RunWithPolicy(given) if given.is_file() else Result(given)
+    source = given if given.is_file() else given / ("best" if options.best else "policy")
+    path = options.out or source.with_suffix(suffixes[0])
     _check_suffix(path, *suffixes)
     interface = export_policy(run.policy(best=options.best), _with_folder(path))
     print(f"Wrote {path}", *(f"  in   {n}: {x}" for n, x in interface["inputs"].items()), sep="\n")

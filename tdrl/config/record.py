@@ -165,6 +165,12 @@ def group_of(run_dir: Path) -> Path | None:
     return None
 
 
+def run_of(file: Path) -> Path | None:
+    """Return the folder of the run that a policy or a checkpoint lies in, if any."""
+    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
+    return folder if (folder / CONFIG_FILE).is_file() else None
+
+
 def restart_hint(run_dir: Path) -> str:
     """Return the sentence that says what a new run can take from this one, or "" if nothing."""
     ways = {

@@ -214,6 +214,11 @@ class Report:
             notes.append(f"They are of {', '.join(next(iter(self._profiled.values())))}.")
             if (count := len(self._profiled)) < labels:
                 notes.append(f"Of {labels} labels, the best {count} that have these are drawn.")
+        if title == _IMPROVEMENT and len(pairs := self._improvements) > 1:
+            if len({each.other for each in pairs}) == 1:
+                notes.append(f"The figure is of beating {pairs[0].other}.")
+            elif len({each.label for each in pairs}) == 1:
+                notes.append(f"The figure is of losing to the best, {pairs[0].label}.")
         if title in (_ACROSS, _IMPROVEMENT) and len(self.tables[title]) - 1 > _MAX_DRAWN:
             notes.append(f"The figure has {_MAX_DRAWN} of the table's rows, the best.")
         return [text] if (text := " ".join(notes).strip()) else []

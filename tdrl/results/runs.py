@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tdrl.config.origin import Origin
-from tdrl.config.record import CONFIG_FILE, group_of, origin_of, read_config
+from tdrl.config.record import CONFIG_FILE, group_of, origin_of, read_config, run_of
 from tdrl.errors import StorageError, TdrlError, log, printable, suggest
 from tdrl.modules import Policy, load_policy
 from tdrl.modules.saving.form import POLICY_FILE
@@ -117,6 +117,22 @@ class Result(os.PathLike[str]):
 
     def _each_row(self) -> Iterable[dict[str, Any]]:
         return read_metrics(self.path / "metrics.jsonl") if self._rows is None else self._rows
+
+
+class RunWithPolicy(Result):
+    """A run, named by one of its policy files, such as a kept checkpoint. That is its policy."""
+
+    def __init__(self, file: Path) -> None:
+        if (folder := run_of(file.absolute())) is None:
+            raise StorageError(f"{file} is not in a run's folder, whose {CONFIG_FILE} has its env.")
+        super().__init__(folder)
+        self.file = file
+
+    def policy(self, **options: Any) -> Policy:
+        """Load the file's policy."""
+        if options.get("best"):
+            raise TdrlError("Give either a policy's file, or a run with --best.")
+        return load_policy(self.file, **options)
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:

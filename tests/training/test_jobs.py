@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save
 
 import tdrl
 from tdrl import Run, TdrlError, load_policy
@@ -40,7 +41,8 @@ def crash_once(monkeypatch, owner, method, when=lambda *_: True):
 
 
 def kept(run_dir):
-    return {path.name: path.read_bytes() for path in (run_dir / "checkpoints").glob("step_*")}
+    """The bytes of each file's tensors. Its header's entries are in no fixed order."""
+    return {path.name: save(load_file(path)) for path in (run_dir / "checkpoints").glob("step_*")}
 
 
 def weights(path):
@@ -149,6 +151,15 @@ def test_the_last_checkpoints_stay_and_hold_the_networks_of_their_step(whole, tm
     torch.testing.assert_close(weights(file), weights(tmp_path), rtol=0, atol=0)
     then = read_checkpoint(tmp_path / "checkpoints" / "latest.safetensors")["learner"]["loss"]
     torch.testing.assert_close(kept_states(file)["learner"]["loss"], then, rtol=0, atol=0)
+
+
+def test_a_kept_checkpoint_is_evaluated_as_the_run_was_then(whole, tmp_path, capsys):
+    job(tmp_path, callbacks=[lambda row: row["step"] == 80])
+    capsys.readouterr()
+    paths = whole.path, tmp_path, whole.path / "checkpoints" / "step_80.safetensors"
+    main(["eval", *map(str, paths), "--episodes", "2", "--env", JOB["env"]])
+    last, then, own = (line for line in capsys.readouterr().out.split("\n") if "  return " in line)
+    assert own == then != last
 
 
 @pytest.mark.parametrize(
