@@ -138,7 +138,7 @@ def _write(buffer: Any, values: np.ndarray) -> None:
     if buffer.is_cpu and buffer.dtype == torch.float32:
         buffer.numpy()[:] = values
     else:
-        buffer.copy_(torch.from_numpy(values).float(), non_blocking=True)
+        buffer.copy_(torch.from_numpy(values).float())
 
 
 def _edges(extremes: np.ndarray, steps: int) -> np.ndarray:
