@@ -53,9 +53,13 @@ class Reads:
         self.own_names: set[str] = set()
         self.variables: dict[tuple[int, str], dict[str, Any]] = {}
         self.reflects = False
+        self._added: dict[tuple[CodeType, int], object] = {}
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Take in a piece of code that runs with the globals `namespace`."""
+        if (code, id(namespace)) in self._added:
+            return
+        self._added[code, id(namespace)] = namespace  # or another could take its id
         names = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
         self.names |= names
         if is_library(namespace):

@@ -142,12 +142,12 @@ class Series:
         if purpose not in self._moves:
             row = partial(Row, inputs=self._inputs, reported=self._reported, copies=copies)
             self._moves[purpose] = {program: row(program) for program in self._programs}
-        return self._moves[purpose]  # type: ignore[no-any-return]
+        return self._moves[purpose]
 
     def _copying(self, purpose: str, targets: _Storages, sources: _Storages) -> bytes:
         if purpose not in self._moves:
             self._moves[purpose] = copying(targets, sources)
-        return self._moves[purpose]  # type: ignore[no-any-return]
+        return self._moves[purpose]
 
     def _has_failed(self) -> bool:
         """Read the programs' flags, and clear them."""
