@@ -122,6 +122,12 @@ class OnPolicyConfig(AlgorithmConfig):
                 f"{self.steps_per_batch} has {rollout} steps: too few for {use} "
                 f"{'' if needed == self.batch_size else 'takes '}{needed}."
             )
+        varies = (self.episodes_per_batch or self.broker) and not self.batch_size
+        if varies and self.precision == "bfloat16":
+            raise TdrlError(
+                "Rollouts that vary in length are not compiled without --batch-size, so "
+                "--precision bfloat16 has no effect. Give --precision float32."
+            )
         in_sequences = self.recurrent and not self.episodes_per_batch
         if in_sequences and self.steps_per_batch % self.sequence_length:
             raise TdrlError("--steps-per-batch must be a multiple of --sequence-length.")

@@ -16,6 +16,7 @@ from tdrl.errors import TdrlError
 from tdrl.tracing.program import Program
 from tdrl.tracing.rewrites import REWRITES
 from tdrl.tracing.tape import Recorder
+from tests.helpers import differences, resume, small_run
 from tests.tracing.programs import CPU
 
 
@@ -137,3 +138,13 @@ def test_a_run_goes_on_in_float32_on_a_machine_without_bfloat16(tmp_path, monkey
     tdrl.train("sac", resume=str(tmp_path), steps=40)
     assert stored() == "float32"
     assert "products are in float32" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_run_in_bfloat16_resumes_exactly_and_differs_from_float32(tmp_path):
+    settings = {"learner": "compiled", "warmup": 40, "eval_episodes": 0}
+    whole = small_run("td3", tmp_path / "whole", steps=120, **settings)
+    parts = resume("td3", small_run("td3", tmp_path / "parts", steps=80, **settings), steps=120)
+    exact = small_run("td3", tmp_path / "exact", steps=120, precision="float32", **settings)
+    assert differences(whole, parts) == []
+    assert differences(whole, exact)
