@@ -68,11 +68,12 @@ def plot_command(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     _check_suffix(options.out, ".png", ".svg", ".pdf")
 
-    from tdrl.pictures import check_picture, plain_text, save_picture
-    from tdrl.results.curves import plot_experiments
-    from tdrl.results.experiments import experiments
-    from tdrl.results.runs import require_metrics
-    from tdrl.results.summaries import read_runs
+    with importing():
+        from tdrl.pictures import check_picture, plain_text, save_picture
+        from tdrl.results.curves import plot_experiments
+        from tdrl.results.experiments import experiments
+        from tdrl.results.runs import require_metrics
+        from tdrl.results.summaries import read_runs
 
     check_picture(options.out)
     runs = read_runs(options.runs)
@@ -116,8 +117,9 @@ def report_command(arguments: list[str]) -> None:
     if kind == ".jsonl":
         return _summarize(options["runs"], options["metrics"], out)
 
-    from tdrl.results.formats import as_markdown
-    from tdrl.results.report import Report
+    with importing():
+        from tdrl.results.formats import as_markdown
+        from tdrl.results.report import Report
 
     report = Report(**options)
     written = report.save(out)
@@ -131,9 +133,10 @@ def report_command(arguments: list[str]) -> None:
 
 
 def _summarize(runs: list[str], metrics: list[str], out: Path) -> None:
-    from tdrl.results.experiments import without_copies
-    from tdrl.results.runs import require_metrics
-    from tdrl.results.summaries import read_runs, write_summary
+    with importing():
+        from tdrl.results.experiments import without_copies
+        from tdrl.results.runs import require_metrics
+        from tdrl.results.summaries import read_runs, write_summary
 
     found = without_copies(read_runs(runs))
     write_summary(found, _with_folder(out), require_metrics(found, metrics))

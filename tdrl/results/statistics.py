@@ -58,12 +58,13 @@ def number(value: float) -> Number:
 
 def mean_with_interval(values: Sequence[float]) -> Estimate:
     """Return the mean of `values`, with its interval by Student's t."""
-    from scipy import stats  # a second to import, which training should not wait for
+    from scipy.special import stdtrit  # slow to import, though a fraction of scipy.stats
 
     mean = float(np.mean(values))
     if len(values) < 2:
         return Estimate(mean)
-    half = float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+    error = np.std(values, ddof=1) / np.sqrt(len(values))
+    half = float(stdtrit(len(values) - 1, 0.975) * error)
     return Estimate(mean, mean - half, mean + half)
 
 

@@ -4,6 +4,7 @@
 
 A pattern such as 'train/*/fast/small' or 'cli/*' chooses cases. Training is timed in its steady
 state, and a command from launch to exit. A case that compiles is slow to start the first time.
+MBPO refits its model only every 250 steps, so give it `--seconds 10`.
 """
 
 import argparse
@@ -31,6 +32,7 @@ from tdrl.algorithms import ALGORITHMS, OffPolicyConfig
 from tdrl.buffers import merge_buffers
 from tdrl.cli import main as command
 from tdrl.config.presets import presets_of
+from tdrl.datasets.minari import export_minari, import_minari
 from tdrl.pipelines import export_log, import_log
 from tdrl.results import evaluate_run, export_policy
 from tests.helpers import ROOT
@@ -131,6 +133,11 @@ def fresh(suffix=""):
     return Path(tempfile.mkdtemp(dir="out")) / f"new{suffix}"
 
 
+def to_minari(path):
+    os.environ["MINARI_DATASETS_PATH"] = str(fresh().absolute())
+    return export_minari(path, "steps-v0")
+
+
 def cpu_seconds():
     children = os.times()
     return time.process_time() + children.children_user + children.children_system
@@ -199,6 +206,9 @@ def python_calls(size):
         "export_policy": given(lambda policy: export_policy(policy, fresh(".onnx")), policy),
         "merge_buffers": given(lambda path: merge_buffers([path], fresh()), own_buffer),
     }
+    calls["export_minari"] = given(to_minari, own_buffer)
+    dataset = given(to_minari, own_buffer)
+    calls["import_minari"] = given(lambda path: import_minari(path, fresh()), lambda: dataset()())
     for kind in ("npz", "h5", "csv"):
         file = partial(log, size, kind)
         calls[f"import_log-{kind}"] = given(lambda path: import_log(path, fresh()), file)
