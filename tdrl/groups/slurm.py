@@ -15,6 +15,7 @@ from io import StringIO
 from typing import Any
 
 from tdrl.children import python_environment
+from tdrl.config.settings import flag
 from tdrl.errors import TdrlError, log, printable, require_package
 from tdrl.files import write_atomically
 from tdrl.groups.group import Group
@@ -29,6 +30,7 @@ _RESOURCES = {
 }
 """The options that a stored group may choose. Others could run code or write files."""
 _OURS = {"array", "chdir", "error", "job_name", "nodes", "ntasks", "output", "signal", "wrap"}
+_OF_SUBMITIT = ("setup", "signal_delay_s")
 _MAX_ARRAY, _MAX_TIMEOUTS, _JOBS = 1_000, 1_000, 256
 
 
@@ -75,6 +77,9 @@ class SlurmLauncher:
                 "A Slurm job cannot be given Python objects. Put them in a script that calls "
                 "tdrl.cli.launch, or name them as module:name."
             )
+        asked = {k: v for k, v in group.header["slurm"].items() if k not in _OF_SUBMITIT}
+        flags = [flag(key) + ("" if value is True else f"={value}") for key, value in asked.items()]
+        _ask("sbatch", "--test-only", *flags, "--wrap=true")  # before the group stores them
         self.jobs, self._group = jobs or _JOBS, group
         self._folder = group.path / ".slurm"
         self._name = f"tdrl-{hashlib.sha256(bytes(group.path.resolve())).hexdigest()[:10]}"
@@ -201,5 +206,6 @@ def _exported(variables: dict[str, str]) -> Iterator[None]:
 def _ask(*command: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     if done.returncode:
-        raise TdrlError(printable(f"{command[0]} has failed: {done.stderr.strip():.300}."))
+        cause = " ".join(done.stderr.split()).removeprefix(f"{command[0]}: ")
+        raise TdrlError(printable(f"{command[0]} has refused: {cause:.300}."))
     return done.stdout

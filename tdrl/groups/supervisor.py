@@ -102,13 +102,17 @@ def run_group(group: Group, program: Program, jobs: int | None) -> None:
         lacking = [member for member in members if not member.is_finished()]
         left = "" if len(lacking) == len(members) else f", {len(lacking):,} of them to make"
         pace = f", {min(supervisor.jobs, len(lacking))} at a time" if lacking else ""
-        print(f"{len(members):,} runs in {path}{left}{pace}.", flush=True)
+        print(
+            f"{len(members):,} run{'s' if members[1:] else ''} in {path}{left}{pace}.", flush=True
+        )
         supervisor.start(lacking)
         _show_progress(supervisor, members)
     failed = [member for member in members if member.has_failed]
     causes = {member.cause for member in failed}
     if len(failed) == len(members) and len(causes) == 1 and not any(m.has_started for m in failed):
-        if is_new:  # so that the corrected command finds the folder free
+        if (
+            is_new and "slurm" not in group.header
+        ):  # so that the corrected command finds the folder free
             files = [file for m in members for file in (m.log, m.settings_file)]
             for file in (*files, path / GROUP_FILE, path / LOCK_FILE):
                 file.unlink(missing_ok=True)

@@ -90,6 +90,8 @@ def test_a_sweep_whose_job_is_requeued_twice_ends_with_the_weights_of_local_runs
 def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys):
     words = ["train", "sac", *small_flags(**TINY), "--run-dir", "group", "--launcher", "slurm"]
     assert "invalid partition" in refusal(capsys, *words, "--slurm", "partition=moon").lower()
+    assert "unrecognized option" in refusal(capsys, *words, "--slurm", "partiton=main")
+    assert not Path("group").exists()
     fails = refusal(capsys, *words, "--slurm", "partition=main", "setup=exit 1")
     assert "Slurm's own log" in fails
     assert "--slurm 'setup=exit 1'" in refusal(capsys, "train", "--resume", "group")

@@ -84,6 +84,12 @@ def test_a_setting_that_matters_is_found_and_measured_on_seeds_of_its_own():
     assert tdrl.Result("again").eval_return == finals[0][0].eval_return
 
 
+def test_a_budget_that_is_too_small_for_a_result_is_not_overrun(capsys):
+    words = ["tune", "sac", *small_flags(**WEATHER | {"jobs": 1}), "--space", "lr=1", "--minutes"]
+    assert "Go on with --minutes" in refusal(capsys, *words, "0.00001")
+    assert list(stored("search")["runs"]) == ["trial0"]
+
+
 QUIET = ["--no-video", "--learner", "eager", "--eval-episodes", "1"]
 
 

@@ -28,6 +28,7 @@ _FINALISTS, _PLAYOFF_SEEDS = 3, 2
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_PAIRS = 3, 5, 12
 _SHARE_OF_THE_TRIALS = 0.5  # of the minutes, at least
 _SECONDS_TO_START = 1.0
+_USEFUL_RUNS = 30
 
 
 @dataclass
@@ -101,6 +102,7 @@ class Stages:
             if not self._supervisor.active:
                 return
             self._wait()
+            self._require_time()
             for member in list(self._supervisor.active):
                 if member.name != PRESET and self._should_prune(member):
                     self._supervisor.cancel(member)
@@ -117,12 +119,33 @@ class Stages:
     def _should_prune(self, member: Member) -> bool:
         if self._finalists() and self._seconds_left < 0.8 * self._reserve():
             return member.latest.get("step", 0) < 0.8 * member.steps
+        if self._finalists() and self._seconds_for_final(member) > self._seconds_left:
+            return True
         if self._judged.get(member.name, 0) == len(member.returns):
             return False
         self._judged[member.name] = len(member.returns)
         trials = [*map(self._as_trial, self._trials)]
         is_early = max(member.returns, default=0) < 0.75 * member.steps
         return is_early and self._advisor.should_prune(self._as_trial(member), trials)
+
+    def _require_time(self) -> None:
+        """Say at once if the budget cannot even hold two trials and the shortest final."""
+        if self._finalists() or (minutes := self._state.minutes) is None:
+            return
+        preset, pairs = self._members[PRESET], self._pairs(_FEWEST_PAIRS)
+        if (needed := self._seconds_for_final(preset) * (pairs + 1) / pairs) > 60 * minutes:
+            whole = _whole_seconds(preset)
+            enough = math.ceil(max(2 * needed, _USEFUL_RUNS * whole / self._supervisor.jobs) / 60)
+            raise TdrlError(
+                f"A run takes about {whole:,.0f} s, so --minutes {minutes:g} is too few for a "
+                f"search. Go on with --minutes {enough}, or start one with fewer --steps in "
+                "another --run-dir."
+            )
+
+    def _seconds_for_final(self, member: Member) -> float:
+        """What the shortest final would take if this trial won, as far as its pace is known."""
+        pair = _whole_seconds(member) + _whole_seconds(self._members[PRESET])
+        return self._pairs(_FEWEST_PAIRS) * pair / self._supervisor.jobs
 
     def _reserve(self) -> float:
         """The seconds to keep for the playoff and the final."""
@@ -269,6 +292,12 @@ def _changes(member: Member) -> dict[str, Any]:
 
 def _score(member: Member) -> float:
     return float(member.latest["eval/return"])
+
+
+def _whole_seconds(member: Member) -> float:
+    """How long all of a run takes; or 0 early on, when compiling may be most of its time."""
+    seconds, share = member.latest.get("time", 0), member.latest.get("step", 0) / member.steps
+    return float(seconds / share) if share > 0.5 or (share and seconds > 60) else 0.0
 
 
 def _holds_limits(members: Sequence[Member]) -> bool:
