@@ -14,6 +14,7 @@ from tdrl.buffers.hindsight import Hindsight, Relabelling
 from tdrl.buffers.rewards import RewardFunction
 from tdrl.buffers.samplers import Draw, EpisodeSampler, Shape
 from tdrl.buffers.storage import EpisodeStorage
+from tdrl.buffers.storage.device_copy import sent
 from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import StorageError
 
@@ -48,6 +49,8 @@ class Reading:
             raise ValueError("n_step and frame_stack must be at least 1, and discount from 0 to 1.")
         if self.prefetch and self.prefetch < 0:
             raise ValueError(f"prefetch must be at least 0, not {self.prefetch}.")
+        if self.device is not None:  # "cuda" is the caller's GPU, but GPU 0 in any other thread
+            object.__setattr__(self, "device", torch.empty(0, device=self.device).device)
 
 
 class BatchReader:
@@ -139,8 +142,8 @@ class BatchReader:
                 value = value | batch.get(key)  # a slice ends here, or an n-step row's episode does
             batch.set(key, value)
         if (device := self.reading.device) is not None:
-            batch = batch.to(device)
-            steps = None if steps is None else steps.to(device)
+            batch = sent(batch, device)
+            steps = None if steps is None else sent(steps, device)
         return Batch(batch, ["row", "index", *extras], steps)
 
     def _transitions(

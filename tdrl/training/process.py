@@ -35,7 +35,10 @@ def take_process(device: str, threads: int, cleanup: ExitStack) -> Team:
     cleanup.callback(_going.pop)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         cleanup.enter_context(ending_with_parent())  # a killed torchrun would leave its ranks going
-    team = cleanup.enter_context(Team.joined(prepare_device(device)))
+    device = prepare_device(device)
+    if device.startswith("cuda:"):  # torch and TensorDict wait for the current GPU, whichever it is
+        cleanup.enter_context(torch.cuda.device(device))
+    team = cleanup.enter_context(Team.joined(device))
     notices = Notices()
     notices.install(logging.WARNING if team.rank else logging.INFO)
     cleanup.callback(notices.uninstall)

@@ -1,5 +1,6 @@
 """`--device auto`, with a pretended GPU, and keeping the link's thread off the device."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from tdrl.collectors.rabbitmq.planning import make_plan
 from tdrl.collectors.rabbitmq.replies import Replies
 from tdrl.spaces import Feature
 from tdrl.training import devices
+from tdrl.training.process import take_process
 from tests.distributed import TAGGED, explorer
 from tests.helpers import small_run
 
@@ -60,6 +62,21 @@ def test_auto_needs_a_gpu_for_each_rank(gpus, monkeypatch, ranks, device, taken)
     for name, value in {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "LOCAL_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
     assert devices.prepare_device("auto") == chosen("sac", image=True) == device and gpus == taken
+
+
+def test_a_named_gpu_is_the_current_one_during_a_run(gpus, monkeypatch):
+    current = [0]
+
+    def exchange(index):
+        before, current[0] = current[0], index
+        return before
+
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        monkeypatch.setattr(torch.cuda, name, exchange)
+    with ExitStack() as cleanup:
+        take_process("cuda:1", 1, cleanup)
+        assert current == [1]
+    assert current == [0]
 
 
 def test_a_run_records_what_auto_took(tmp_path, monkeypatch, caplog):

@@ -1,13 +1,17 @@
 """A copy of a ring's fields on a device, so that only row numbers travel there for a sample."""
 
+from typing import TypeVar
+
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdrl.buffers.storage.manifest import Key
 from tdrl.buffers.storage.ring import Ring
 from tdrl.errors import StorageError
 
+Data = TypeVar("Data", Tensor, TensorDictBase)
 _ROWS_PER_COPY = 4096
 
 
@@ -42,4 +46,10 @@ class DeviceCopy:
         return self._columns[key][self._sent(rows)]
 
     def _sent(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return sent(torch.from_numpy(array), self._device)
+
+
+def sent(data: Data, device: torch.device | str) -> Data:
+    """Return host data on a device, without waiting for the work that a GPU still has to do."""
+    # CUDA has read unpinned memory when the call returns. MPS would read it later.
+    return data.to(device, non_blocking=str(device).startswith("cuda"))
