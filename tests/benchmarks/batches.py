@@ -31,12 +31,13 @@ QUIET = {"video": False, "eval_every": 0, "checkpoint_every": 0}
 class Pendulums:
     """Gymnasium's pendulum in torch. Episodes are out of step, so every step resets some."""
 
-    def __init__(self, count):
+    def __init__(self, count, device="cpu"):
+        self.ranges = torch.tensor([torch.pi, 1], device=device)
         self.state = self.draw(count)
-        self.time = torch.arange(count) % LENGTH
+        self.time = torch.arange(count, device=device) % LENGTH
 
     def draw(self, count):
-        return (torch.rand(count, 2) * 2 - 1) * torch.tensor([torch.pi, 1])
+        return (torch.rand(count, 2, device=self.ranges.device) * 2 - 1) * self.ranges
 
     def reset(self, chosen):
         self.state = torch.where(chosen[:, None], self.draw(len(chosen)), self.state)
@@ -57,8 +58,8 @@ class Pendulums:
 
 
 class PendulumEnv(EnvBase):
-    def __init__(self, num_envs=4096, staggered=True):
-        super().__init__(batch_size=(num_envs,))
+    def __init__(self, num_envs=4096, staggered=True, device=None):
+        super().__init__(batch_size=(num_envs,), device=device)
         flag = Categorical(2, (num_envs, 1), dtype=torch.bool)
         self.observation_spec = Composite(observation=Unbounded((num_envs, 3)), shape=(num_envs,))
         self.action_spec = Bounded(-1, 1, (num_envs, 1))
@@ -71,7 +72,7 @@ class PendulumEnv(EnvBase):
 
     def _reset(self, tensordict, **_):
         if tensordict is None or "_reset" not in tensordict:
-            self.sim = Pendulums(self.batch_size[0])
+            self.sim = Pendulums(self.batch_size[0], self.device or "cpu")
             self.sim.time *= self.staggered
         else:
             self.sim.reset(tensordict["_reset"][:, 0])

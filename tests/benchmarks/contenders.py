@@ -150,7 +150,7 @@ def run_rsl_rl(case, turns):
             turns(step)
 
 
-def run_torchrl(case, turns, compiled=False):
+def run_torchrl(case, turns, compiled=False, device="cpu"):
     """SAC from stock parts, as TorchRL's own examples assemble and compile it."""
     import torch
     from tensordict.nn import NormalParamExtractor, TensorDictModule
@@ -179,13 +179,14 @@ def run_torchrl(case, turns, compiled=False):
     )
     keys = ["observation", "action"]
     critics = [modules.ValueOperator(mlp(sees + acts, 1), keys) for _ in range(2)]
-    loss = objectives.SACLoss(actor, critics, loss_function="l2")
+    loss = objectives.SACLoss(actor.to(device), [c.to(device) for c in critics], loss_function="l2")
     loss.make_value_estimator()
     updater = objectives.SoftUpdate(loss, tau=0.005)
     optimizer = torch.optim.Adam(loss.parameters(), s.lr)
-    storage = data.LazyTensorStorage(CAPACITY)
+    storage = data.LazyTensorStorage(CAPACITY, device=device)
     buffer = data.TensorDictReplayBuffer(storage=storage, batch_size=s.batch_size)
     options = {"init_random_frames": s.warmup, "auto_register_policy_transforms": False}
+    options |= {} if device == "cpu" else {"policy_device": device, "env_device": "cpu"}
     collector = Collector(env, actor, frames_per_batch=s.steps_per_batch, **options)
     update = torch.compile(update) if compiled else update
     for step, batch in enumerate(collector, 1):
