@@ -20,6 +20,7 @@ from torchrl.data import (
 
 MASK, PRIVILEGED = "action_mask", "privileged"
 # They are stored only where they are used, so that other spaces are stored as they always were.
+LARGEST_GRID = 16  # cells a side
 _OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range"
 
 
@@ -34,6 +35,7 @@ class Feature:
         starts: The first of those integers, for each element.
         image: Whether it is kept as a uint8 image, and not put into the flat vector.
         axes: For a stack of frames, the order of its axes that puts height and width last.
+        is_coded: Whether it holds booleans or integers. That is neither stored nor compared.
     """
 
     path: tuple[str | int, ...]
@@ -42,11 +44,12 @@ class Feature:
     starts: tuple[int, ...] = ()
     image: bool = False
     axes: tuple[int, ...] = ()
+    is_coded: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
     def of_array(cls, path: tuple[str | int, ...], shape: tuple[int, ...], dtype: Any) -> Self:
         """Describe an array. Bytes of at least 5 x 5, with channels or frames, are an image."""
-        plain = cls(path, shape)
+        plain = cls(path, shape, is_coded="int" in str(dtype) or "bool" in str(dtype))
         if len(shape) not in (2, 3, 4) or not str(dtype).endswith("uint8"):
             return plain
 
@@ -77,6 +80,16 @@ class Feature:
         """The raw image's axes, counted from its end, with height and width last."""
         usual = (2, 0, 1) if self.channels_last else range(len(self.shape))
         return tuple(axis - len(self.shape) for axis in self.axes or usual)
+
+    @property
+    def grid_axes(self) -> tuple[int, ...]:
+        """For a small grid in the flat vector, the axes of its channels, height and width."""
+        if self.image or self.categories or len(self.shape) != 3:
+            return ()
+        first, middle, last = self.shape
+        channels_last = first == middle or (last <= first and middle != last)
+        axes = (2, 0, 1) if channels_last else (0, 1, 2)
+        return axes if all(5 <= self.shape[axis] <= LARGEST_GRID for axis in axes[1:]) else ()
 
     @cached_property
     def image_shape(self) -> tuple[int, ...]:
@@ -249,6 +262,11 @@ class Spaces:
         """The features that are images, under their keys: `pixels`, `pixels_1` and so on."""
         found = [feature for feature in self.features if feature.image]
         return {f"pixels_{index}" if index else "pixels": f for index, f in enumerate(found)}
+
+    @cached_property
+    def grids(self) -> list[Feature]:
+        """The features of the flat vector that are shaped like small grids; none with agents."""
+        return [] if self.agents else [feature for feature in self.features if feature.grid_axes]
 
     @cached_property
     def observation_size(self) -> int:
@@ -426,4 +444,5 @@ def _longest(vectors: list[list[Feature]]) -> int:
 
 
 def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if value or name not in _OPTIONAL}
+    kept = ((name, value) for name, value in fields if value or name not in _OPTIONAL)
+    return {name: value for name, value in kept if name != "is_coded"}

@@ -12,6 +12,7 @@ from tdrl.agents import Agent, Rewards, StepReward
 from tdrl.algorithms.inheritance import read_task
 from tdrl.algorithms.support import needs_of, require
 from tdrl.config.resolving import resolve
+from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import (
     AUTO,
@@ -35,6 +36,18 @@ from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
 
 OF_AGENTS = Needs("several agents", lambda _, spaces: spaces.agents)
+_OF_GRIDS = Needs("a small grid, and one agent", lambda _, spaces: spaces.grids)
+
+
+class _GridRules(Rules):
+    def convolve_grids(self) -> Any:
+        is_able = "images" in self.config.supports
+        return True if is_able and any(grid.is_coded for grid in self.spaces.grids) else AUTO
+
+    def normalize(self) -> Any:
+        # A cell means the same wherever it is, which statistics for each cell would undo.
+        is_all_grids = self.config.convolve_grids and self.spaces.grids == self.spaces.vectors[0]
+        return False if is_all_grids and all(grid.is_coded for grid in self.spaces.grids) else AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +59,7 @@ class AlgorithmConfig(RunConfig):
     """
 
     supports: ClassVar[set[str]] = {"continuous", "images", "encoder", "privileged"}
+    RULES: ClassVar[RuleGroups] = (_GridRules,)
 
     capacity: Count = AUTO
     """Decisions that the buffer holds. Auto: 1M, 100k with images, or what the episodes need."""
@@ -57,6 +71,8 @@ class AlgorithmConfig(RunConfig):
     """Standardise observations by running statistics, which are saved with the policy."""
     damp_spikes: Annotated[bool, IfAbsent(False), Inherited.POLICY, needs("normalize")] = False
     """With --normalize, scale down the features that have heavy tails, such as contact forces."""
+    convolve_grids: Annotated[bool, IfAbsent(False), Inherited.POLICY, _OF_GRIDS] = False
+    """Pass 3-D arrays of 5 to 16 cells a side through a convolution. Auto: if they hold codes."""
     lr: Annotated[Positive, Search(times=(0.3, 3))] = 1e-3
     """Adam's learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -78,6 +94,8 @@ class AlgorithmConfig(RunConfig):
 
     def check(self, spaces: Spaces) -> None:
         require(type(self), needs_of(spaces, self.recurrent is not None))
+        if self.convolve_grids is True and "images" not in self.supports:
+            raise TdrlError(f"{self.algorithm} takes no convolutions: give --no-convolve-grids.")
 
     def resolved(self, spaces: Spaces) -> Self:
         """Return the config with every auto setting decided, as a run on these spaces has it."""
@@ -107,8 +125,10 @@ class AlgorithmConfig(RunConfig):
         """Return the plan of the networks for these spaces, around the user's `own`."""
         if own is not None and own.encoder is not None:
             require(type(self), [*needs_of(spaces, self.recurrent is not None), "encoder"])
-        memory: dict[str, Any] = {"recurrent": self.recurrent, "memory_size": self.memory_size}
-        return Blueprint(spaces, own, separate=not self.share_parameters, **memory)
+        encoding: dict[str, Any] = {"recurrent": self.recurrent, "memory_size": self.memory_size}
+        # The user's own networks were made for the flat vector.
+        encoding["convolve_grids"] = self.convolve_grids is True and own in (None, Networks())
+        return Blueprint(spaces, own, separate=not self.share_parameters, **encoding)
 
     @property
     def widths(self) -> tuple[int, ...]:

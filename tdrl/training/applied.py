@@ -26,6 +26,7 @@ from tdrl.training.replays import discount_of, n_step_of, stores_of, transform_o
 _OFF = {
     **dict.fromkeys(("max_grad_norm", "recurrent", "final_entropy")),
     **dict.fromkeys(("normalize", "scale_rewards", "center_entropy", "record"), False),
+    "convolve_grids": False,
     **dict.fromkeys(("novelty_bonus", "min_temperature", "recency", "priority_alpha"), 0),
     **{"n_step": 1, "final_lr": 1, "lr_schedule": "constant", "precision": "float32"},
 }
@@ -101,7 +102,8 @@ def _of_policy(agent: Agent) -> dict[str, Any]:
     correlated = isinstance(agent.explorer.strategy, CorrelatedNoise)
     has_vector = policy.spaces.observation_size or policy.spaces.privileged
     normalize = {"normalize": policy.normalizes} if has_vector else {}
-    return {**normalize, "correlated_noise": correlated, **stateless}
+    flat = {} if policy.encoder and policy.encoder.grids else {"convolve_grids": False}
+    return {**normalize, "correlated_noise": correlated, **stateless, **flat}
 
 
 def _of_source(config: AlgorithmConfig, source: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import dm_env
@@ -12,7 +13,7 @@ from gymnasium import spaces as gym_spaces
 from torchrl import data
 from torchrl.envs import EnvBase
 
-from tdrl.errors import EnvError
+from tdrl.errors import EnvError, log, printable
 from tdrl.spaces import ActionSpace, Feature, Spaces
 
 Path = tuple[str | int, ...]
@@ -25,7 +26,9 @@ _SUPPORTED_ACTIONS = "tdrl takes a Box of floats, a Discrete, a MultiDiscrete or
 
 def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Spaces:
     """Describe a Gymnasium env's spaces. Dict keys are taken in sorted order."""
-    return Spaces(tuple(_gym_features(observation)), _gym_action(action))
+    if not (features := tuple(_gym_features(observation))):
+        raise EnvError("The env observes no numbers. Wrap it so that its text becomes an array.")
+    return Spaces(features, _gym_action(action))
 
 
 def dm_spaces(env: dm_env.Environment) -> Spaces:
@@ -72,11 +75,18 @@ def _gym_features(space: gymnasium.Space[Any], path: Path = ()) -> Iterator[Feat
         yield Feature(path, space.shape, sizes, starts)
     elif isinstance(space, gym_spaces.Box | gym_spaces.MultiBinary):
         yield Feature.of_array(path, space.shape, space.dtype)
+    elif space.dtype is not None and space.dtype.kind == "U":
+        _leave_out_text(Feature(path, ()).name)
     else:
         raise EnvError(
             f"The env observes a {type(space).__name__}, which has no fixed layout. Pad it into a "
             "Box, or use Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
         )
+
+
+@cache
+def _leave_out_text(name: str) -> None:
+    log.info(printable(f"{name:.200} is text, so it is left out: the policy does not see it."))
 
 
 def _gym_action(space: gymnasium.Space[Any]) -> ActionSpace:

@@ -59,6 +59,7 @@ class Blueprint:
     Args:
         recurrent: "gru" or "lstm" adds a memory of `memory_size` units to the encoder.
         separate: Whether each agent has an actor and a critic of its own.
+        convolve_grids: Whether small grids in the flat vector pass a convolution in the encoder.
 
     Attributes:
         encoder: The shared encoder, or None if the observation is a plain vector.
@@ -73,6 +74,7 @@ class Blueprint:
         recurrent: str | None = None,
         memory_size: int = 64,
         separate: bool = False,
+        convolve_grids: bool = False,
     ) -> None:
         self.spaces, self.own = spaces, own or Networks()
         self.separate = separate and bool(spaces.agents)
@@ -80,10 +82,13 @@ class Blueprint:
             raise TdrlError("Your own networks are shared by all agents: use --share-parameters.")
         if self.own.encoder is not None:
             check_stateless(self.own.encoder, "encoder")
-        needed = spaces.images or spaces.agents or recurrent or self.own.encoder is not None
+        grids = convolve_grids and bool(spaces.grids)
+        needed = (
+            spaces.images or spaces.agents or recurrent or grids or self.own.encoder is not None
+        )
         self.encoder = self.own.encoder if isinstance(self.own.encoder, Encoder) else None
         if needed and self.encoder is None:
-            self.encoder = Encoder(spaces, recurrent, memory_size, self.own.encoder)
+            self.encoder = Encoder(spaces, recurrent, memory_size, self.own.encoder, grids)
         self.features = self.encoder.output_spaces if self.encoder else spaces
 
     @property

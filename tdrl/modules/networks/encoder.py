@@ -17,7 +17,7 @@ from tdrl.modules.networks.extras import join_extras, joined
 from tdrl.modules.networks.images import Brightness, image_network, random_shift
 from tdrl.modules.networks.layers import evaluating
 from tdrl.modules.networks.memory import Memory
-from tdrl.spaces import Feature, Spaces
+from tdrl.spaces import LARGEST_GRID, Feature, Spaces
 
 
 class Encoder(nn.Module):
@@ -30,6 +30,7 @@ class Encoder(nn.Module):
         own: A module that takes the place of the convolutions. It gets the env's one entry as a
             tensor with one batch dimension, or several as a dict. Images are floats from
             -0.5 to 0.5.
+        convolve_grids: Whether each small grid in the flat vector passes a convolution too.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Encoder(nn.Module):
         recurrent: str | None = None,
         memory_size: int = 64,
         own: nn.Module | None = None,
+        convolve_grids: bool = False,
     ) -> None:
         super().__init__()
         self.settings: dict[str, Any] = {"recurrent": recurrent, "memory_size": memory_size}
@@ -46,6 +48,13 @@ class Encoder(nn.Module):
         images = {key: image_network(*specs[key].shape) for key in spaces.images if own is None}
         self.images = nn.ModuleDict(images)
         self.brightness: Any = nn.ModuleDict({key: Brightness(specs[key].shape) for key in images})
+        self.grids = nn.ModuleDict()
+        if convolve_grids and own is None:
+            self.settings["convolve_grids"] = True
+            for index, feature in enumerate(spaces.vectors[0]):
+                if feature in spaces.grids:
+                    channels, height, width = (feature.shape[axis] for axis in feature.grid_axes)
+                    self.grids[str(index)] = image_network(channels, height, width, LARGEST_GRID)
         self.size = self._measure(specs.zero([2]))
         self.memory = Memory(recurrent, self.size, memory_size) if recurrent else None
         self.size += memory_size if recurrent else 0
@@ -77,6 +86,8 @@ class Encoder(nn.Module):
         elif self.own is not None:
             x = self.own(rows if len(rows) > 1 else next(iter(rows.values())))
         else:
+            if self.grids:
+                rows["observation"] = self._with_grids_convolved(rows["observation"])
             x = torch.cat(
                 [self.images[k](v) if k in self.images else v for k, v in rows.items()], -1
             )
@@ -126,7 +137,7 @@ class Encoder(nn.Module):
 
         `call(function, *rows)` returns the outputs of a function of flat rows.
         """
-        if self.spaces.images:
+        if self.spaces.images or self.grids:
             before, after = (
                 [each[key] for key in self.spaces.seen_keys] for each in (steps, steps["next"])
             )
@@ -156,6 +167,15 @@ class Encoder(nn.Module):
         rows = rows.select("sample", "action_log_prob", "advantage", "value_target")
         rows.set("observation", x).batch_size = x.shape[:-1]
         return rows if self.spaces.agents else rows.reshape(-1)
+
+    def _with_grids_convolved(self, vectors: Tensor) -> Tensor:
+        features = self.spaces.vectors[0]
+        parts = list(vectors.split([feature.size for feature in features], -1))
+        for name, network in self.grids.items():
+            grid = features[index := int(name)]
+            cells = parts[index].unflatten(-1, grid.shape)
+            parts[index] = network(cells.permute(0, *(axis + 1 for axis in grid.grid_axes)))
+        return torch.cat(parts, -1)
 
     def _of_rows(self, *entries: Tensor) -> tuple[Tensor]:
         return (self(dict(zip(self.spaces.seen_keys, entries, strict=True))),)

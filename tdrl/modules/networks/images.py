@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_CHANNELS, _LARGEST_MAP = 32, 8
-IMAGE_FEATURES = 64
+_CHANNELS, IMAGE_FEATURES = 32, 64
 _SETTLED, _BLOCK = 10_000, 64  # frames
 _GREY, _CODES, _PHOTOGRAPH = 127.5, 24, 64  # bytes
 _LEAST_DIVISOR = 0.05
@@ -68,14 +67,14 @@ class Brightness(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def image_network(channels: int, height: int, width: int) -> nn.Sequential:
+def image_network(channels: int, height: int, width: int, largest: int = 8) -> nn.Sequential:
     """Build convolutions from [batch, channels, height, width] to [batch, IMAGE_FEATURES].
 
-    Each halves the image, until it is at most 8 pixels a side.
+    Each halves the image, until it is at most `largest` pixels a side.
     """
     layers: list[nn.Module] = []
-    while not layers or max(height, width) > _LARGEST_MAP:
-        stride = 2 if max(height, width) > _LARGEST_MAP else 1
+    while not layers or max(height, width) > largest:
+        stride = 2 if max(height, width) > largest else 1
         layers += [nn.Conv2d(channels, _CHANNELS, 3, stride, padding=1), nn.ReLU()]
         channels, height, width = _CHANNELS, -(-height // stride), -(-width // stride)
     # Bounded, as in DrQ, so that the values that bootstrap from them stay in scale.
