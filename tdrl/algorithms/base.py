@@ -82,7 +82,7 @@ class AlgorithmConfig(RunConfig):
     precision: Annotated[
         Literal["float32", "bfloat16"], IfAbsent("float32"), MayChange.ON_RESUME
     ] = "float32"
-    """Of the factors of wide products in compiled updates. Auto: bfloat16 if the CPU has it."""
+    """Of wide products in updates. Tuned off-policy runs take bfloat16 if the CPU has it."""
     recurrent: Annotated[Literal["gru", "lstm"] | None, Inherited.POLICY] = None
     """Give the policy a memory."""
     memory_size: Annotated[Count, Inherited.POLICY, needs("recurrent")] = 64
