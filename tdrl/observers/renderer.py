@@ -84,7 +84,8 @@ def _without_effects(env: Any) -> None:
     """Turn off MuJoCo's shadows, reflections and smoothing: in software, 4/5 of a frame's time."""
     env = getattr(env, "unwrapped", env)
     for owner in (getattr(env, "physics", None), getattr(env, "task", None), env):
-        if hasattr(model := getattr(owner, "model", None), "light_castshadow"):
+        model: Any = getattr(owner, "model", None)
+        if hasattr(model, "light_castshadow"):
             model.light_castshadow[:] = model.mat_reflectance[:] = model.vis.quality.offsamples = 0
 
 
