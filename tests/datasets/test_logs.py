@@ -387,3 +387,13 @@ def test_sigterm_leaves_nothing_behind():
     assert out.split() == [str(128 + signal.SIGTERM)] * 3
     assert {path.name for path in Path().glob("*")} == {"data", "log.npz", "minari"}
     assert not any(Path("minari").iterdir())
+
+
+def test_episodes_that_are_sealed_in_parts_pass_their_checks(monkeypatch):
+    monkeypatch.setattr("tdrl.buffers.storage.ring._STEPS_SEALED_AT_ONCE", 7)
+    steps = np.arange(50, dtype=np.float32)
+    np.savez(
+        "a.npz", observations=steps, actions=steps / 9, rewards=steps, terminals=steps % 5 == 4
+    )
+    blocks = import_log("a.npz", "buffer").episodes().blocks()
+    assert [x for block in blocks for x in block["next", "reward"][:, 0].tolist()] == [*range(50)]

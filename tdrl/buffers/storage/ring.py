@@ -16,6 +16,7 @@ EPISODE_RECORD = np.dtype(
     [("first", "<i8"), ("last", "<i8"), ("return", "<f8"), ("length", "<i4"), ("crc32", "<u4")]
 )
 _PIECE_BYTES = 16 << 20
+_STEPS_SEALED_AT_ONCE = 1 << 19  # which bounds the memory that a commit takes
 
 
 class Ending(IntEnum):
@@ -219,10 +220,12 @@ class Ring:
 
     def seal(self, numbers: np.ndarray) -> None:
         """Write the checksums of finished episodes, whose numbers rise."""
-        entries = self.records(numbers)
-        rows = self._rows_of_all(numbers, entries["first"].min(), entries["last"].max())
-        sums = self.checksums(rows, entries["length"])
-        self.index.array["crc32"][numbers % self._index_size] = sums
+        parts = self.records(numbers)["length"].cumsum() // _STEPS_SEALED_AT_ONCE
+        for some in np.split(numbers, np.flatnonzero(np.diff(parts)) + 1):
+            entries = self.records(some)
+            rows = self._rows_of_all(some, entries["first"].min(), entries["last"].max())
+            sums = self.checksums(rows, entries["length"])
+            self.index.array["crc32"][some % self._index_size] = sums
 
     def _rows_of_all(self, numbers: np.ndarray, first: int, last: int) -> np.ndarray:
         rows = np.arange(first, last + 1) % self.manifest.ring
