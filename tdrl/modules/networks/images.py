@@ -49,11 +49,13 @@ class Brightness(nn.Module):
         if self.totals[0] >= _SETTLED:
             return
         for block in images.reshape(-1, *self.mean.shape)[:_SETTLED].split(_BLOCK):
-            if len(block := block[block.flatten(1).any(1).bool()].to(self.mean)):
+            peaks = block.flatten(1).amax(1)
+            block = (block if peaks.all() else block[peaks > 0]).to(self.mean, copy=True)
+            if len(block):
                 self.totals[0] += len(block)
                 self.mean.lerp_(block.mean(0), len(block) / self.totals[0])
-                self.totals[1] += block.flatten(1).amax(1).sum()
-                self.totals[2] += (block - self.mean).square().flatten(1).mean(1).sqrt().sum()
+                self.totals[1] += peaks.sum()
+                self.totals[2] += block.sub_(self.mean).square_().flatten(1).mean(1).sqrt().sum()
         frames, largest, deviation = self.totals.tolist()
         if frames:
             grey = float(np.interp(largest / frames, (_CODES, _PHOTOGRAPH), (0, 1)))
