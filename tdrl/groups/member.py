@@ -36,6 +36,7 @@ class Member:
     latest: dict[str, Any] = field(default_factory=dict)
     returns: dict[int, float] = field(default_factory=dict)
     _read: int = 0
+    _warm: tuple[int, float] | None = None  # the step and the time of a row past the start
 
     @property
     def folder(self) -> Path:
@@ -66,6 +67,17 @@ class Member:
     def steps(self) -> int:
         """How long it is to be."""
         return int((self.group.settings | self.own)["steps"])
+
+    @property
+    def whole_seconds(self) -> float:
+        """How long all of it takes, at its pace since its warm-up and compiling; or as yet 0."""
+        step, seconds = self.latest.get("step", 0), self.latest.get("time", 0.0)
+        if step >= self.steps:
+            return float(seconds)
+        if self._warm is None or step <= self._warm[0] or seconds < self._warm[1] + 1:
+            return 0.0
+        pace = (seconds - self._warm[1]) / (step - self._warm[0])
+        return float(seconds + pace * (self.steps - step))
 
     @cached_property
     def cost_limits(self) -> Sequence[float]:
@@ -109,8 +121,10 @@ class Member:
             file.seek(self._read)
             for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
                 self._read += len(line)
-                with suppress(ValueError, TypeError):
+                with suppress(ValueError, TypeError, KeyError):
                     self.latest |= (row := json.loads(line))
+                    if not self._warm and (row["step"] > self.steps / 6 or row["time"] > 60):
+                        self._warm = row["step"], row["time"]
                     if row.get("eval/return") is not None:
                         self.returns[row["step"]] = row["eval/return"]
 

@@ -98,7 +98,9 @@ def test_the_interval_is_students_on_the_differences():
     tuned = judge(Path(), {"lr": 1}, pairs)
     assert tuned.gain == pytest.approx((3, 3 - 4.3027 / 3**0.5, 3 + 4.3027 / 3**0.5), abs=1e-3)
     assert tuned.settings == {"lr": 1}
-    assert judge(Path(), {"lr": 1}, [(11.0, 10.0), *pairs[1:]]).settings == {}
+    likely = judge(Path(), {"lr": 1}, [(11.0, 10.0), *pairs[1:]])  # t is 3.02, against 1.89
+    assert likely.settings == {"lr": 1} and likely.summary.startswith("No gain is certain.")
+    assert judge(Path(), {"lr": 1}, [(9.0, 10.0), *pairs[1:]]).settings == {}  # t is 1.31
     assert judge(Path(), {"lr": 1}, [(100 + 1e-5, 100.0)] * 3).settings == {}
 
 
@@ -119,6 +121,7 @@ def test_a_trial_is_pruned_behind_the_median_but_not_at_its_first_evaluation():
     done = [Trial({"a": a}, {1: a, 2: 10.0 * a}, 10.0 * a, True) for a in range(3)]
     seen = [{1: -5}, {1: -5, 2: 9}, {1: -5, 2: 11}]
     assert [advisor.should_prune(Trial({"a": 3}, r), done) for r in seen] == [False, True, False]
+    assert advisor.should_prune(Trial({"a": 3}, seen[-1]), done, is_slow=True)
 
 
 def test_best_toml_reads_back_as_it_was_meant():

@@ -54,10 +54,17 @@ class Advisor:
                 return changes
         return None
 
-    def should_prune(self, trial: Trial, trials: Sequence[Trial]) -> bool:
-        """Tell whether a trial is behind the median of the finished ones, after two evaluations."""
+    def should_prune(self, trial: Trial, trials: Sequence[Trial], is_slow: bool = False) -> bool:
+        """Tell whether a trial is behind the median of the finished ones, after two evaluations.
+
+        One that `is_slow` takes the time of several others, so it has to be among the best.
+        """
+        from optuna.pruners import PercentilePruner
+
+        share, needed = (10, 1) if is_slow else (50, 3)
+        pruner = PercentilePruner(share, n_startup_trials=needed, n_warmup_steps=2)
         with self._study(trials) as study:
-            return study.pruner.prune(study, self._frozen(trial))
+            return pruner.prune(study, self._frozen(trial))
 
     def _proposals(self, trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
         yield from self._opening()
@@ -74,7 +81,7 @@ class Advisor:
         for name, values in self.space.items():
             others = [value for value in values if value != self.preset[name]] or values
             half = _OPENING_TRIALS // 2
-            spread = [others[(2 * i + 1) * len(others) // (2 * half)] for i in range(half)]
+            spread = [others[((2 * i + 1) * len(others) - 1) // (2 * half)] for i in range(half)]
             columns[name] = chance.sample(spread + [self.preset[name]] * half, _OPENING_TRIALS)
         for row in zip(*columns.values(), strict=True):
             yield dict(zip(columns, row, strict=True))
@@ -86,8 +93,7 @@ class Advisor:
         seed = random.Random(f"{self.seed} {len(trials)} {attempt}").getrandbits(32)
         with quiet():
             sampler = optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=seed)
-            pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2)
-            study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+            study = optuna.create_study(direction="maximize", sampler=sampler)
             study.add_trials([self._frozen(trial) for trial in trials if trial.is_over])
             yield study
 

@@ -29,6 +29,7 @@ _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_PAIRS = 3, 5, 12
 _SHARE_OF_THE_TRIALS = 0.5  # of the minutes, at least
 _SECONDS_TO_START = 1.0
 _USEFUL_RUNS = 30
+_SLOW = 1.7  # times the preset's time
 
 
 @dataclass
@@ -119,14 +120,17 @@ class Stages:
     def _should_prune(self, member: Member) -> bool:
         if self._finalists() and self._seconds_left < 0.8 * self._reserve():
             return member.latest.get("step", 0) < 0.8 * member.steps
-        if self._finalists() and self._seconds_for_final(member) > self._seconds_left:
+        usual, minutes = self._members[PRESET].whole_seconds, self._state.minutes or math.inf
+        is_slow = minutes < math.inf and 0 < _SLOW * usual < member.whole_seconds
+        room = min(self._seconds_left, (1 - _SHARE_OF_THE_TRIALS) * 60 * minutes)
+        if is_slow and self._seconds_for_final(member) > room:
             return True
         if self._judged.get(member.name, 0) == len(member.returns):
             return False
         self._judged[member.name] = len(member.returns)
         trials = [*map(self._as_trial, self._trials)]
         is_early = max(member.returns, default=0) < 0.75 * member.steps
-        return is_early and self._advisor.should_prune(self._as_trial(member), trials)
+        return is_early and self._advisor.should_prune(self._as_trial(member), trials, is_slow)
 
     def _require_time(self) -> None:
         """Say at once if the budget cannot even hold two trials and the shortest final."""
@@ -134,7 +138,7 @@ class Stages:
             return
         preset, pairs = self._members[PRESET], self._pairs(_FEWEST_PAIRS)
         if (needed := self._seconds_for_final(preset) * (pairs + 1) / pairs) > 60 * minutes:
-            whole = _whole_seconds(preset)
+            whole = preset.whole_seconds
             enough = math.ceil(max(2 * needed, _USEFUL_RUNS * whole / self._supervisor.jobs) / 60)
             raise TdrlError(
                 f"A run takes about {whole:,.0f} s, so --minutes {minutes:g} is too few for a "
@@ -144,7 +148,7 @@ class Stages:
 
     def _seconds_for_final(self, member: Member) -> float:
         """What the shortest final would take if this trial won, as far as its pace is known."""
-        pair = _whole_seconds(member) + _whole_seconds(self._members[PRESET])
+        pair = member.whole_seconds + self._members[PRESET].whole_seconds
         return self._pairs(_FEWEST_PAIRS) * pair / self._supervisor.jobs
 
     def _reserve(self) -> float:
@@ -216,7 +220,9 @@ class Stages:
 
     def _finalists(self) -> list[Member]:
         scored = [m for m in self._trials[1:] if self._is_scored(m) and _holds_limits([m])]
-        return sorted(scored, key=_score, reverse=True)[:_FINALISTS]
+        # Two trials are one run if a rule gives one of them what the other was given.
+        unlike = {tuple(member.returns.items()): member for member in reversed(scored)}
+        return sorted(unlike.values(), key=_score, reverse=True)[:_FINALISTS]
 
     def _pairs(self, otherwise: int) -> int:
         return self._state.seeds or otherwise
@@ -292,12 +298,6 @@ def _changes(member: Member) -> dict[str, Any]:
 
 def _score(member: Member) -> float:
     return float(member.latest["eval/return"])
-
-
-def _whole_seconds(member: Member) -> float:
-    """How long all of a run takes; or 0 early on, when compiling may be most of its time."""
-    seconds, share = member.latest.get("time", 0), member.latest.get("step", 0) / member.steps
-    return float(seconds / share) if share > 0.5 or (share and seconds > 60) else 0.0
 
 
 def _holds_limits(members: Sequence[Member]) -> bool:

@@ -15,6 +15,7 @@ from tdrl.results.statistics import Estimate, mean_with_interval, number
 from tdrl.secrecy import HIDDEN
 
 BEST_FILE = "best.toml"
+_LIKELY = 0.9  # the one-sided confidence from which the best trial replaces the preset
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Tuned:
 
     Attributes:
         path: Its `best.toml`, for `--config`.
-        settings: Those that beat the preset. It is empty if none did.
+        settings: Those that are likely to beat the preset. It is empty if none are.
         gain: The best trial's mean return minus the preset's, on fresh seeds, with its 95%
             interval; or None if no trial could be compared.
         summary: The same in words.
@@ -46,19 +47,26 @@ def judge(
             of the evaluation, so their luck cancels in the difference.
         flaw: Why the trial cannot count, whatever its returns.
     """
+    from scipy import stats  # a second to import, which training should not wait for
+
     path, keeps = folder / BEST_FILE, f"{BEST_FILE} keeps the preset."
     if flaw:
         return Tuned(path, {}, None, f"No gain: {flaw}. {keeps}")
-    gain = mean_with_interval([ours - theirs for ours, theirs in pairs])
+    differences = [ours - theirs for ours, theirs in pairs]
+    gain = mean_with_interval(differences)
     ours, theirs = (statistics.fmean(returns) for returns in zip(*pairs, strict=True))
     figures = (
         f"On {len(pairs)} fresh seeds, {described(changes)} has a return of {number(ours)}, and "
         f"the preset {number(theirs)}. The difference, with its 95% interval, is {gain}."
     )
-    # Another action repeat sums the same rewards with other rounding.
-    if gain.low is not None and gain.low > 0 and not math.isclose(ours, theirs, rel_tol=1e-5):
+    is_rounding = math.isclose(ours, theirs, rel_tol=1e-5)  # as another action repeat brings
+    error = statistics.stdev(differences) / math.sqrt(len(pairs))
+    if is_rounding or gain.value <= stats.t.ppf(_LIKELY, len(pairs) - 1) * error:
+        return Tuned(path, {}, gain, f"No gain. {figures} {keeps}")
+    if gain.low is not None and gain.low > 0:
         return Tuned(path, changes, gain, f"A gain. {figures}")
-    return Tuned(path, {}, gain, f"No gain. {figures} {keeps}")
+    advice = f"These settings are likely better, so {BEST_FILE} has them. More --seeds would tell."
+    return Tuned(path, changes, gain, f"No gain is certain. {figures} {advice}")
 
 
 def write_best(tuned: Tuned, shared: Mapping[str, Any]) -> None:
