@@ -49,6 +49,10 @@ def check_values(name: str, values: list[Any]) -> None:
     """Refuse values, in their stored form, that a folder of runs could not record."""
     if not values:
         raise TdrlError(f"The sweep of {name} has no values.")
+    if name == "seed" and not all(type(value) is int and value >= 0 for value in values):
+        raise TdrlError("Seeds are whole numbers, from 0 up.")
+    if name == "env" and not all(isinstance(value, str) for value in values):
+        raise TdrlError("Give each of several envs by its name, or as 'module:factory'.")
     if '"object:' in json.dumps(values):
         raise TdrlError(
             f"The values of {name} must be numbers, text or lists of them, which a group stores."

@@ -15,7 +15,6 @@ from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, MayChange, marks
 from tdrl.errors import StorageError, printable
 from tdrl.files import write_atomically
-from tdrl.groups.axes import OF_THE_CALL
 from tdrl.groups.group import Group, as_stored
 from tdrl.groups.program import Program
 
@@ -99,11 +98,8 @@ class Member:
             stored = read_config(self.folder)
         except StorageError:
             return False
-        asked = as_stored(self.group.settings | self.own)
-        names = (marks(self.program.kind, MayChange).keys() & asked.keys()) - {
-            *OF_THE_CALL,
-            "device",
-        }
+        asked, given = self.config.as_json(), {*self.group.settings, *self.own} - {"device"}
+        names = marks(self.program.kind, MayChange).keys() & given
         is_same = all(asked[name] in (AUTO, None, stored.get(name)) for name in names)
         return bool(stored.get("has_finished")) and is_same
 

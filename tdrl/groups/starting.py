@@ -33,6 +33,8 @@ class GroupOptions:
             count = getattr(self, name)
             if count is not None and not (hasattr(count, "__index__") and count >= 1):
                 raise TdrlError(f"{flag(name)} must be a whole number, and at least 1.")
+        if not isinstance(self.slurm or {}, Mapping):
+            raise TdrlError('Give the options of sbatch by name, as in slurm={"time": 120}.')
         if self.launcher not in (None, "local", "slurm"):
             raise TdrlError(f"--launcher must be one of local, slurm; not {self.launcher!r:.60}.")
 

@@ -71,6 +71,7 @@ def test_a_config_file_sweeps_and_flags_win(name, text):
         ("--sweep n_step=10,000", "without commas"),
         ("--sweep lr=1e-3,-1", "With lr=-1.0: --lr must be above 0"),
         ("--sweep lr=1,2 --lr 3", "--lr varies"),
+        ("--sweep seed=1,-1", "from 0 up"),
         ("--sweep run_dir=a,b", "cannot vary"),
         ("--sweep api_token=abc123def,ghi456jkl", "is a secret"),
         ("--sweep gravity=1,2", "gravity"),

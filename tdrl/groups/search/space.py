@@ -16,11 +16,16 @@ def default_space(group: Group, program: Program, env: str, preset: dict[str, An
     Args:
         preset: The resolved settings of a run in which none is changed.
     """
+    fixed = group.settings.keys() - program.defaults.keys()
+    if preset["init"]:
+        fixed |= marks(program.kind, Inherited).keys()
+    if preset.get("buffer"):
+        fixed.add("action_repeat")  # the data has its own
     space: Axes = {}
     for name, mark in marks(program.kind, Search).items():
         scaled = [_scaled(preset[name], factor) for factor in mark.times if preset[name]]
         values = [v for v in as_plain([*mark.values, *scaled]) if v != preset[name]]
-        if values and name not in group.settings.keys() - program.defaults.keys():
+        if values and name not in fixed:
             space[name] = values
     firsts = [settings_to_try(group, {"env": env, name: each[0]}) for name, each in space.items()]
     found = program.try_out(firsts, all_of_them=True)
