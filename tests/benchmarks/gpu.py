@@ -28,6 +28,7 @@ from tdrl.algorithms import ALGORITHMS, OnPolicyConfig
 from tdrl.protocols import Observer
 from tdrl.training.checkpoint import read_checkpoint
 from tests.benchmarks import contenders, stock_loops
+from tests.benchmarks.batches import PendulumEnv
 from tests.benchmarks.cases import CASES, TORCH_PENDULUMS
 from tests.helpers import differences, small_config
 
@@ -83,6 +84,10 @@ def recording():
 
 
 def short_run(variant, device, *observers, **changes):
+    return tdrl.train(short_config(variant, device, **changes), observers=observers).path
+
+
+def short_config(variant, device, **changes):
     """About twenty updates, in a new folder, with a checkpoint half way through them."""
     algorithm, own = VARIANTS[variant]
     kind = ALGORITHMS[algorithm]
@@ -107,7 +112,7 @@ def short_run(variant, device, *observers, **changes):
         settings |= {"overlap": False}  # which would depend on the learner
     settings |= own | changes | {"device": device}
     settings.setdefault("run_dir", tempfile.mkdtemp(dir="."))
-    return tdrl.train(small_config(algorithm, **settings), observers=observers).path
+    return small_config(algorithm, **settings)
 
 
 def distance(run, reference):
@@ -155,14 +160,26 @@ def resumes_exactly(variant, device):
     )
 
 
-def takes_a_batch_of_envs(variant, device):
+def takes_a_batch_of_envs(subject, device):
+    """Through `make_env`, or as it is, in which case its steps have to stay on the device."""
+    algorithm, _, route = subject.partition(", ")
+
     def run_on(where, *observers):
         envs = {"env": TORCH_PENDULUMS, "env_kwargs": {"num_envs": 8, "device": where}}
-        return short_run(variant, where, *observers, **envs, num_envs=8, learner="eager")
+        config = short_config(algorithm, where, **envs, num_envs=8, learner="eager")
+        if route != "as it is":
+            return tdrl.train(config, observers=observers).path
+        with tdrl.Run(config, observers=observers) as run:
+            agent = run.config.build(run.spaces)
+            buffer = None if agent.rollouts else run.open_buffer(**run.config.sampling())
+            env = PendulumEnv(**envs["env_kwargs"])
+            run.train(agent, run.make_collector(agent.explorer, env=env), buffer)
+        return run.path
 
     with HostNumbers():
         gap = distance(run_on(device, witness := Witness()), run_on("cpu"))
-    return gap < TOLERANCE, f"off by {gap:.1e}; steps are collected on {', '.join(witness.devices)}"
+    stays = route != "as it is" or witness.devices == {torch.device(device).type}
+    return gap < TOLERANCE and stays, f"off by {gap:.1e}; steps on {', '.join(witness.devices)}"
 
 
 def bfloat16_is_close_or_refused(variant, device):
@@ -212,6 +229,7 @@ def race(name, device, quick):
     return True, f"{rate:,.0f} steps/s: {beside}"
 
 
+ROUTES = [f"{name}, {route}" for name in ("ppo", "sac") for route in ("by --env", "as it is")]
 RACES = {
     "sac-256": (CASES["sac-256"], contenders.run_torchrl),
     "ppo-4096": (CASES["ppo-4096"], stock_loops.ppo),
@@ -223,7 +241,7 @@ GROUPS = {
     "updates": ("eager updates are the CPU's", like_the_cpu, list(VARIANTS), 2),
     "graphs": ("compiled updates are the eager ones", like_eager, list(VARIANTS), 2),
     "resume": ("it resumes exactly", resumes_exactly, list(VARIANTS), 2),
-    "envs": ("its batch of envs is the CPU's", takes_a_batch_of_envs, ["ppo", "sac"], 1),
+    "envs": ("its batch of envs is the CPU's", takes_a_batch_of_envs, ROUTES, 1),
     "bfloat16": ("bfloat16 is close, or refused", bfloat16_is_close_or_refused, ["sac"], 1),
 }
 
