@@ -390,7 +390,8 @@ def test_sigterm_leaves_nothing_behind():
 
 
 def test_episodes_that_are_sealed_in_parts_pass_their_checks(monkeypatch):
-    monkeypatch.setattr("tdrl.buffers.storage.ring._STEPS_SEALED_AT_ONCE", 7)
+    monkeypatch.setattr("tdrl.buffers.storage.ring._ROWS_SEALED_AT_ONCE", 7)
+    monkeypatch.setattr("tdrl.datasets.arrays._CHUNK_BYTES", 30)  # every episode spans writes
     steps = np.arange(50, dtype=np.float32)
     np.savez(
         "a.npz", observations=steps, actions=steps / 9, rewards=steps, terminals=steps % 5 == 4

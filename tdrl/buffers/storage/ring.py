@@ -16,7 +16,7 @@ EPISODE_RECORD = np.dtype(
     [("first", "<i8"), ("last", "<i8"), ("return", "<f8"), ("length", "<i4"), ("crc32", "<u4")]
 )
 _PIECE_BYTES = 16 << 20
-_STEPS_SEALED_AT_ONCE = 1 << 19  # which bounds the memory that a commit takes
+_ROWS_SEALED_AT_ONCE = 1 << 19  # which bounds the memory that a commit takes
 
 
 class Ending(IntEnum):
@@ -220,7 +220,7 @@ class Ring:
 
     def seal(self, numbers: np.ndarray) -> None:
         """Write the checksums of finished episodes, whose numbers rise."""
-        parts = self.records(numbers)["length"].cumsum() // _STEPS_SEALED_AT_ONCE
+        parts = self.records(numbers)["first"] // _ROWS_SEALED_AT_ONCE  # all between are scanned
         for some in np.split(numbers, np.flatnonzero(np.diff(parts)) + 1):
             entries = self.records(some)
             rows = self._rows_of_all(some, entries["first"].min(), entries["last"].max())
