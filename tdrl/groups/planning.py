@@ -125,7 +125,8 @@ def checked(group: Group, program: Program, each: Sequence[Mapping[str, Any]]) -
     """Return the resolved settings of runs with these of their own, or refuse the first bad one."""
     if len(each) > 20:
         print(f"Checking {len(each):,} combinations.", flush=True)
-    found = program.try_out([settings_to_try(group, own) for own in each]) if each else []
+    tried = [settings_to_try(group, own) for own in each]
+    found = program.try_out(tried, group.path) if tried else []
     if found and isinstance(found[-1], str):
         own = {k: v for k, v in each[len(found) - 1].items() if k != "env"}
         raise TdrlError(f"With {described(own)}: {found[-1]}" if own else found[-1])

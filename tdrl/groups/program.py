@@ -4,6 +4,7 @@ import importlib
 import json
 import logging
 import os
+import shutil
 import sys
 import tempfile
 import traceback
@@ -21,7 +22,7 @@ from tdrl.children import Family
 from tdrl.config.origin import Origin
 from tdrl.config.run_config import RunConfig
 from tdrl.config.stored import from_json
-from tdrl.errors import TdrlError, log
+from tdrl.errors import StorageError, TdrlError, log
 from tdrl.global_state import importing
 from tdrl.protocols import Observer, RunView
 from tdrl.secrecy import without_secrets
@@ -98,20 +99,29 @@ class Program:
             print(start + _text_of(error), file=sys.stderr)
             raise SystemExit(1) from None
 
-    def try_out(self, each: Sequence[Settings], all_of_them: bool = False) -> list[Any]:
+    def try_out(self, each: Sequence[Settings], path: Path, all_of_them: bool = False) -> list[Any]:
         """Take runs as far as their first step, in a folder that is then removed.
+
+        Args:
+            path: The group's folder. It is that disk which must have room for a buffer.
 
         Returns:
             For each, its resolved settings as JSON values, or the text of its refusal. They end
             with the first refusal, unless `all_of_them` are asked for.
         """
-        with tempfile.TemporaryDirectory(prefix="tdrl-") as name:
+        try:
+            near = next(filter(Path.is_dir, (path, *path.absolute().parents)))
+            scratch = tempfile.TemporaryDirectory(prefix=".tdrl-check-", dir=near.absolute())
+        except OSError as error:
+            raise StorageError(f"Cannot use {path} for a group: {error.strerror}.") from error
+        with scratch as name:
             folder = Path(name)
 
             def work() -> None:
                 found: list[Any] = []
                 for index, settings in enumerate(each):
-                    found.append(self._rehearse(settings, folder / str(index)))
+                    found.append(self._rehearse(settings, run_dir := folder / str(index)))
+                    shutil.rmtree(run_dir, ignore_errors=True)
                     if isinstance(found[-1], str) and not all_of_them:
                         break
                 (folder / "found").write_text(json.dumps(found))

@@ -84,7 +84,7 @@ def test_a_config_file_sweeps_and_flags_win(name, text):
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(capsys, words, cause):
     assert cause in refusal(capsys, *GROUP, *words.split())
-    assert not Path("group").exists()
+    assert not any(Path().iterdir())
 
 
 def test_folders_have_safe_names_that_differ_on_any_file_system():

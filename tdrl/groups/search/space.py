@@ -28,7 +28,7 @@ def default_space(group: Group, program: Program, env: str, preset: dict[str, An
         if values and name not in fixed:
             space[name] = values
     firsts = [settings_to_try(group, {"env": env, name: each[0]}) for name, each in space.items()]
-    found = program.try_out(firsts, all_of_them=True)
+    found = program.try_out(firsts, group.path, all_of_them=True)
     return {name: space[name] for name, f in zip(space, found, strict=True) if isinstance(f, dict)}
 
 
@@ -46,7 +46,8 @@ def check_space(group: Group, program: Program, env: str, space: Axes) -> None:
     # A value may need that of another setting, as a memory's size needs a memory.
     singles = [(name, value) for name, values in space.items() for value in values]
     tried = [settings_to_try(group, {"env": env, name: value}) for name, value in singles]
-    for (name, value), found in zip(singles, program.try_out(tried, all_of_them=True), strict=True):
+    each = program.try_out(tried, group.path, all_of_them=True)
+    for (name, value), found in zip(singles, each, strict=True):
         if isinstance(found, str):
             others = {other: values[-1] for other, values in space.items()}
             checked(group, program, [{"env": env, **others, name: value}])
