@@ -25,7 +25,7 @@ def _transposed_once(calls: list[Call]) -> list[Call]:
     instead: dict[Call, list[Call]] = {}
     for (right, _), products in users.items():
         if len(products) >= _OFTEN and right.strides[1] > 1:
-            copy = _new_matrix(*right.shape, like=right)
+            copy = _new_matrix(right.shape[0], right.shape[1], like=right)
             for product in products:
                 instead[product] = [_with_factors(product, product.arguments["self"], copy)]
             clone = Call(aten.clone.default, {"self": right}, [copy], {right.buffer}, {copy.buffer})

@@ -68,7 +68,9 @@ class Witness(Observer):
         self.devices.add(batch["observation"].device.type)
 
     def on_finish(self, run):
-        learner = getattr(run.agent.learner, "learner", run.agent.learner)
+        learner = run.agent.learner
+        for inner in ("critic_learner", "learner"):  # TRPO's, and that of passes over a rollout
+            learner = getattr(learner, inner, learner)
         self.mode = getattr(learner, "mode", "eager")
         if reason := getattr(learner, "reason", None):
             self.mode += f", because {reason}"
