@@ -141,7 +141,7 @@ class EagerLearner:
         self.updates = state["updates"]
 
     def _on_device(self, batches: TensorDictBase) -> TensorDictBase:
-        first = self.parameters[0]
+        first = next(p for group in self.optimizer.param_groups for p in group["params"])
         return batches if first.is_cpu else batches.to(first.device)
 
     def _start(self, batches: TensorDictBase, background: bool) -> Callable[[], Outcomes]:

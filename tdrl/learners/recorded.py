@@ -44,6 +44,7 @@ class RecordedUpdate:
     Attributes:
         programs: One for each phase, that is, each set of terms that `every` lets rest.
         can_overlap: Whether a block of updates can run in the background.
+        can_fail: Whether a block may have to be done again, eagerly.
         not_compiled: Why the programs could not be compiled, if that was tried.
     """
 
@@ -85,6 +86,7 @@ class RecordedUpdate:
         self.programs = [graph.program for graph in self._graphs.values()]
         self._series = Series(self.programs, inputs, reported=self._reported)
         self.can_overlap = rules is not None and self._series.can_overlap
+        self.can_fail = self._series.can_fail
 
     @property
     def is_whole(self) -> bool:

@@ -142,7 +142,7 @@ class TracedLearner(EagerLearner):
             names, values, errors = zip(*rows, strict=True)
             priorities = None if any(each is None for each in errors) else torch.cat(errors)
             return list(chain(*names)), list(chain(*values)), priorities
-        rewind = _generator_saved(trace.device)
+        rewind = _generator_saved(trace.device) if trace.can_fail else lambda: None
         try:
             outcomes = trace.start(columns, len(batches), rules)()
         except FailedCheckError:
@@ -251,14 +251,14 @@ def _layout(batches: TensorDictBase) -> tuple[Hashable, list[Tensor]]:
     entries: list[Hashable] = []
     columns: list[Tensor] = []
     _add_entries(batches, "", entries, columns)
-    return (batches.shape[1:], tuple(batches.names[1:]), batches.device, *entries), columns
+    return (batches.batch_size[1:], tuple(batches.names[1:]), batches.device, *entries), columns
 
 
 def _add_entries(nest: Any, path: str, entries: list[Hashable], columns: list[Tensor]) -> None:
     for key, value in nest.items():  # with `include_nested` it takes three times as long
         if type(value) is TensorDict:
             _add_entries(value, f"{path}{key}.", entries, columns)
-            entries.append((path, key, value.shape[1:], None))
+            entries.append((path, key, value.batch_size[1:], None))
         elif isinstance(value, Tensor) and not (value.requires_grad or value.is_nested):
             entries.append((path, key, value.shape[1:], value.dtype))
             columns.append(value)

@@ -80,13 +80,17 @@ class Block:
         pairs = zip(sizes, rows[0].outputs, strict=True)
         self.outputs = [output.new_empty(size) for size, output in pairs]
         self._noise, self._drawn = bytearray(sum([row.noise for row in rows])), 0
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Set the cursors to the first row."""
         addresses = [*map(Tensor.data_ptr, self._columns), *map(Tensor.data_ptr, self.outputs)]
         if self._noise:
             addresses.append(ctypes.addressof(ctypes.c_char.from_buffer(self._noise)))
         self.cursors = (ctypes.c_void_p * len(addresses))(*addresses)
 
-    def prepare(self, part: slice) -> bytes:
-        """Draw the random numbers of the next part of the rows, and return its moves."""
+    def draw(self, part: slice) -> None:
+        """Draw the random numbers of the next part of the rows."""
         rows, noise, start = self._rows[part], memoryview(self._noise), self._drawn
         self._drawn += sum([row.noise for row in rows])
         if self._drawn > start and all(row.draws_in_bulk for row in rows):
@@ -96,7 +100,11 @@ class Block:
                 for fill, drawn in row.draws:
                     fill()
                     noise[start : (start := start + len(drawn))] = drawn
-        return b"".join([row.moves for row in rows])
+
+    def prepare(self, part: slice) -> bytes:
+        """Call `draw`, and return the moves of that part."""
+        self.draw(part)
+        return b"".join([row.moves for row in self._rows[part]])
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

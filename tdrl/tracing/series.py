@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tdrl.internals.compiler import copy_each
+from tdrl.system import cores
 from tdrl.tracing.moves import MOVE, Block, Copies, Row, copying
 from tdrl.tracing.program import Program
 from tdrl.tracing.tape import as_bytes
@@ -35,6 +36,7 @@ class Series:
         in_one_call: Whether a whole series is one native call, which does not hold Python's lock.
         can_overlap: Whether it can run in the background. Between its native parts and torch's
             operations, it then takes that lock for a moment.
+        can_fail: Whether it can raise `FailedCheckError`.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Series:
         self.in_one_call = all(program.address for program in programs)
         self.can_overlap = all(program.is_contained for program in programs)
         self._flags = [program.failed for program in programs if program.can_fail]
+        self.can_fail = bool(self._flags)
         # Asking gives the thread torch's count of threads. oneDNN would take one for each core.
         self._thread = ThreadPoolExecutor(1, "tdrl-learner", torch.get_num_threads)
         self._unfinished = False
@@ -63,15 +66,35 @@ class Series:
 
         For each reported output, it returns a flat tensor with the entries of all runs.
 
-        In the `background`, the work is done meanwhile if it can be, on copies of the tensors.
-        The function then raises `StaleError` if one of them has changed, or if it is given
-        `valid=False`.
+        In the `background`, the random numbers are drawn now. With a second core, the work is done
+        meanwhile, on copies of the tensors. The function raises `StaleError` if it is given
+        `valid=False`, or if torch takes part in the programs and a tensor has changed.
         """
         if self._unfinished:
             raise RuntimeError("The updates that were started before have not been completed.")
         if not (background and self.can_overlap):
             return partial(self._run, order, columns)
         self._follow()
+        if self.in_one_call and cores() == 1:
+            block, take = self._drawn(order, columns), None
+        else:
+            block, take = self._start_on_copies(order, columns)
+        self._unfinished = True
+
+        def finish(valid: bool = True) -> list[Tensor]:
+            if take is not None and take(valid):
+                return block.outputs
+            self._unfinished = False
+            if not (valid and self.in_one_call):
+                raise StaleError
+            return self._run(order, columns, block)
+
+        return finish
+
+    def _start_on_copies(
+        self, order: Sequence[Program], columns: Sequence[Tensor]
+    ) -> tuple[Block, Callable[[bool], bool]]:
+        """The function waits for the thread, and takes its results unless they are stale."""
         working, before = (self._spare(each, self._lasting) for each in ("working", "before"))
         self._play(self._copying("lend", working.values(), working))
         rows = self._rows("on copies", working)
@@ -80,9 +103,8 @@ class Series:
         keeping = self._copying("keep", before.values(), working.values())
         first = self._thread.submit(self._play, keeping + block.prepare(slice(_HEAD_START)), block)
         rest = self._thread.submit(self._play, block.prepare(slice(_HEAD_START, None)), block)
-        self._unfinished = True
 
-        def finish(valid: bool = True) -> list[Tensor]:
+        def take(valid: bool) -> bool:
             first.result()
             self._follow()
             if valid:
@@ -94,27 +116,36 @@ class Series:
                 for row in rows.values():
                     row.errors.clear()
                 self._has_failed()
-                raise StaleError
+                block.rewind()
+                return False
             if self._has_failed():
                 raise FailedCheckError
             self._play(self._copying("take", self._changed, [working[s] for s in self._changed]))
-            return block.outputs
+            return True
 
-        return finish
+        return block, take
 
-    def _run(self, order: Sequence[Program], columns: Sequence[Tensor]) -> list[Tensor]:
+    def _drawn(self, order: Sequence[Program], columns: Sequence[Tensor]) -> Block:
+        rows = self._rows("in place", {})
+        block = Block([rows[program] for program in order], columns)
+        block.draw(slice(None))
+        return block
+
+    def _run(
+        self, order: Sequence[Program], columns: Sequence[Tensor], block: Block | None = None
+    ) -> list[Tensor]:
+        """Work on the tensors themselves, and with the random numbers of any `block`."""
         self._follow()
-        before = self._spare("undo", self._changed) if self._flags else {}
+        before = self._spare("undo", self._changed) if self.can_fail else {}
         self._copy("save", before.values(), before)
         try:
             if not self.in_one_call:
                 return self._one_by_one(order, columns)
-            rows = self._rows("in place", {})
-            block = Block([rows[program] for program in order], columns)
-            self._play(block.prepare(slice(None)), block)
+            block, rows = block or self._drawn(order, columns), self._rows("in place", {})
+            self._play(b"".join([rows[program].moves for program in order]), block)
             return block.outputs
         finally:  # after a failed check, an error may be due to a branch that Python would not take
-            if self._has_failed():
+            if self.can_fail and self._has_failed():
                 self._copy("restore", before, before.values())
                 raise FailedCheckError
 

@@ -267,6 +267,23 @@ def test_a_series_takes_effect_only_when_it_is_completed(background):
     assert total.tolist() == [6, 9, 12]
 
 
+@pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_series_draws_at_its_start_on_any_number_of_cores(cores, changes, monkeypatch):
+    monkeypatch.setattr("tdrl.tracing.series.cores", lambda: cores)
+    total, row = torch.zeros(16), torch.zeros(())
+    add = program_of(lambda: [total.add_(row * torch.randn(16)).sum()])
+    total.zero_()
+    torch.manual_seed(0)
+    finish = Series([add], [row]).start([add] * 6, [torch.arange(6.0)], background=True)
+    meanwhile = torch.rand(1)
+    total.add_(changes)
+    (sums,) = finish()
+    torch.manual_seed(0)
+    expected = (torch.arange(6.0)[:, None] * torch.randn(6, 16)).cumsum(0) + changes
+    assert_close((total, sums, meanwhile), (expected[-1], expected.sum(1), torch.rand(1)))
+
+
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     code = 'extern "C" int answer() { return 42; }'
     monkeypatch.setenv("TDRL_CACHE", str(tmp_path / "first"))

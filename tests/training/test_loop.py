@@ -94,11 +94,15 @@ def test_a_run_is_the_same_whether_the_learner_or_the_collector_is_ahead(tmp_pat
         time.sleep(0.02 * (threading.current_thread() is not threading.main_thread()))
         play(*arguments)
 
+    monkeypatch.setattr("tdrl.tracing.series.cores", lambda: 2)
     monkeypatch.setattr(Run, "collect", late_collect)
     first = small_run("sac-lag", tmp_path / "first", **settings)
     monkeypatch.setattr(Run, "collect", collect)
     monkeypatch.setattr(Series, "_play", late_play)
     assert differences(first, small_run("sac-lag", tmp_path / "second", **settings)) == []
+    assert len(threads) == 2
+    monkeypatch.setattr("tdrl.tracing.series.cores", lambda: 1)
+    assert differences(first, small_run("sac-lag", tmp_path / "third", **settings)) == []
     assert len(threads) == 2
 
 
