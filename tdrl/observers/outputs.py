@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tdrl.envs.probes.costs import costs_in
+from tdrl.global_state import importing
 from tdrl.modules.saving.form import BEST_POLICY_FILE, POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.observers.evaluation import Evaluator
@@ -69,13 +70,17 @@ class Summary(Observer):
 
 def plot_curves(rows: Iterable[Mapping[str, Any]], title: str, unit: str, path: Path) -> None:
     """Draw the rows of a log to `path`, against steps that are labelled `unit`."""
-    from matplotlib.figure import Figure  # slow to import, and needed only at the end
-    from matplotlib.ticker import EngFormatter
+    with importing():  # it is slow, and needed only at the end
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter
 
     outline = Outline(rows)
     panels = {name: lines for name, lines in _PANELS.items() if lines.keys() & outline.names}
     panels = panels or {"Return": {}}
-    figure = Figure(figsize=(4.2 * len(panels), 3.4), dpi=120, layout="constrained")
+    figure = Figure(figsize=(4.2 * len(panels), 3.4), dpi=120)
+    # Fixed margins, since a layout engine would draw the figure twice.
+    inch = 1 / figure.get_figwidth()
+    figure.subplots_adjust(0.9 * inch, 0.15, 1 - 0.25 * inch, 0.84, wspace=0.3)
     figure.suptitle(title, parse_math=False)
     for index, (name, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), index, title=name, xlabel=unit)
