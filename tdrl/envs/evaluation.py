@@ -19,6 +19,7 @@ from tdrl.envs.specs.roles import with_roles
 from tdrl.envs.stock.progress import layers
 from tdrl.envs.stock.translation import Translation
 from tdrl.errors import EnvError
+from tdrl.internals.envs import unchecked_tensordict
 from tdrl.protocols import AUTORESET
 from tdrl.spaces import Spaces
 
@@ -190,14 +191,14 @@ class _Translated:
 def _play_singles(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[_Episode]:
     """Step the simulators themselves, so that those that have played their share can rest."""
     engine, batch = env.episodes, env.episodes.batch
-    left = _shares(episodes, batch.size)
+    left, shape = _shares(episodes, batch.size), torch.Size([batch.size])
     current, played = [_Episode() for _ in left], []
     env.reset()
     while playing := np.flatnonzero(left).tolist():
         before = engine.entries.get("observation", [None] * batch.size)
-        inputs = {key: engine.entries[key].copy() for key in env.spaces.keys}
-        inputs["is_init"] = batch.frames == 0
-        actions = policy(TensorDict(inputs, [batch.size]))["action"].numpy(force=True)
+        inputs = {key: torch.from_numpy(engine.entries[key].copy()) for key in env.spaces.keys}
+        inputs["is_init"] = torch.from_numpy(batch.frames == 0)
+        actions = policy(unchecked_tensordict(inputs, shape))["action"].numpy(force=True)
         chosen = None if all(left) else batch.mask_of(playing)
         _, terminated, _, done = engine.step(actions, chosen)
         rewards, again = engine.exact_reward.sum(1).tolist(), []

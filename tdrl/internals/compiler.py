@@ -37,6 +37,8 @@ NORMALS_AT_A_TIME = 16
 
 outside_the_recording = _disable_current_modes
 copy_each = torch._foreach_copy_
+fp32_precision = torch._C._get_fp32_precision_getter
+"""Takes a backend and an operation, and is far quicker than the attributes of `torch.backends`."""
 
 
 @cache

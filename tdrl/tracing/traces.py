@@ -11,8 +11,7 @@ from tensordict.nn import composite_lp_aggregate
 from tensordict.nn.probabilistic import interaction_type
 from torch import UntypedStorage
 
-from tdrl.internals.compiler import GLOBAL_MODULE_HOOKS
-from tdrl.tracing.precision import torch_allows_bfloat16
+from tdrl.internals.compiler import GLOBAL_MODULE_HOOKS, fp32_precision
 from tdrl.tracing.reading import Reads
 from tdrl.tracing.rehearsal import Rehearsal
 from tdrl.tracing.snapshot import Snapshot
@@ -178,5 +177,5 @@ def _settings() -> Hashable:
     """What torch and TorchRL keep for a whole thread or process."""
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()
     sampling = interaction_type(), composite_lp_aggregate(nowarn=True)
-    precisions = torch_allows_bfloat16(), torch.backends.cuda.matmul.fp32_precision
+    precisions = fp32_precision("mkldnn", "matmul"), fp32_precision("cuda", "matmul")
     return *modes, *sampling, *precisions, torch.get_default_dtype(), any(GLOBAL_MODULE_HOOKS)

@@ -186,7 +186,8 @@ class EpisodeStorage(LazyMemmapStorage):
             last = np.where(goes_on, following, last)
             steps += goes_on
             for key, column in columns.items():
-                weights = (goes_on * discount**ahead).reshape(rows.shape + (1,) * (column.ndim - 1))
+                weights = goes_on * arrays[key].dtype.type(discount**ahead)  # mixed types are slow
+                weights = weights.reshape(rows.shape + (1,) * (column.ndim - 1))
                 arrays[key] += column.take(last, axis=0) * weights
         arrays["steps_to_next_obs",] = steps[..., None]
         return last

@@ -108,10 +108,11 @@ class ObservationNormalizer(nn.Module):
         count, mean, before, *higher = moments
         added = len(rows) if counted is None else counted.sum(0)
         total = np.maximum(count + added, 1)
-        offset = -_sums(rows - mean if counted is None else (rows - mean) * counted) / total
+        new = rows - mean if counted is None else (rows - mean) * counted
+        offset = -np.add.reduce(new) / total
         mean = mean - offset
         new = rows - mean if counted is None else (rows - mean) * counted
-        squares = before + count * offset**2 + _sums(new * new)
+        squares = before + count * offset**2 + np.add.reduce(new * new)
         variance = squares / total
         has_varied = variance > 1e-16 + 1e-14 * mean**2  # by more than float32's rounding
         variance += 1e-8
@@ -120,18 +121,12 @@ class ObservationNormalizer(nn.Module):
             cubes, fourths = higher
             fourths = fourths + offset * (4 * cubes + offset * (6 * before + count * offset**2))
             cubes = cubes + offset * (3 * before + count * offset**2)
-            higher = [cubes + _sums(new * new * new), fourths + _sums(np.square(new * new))]
+            higher = [cubes + (new * new * new).sum(0), fourths + np.square(new * new).sum(0)]
             kurtosis = higher[1] / total / variance**2
             scale = scale * np.maximum(3 / np.maximum(kurtosis, 3), _LEAST_DAMPED_SCALE)
         moments[:] = count + added, mean, squares, *higher
         _write(self._buffers["mean"], mean)
         _write(self._buffers["scale"], scale)
-
-
-def _sums(rows: np.ndarray) -> np.ndarray:
-    """Sum [rows, size] over the rows, which `sum` does slowly if they are few or narrow."""
-    sums: np.ndarray = rows[0] if len(rows) == 1 else np.einsum("ij->j", rows)
-    return sums
 
 
 def _write(buffer: Any, values: np.ndarray) -> None:
