@@ -74,8 +74,8 @@ class Stages:
         for member in self._members.values():
             member.follow()
             if member.name in self._state.ended:
-                _free_space(member)
-            elif member.is_finished():
+                continue
+            if member.is_finished():
                 self._note_end(member)
             else:
                 unfinished.append(member)
@@ -90,6 +90,8 @@ class Stages:
             self._state.is_over = True
         finally:
             self._save()
+            for member in self._named(self._state.ended):  # a cancelled job saves as it ends
+                _free_space(member)
         return tuned
 
     def _try_settings(self) -> None:
