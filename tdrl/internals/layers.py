@@ -1,5 +1,6 @@
 """Looking inside a layer more quickly than `nn.Module` lets one."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -25,6 +26,12 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     if "weight" in own and "bias" in own and "weight" not in layer.__dict__:
         return own["weight"], own["bias"]
     return layer.weight, layer.bias
+
+
+def buffer_versions(layer: nn.Module, names: Iterable[str]) -> list[int]:
+    """Return how often each of these buffers has been changed in place."""
+    buffers: Any = layer._buffers
+    return [buffers[name]._version for name in names]
 
 
 def all_layers(network: nn.Module) -> list[Any]:

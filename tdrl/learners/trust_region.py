@@ -16,7 +16,6 @@ from tdrl.functional.distributions import entropy
 from tdrl.learners.eager import named_tensors
 from tdrl.learners.epochs import EpochLearner
 from tdrl.tracing.function import CompiledFunction
-from tdrl.tracing.precision import compiling_in
 
 _ROWS = 512  # at a time, so that a layer's outputs stay in the processor's cache
 _Product = Callable[[Tensor], Tensor]
@@ -152,12 +151,11 @@ class _Fisher:
             *(x.detach().index_select(0, rows) for x in entries.values()),
         ]
         parts = list(zip(*(column.split(_ROWS) for column in columns), strict=True))
-        with compiling_in("float32"):  # conjugate gradient needs a product that is linear
-            if (keys := tuple(entries)) not in self._compiled:
-                function = partial(_product_of_part, self._loss, self._parameters, keys)
-                vector = torch.cat([p.detach().flatten() for p in self._parameters])
-                self._compiled[keys] = CompiledFunction(function, vector, *parts[0])
-            (compiled := self._compiled[keys]).refresh()
+        if (keys := tuple(entries)) not in self._compiled:
+            function = partial(_product_of_part, self._loss, self._parameters, keys)
+            vector = torch.cat([p.detach().flatten() for p in self._parameters])
+            self._compiled[keys] = CompiledFunction(function, vector, *parts[0])
+        (compiled := self._compiled[keys]).refresh()
 
         def product(vector: Tensor) -> Tensor:
             return torch.stack([compiled.unchecked(vector, *part)[0] for part in parts]).sum(0)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from tdrl.tracing.precision import Precision, compiling_in
 from tdrl.tracing.rehearsal import Rehearsal
 from tdrl.tracing.tape import UntraceableError
 from tdrl.tracing.toolchain import CompileError
@@ -22,13 +23,18 @@ class CompiledFunction:
     The function is called as it is for arguments unlike `examples`, and whenever no compiled
     trace can stand for it.
 
+    Args:
+        precision: Of wide products. With None it follows torch's switch, as a learner does.
+
     Attributes:
         reason: Why the function is being called as it is, if it is.
     """
 
-    def __init__(self, function: Function, *examples: Tensor) -> None:
+    def __init__(
+        self, function: Function, *examples: Tensor, precision: Precision | None = "float32"
+    ) -> None:
         self.reason: str | None = None
-        self._function = function
+        self._function, self._precision = function, precision
         self._arguments = [torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()) for x in examples]
         self._layout = [(x.shape, x.dtype) for x in examples]
         self._places = [x.numpy() for x in self._arguments]
@@ -83,7 +89,8 @@ class CompiledFunction:
 
     def _compile(self, rehearsal: Rehearsal) -> "_Compiled":
         try:
-            return _Compiled(rehearsal, self._function, self._arguments)
+            with compiling_in(self._precision):
+                return _Compiled(rehearsal, self._function, self._arguments)
         except CompileError as error:
             raise UntraceableError(str(error)) from error
 

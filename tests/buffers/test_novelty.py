@@ -97,6 +97,37 @@ def test_compiled_it_gives_the_eager_bonus_whatever_it_has_kept(precision, error
     assert compiled._compiled._function.reason is None
 
 
+def test_a_constant_feature_does_not_make_rows_pass_for_each_other():
+    eager = NoveltyBonus(3)
+    compiled = copy.deepcopy(eager)
+    compiled.use_compiler("float32")
+    for _ in range(4):  # other rows under the same indices, as in a large buffer or with HER
+        rows = torch.cat([torch.randn(256, 2), torch.full((256, 1), 100.0)], 1)
+        batch = batch_of(rows).set("index", torch.arange(256))
+        found, expected = (each(batch.clone())["next", "reward"] for each in (compiled, eager))
+        assert torch.allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda bonus: bonus.whitening.mul_(0.5),
+        lambda bonus: setattr(bonus, "phases", bonus.phases + 1),
+        lambda bonus: setattr(bonus, "novelty", lambda rows: rows[..., 0]),
+        lambda bonus: bonus.load_state_dict(bonus.state_dict() | {"mean": torch.ones(3)}),
+    ],
+)
+def test_kept_values_do_not_outlast_a_change(change):
+    eager, batch = NoveltyBonus(3), batch_of(torch.randn(256, 3)).set("index", torch.arange(256))
+    compiled = copy.deepcopy(eager)
+    compiled.use_compiler("float32")
+    for bonus in (compiled, eager):
+        bonus(batch.clone())
+        change(bonus)
+    found, expected = (each(batch.clone())["next", "reward"] for each in (compiled, eager))
+    assert torch.allclose(found, expected, atol=1e-4)
+
+
 def test_on_another_device_nothing_is_read_back_between_fits():
     bonus = NoveltyBonus(2)
     bonuses(bonus, torch.randn(600, 2))

@@ -32,6 +32,15 @@ def test_a_compiled_function_follows_weights_layers_and_hooks():
     assert reason() is None
 
 
+@torch.no_grad()
+def test_it_stays_float32_under_torchs_switch(monkeypatch):
+    net, x = nn.Sequential(nn.Linear(3, 32), nn.Linear(32, 32)), torch.randn(32, 3)
+    exact = net(x)
+    monkeypatch.setattr("tdrl.tracing.precision.has_bfloat16", lambda: True)
+    monkeypatch.setattr("tdrl.tracing.precision.torch_allows_bfloat16", lambda: True)
+    assert_close(CompiledFunction(lambda x: [net(x)], x)(x), [exact])
+
+
 def test_a_function_that_reads_too_many_values_is_called_as_it_is(monkeypatch):
     monkeypatch.setattr(snapshot, "MOST_VALUES", 100)
     table = list(range(200))

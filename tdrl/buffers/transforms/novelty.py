@@ -1,6 +1,7 @@
 """A bonus for reaching observations that are rare in the buffer."""
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,17 @@ from torchrl.envs import Transform
 from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import TdrlError
 from tdrl.functional.outliers import wild_entries
+from tdrl.internals.layers import buffer_versions
 from tdrl.tracing.function import CompiledFunction
-from tdrl.tracing.precision import Precision, compiling_in
+from tdrl.tracing.precision import Precision
 
 _RIDGE = 1e-4  # beside features of length 1
 _MOST = 5.0  # times the mean novelty
 _ONE_IN = 16  # sampled rows, of which one is remembered
 _ROWS_PER_CALL = 256  # whose features stay in the processor's cache
 _SLOTS = 1 << 16  # about the rows that are sampled between two fits
-_ON_THE_DEVICE = "frequencies", "phases", "memory", "mean", "projection", "whitening"
+_FORMULA = "mean", "projection", "phases", "whitening"  # the tensors that `novelty` reads
+_ON_THE_DEVICE = "frequencies", "memory", *_FORMULA
 
 
 class NoveltyBonus(Transform):
@@ -106,7 +109,6 @@ class NoveltyBonus(Transform):
         whitening = torch.linalg.solve_triangular(root, identity, upper=False).T
         mean_novelty = (whitening * (moment @ whitening)).sum()
         self.whitening.copy_((whitening / mean_novelty.sqrt()).float())
-        self._forget()
 
     def novelty(self, observations: Tensor) -> Tensor:
         """Map [..., size] to [...]: a number from 0 to 5, which is about 1 for familiar rows."""
@@ -138,14 +140,6 @@ class NoveltyBonus(Transform):
         bonus = ((novelty - novelty.mean()) * self.weight).to(reward.device).view(reward.shape)
         return tensordict.set(REWARD, reward + bonus)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
-        self._forget()
-
-    def _forget(self) -> None:
-        if self._compiled is not None:
-            self._compiled.known.fill(np.nan)
-
     def _features(self, observations: Tensor) -> Tensor:
         return ((observations - self.mean) @ self.projection).add_(self.phases).cos_()
 
@@ -162,15 +156,12 @@ class NoveltyBonus(Transform):
 
 
 class _CompiledNovelty:
-    """Compiles a bonus's `novelty`, and keeps its values, since most rows are sampled again.
-
-    Attributes:
-        known: A fingerprint of the observation whose novelty each slot holds, or NaN.
-    """
+    """Compiles a bonus's `novelty`, and keeps its values, since most rows are sampled again."""
 
     def __init__(self, precision: Precision | None) -> None:
         self.precision = precision
-        self.known = np.full(_SLOTS, np.nan, np.complex64)
+        self._known = np.zeros(_SLOTS, np.uint64)  # the fingerprint of each slot's row, or 0
+        self._versions: list[int] = []
         self._values = np.zeros(_SLOTS, np.float32)
         self._latest = np.zeros(_SLOTS, np.int32)  # a row of the batch, for its repeats
         self._function: CompiledFunction | None = None
@@ -180,22 +171,23 @@ class _CompiledNovelty:
 
     def novelty(self, bonus: NoveltyBonus, rows: Tensor, index: Tensor | None) -> Tensor:
         """Map [rows, size] to [rows]. Their `index` in a buffer, if any, chooses their slots."""
-        with compiling_in(self.precision):
-            if self._function is None:
-                example = rows[torch.arange(_ROWS_PER_CALL) % len(rows)]
-                self._function = CompiledFunction(lambda some: [bonus.novelty(some)], example)
-            self._function.refresh()
+        if self._function is None:
+            example = rows[torch.arange(_ROWS_PER_CALL) % len(rows)]
+            self._function = CompiledFunction(
+                lambda some: [bonus.novelty(some)], example, precision=self.precision
+            )
+        versions = buffer_versions(bonus, _FORMULA)
+        if self._function.refresh() or versions != self._versions:
+            self._known.fill(0)
+            self._versions = versions
         if self._function.reason is not None:
             return bonus.novelty(rows)
         array = rows.numpy()
         if index is None or index.numel() != len(rows) or index.is_floating_point():
             return torch.from_numpy(self._computed(array, np.arange(len(rows))))
-        # An index may come with another observation, as when a goal is relabelled.
-        first, last = bonus.projection.numpy()[:, [0, -1]].T.copy()
-        prints = np.empty(len(rows), np.complex64)  # not by torch, which may round to bfloat16
-        prints.real, prints.imag = (np.einsum("ij,j", array, each) for each in (first, last))
+        prints = _fingerprints(array)  # a slot serves many rows, and a goal may be relabelled
         slots = index.numpy(force=True).reshape(-1) & (_SLOTS - 1)
-        values, new = self._values.take(slots), np.flatnonzero(self.known.take(slots) != prints)
+        values, new = self._values.take(slots), np.flatnonzero(self._known.take(slots) != prints)
         if len(new):
             slots = slots[new]
             self._latest[slots] = new  # where several want a slot, the last gets it
@@ -203,7 +195,7 @@ class _CompiledNovelty:
             twins = np.where(prints[twins] == prints[new], twins, new)
             values[new[twins == new]] = self._computed(array, new[twins == new])
             self._values[slots] = values[new] = values[twins]
-            self.known[slots] = prints[new]
+            self._known[slots] = prints[new]
         return torch.from_numpy(values)
 
     def _computed(self, rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -214,3 +206,15 @@ class _CompiledNovelty:
         for call, piece in enumerate(pieces):
             (values[call],) = self._function.on_arrays([piece])
         return values.reshape(-1)[: len(chosen)]
+
+
+def _fingerprints(rows: np.ndarray) -> np.ndarray:
+    """Hash each row's bits to an odd number. In a sum of floats, a large one hides others."""
+    words = np.ascontiguousarray(rows).view(np.uint32)
+    prints: np.ndarray = np.einsum("ij,j", words, _multipliers(words.shape[1]))
+    return prints | np.uint64(1)
+
+
+@cache
+def _multipliers(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(1 << 64, size=count, dtype=np.uint64)
