@@ -32,8 +32,14 @@ class Fork:
 
     def __init__(self, work: Callable[[], object], output: IO[bytes] | None) -> None:
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=_work_in_fork, args=(work, output))
-        self._process.start()
+        # A pool's worker is barred from having children lest it orphan them, which a family cannot.
+        this = multiprocessing.current_process()
+        was_daemon, this.daemon = this.daemon, False
+        try:
+            self._process = context.Process(target=_work_in_fork, args=(work, output))
+            self._process.start()
+        finally:
+            this.daemon = was_daemon
 
     def poll(self) -> int | None:
         """Return its exit status, or None if it is still going."""

@@ -123,6 +123,18 @@ def test_a_rank_ends_when_torchrun_is_killed(tmp_path):
     assert left_in(tmp_path) == []
 
 
+def test_a_pools_worker_can_fork_as_for_a_video(tmp_path):
+    def worker():
+        with Family() as family:
+            assert family.fork((tmp_path / "forked").touch).wait() == 0
+        assert multiprocessing.current_process().daemon
+
+    process = multiprocessing.get_context("fork").Process(target=worker, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0 and (tmp_path / "forked").exists()
+
+
 def test_a_fork_neither_keeps_a_family_alive_nor_ends_it(tmp_path, stubborn):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (own := tmp_path / "own").mkdir()

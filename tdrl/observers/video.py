@@ -176,16 +176,13 @@ class Recorder:
         return problem
 
     def _fork_with(self, video: tuple[Path, int, float], timeout: float, gl: str) -> str | None:
-        context, variables = multiprocessing.get_context("fork"), self._variables(gl)
-        replies, theirs = context.Pipe(duplex=False)
+        (replies, theirs), variables = multiprocessing.Pipe(duplex=False), self._variables(gl)
 
         def film() -> None:
             from tdrl.observers.renderer import Renderer
 
             os.environ.update(variables)
             torch.set_num_threads(1)
-            for output in (1, 2):  # what the env and the driver print is not the run's
-                os.dup2(os.open(os.devnull, os.O_WRONLY), output)
             try:
                 choose_backend_again()
                 Renderer(self._run_dir, self._seed).film(*video)
@@ -194,19 +191,12 @@ class Recorder:
                 cause = error if isinstance(error, TdrlError) or gl != "disable" else NO_GL
                 theirs.send_bytes((" ".join(str(cause).split()) or repr(error)).encode())
 
-        child = context.Process(target=film, daemon=True)
-        with (family := Family()).forking():
-            child.start()
-        theirs.close()
-        try:
-            with suppress(EOFError), replies:
-                if replies.poll(timeout):
-                    return replies.recv_bytes().decode() or None
-            return _CRASHED if gl != "disable" else NO_GL
-        finally:
-            child.kill()
-            family.end()
-            child.join()
+        with Family() as family, replies, suppress(EOFError):
+            with theirs, Path(os.devnull).open("wb") as nowhere:  # for what env and driver print
+                family.fork(film, nowhere)
+            if replies.poll(timeout):
+                return replies.recv_bytes().decode() or None
+        return _CRASHED if gl != "disable" else NO_GL
 
     def _start(self) -> "subprocess.Popen[str]":
         environment = python_environment() | self._variables(working_backend() or "disable")
