@@ -5,18 +5,16 @@ import gc
 import importlib
 import os
 import sys
-import sysconfig
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
-from pathlib import Path
 from types import ModuleType
 from typing import ParamSpec
 
 _P = ParamSpec("_P")
-_owned = threading.Event()
+_owned, _has_users_code = threading.Event(), threading.Event()
 
 
 def shared_context(
@@ -91,13 +89,15 @@ def own_the_process() -> None:
     atexit.register(_end)  # the first to be registered is the last to run
 
 
+def note_users_code() -> None:
+    """Have the process end as any other does, since that code may hold an unflushed file."""
+    _has_users_code.set()
+
+
 def _end() -> None:
     """Taking torch apart costs over a second, which only the user's own modules can need."""
-    ours = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent))
-    # Not by getattr, which makes a lazy module load.
-    specs = (getattr(module, "__dict__", {}).get("__spec__") for module in [*sys.modules.values()])
-    if all(spec.origin.startswith(ours) for spec in specs if spec and spec.has_location):
+    if _has_users_code.is_set():
+        gc.unfreeze()
+    else:
         sys.stderr.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # triton reports what is left as leaks
-    else:
-        gc.unfreeze()  # one of them may hold a file that it has not flushed

@@ -109,12 +109,15 @@ atexit.register(lambda: print(gc.get_freeze_count() > 10_000))  # runs after the
 from tdrl.global_state import importing, own_the_process
 own_the_process()
 with importing():
-    import gymnasium
+    from tdrl.envs.building.importing import import_module
 if sys.argv[1:]:
-    import logbook
+    import_module("logbook")
+with importing():  # as before a run's curves are drawn
+    pass
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_module", [False, True])
 def test_the_command_skips_the_last_collections_unless_the_users_code_needs_them(
     tmp_path, own_module

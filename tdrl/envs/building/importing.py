@@ -13,6 +13,8 @@ from typing import Any
 
 import gymnasium
 
+from tdrl.global_state import note_users_code
+
 _folders: dict[Path, dict[str, ModuleType]] = {}  # with the modules that had to give way
 _folder_of: dict[str, Path] = {}  # by the name that was imported
 _registered: dict[ModuleType, dict[str, Any]] = {}  # the Gymnasium ids of each module
@@ -28,6 +30,7 @@ def import_module(name: str) -> ModuleType:
         raise ImportError(f"there is no file {file}")
     _folder_of[name] = file.parent if file else Path.cwd()
     _prefer(_folder_of[name])
+    note_users_code()
     importlib.invalidate_caches()
     before = dict(gymnasium.registry)
     module = _import_file(file) if file else importlib.import_module(name)
