@@ -1,5 +1,6 @@
 // What generated loops call. Unlike the C library's functions, these inline and vectorise.
-// They are within a few roundings of the true value, from subnormal numbers to infinity.
+// They are within a few roundings of the true value, from subnormal numbers to infinity; a sine
+// only up to about 1e9.
 
 #define KERNEL static __attribute__((noinline)) void
 #define INLINE static inline __attribute__((always_inline))
