@@ -49,22 +49,31 @@ def unrounded(runtime: Any) -> Iterator[None]:
 
 
 def round_products(calls: list[Call], inputs: Collection[UntypedStorage]) -> None:
-    """Mark the products that may be in bfloat16: all wide ones, except those of first layers.
+    """Mark the products that may be in bfloat16: all wide ones, except first layers' forward.
 
     A raw input can need all its digits, as a small step in a large position does. The weights of
-    a first layer are known by this: their first product is with such an input.
+    a first layer are known by this: their first product is with such an input. A gradient passes
+    through them the other way, and so is summed along their other axis.
     """
     raw: set[Buffer] = set()
-    is_first_layer: dict[Buffer, bool] = {}
+    varying: set[Buffer] = set()
+    exact_along: dict[Buffer, int | None] = {}  # the stride of the axis that is summed
     for call in calls:
-        raw |= {buffer for buffer in call.reads if buffer.storage in inputs}
+        fed = {buffer for buffer in call.reads if buffer.storage in inputs}
+        raw |= fed
+        varying |= fed
         if call.op in (aten.mm.default, aten.bmm.default):
             left, right = call.arguments["self"], call.arguments["mat2"]
-            is_first_layer.setdefault(right.buffer, left.buffer in raw and right.buffer not in raw)
-            is_first_layer.setdefault(left.buffer, right.buffer in raw and left.buffer not in raw)
-            call.rounded = all(_is_wide(m) and not is_first_layer[m.buffer] for m in (left, right))
+            call.rounded = _is_wide(left) and _is_wide(right)
+            for factor, axis, other in (left, -1, right), (right, -2, left):
+                is_first_layer = other.buffer in raw and factor.buffer not in varying
+                stride = factor.strides[axis]
+                exact_along.setdefault(factor.buffer, stride if is_first_layer else None)
+                call.rounded &= exact_along[factor.buffer] != stride
         elif call.reads & raw and "conv" not in call.op.__name__:
             raw |= call.writes
+        if call.reads & varying:
+            varying |= call.writes
 
 
 def _is_wide(matrix: View) -> bool:
