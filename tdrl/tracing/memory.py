@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -53,23 +54,41 @@ def _local(buffer: Buffer, loop: Loop, depth: int) -> Local | None:
     return Local(loop, made.dtype, math.prod(sizes), strides)
 
 
-def allocate(
-    uses: Sequence[Sequence[Buffer]], kept: set[Buffer]
-) -> dict[Buffer, torch.UntypedStorage]:
-    """Return memory for the buffers of each step. The block freed last is reused first."""
-    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    free: dict[object, list[torch.UntypedStorage]] = defaultdict(list)
-    blocks: dict[Buffer, torch.UntypedStorage] = {}
-    for index, buffers in enumerate(uses):
-        for buffer in (buffer for buffer in buffers if buffer not in blocks):
-            spare = free[buffer.nbytes, buffer.device]
-            if buffer.storage is not None:
-                blocks[buffer] = buffer.storage
-            elif spare and buffer not in kept:
-                blocks[buffer] = spare.pop()
-            else:
-                blocks[buffer] = torch.UntypedStorage(buffer.nbytes, device=buffer.device)
-        for buffer in dict.fromkeys(buffers):
-            if last_use[buffer] == index and buffer.storage is None and buffer not in kept:
-                free[buffer.nbytes, buffer.device].append(blocks[buffer])
-    return blocks
+class Scratch:
+    """The blocks that hold temporaries. Programs that never run at the same time can share them."""
+
+    def __init__(self) -> None:
+        self._free: dict[object, list[torch.UntypedStorage]] = defaultdict(list)
+
+    def allocate(
+        self, uses: Sequence[Sequence[Buffer]], kept: set[Buffer]
+    ) -> dict[Buffer, torch.UntypedStorage]:
+        """Return memory for the buffers of each step. The block freed last is reused first."""
+        last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+        blocks: dict[Buffer, torch.UntypedStorage] = {}
+        for index, buffers in enumerate(uses):
+            for buffer in (buffer for buffer in buffers if buffer not in blocks):
+                spare = self._free[buffer.nbytes, buffer.device]
+                if buffer.storage is not None:
+                    blocks[buffer] = buffer.storage
+                elif spare and buffer not in kept:
+                    blocks[buffer] = spare.pop()
+                else:
+                    blocks[buffer] = torch.UntypedStorage(buffer.nbytes, device=buffer.device)
+            for buffer in dict.fromkeys(buffers):
+                if last_use[buffer] == index and buffer.storage is None and buffer not in kept:
+                    self._free[buffer.nbytes, buffer.device].append(blocks[buffer])
+        return blocks
+
+    @contextmanager
+    def given_back(self) -> Iterator[None]:
+        """Free the memory meanwhile, and so move it. A GPU's stays, since graphs point into it."""
+        blocks = (block for spare in self._free.values() for block in spare)
+        sizes = {block: block.nbytes() for block in blocks if block.device.type == "cpu"}
+        for block in sizes:
+            block.resize_(0)
+        try:
+            yield
+        finally:
+            for block, size in sizes.items():
+                block.resize_(size)

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from tdrl.internals.compiler import NORMALS_AT_A_TIME, schema
 from tdrl.tracing.convolutions import arrange
 from tdrl.tracing.fusion import Item, fuse
-from tdrl.tracing.memory import allocate, find_locals
+from tdrl.tracing.memory import Scratch, find_locals
 from tdrl.tracing.recurrence import share_products
 from tdrl.tracing.source import Source
 from tdrl.tracing.statements import lower
@@ -30,6 +30,7 @@ class Program:
 
     Args:
         compiled: Whether to compile it. If that cannot be done, `CompileError` is raised.
+        scratch: Where its temporaries live.
 
     Attributes:
         failed: A flag that a run sets, and never clears, if its results do not count: an index
@@ -45,7 +46,7 @@ class Program:
         lasting: The storages that were there before, and whether a run changes each.
     """
 
-    def __init__(self, tape: Tape, device: torch.device, compiled: bool) -> None:
+    def __init__(self, tape: Tape, device: torch.device, compiled: bool, scratch: Scratch) -> None:
         native, self._device = compiled and device.type == "cpu", device
         self._captures = compiled and not native
         self._calls = _without_dead_calls(tape)
@@ -63,7 +64,7 @@ class Program:
         flag = self.failed.untyped_storage()
         recorded = (buffer for buffer in self._written if buffer.storage is flag)
         failed = next(recorded, Buffer(1, device, flag))
-        self._blocks = allocate([*uses, [*kept, failed]], kept)
+        self._blocks = scratch.allocate([*uses, [*kept, failed]], kept)
         source, self._parts = Source(local, failed), list[Any]()
         for with_torch, group in groupby(items, lambda item: isinstance(item, Call)):
             stretch = list(group)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdrl.tracing.memory import Scratch
 from tdrl.tracing.precision import round_products, unrounded, uses_bfloat16
 from tdrl.tracing.program import Program
 from tdrl.tracing.reading import Reads
@@ -21,6 +22,7 @@ class Rehearsal:
     """Makes programs of functions that read `roots`, and leaves everything as it finds it.
 
     The one exception is a cache that a function fills on first use, if that changes no result.
+    The programs share their temporaries, so no two may run at the same time.
 
     Attributes:
         snapshot: The state in which the latest function was recorded.
@@ -29,6 +31,7 @@ class Rehearsal:
     def __init__(self, roots: dict[str, Any], reads: Reads, device: torch.device) -> None:
         self.roots, self.reads, self.device = roots, reads, device
         self.snapshot: Snapshot
+        self._scratch = Scratch()
 
     def program(
         self, step: Step, inputs: Sequence[Tensor], compiled: bool, speculates: bool = True
@@ -46,11 +49,12 @@ class Rehearsal:
         """
         refusal = CompileError if compiled else UntraceableError
         try:
-            tape = self._settled(step, compiled)
+            with self._scratch.given_back():
+                tape = self._settled(step, compiled)
             self._check_use(tape, inputs, speculates)
             if compiled and self.device.type == "cpu" and uses_bfloat16():
                 round_products(tape.calls, {tensor.untyped_storage() for tensor in inputs})
-            program = Program(tape, self.device, compiled)
+            program = Program(tape, self.device, compiled, self._scratch)
             with program.undone(), unrounded(program.runtime):
                 agrees = all(map(_is_near, program.run(), tape.values)) and not program.failed
         except (UntraceableError, CompileError):

@@ -2,6 +2,7 @@
 
 import torch
 
+from tdrl.tracing.memory import Scratch
 from tdrl.tracing.program import Program
 from tdrl.tracing.rewrites import REWRITES
 from tdrl.tracing.tape import Recorder
@@ -10,4 +11,5 @@ CPU = torch.device("cpu")
 
 
 def program_of(step, compiled=True):
-    return Program(Recorder(REWRITES if compiled else {}, CPU).record(step), CPU, compiled)
+    tape = Recorder(REWRITES if compiled else {}, CPU).record(step)
+    return Program(tape, CPU, compiled, Scratch())

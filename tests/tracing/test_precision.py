@@ -13,9 +13,11 @@ from torchrl.objectives import LossModule
 import tdrl
 from tdrl.algorithms import SACConfig
 from tdrl.errors import TdrlError
+from tdrl.tracing.memory import Scratch
+from tdrl.tracing.precision import round_products
 from tdrl.tracing.program import Program
 from tdrl.tracing.rewrites import REWRITES
-from tdrl.tracing.tape import Recorder
+from tdrl.tracing.tape import Recorder, aten
 from tests.helpers import differences, resume, small_run
 from tests.tracing.programs import CPU
 
@@ -40,7 +42,7 @@ def rounding_program(step):
     tape = Recorder(REWRITES, CPU).record(step)
     for call in tape.calls:
         call.rounded = True
-    return Program(tape, CPU, True)
+    return Program(tape, CPU, True, Scratch())
 
 
 @pytest.mark.parametrize("density", [0.05, 1])
@@ -101,6 +103,21 @@ def test_a_learner_follows_torchs_switch_and_rounds_only_hidden_layers():
     learner.precision = "half"
     with pytest.raises(TdrlError, match="float32 or bfloat16"):
         learner.update(batch)
+
+
+def test_a_first_layer_is_exact_for_every_input_and_rounds_its_gradients():
+    x, reward = torch.randn(32, 40), torch.randn(32, 48)
+    first, hidden = (torch.randn(size, 48, requires_grad=True) for size in (40, 48))
+    imagined = torch.randn(32, 40, requires_grad=True)
+
+    def step():
+        loss = (x @ first @ hidden * reward).sum() + (imagined @ first).square().sum()
+        return torch.autograd.grad(loss, [first, hidden, imagined])
+
+    calls = Recorder(REWRITES, CPU).record(step).calls
+    round_products(calls, {x.untyped_storage(), reward.untyped_storage()})
+    rounded = [call.rounded for call in calls if call.op is aten.mm.default]
+    assert rounded == [False, True, False] + [True] * 5
 
 
 def precision_of(config):
