@@ -66,10 +66,16 @@ class WholeEpisodes:
 
 
 class JoinedBatches:
-    """Holds batches back until there are `count`, and puts their envs side by side."""
+    """Holds batches back until there are `count`, and puts their envs side by side.
 
-    def __init__(self, count: int) -> None:
+    Args:
+        shared: Large entries, such as images, that a rollout of one batch does not copy. They
+            last until the collector overwrites them with its next batch.
+    """
+
+    def __init__(self, count: int, shared: Sequence[str] = ()) -> None:
         self.count = count
+        self._shared = [place for key in shared for place in (key, ("next", key))]
         self._held: list[TensorDictBase] = []
 
     def __call__(
@@ -79,9 +85,12 @@ class JoinedBatches:
         if wait or len(self._held) + 1 < self.count:
             self._held.append(batch.clone())
             return None
-        held, self._held = [*self._held, batch], []
-        rollout = TensorDict.cat(held) if batch.ndim > 1 else TensorDict.stack(held)
-        return rollout
+        batches = [each if each.ndim > 1 else each.unsqueeze(0) for each in (*self._held, batch)]
+        self._held = []
+        if len(batches) > 1 or not self._shared:
+            return TensorDict.cat(batches)
+        own = batches[0].exclude(*self._shared).clone()
+        return own.update(batches[0].select(*self._shared, strict=False))
 
     def forget(self, source: str) -> None:
         """Do nothing, since it holds no episodes in progress."""

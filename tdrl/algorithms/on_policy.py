@@ -161,7 +161,8 @@ class OnPolicyConfig(AlgorithmConfig):
         )
         if self.learner == "compiled":
             advantages.use_compiler()
-        gather: WholeEpisodes | JoinedBatches = JoinedBatches(self.batches_per_rollout)
+        gather: WholeEpisodes | JoinedBatches
+        gather = JoinedBatches(self.batches_per_rollout, shared=plan.spaces.images)
         if self.episodes_per_batch:
             min_steps = max(self.batch_size or 0, self.sequence_length)
             gather = WholeEpisodes(self.episodes_per_batch, min_steps)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
+_COMPARED_AT_A_TIME = 1 << 22  # numbers, so that a rollout's pictures need no temporary as large
+
 
 def discounted_sums(terms: Array, decays: Array) -> Array:
     """Solve sums[t] = terms[t] + decays[t] * sums[t + 1] in the place of `terms`, [time, ...].
@@ -36,12 +38,14 @@ def now_and_next(
     pairs = [
         (x.flatten(0, ndim - 1), y.flatten(0, ndim - 1)) for x, y in zip(before, after, strict=True)
     ]
-    differs = torch.zeros(steps := batch.numel(), dtype=torch.bool, device=before[0].device)
+    differs = torch.zeros(batch.numel(), dtype=torch.bool, device=before[0].device)
     differs[-1] = True
     for x, y in pairs:
-        differs[:-1] |= (y[:-1] != x[1:]).flatten(1).any(1)
+        rows = max(_COMPARED_AT_A_TIME // max(x[0].numel(), 1), 1)
+        parts = (each.split(rows) for each in (differs[:-1], y[:-1], x[1:]))
+        for found, outcome, seen in zip(*parts, strict=True):
+            found.logical_or_((outcome != seen).flatten(1).any(1))
     extra = differs.nonzero()[:, 0]
-    results = compute(*(torch.cat([x, y[extra]]) for x, y in pairs))
-    now = results[:steps]
-    following = now.roll(-1, 0).index_copy_(0, extra, results[steps:])
+    now, others = compute(*(x for x, _ in pairs)), compute(*(y[extra] for _, y in pairs))
+    following = now.roll(-1, 0).index_copy_(0, extra, others)
     return now.unflatten(0, batch), following.unflatten(0, batch)

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from tdrl.learners.eager import EagerLearner, mean_metrics
 
 Estimator = Callable[[TensorDictBase], TensorDictBase]
+_BLOCK_BYTES = 8 << 20  # of shuffled rows at a time, so that pictures are not all held twice
 
 
 class EpochLearner:
@@ -64,7 +65,8 @@ class EpochLearner:
             if self.batch_size:
                 size = min(max(self.batch_size // (self.sequence_length or 1), 1), size)
             order = torch.randperm(len(rows))[: len(rows) // size * size].view(-1, size)
-            history.append(self.learner.update_many(_taken(rows, order)))
+            for block in order.split(_minibatches_at_a_time(rows, size)):
+                history += [self.learner.update_many(_taken(rows, block))] * len(block)
         return mean_metrics(history)
 
     def rows(self, rollout: TensorDictBase) -> TensorDictBase:
@@ -78,6 +80,12 @@ class EpochLearner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up what `state_dict` returned."""
         self.learner.load_state_dict(state)
+
+
+def _minibatches_at_a_time(rows: TensorDictBase, size: int) -> int:
+    columns = [x for x in rows.values(True, True) if isinstance(x, torch.Tensor)]
+    on_cpu = sum(x.nbytes for x in columns if x.is_cpu)  # a GPU is waited for after each block
+    return max(_BLOCK_BYTES * len(rows) // max(on_cpu * size, 1), 1)
 
 
 def _taken(rows: TensorDictBase, order: torch.Tensor) -> TensorDictBase:

@@ -17,6 +17,7 @@ from torchrl.collectors import Collector
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from tdrl import EpisodicBuffer, TracedLearner, load_policy, make_env
+from tdrl.agents import JoinedBatches
 from tdrl.functional import conjugate_gradient
 from tdrl.learners import EpochLearner, TrustRegionLearner
 from tdrl.modules import (
@@ -138,6 +139,31 @@ def test_the_traced_update_is_the_eager_one(kind, discrete):
         assert learner.mode == mode
         weights.append(parameters_to_vector(loss.parameters()))
     torch.testing.assert_close(*weights)
+
+
+def test_large_rows_are_shuffled_a_few_minibatches_at_a_time():
+    class Recorder:
+        loss = optimizer = None
+
+        def update_many(self, batches):
+            seen.append(batches["number"].flatten().tolist())
+            return {"mean": batches["number"].mean().item()}
+
+    seen, pixels = [], torch.zeros((), dtype=torch.uint8).expand(10, 2_000_000)
+    rollout = TensorDict(number=torch.arange(10.0), pixels=pixels, batch_size=[10])
+    learner = EpochLearner(Recorder(), lambda rollout: rollout, epochs=1, batch_size=2)
+    assert learner.learn(rollout) == pytest.approx({"mean": 4.5})
+    assert list(map(len, seen)) == [4, 4, 2]
+    assert sorted(number for block in seen for number in block) == list(range(10))
+
+
+def test_a_rollout_of_one_batch_copies_all_but_its_images():
+    steps = TensorDict(pixels=torch.zeros(2, 3, 1), reward=torch.zeros(2, 3, 1), batch_size=[2, 3])
+    batch = steps.clone().set("next", steps)
+    rollout = JoinedBatches(1, shared=["pixels"])(batch)
+    batch.add_(1)
+    means = {key: value.mean().item() for key, value in rollout.items(True, True)}
+    assert means == {"pixels": 1, "reward": 0, ("next", "pixels"): 1, ("next", "reward"): 0}
 
 
 def test_each_pass_takes_each_row_once():
