@@ -14,6 +14,7 @@ from torchrl.envs.utils import exploration_type
 
 from tdrl.errors import TdrlError
 from tdrl.internals.envs import set_unchecked
+from tdrl.internals.layers import is_plain_call
 from tdrl.modules.networks.layers import layers_with_modes, resting
 from tdrl.modules.networks.memory import Carry
 from tdrl.modules.policy import Policy
@@ -104,9 +105,10 @@ class Explorer(TensorDictModuleBase):
             with torch.no_grad():
                 return self.forward(tensordict)
         entries = {key: tensordict.get(key) for key in self.in_keys[:-1]}
+        for key, entry in entries.items():
+            if entry is None:
+                raise KeyError(f"The explorer needs the entry {key!r}.")
         first, is_init = entries[self.in_keys[0]], tensordict.get("is_init", None)
-        if first is None:
-            raise KeyError(f"The explorer needs the entry {self.in_keys[0]!r}.")
         compiled = self._compiled
         if compiled is not None and first.is_cpu:
             compiled.checked &= compiled.calls_left > 0
@@ -199,6 +201,8 @@ class _CompiledActing:
         if self.checked:
             return layout == self._layout
         network, strategy = explorer.policy.module, explorer.strategy
+        if not is_plain_call(strategy):  # a hook gets arguments that a compiled step leaves out
+            return False
         actor = network.actor
         parts = network, actor, strategy, explorer.carry
         if parts != self._made_for:

@@ -85,7 +85,8 @@ class CompiledFunction:
                 torch.set_rng_state(generator)
             self._traces.discard("a value that it branches on")
             self._compiled = None
-        return [x.numpy(force=True) for x in self._function(*self._arguments)]
+        copies = [x.clone() for x in self._arguments]  # a hook or a layer may keep its input
+        return [x.numpy(force=True) for x in self._function(*copies)]
 
     def _compile(self, rehearsal: Rehearsal) -> "_Compiled":
         try:

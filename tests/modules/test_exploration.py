@@ -184,6 +184,24 @@ def test_a_collector_follows_changes_between_its_batches(change):
         change(explorer.policy.module)
 
 
+@pytest.mark.parametrize("hooked", ["strategy", "layer"])
+def test_a_hook_gets_inputs_that_are_whole_and_its_own(hooked):
+    env, explorer = build("td3")
+    explorer.policy.module.normalizer, explorer.step, seen = nn.Identity(), 12, []
+    module = explorer.strategy if hooked == "strategy" else explorer.policy.module.actor.net[0]
+    module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    explorer.use_compiler()
+    collector = make_collector(env, explorer, 3)
+    seen.clear()
+    steps = next(iter(collector))
+    assert len(seen) == 3
+    for inputs, step in zip(seen, steps.unbind(1), strict=True):
+        if hooked == "strategy":
+            _, *inputs, is_init, count = inputs
+            assert is_init.equal(step["is_init"]) and count == 12
+        assert inputs[0].equal(step["observation"])
+
+
 def test_dropout_that_is_added_later_rests(monkeypatch):
     env, plain = build("td3")
     compiled, start = Explorer(plain.policy, plain.strategy), env.reset()
