@@ -78,6 +78,9 @@ def all_cases():
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():
         cases += grid(f"family/{algorithm}_", algorithm, FAMILY_TASKS, steps=steps)
+    for precision in ("bfloat16", "float32"):
+        tasks = (*VARIED, "pendulum-swingup", "finger-turn_hard")
+        cases += grid(f"precision/{precision}_", "sac", tasks, 3, 31, precision=precision)
     cases += grid("long/", "sac", SHARED, steps=500_000, preset="efficient")
     rest = [env for env in SHARED + OTHERS if env not in VARIED]
     for prefix, envs in (("baselines", VARIED), ("more-baselines", rest)):
