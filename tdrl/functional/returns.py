@@ -24,6 +24,11 @@ def discounted_sums(terms: Array, decays: Array) -> Array:
     return terms
 
 
+def running_sums(terms: np.ndarray, decays: np.ndarray) -> None:
+    """Solve sums[t] = terms[t] + decays[t - 1] * sums[t - 1] in `terms`, [envs, time, ...]."""
+    discounted_sums(terms.swapaxes(0, 1)[::-1], decays.swapaxes(0, 1)[-2::-1])
+
+
 def now_and_next(
     compute: Callable[..., Tensor], before: Sequence[Tensor], after: Sequence[Tensor], ndim: int
 ) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tdrl.buffers.storage.schema import source_of
 from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.functional.outliers import GAP
-from tdrl.functional.returns import discounted_sums
+from tdrl.functional.returns import running_sums
 from tdrl.protocols import AUTORESET
 
 _LIKE_UNITS = 8  # a factor by which a trained policy's deviation may differ from its whole run's
@@ -78,7 +78,7 @@ class ReturnScale:
                     each[..., signal] = 0
             steps[..., signal] = ceiling.clip(steps[..., signal])
         steps[:, 0] += sums
-        discounted_sums(steps.swapaxes(0, 1)[::-1], decay.swapaxes(0, 1)[::-1][1:])
+        running_sums(steps, decay)
         self._sums[stream] = steps[:, -1] * decay[:, -1]
         if AUTORESET in batch:
             steps = steps[~batch[AUTORESET].numpy(force=True).reshape(envs, length)][None]

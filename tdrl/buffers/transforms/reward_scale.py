@@ -11,6 +11,7 @@ from tdrl.buffers.storage.journal import REWARD
 from tdrl.buffers.storage.schema import source_of
 from tdrl.buffers.transforms.ceiling import Ceiling
 from tdrl.errors import TdrlError
+from tdrl.functional.returns import running_sums
 
 _SMALLEST_UNIT = 1e-30  # float32 can still divide by it
 _KEPT_AT_TERMINATION = 0.8
@@ -76,10 +77,7 @@ class RewardScale(Transform):
         carried = self._averages.get(stream)
         if carried is not None and carried.shape == steps[:, 0].shape:
             steps[:, 0] += carried
-        kept, reach = decay[:, :-1], 1
-        while reach < length:  # a scan that doubles its reach, since a log has millions of steps
-            steps[:, reach:] += kept * steps[:, :-reach]
-            kept, reach = kept[:, reach:] * kept[:, :-reach], 2 * reach
+        running_sums(steps, decay)
         self._averages[stream] = steps[:, -1] * decay[:, -1]
         self._grow(np.abs(steps).max())
 
