@@ -1,6 +1,6 @@
 """From collected batches to the rollouts that an on-policy learner takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
@@ -73,7 +73,7 @@ class JoinedBatches:
             last until the collector overwrites them with its next batch.
     """
 
-    def __init__(self, count: int, shared: Sequence[str] = ()) -> None:
+    def __init__(self, count: int, shared: Iterable[str] = ()) -> None:
         self.count = count
         self._shared = [place for key in shared for place in (key, ("next", key))]
         self._held: list[TensorDictBase] = []
