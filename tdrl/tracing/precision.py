@@ -64,7 +64,7 @@ def round_products(calls: list[Call], inputs: Collection[UntypedStorage]) -> Non
         varying |= fed
         if call.op in (aten.mm.default, aten.bmm.default):
             left, right = call.arguments["self"], call.arguments["mat2"]
-            call.rounded = _is_wide(left) and _is_wide(right)
+            call.rounded = are_wide(left, right)
             for factor, axis, other in (left, -1, right), (right, -2, left):
                 is_first_layer = other.buffer in raw and factor.buffer not in varying
                 stride = factor.strides[axis]
@@ -76,5 +76,6 @@ def round_products(calls: list[Call], inputs: Collection[UntypedStorage]) -> Non
             varying |= call.writes
 
 
-def _is_wide(matrix: View) -> bool:
-    return min(matrix.shape[-2:]) >= _THIN and 1 in matrix.strides[-2:]
+def are_wide(*factors: View) -> bool:
+    """Return whether a product of these gains from bfloat16."""
+    return all(min(m.shape[-2:]) >= _THIN and 1 in m.strides[-2:] for m in factors)

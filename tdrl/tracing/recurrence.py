@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from tdrl.tracing.precision import are_wide, uses_bfloat16
 from tdrl.tracing.tape import Buffer, Call, View, aten
 
 _OFTEN = 3  # from so many uses on, a copy of a transposed factor pays
@@ -72,6 +73,7 @@ def _as_one(members: list[Call], total: View) -> dict[Call, list[Call]]:
             instead[product] += [Call(aten.copy_.default, arguments, [None], reads, {whole.buffer})]
         done += parts[1].shape[0]
     product = _with_factors(products[0], _transposed(left), right)
+    product.rounded = uses_bfloat16() and are_wide(left, right)
     instead[members[-1]] = [replace(product, results=[total], writes={total.buffer})]
     return instead
 

@@ -53,7 +53,8 @@ class Rehearsal:
                 tape = self._settled(step, compiled)
             self._check_use(tape, inputs, speculates)
             if compiled and self.device.type == "cpu" and uses_bfloat16():
-                round_products(tape.calls, {tensor.untyped_storage() for tensor in inputs})
+                numbers = {x.untyped_storage() for x in inputs if x.dtype != torch.bool}
+                round_products(tape.calls, numbers)
             program = Program(tape, self.device, compiled, self._scratch)
             with program.undone(), unrounded(program.runtime):
                 agrees = all(map(_is_near, program.run(), tape.values)) and not program.failed
