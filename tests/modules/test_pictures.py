@@ -46,7 +46,7 @@ def test_a_rollouts_pictures_are_encoded_once_and_a_few_at_a_time(compiled, monk
     else:
         encoder.images["pixels"].register_forward_hook(lambda _, x, y: sizes.append(len(y)))
     assert_close(advantages(steps)["advantage"], expected.detach())
-    assert sizes == ([] if compiled else [7, 7, 6])  # 15 steps, 3 last ones and 2 ends
+    assert sizes == ([] if compiled else [7, 7, 1, 5])  # 15 steps, then 3 last ones and 2 ends
 
 
 @pytest.mark.parametrize(
