@@ -18,6 +18,8 @@ from torchrl.data import (
     Unbounded,
 )
 
+from tdrl.arrays import Array, as_array, beside, copy_as, join, on_host
+
 MASK, PRIVILEGED = "action_mask", "privileged"
 # They are stored only where they are used, so that other spaces are stored as they always were.
 LARGEST_GRID = 16  # cells a side
@@ -97,34 +99,37 @@ class Feature:
         sizes = [self.shape[axis] for axis in self.image_axes]
         return (math.prod(sizes[:-2]), *sizes[-2:])
 
-    def encode(self, observation: Any) -> np.ndarray:
+    def encode(self, observation: Any) -> Array:
         """Take it from a raw observation, as [*batch, size] or [*batch, *image_shape]."""
         for key in self.path:
             observation = observation[key]
-        value = np.asarray(observation)
+        value = observation if type(observation) is np.ndarray else as_array(observation)
         if value.shape == self.shape and not (self.categories or self.image):
             return value.ravel()
         batch = value.shape[: max(value.ndim - len(self.shape), 0)]
         if value.shape != (*batch, *self.shape):
-            if self.image or value.size != math.prod(self.shape):
-                raise ValueError(f"{self.name} has shape {value.shape}, not {self.shape}")
+            if self.image or math.prod(value.shape) != math.prod(self.shape):
+                raise ValueError(f"{self.name} has shape {tuple(value.shape)}, not {self.shape}")
             batch = ()
         if self.image:
-            if value.dtype.kind == "f" and 0 < value.max() <= 1:
+            on_cpu = isinstance(value, np.ndarray)
+            is_float = value.dtype.kind == "f" if on_cpu else value.is_floating_point()
+            if is_float and 0 < value.max() <= 1:
                 raise ValueError(
                     f"{self.name} holds floats from 0 to 1, but its space says uint8, so it would "
                     "be black. Multiply it by 255, and give it as uint8"
                 )
-            value = value.transpose(*range(len(batch)), *self.image_axes)
-            return np.array(value, np.uint8, order="C").reshape(*batch, *self.image_shape)
+            axes = *range(len(batch)), *self.image_axes
+            value = value.transpose(axes) if on_cpu else value.permute(axes)
+            return copy_as(value, np.uint8).reshape(*batch, *self.image_shape)
         value = value.reshape(*batch, -1)
         if not self.categories:
             return value
-        index = value - self.starts
-        if not ((index >= 0) & (index < self.categories)).all():
+        index = value - beside(self.starts, value)
+        if not ((index >= 0) & (index < beside(self.categories, value))).all():
             raise ValueError(f"{self.name} is {observation}, which is outside its space")
-        hot = [index[..., i, None] == np.arange(n) for i, n in enumerate(self.categories)]
-        return np.concatenate(hot, axis=-1)
+        ranges = (beside(np.arange(count), value) for count in self.categories)
+        return join([index[..., i, None] == each for i, each in enumerate(ranges)], -1)
 
     @property
     def name(self) -> str:
@@ -169,11 +174,15 @@ class ActionSpace:
         """The number of choices, or of continuous dimensions."""
         return self.choices or sum(self.parts) or len(self.low)
 
-    def to_env(self, action: np.ndarray) -> Any:
+    def to_env(self, action: Array) -> Any:
         """Turn flat actions, or choices counted from 0, into what the env itself takes."""
         if self.discrete:
             return (action.item() if action.ndim == 0 else action) + self.start
-        if self.parts:
+        if type(action) is not np.ndarray and isinstance(action, torch.Tensor):
+            low, high = self._limits_on(action.device)
+            own = action.to(low.dtype)
+            own = own + low if self.parts else own.clamp(low, high)
+        elif self.parts:
             own = (action + self.starts).astype(self.dtype)
         else:  # clipping in the env's dtype: a float32 bound can lie just outside a float64 one
             low = self._low
@@ -212,6 +221,17 @@ class ActionSpace:
         return np.asarray(
             generator.uniform(low, np.where(np.isfinite(self.high), self.high, low + 2))
         )
+
+    def _limits_on(self, device: torch.device) -> list[torch.Tensor]:
+        """The lowest action, which for several choices is their `starts`, and a box's highest."""
+        if device not in self._limits:
+            limits = (np.array(each, self.dtype) for each in (self.starts or self.low, self.high))
+            self._limits[device] = [torch.from_numpy(each).to(device) for each in limits]
+        return self._limits[device]
+
+    @cached_property
+    def _limits(self) -> dict[torch.device, list[torch.Tensor]]:
+        return {}
 
     @cached_property
     def _low(self) -> np.ndarray:
@@ -300,12 +320,15 @@ class Spaces:
         return (len(self.agents),) if self.agents else ()
 
     def encode(self, observation: Any) -> dict[str, np.ndarray]:
-        """Turn a raw observation, or a batch, into all entries that it holds."""
+        """Turn a raw observation, or a batch, into all entries that it holds.
+
+        Those that come from tensors on a GPU stay there, except for a mask.
+        """
         entries = self.encode_seen(observation)
         if self.privileged:
             entries[PRIVILEGED] = self.flatten(observation, self.privileged)
         if self.mask_source == "observation":
-            entries[MASK] = self.flatten(observation, self.masks) != 0
+            entries[MASK] = on_host(self.flatten(observation, self.masks) != 0)
         return entries
 
     def encode_mask(self, mask: Any) -> np.ndarray:
@@ -342,11 +365,11 @@ class Spaces:
         for key in self.images if self.frame_stack > 1 else ():
             new, old = entries[key], before.get(key)
             if old is None or old.shape[:-3] != new.shape[:-3]:
-                old = np.concatenate([new] * self.frame_stack, axis=-3)
-            stacks[key] = np.concatenate([old[..., new.shape[-3] :, :, :], new], axis=-3)
+                old = join([new] * self.frame_stack, -3)
+            stacks[key] = join([old[..., new.shape[-3] :, :, :], new], -3)
         return stacks
 
-    def flatten(self, observation: Any, chosen: Sequence[Feature] = ()) -> np.ndarray:
+    def flatten(self, observation: Any, chosen: Sequence[Feature] = ()) -> Array:
         """Return the flat float32 vector of a raw observation, with shape [*batch, size].
 
         With agents it is [agents, size], with zeros for a shorter or missing observation. It
@@ -356,9 +379,8 @@ class Spaces:
         if not self.agents:
             features = vectors[0]
             if len(features) == 1:
-                return features[0].encode(observation).astype(np.float32)
-            parts = [feature.encode(observation) for feature in features]
-            return np.concatenate(parts, axis=-1, dtype=np.float32)
+                return copy_as(features[0].encode(observation), np.float32)
+            return join([feature.encode(observation) for feature in features], -1, np.float32)
         size = _longest(vectors) if chosen else self.observation_size
         table = np.zeros((len(self.agents), size), np.float32)
         for row, agent, features in zip(table, self.agents, vectors, strict=True):

@@ -70,7 +70,10 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
         found |= {"eval_episodes": 0, "video": False}
     else:
         envs = RunEnvs(early, cleanup)
-        found |= {"num_envs": envs.vector_size} if envs.vector_size else {}
+        if envs.vector_size:
+            found["num_envs"] = envs.vector_size
+            if not (given.resume or in_group):
+                _require_batch_size(given, envs.vector_size)
     spaces = with_action_range(envs.spaces, early.action_low, early.action_high)
     if config.resume or config.init:
         spaces = with_stored_range(spaces)
@@ -91,6 +94,16 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
         where["precision"] = "machine"
     where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
     return Setup(final, envs, spaces, where, set(changed))
+
+
+def _require_batch_size(given: RunConfig, size: int) -> None:
+    """A batch keeps its size, which replaces a default but not what the user has asked for."""
+    is_given = "num_envs" not in {*given._unset, *given._decided, *given._of_script}
+    if is_given and given.num_envs != size:
+        raise TdrlError(
+            f"--num-envs {given.num_envs} cannot be applied, because --env is a batch of {size} "
+            "envs. Leave it out, or build a batch of that size, for example through --env-kwargs."
+        )
 
 
 def _require_same_choices(config: RunConfig, stored: dict[str, Any], folder: Path) -> None:

@@ -101,9 +101,15 @@ def test_a_seed_fixes_the_episodes_and_leaves_the_global_generator():
     assert before.equal(torch.get_rng_state())
 
 
+@pytest.mark.parametrize("asked", [1, 9])
+def test_another_size_than_the_batchs_own_is_refused(asked, tmp_path):
+    with pytest.raises(TdrlError, match=f"--num-envs {asked} cannot be .* a batch of 4 envs"):
+        small_run("sac", tmp_path, env=Counters, num_envs=asked, **SHORT)
+
+
 @pytest.mark.parametrize("env", [Counters(), Counters, "tests.stock_envs:Counters"])
 def test_a_native_batch_trains_and_is_evaluated(env, tmp_path):
-    small_run("sac", tmp_path, env=env, eval_episodes=3, num_envs=9, **SHORT)
+    small_run("sac", tmp_path, env=env, eval_episodes=3, **SHORT)
     row = metrics(tmp_path)[-1]
     assert (row["eval/length"], row["eval/cost"]) == (3, 1.5)
     assert row["eval/return"] == pytest.approx((3 + 6 + 10) / 3)

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
+from tdrl.arrays import Array, on_host
 from tdrl.envs.engine.episodes import Arrays, Batch, Episodes, Outcome, merge
 from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.engine.info import vector_lookup
@@ -78,6 +79,7 @@ class NativeBatch(Batch):
             translation = TeamTranslation(env, team)
         super().__init__(translation.spaces, env.batch_size.numel(), [env])
         self.env, self._translation = env, translation
+        self.on_gpu = translation.on_gpu
         inner = wrapped_env(layers(env)[-1])
         is_vmas = hasattr(inner, "scenario") and getattr(inner, "max_steps", None) is not None
         self._vmas = inner if is_vmas else None
@@ -102,7 +104,7 @@ class NativeBatch(Batch):
         self._resets += 1
         return self._encode(self._carried)
 
-    def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
+    def step(self, actions: Array, playing: np.ndarray, observes: bool) -> Outcome:
         inputs = self._translation.set_action(self._carried, self.own_actions(actions))
         if playing is not self.all:  # an env that ignores this goes past its end, to no effect
             mask = torch.as_tensor(playing, device=inputs.get("done").device)
@@ -125,7 +127,7 @@ class NativeBatch(Batch):
 
     def snapshot(self, episodes: Episodes) -> list[dict[str, Any]]:
         arrays = {"frames": self.frames, **episodes.entries}
-        own = {key: torch.from_numpy(value.copy()) for key, value in arrays.items()}
+        own = {key: torch.from_numpy(on_host(value).copy()) for key, value in arrays.items()}
         return [save_progress(self.env, self._carried) | {"resets": self._resets, "arrays": own}]
 
     def restore(self, episodes: Episodes, snapshot: list[Any], replay: bool) -> list[int]:
@@ -156,7 +158,7 @@ class NativeBatch(Batch):
 
     def _encode(self, tensordict: TensorDictBase) -> Arrays:
         try:
-            return self._translation.encode(tensordict)
+            return self._translation.encode(tensordict, self.device)
         except (KeyError, ValueError) as error:
             raise EnvError(f"The env's observation does not fit its spec ({error}).") from error
 

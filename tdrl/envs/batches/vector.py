@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from tdrl.arrays import Array, beside, on_host
 from tdrl.envs.batches.autoreset import autoreset_mode, can_reset_some, declares_mode, reset_some
 from tdrl.envs.building.nesting import nested
 from tdrl.envs.engine.episodes import LATE_COST, Arrays, Batch, Episodes, Outcome, any_of, merge
@@ -108,6 +109,8 @@ class VectorBatch(Batch):
         self._terminated = self.none  # those of them that did not merely reach a time limit
         self._fresh = self.none  # those that have reset themselves, and have not moved since
         self._tensors_on: torch.device | None = None
+        devices = (getattr(layer, "device", None) for layer in nested(env))  # as in Isaac Lab
+        self.on_gpu = any(isinstance(d, str | torch.device) and str(d) != "cpu" for d in devices)
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
@@ -143,12 +146,13 @@ class VectorBatch(Batch):
         self._ended = self._ended & ~chosen
         return reset_some(self.env, chosen[:, 0].copy())
 
-    def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
+    def step(self, actions: Array, playing: np.ndarray, observes: bool) -> Outcome:
         if playing is self.all:  # nothing has ended within this step
             self._unseen_before, self.unseen = self.unseen, self.none
-        action = self.own_actions(actions)
-        if self._tensors_on is not None:
-            action = torch.as_tensor(action, device=self._tensors_on)
+        if self._tensors_on is None:
+            action = self.own_actions(actions if self.device is None else on_host(actions))
+        else:
+            action = torch.as_tensor(self.own_actions(actions), device=self._tensors_on)
         if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats
             self._reset_some(self._ended)
         self._action = action
@@ -187,7 +191,7 @@ class VectorBatch(Batch):
             return
         self._has_tried, goes_on = True, False
         with suppress(Exception):  # it may take no step after an end
-            reward, *flags = (np.asarray(_on_host(x)) for x in self.env.step(self._action)[1:4])
+            reward, *flags = (np.asarray(_moved(x)) for x in self.env.step(self._action)[1:4])
             goes_on = bool(reward.any()) and not np.any(flags)
         if goes_on:
             raise EnvError(_PAID_AT_RESET)
@@ -200,7 +204,7 @@ class VectorBatch(Batch):
         if self._mode is not AutoresetMode.SAME_STEP or not any_of(self._ended):
             return entries
         if self.spaces.mask_source in ("info", "method"):  # those at hand are the new episodes'
-            given = _on_host(self._info.get("final_info", {}).get(MASK))
+            given = _moved(self._info.get("final_info", {}).get(MASK))
             allowed = True if given is None else given != 0
             entries[MASK] = np.where(self._ended, allowed, entries[MASK])
         if (final := self._final_observations()) is None:
@@ -208,7 +212,7 @@ class VectorBatch(Batch):
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
             ended = np.flatnonzero(self._ended)
             for key, rows in self._encode(_stack([final[index] for index in ended]), ended).items():
-                entries[key][ended] = rows
+                entries[key][ended] = beside(rows, entries[key])
             return entries
         return entries | merge(self._ended, self._encode(final), entries)
 
@@ -246,7 +250,7 @@ class VectorBatch(Batch):
             return self.no_cost
 
         def read(info: Mapping[str, Any]) -> np.ndarray:
-            cost = np.asarray(_on_host(info.get("cost", self.no_cost)), float)
+            cost = np.asarray(_moved(info.get("cost", self.no_cost)), float)
             return cost.reshape(self.no_cost.shape)
 
         if self._mode is AutoresetMode.SAME_STEP and "final_info" in self._info:
@@ -254,7 +258,7 @@ class VectorBatch(Batch):
         return read(self._info)
 
     def _column(self, name: str, values: Any, kind: type) -> np.ndarray:
-        array: np.ndarray = np.array(values if type(values) is np.ndarray else _on_host(values))
+        array: np.ndarray = np.array(values if type(values) is np.ndarray else _moved(values))
         if array.size != self.size or array.dtype.kind == "O":
             raise EnvError(
                 f"The vector env's {name} is {values!r:.80}. It must be one value for each of its "
@@ -265,7 +269,7 @@ class VectorBatch(Batch):
     def _read(self, raw: Any, info: Mapping[str, Any]) -> Arrays:
         entries = self._encode(raw)
         if self.spaces.mask_source in ("info", "method"):
-            given = _on_host(vector_mask(self.env, self.spaces, info))
+            given = _moved(vector_mask(self.env, self.spaces, info))
             if given is None and not self._ended.all():
                 raise EnvError(f"The vector env gave no {MASK}, as it did before.")
             shape = self.size, self.spaces.action.size
@@ -275,7 +279,8 @@ class VectorBatch(Batch):
     def _encode(self, raw: Any, envs: np.ndarray | None = None) -> Arrays:
         count = self.size if envs is None else len(envs)
         try:
-            entries = self.spaces.encode(raw if self._tensors_on is None else _on_host(raw))
+            raw = raw if self._tensors_on is None else _moved(raw, self.device)
+            entries = self.spaces.encode(raw)
             if "observation" in entries:
                 size = self.spaces.observation_size
                 entries["observation"] = entries["observation"].reshape(count, size)
@@ -302,12 +307,13 @@ def member_seed(seed: int) -> int:
     return derive_seed(seed, 9) >> 2
 
 
-def _on_host(tree: Any) -> Any:
+def _moved(tree: Any, gpu: torch.device | None = None) -> Any:
+    """Bring the tensors among dicts and tuples to a GPU, or else to the host as arrays."""
     if isinstance(tree, Mapping):
-        return {key: _on_host(part) for key, part in tree.items()}
+        return {key: _moved(part, gpu) for key, part in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(map(_on_host, tree))
-    return tree.numpy(force=True) if isinstance(tree, torch.Tensor) else tree
+        return tuple(_moved(part, gpu) for part in tree)
+    return tree.detach().to(gpu) if gpu and isinstance(tree, torch.Tensor) else on_host(tree)
 
 
 def _device_of(tree: Any) -> torch.device | None:

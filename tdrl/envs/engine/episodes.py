@@ -1,6 +1,7 @@
 """Action repeat, the time limit, the reset cost and frame stacks, over any batch of simulators.
 
-All masks and flags here have the shape [envs, 1].
+All masks and flags here have the shape [envs, 1]. They, rewards and costs are always on the host.
+Entries and actions may be on a GPU, so they are only handled through `tdrl.arrays`.
 """
 
 import traceback
@@ -10,12 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
+from tdrl.arrays import Array, all_finite, on_host, where
 from tdrl.envs.engine.info import REACHED, SUCCESS, EpisodeInfo, InfoTotals
 from tdrl.errors import EnvError, TdrlError, log
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Array]
 Outcome = tuple[np.ndarray, ...]
 """A new float64 reward, terminated, truncated and cost, each [envs, n]."""
 FLOAT = np.dtype(np.float32)  # `astype` takes this sooner than the class
@@ -44,6 +47,10 @@ class Batch(ABC):
     """Whether an env can sit a frame out, and go on afterwards."""
     marks = False
     """Whether any env may ever be `waiting` or `unseen`."""
+    on_gpu = False
+    """Whether its simulators observe and act in tensors on a GPU."""
+    device: torch.device | None = None
+    """Where such a batch keeps its entries, and takes its actions from; None is the host."""
 
     def __init__(self, spaces: Spaces, size: int, envs: list[Any]) -> None:
         self.spaces, self.size, self.envs = spaces, size, envs
@@ -67,7 +74,7 @@ class Batch(ABC):
         """
 
     @abstractmethod
-    def step(self, actions: np.ndarray, playing: np.ndarray, observes: bool) -> Outcome:
+    def step(self, actions: Array, playing: np.ndarray, observes: bool) -> Outcome:
         """Take a frame, with flat actions. Envs that are not `playing` may rest.
 
         Unless it `observes`, only the envs that end will be observed.
@@ -93,7 +100,7 @@ class Batch(ABC):
     def restore(self, episodes: "Episodes", snapshot: list[Any], replay: bool) -> list[int]:
         """Bring `episodes` back to a snapshot. Return the envs that start a new episode instead."""
 
-    def own_actions(self, actions: np.ndarray) -> Any:
+    def own_actions(self, actions: Array) -> Any:
         """Turn flat actions, [envs, ...], into one array of those that the envs take."""
         if self._boxes is None:
             return self.spaces.action.to_env(actions)
@@ -189,7 +196,7 @@ class Episodes:
             first = first | self.spaces.stack(first, {})
         self._keep(merge(fresh, first, self.entries), batch.none)
 
-    def step(self, actions: np.ndarray, chosen: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+    def step(self, actions: Array, chosen: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         """Take flat actions, [envs, ...], in all envs or in those that a mask marks.
 
         Returns:
@@ -219,7 +226,7 @@ class Episodes:
             self._keep(merge(chosen, last, self.entries), done | ~chosen)
         return reward, terminated, truncated, done
 
-    def _repeat(self, actions: np.ndarray, playing: np.ndarray) -> tuple[Any, ...]:
+    def _repeat(self, actions: Array, playing: np.ndarray) -> tuple[Any, ...]:
         """Play a step's frames. Return its last entries, reward, terminated, truncated and cost."""
         batch, limit, masked = self.batch, self._max_frames, bool(self.spaces.masks)
         last: Arrays = {}
@@ -286,17 +293,19 @@ class Episodes:
             whose = f" (of {agents[agent[0]]})" if agents else ""
             fault = f"its action mask forbids {what}, though the episode goes on{whose}"
             raise self.batch.fault(env, fault)
-        return entries[MASK] | dead
+        usable: np.ndarray = entries[MASK] | dead
+        return usable
 
     def _keep(self, entries: Arrays, resting: np.ndarray) -> None:
         """Check the entries and make them the present ones. No action follows where `resting`."""
         vectors = entries.get("observation")
         if vectors is not None and not all_finite(vectors):
+            vectors = on_host(vectors)
             env, index = divmod(int(np.isfinite(vectors).argmin()), vectors[0].size)
             name = self.spaces.feature_at(index).name
             raise self.batch.fault(env, f"its {name} holds {vectors[env].flat[index]}")
-        if PRIVILEGED in entries:
-            self._checked("privileged observation", entries[PRIVILEGED])
+        if PRIVILEGED in entries and not all_finite(entries[PRIVILEGED]):
+            self._checked("privileged observation", on_host(entries[PRIVILEGED]))
         if MASK in entries:
             entries[MASK] = self._usable_mask(entries, resting)
         self.entries = entries
@@ -317,11 +326,6 @@ def warn_of_own_limit(asked: int, own: int) -> None:
     )
 
 
-def all_finite(values: np.ndarray) -> bool:
-    """Tell whether an array is free of NaN and infinity."""
-    return 0 not in np.isfinite(values).tobytes()  # a reduction's set-up takes several times longer
-
-
 def any_of(mask: np.ndarray) -> bool:
     """Tell whether a boolean array has a true element, more quickly than `any` for a small one."""
     return 1 in mask.tobytes()
@@ -332,6 +336,6 @@ def merge(chosen: np.ndarray, new: Arrays, old: Arrays) -> Arrays:
     if 0 not in chosen.tobytes():
         return new
     return {
-        key: np.where(chosen.reshape(-1, *[1] * (value.ndim - 1)), value, old[key])
+        key: where(chosen.reshape(-1, *[1] * (value.ndim - 1)), value, old[key])
         for key, value in new.items()
     }

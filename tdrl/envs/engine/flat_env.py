@@ -1,6 +1,6 @@
 """The `EnvBase` that `make_env` returns, whatever it was given."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from tdrl.envs.engine.episodes import Arrays, Episodes, all_finite, any_of
+from tdrl.arrays import Array, all_finite, on_device, on_host
+from tdrl.envs.engine.episodes import Arrays, Episodes, any_of
 from tdrl.errors import EnvError
 from tdrl.internals.envs import set_unchecked, unchecked_tensordict
 from tdrl.protocols import AUTORESET
@@ -17,11 +18,14 @@ from tdrl.spaces import MASK
 _FLAGS = ("done", "terminated", "truncated")
 _POLICY_OUTPUTS = ("action", "sample", "action_log_prob", "recurrent_state")
 _FLAGS_AT_ONCE = 256
+_CHOICE = np.dtype(np.int64)
 Tensors = dict[str, torch.Tensor]
 
 
 class FlatEnv(EnvBase):
-    """An `EnvBase` with one flat float32 `observation`, uint8 images and flat actions, on the CPU.
+    """An `EnvBase` with one flat float32 `observation`, uint8 images and flat actions.
+
+    It is on the CPU, until `to` moves it.
 
     Args:
         batched: Whether the batch size is [envs]. If not, it is empty, and there is one env.
@@ -29,6 +33,7 @@ class FlatEnv(EnvBase):
 
     Attributes:
         spaces: How the simulator's own observations and actions map to those entries.
+        gpu: Its device, unless that is the CPU.
     """
 
     def __init__(self, episodes: Episodes, batched: bool = True, members: int = 0) -> None:
@@ -40,6 +45,7 @@ class FlatEnv(EnvBase):
         self._action_shape = (size, *spaces.action_spec().shape)
         self._just_restored = False
         self._spare_flags: list[torch.Tensor] = []
+        self.gpu: torch.device | None = None
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
         observed = spaces.observation_spec(batch).set("is_init", flag.clone())
@@ -63,6 +69,17 @@ class FlatEnv(EnvBase):
         """The frames after which its simulators end an episode by themselves, if that is known."""
         return self.spaces.time_limit
 
+    def to(self, device: Any) -> Self:
+        """Give all tensors on `device`. Simulators on a GPU then keep their entries on it."""
+        super().to(device)
+        self.gpu = None if self.device is None or self.device.type == "cpu" else self.device
+        self._spare_flags.clear()
+        if (batch := self.episodes.batch).on_gpu:
+            batch.device = self.gpu
+            entries = self.episodes.entries
+            self.episodes.entries = {key: on_host(rows) for key, rows in entries.items()}
+        return self
+
     def snapshot(self) -> list[dict[str, Any]]:
         """Return the episodes in progress as tensors and plain values, for `restore`."""
         return self.episodes.batch.snapshot(self.episodes)
@@ -83,7 +100,7 @@ class FlatEnv(EnvBase):
         result: TensorDictBase = super().rand_action(tensordict)
         if MASK in result and self.spaces.masks:
             mask, space = result[MASK], self.spaces.action
-            draws = torch.rand(mask.shape).masked_fill(~mask, -1)
+            draws = torch.rand(mask.shape, device=mask.device).masked_fill(~mask, -1)
             choices = [part.argmax(-1) for part in draws.split(space.parts or space.choices, -1)]
             result["action"] = torch.stack(choices, -1) if space.parts else choices[0]
         return result
@@ -107,6 +124,8 @@ class FlatEnv(EnvBase):
         if self.reset_ended(after):
             return tensordict, self.start_of_step()
         del tensors["reward"]
+        if self.gpu is not None and AUTORESET in tensors:  # the next step may write to it
+            tensors[AUTORESET] = tensors[AUTORESET].clone()
         return tensordict, unchecked_tensordict(tensors, self._shape)
 
     def present(self) -> Arrays:
@@ -118,10 +137,11 @@ class FlatEnv(EnvBase):
         """Return a copy of the input of the next step."""
         return unchecked_tensordict(self._tensors(self.present()), self._shape)
 
-    def advance(self, action: np.ndarray, chosen: np.ndarray | None = None) -> Arrays:
+    def advance(self, action: Array, chosen: np.ndarray | None = None) -> Arrays:
         """Take a step in all envs, or the `chosen`. Return `next`, as `present` gives arrays."""
-        actions = action.reshape(self._action_shape).copy()
-        if actions.dtype.kind == "f" and not all_finite(actions):
+        actions = action.reshape(self._action_shape)
+        actions = actions.copy() if isinstance(actions, np.ndarray) else actions.clone()
+        if actions.dtype is not _CHOICE and not all_finite(actions):
             raise EnvError("The policy gave the env an action that is not finite.")
         episodes = self.episodes
         reward, terminated, truncated, done = episodes.step(actions, chosen)
@@ -165,21 +185,26 @@ class FlatEnv(EnvBase):
     def _advance(
         self, inputs: TensorDictBase, action: torch.Tensor, chosen: np.ndarray | None
     ) -> Arrays:
-        after, batch = self.advance(action.numpy(force=True), chosen), self.episodes.batch
+        batch = self.episodes.batch
+        stays = batch.device is not None and not action.is_cpu
+        after = self.advance(action.detach() if stays else action.numpy(force=True), chosen)
         if batch.unseen is not batch.none:
-            inputs.update(self._tensors({AUTORESET: batch.unseen}))
+            # A collector gives an env that has a device only a shallow copy of its step.
+            inputs.update(self._tensors({AUTORESET: batch.unseen}), inplace=self.gpu is not None)
         return after
 
     def _tensors(self, arrays: Arrays) -> Tensors:
         """Copy arrays of shape [envs, ...] into tensors of the env's batch size."""
         tensors, none, spare = {}, self.episodes.batch.none, self._spare_flags
+        gpu = self.gpu
         for key, rows in arrays.items():
             if rows is not none:
-                tensors[key] = torch.from_numpy((rows if self._shape else rows[0]).copy())
+                own = rows if self._shape else rows[0]
+                tensors[key] = torch.from_numpy(own.copy()) if gpu is None else on_device(own, gpu)
                 continue
             if not spare:  # most flags are all false, and are cheaper made in bulk
-                block = torch.zeros(_FLAGS_AT_ONCE, *self._shape, 1, dtype=torch.bool, device="cpu")
-                spare += block.unbind()
+                shape = _FLAGS_AT_ONCE, *self._shape, 1
+                spare += torch.zeros(shape, dtype=torch.bool, device=gpu or "cpu").unbind()
             tensors[key] = spare.pop()
         return tensors
 

@@ -11,9 +11,12 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, OneHot
 from torchrl.envs import EnvBase
 
+from tdrl.arrays import Array, copy_as
 from tdrl.envs.specs.reading import torchrl_action, torchrl_feature, torchrl_spaces
 from tdrl.errors import EnvError
 from tdrl.spaces import Feature, Spaces
+
+Arrays = dict[str, Array]
 
 
 class Translation:
@@ -31,11 +34,19 @@ class Translation:
         self._action_key, self._action_spec = env.action_key, env.action_spec
         self._reward_key = next(key for key in env.reward_keys if key != "cost")
 
-    def encode(self, tensordict: TensorDictBase) -> dict[str, np.ndarray]:
-        """Return the flat entries of what the envs observe, [envs, ...]."""
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the env takes its actions on a GPU."""
+        return bool(self._action_spec.device and self._action_spec.device.type != "cpu")
+
+    def encode(self, tensordict: TensorDictBase, gpu: torch.device | None = None) -> Arrays:
+        """Return the flat entries of what the envs observe, [envs, ...], on the host or a `gpu`."""
         spaces = self.spaces
         paths = [f.path for f in (*spaces.features, *spaces.privileged, *spaces.masks)]
-        return spaces.encode(tensordict.select(*paths).detach().cpu().reshape(-1))
+        raw = tensordict.select(*paths).detach()
+        # Unless it is told how to copy, a TensorDict waits for the GPU afterwards.
+        raw = raw.cpu() if gpu is None else raw.to(gpu, non_blocking=False)
+        return spaces.encode(raw.reshape(-1))
 
     def set_action(self, tensordict: TensorDictBase, action: Any) -> TensorDictBase:
         """Write what `Spaces.to_env` returns, with the key, shape, type and device of the spec."""
@@ -51,16 +62,13 @@ class Translation:
         Each has shape [envs, n], where n is 1 for the flags. An episode that is done without
         having terminated counts as truncated.
         """
-
-        def read(key: Any) -> np.ndarray:
-            return after.get(key).numpy(force=True).reshape(self._envs, -1)
-
-        terminated = read("terminated")
-        truncated = read("done") & ~terminated
-        if "truncated" in after:
-            truncated |= read("truncated")
-        cost = read("cost") if self.spaces.costs else np.zeros((self._envs, 0), np.float32)
-        return read(self._reward_key), terminated, truncated, cost
+        keys = [self._reward_key, "terminated", "done"]
+        keys += ["truncated"] if "truncated" in after else []
+        keys += ["cost"] if self.spaces.costs else []
+        reward, terminated, done, *rest = _read([after.get(key) for key in keys], self._envs)
+        cost = rest.pop() if self.spaces.costs else np.zeros((self._envs, 0), np.float32)
+        truncated = done & ~terminated
+        return reward, terminated, truncated | rest[0] if rest else truncated, cost
 
 
 class TeamTranslation(Translation):
@@ -89,12 +97,23 @@ class TeamTranslation(Translation):
         features = tuple(Feature((name,), tuple(specs[0].shape)) for name in names)
         self.spaces = Spaces(features, taken.pop(), agents=tuple(names))
 
-    def encode(self, tensordict: TensorDictBase) -> dict[str, np.ndarray]:
+    def encode(self, tensordict: TensorDictBase, gpu: torch.device | None = None) -> Arrays:
         ended = tensordict["terminated"].numpy(force=True).reshape(-1, 1, 1)
         ended = ended.repeat(len(self.spaces.agents), 1)  # all stay to the episode's end
-        rows = tensordict[self._observation_key].numpy(force=True).astype(np.float32)
+        rows = tensordict[self._observation_key].detach()
+        rows = copy_as(rows.numpy(force=True) if gpu is None else rows.to(gpu), np.float32)
         rows = rows.reshape(*ended.shape[:2], -1)
         return {"observation": rows, "alive": ~ended, "agent_terminated": ended}
+
+
+def _read(columns: list[torch.Tensor], envs: int) -> list[np.ndarray]:
+    """Return tensors as arrays of shape [envs, n]. From a GPU they come in one copy."""
+    device = columns[0].device
+    if device.type == "cpu":
+        return [column.numpy(force=True).reshape(envs, -1) for column in columns]
+    columns = [column.to(device).reshape(envs, -1) for column in columns]
+    parts = torch.cat(columns, 1).detach().cpu().split([x.shape[1] for x in columns], 1)
+    return [part.to(x.dtype).contiguous().numpy() for part, x in zip(parts, columns, strict=True)]
 
 
 def team_of(env: EnvBase) -> str | None:

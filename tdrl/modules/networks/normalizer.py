@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from tdrl.arrays import Array, beside, column_sums, copy_as, on_host
 from tdrl.functional.outliers import GAP, largest_ordinary
 
 # Keeps a feature that has hardly varied so far from swamping the others when it first moves.
@@ -69,23 +70,26 @@ class ObservationNormalizer(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def update(self, observations: Tensor, time_dim: int = 0) -> None:
-        """Merge a batch into the statistics. A fault may strike all rows of one time step."""
-        steps, size = observations.numpy(force=True), observations.shape[-1]
+        """Merge a batch into the statistics. A fault may strike all rows of one time step.
+
+        A batch on a GPU is summed there, and only the sums and each step's extremes are read.
+        """
+        stays = not (observations.is_cpu or observations.is_mps)  # which has no float64
+        steps: Array = observations.detach() if stays else observations.numpy(force=True)
+        size = steps.shape[-1]
         steps = steps.swapaxes(0, time_dim) if steps.ndim > 1 else steps[None]
         steps = steps.reshape(len(steps), -1, size)
         for start in range(0, len(steps), _WINDOW):
             part = steps[start : start + _WINDOW]
-            counted = self._screen(part.astype(np.float32, copy=False))
-            self._merge(part.reshape(-1, size).astype(np.float64), counted)
+            counted = self._screen(part.float() if stays else part.astype(np.float32, copy=False))
+            self._merge(copy_as(part, np.float64).reshape(-1, size), counted)
 
-    def _screen(self, steps: np.ndarray) -> np.ndarray | None:
+    def _screen(self, steps: Array) -> Array | None:
         """Mark the entries of [time, rows, size] that count, as [all rows, size]; None is all."""
         extremes, counter = self._buffers["extremes"].numpy(), self._buffers["steps"].numpy()
         before = int(counter)
         counter[...] = after = before + len(steps)
-        # With many rows of few features, NumPy reduces the last axis several times faster.
-        by_feature = np.ascontiguousarray(steps.swapaxes(1, 2))
-        new = np.concatenate([by_feature, -by_feature], 1).max(2).reshape(len(steps), 2, -1)
+        new = _highest(steps).reshape(len(steps), 2, -1)
         window_ends = after // _WINDOW > before // _WINDOW
         if not window_ends and 0 not in (new <= extremes[-1]).tobytes():
             return None
@@ -99,20 +103,21 @@ class ObservationNormalizer(nn.Module):
             np.minimum(extremes, edges, out=extremes)
         if (new <= edges).all():
             return None
-        counted: np.ndarray = (steps <= edges[0]) & (-steps <= edges[1])
-        return counted.reshape(-1, len(self.mean))
+        edges = beside(edges, steps)
+        return ((steps <= edges[0]) & (-steps <= edges[1])).reshape(-1, len(self.mean))
 
-    def _merge(self, rows: np.ndarray, counted: np.ndarray | None) -> None:
+    def _merge(self, rows: Array, counted: Array | None) -> None:
         """Chan et al.'s pairwise update."""
         moments = self._buffers["moments"].numpy()
         count, mean, before, *higher = moments
-        added = len(rows) if counted is None else counted.sum(0)
+        added = len(rows) if counted is None else column_sums(counted)
         total = np.maximum(count + added, 1)
-        new = rows - mean if counted is None else (rows - mean) * counted
-        offset = -np.add.reduce(new) / total
+        new = rows - beside(mean, rows)
+        offset = -column_sums(new if counted is None else new * counted) / total
         mean = mean - offset
-        new = rows - mean if counted is None else (rows - mean) * counted
-        squares = before + count * offset**2 + np.add.reduce(new * new)
+        new = rows - beside(mean, rows)
+        new = new if counted is None else new * counted
+        squares = before + count * offset**2 + column_sums(squared := new * new)
         variance = squares / total
         has_varied = variance > 1e-16 + 1e-14 * mean**2  # by more than float32's rounding
         variance += 1e-8
@@ -121,12 +126,21 @@ class ObservationNormalizer(nn.Module):
             cubes, fourths = higher
             fourths = fourths + offset * (4 * cubes + offset * (6 * before + count * offset**2))
             cubes = cubes + offset * (3 * before + count * offset**2)
-            higher = [cubes + (new * new * new).sum(0), fourths + np.square(new * new).sum(0)]
+            higher = [cubes + column_sums(squared * new), fourths + column_sums(squared * squared)]
             kurtosis = higher[1] / total / variance**2
             scale = scale * np.maximum(3 / np.maximum(kurtosis, 3), _LEAST_DAMPED_SCALE)
         moments[:] = count + added, mean, squares, *higher
         _write(self._buffers["mean"], mean)
         _write(self._buffers["scale"], scale)
+
+
+def _highest(steps: Array) -> Any:
+    """Each step's highest value of the features, and then of their negatives: [time, 2 x size]."""
+    if type(steps) is not np.ndarray:
+        return on_host(torch.cat([steps.amax(1), -steps.amin(1)], 1))
+    # With many rows of few features, NumPy reduces the last axis several times faster.
+    by_feature = np.ascontiguousarray(steps.swapaxes(1, 2))
+    return np.concatenate([by_feature, -by_feature], 1).max(2)
 
 
 def _write(buffer: Any, values: np.ndarray) -> None:
