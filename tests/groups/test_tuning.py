@@ -116,6 +116,18 @@ def test_the_advisor_tries_each_combination_once_and_closes_in_on_the_best():
     assert small.suggest([Trial({}, {}), Trial({"a": "y"}, {})]) is None
 
 
+def test_when_tpe_only_repeats_itself_the_best_trials_neighbours_come_next(monkeypatch):
+    monkeypatch.setattr("tdrl.groups.search.advisor._ATTEMPTS", 0)
+    monkeypatch.setattr(Advisor, "_opening", lambda _: ())
+    advisor = Advisor({"a": [0, 1, 2, 3, 4], "b": ["x", "y", "z"]}, {"a": 0, "b": "x"}, seed=0)
+    trials = [Trial({}, {}, 1.0, True), Trial({"a": 3, "b": "z"}, {}, 2.0, True)]
+    while changes := advisor.suggest(trials):
+        trials.append(Trial(changes, {}))
+    points = [(trial.changes.get("a", 0), trial.changes.get("b", "x")) for trial in trials]
+    assert points[2:7] == [(2, "z"), (4, "z"), (3, "x"), (3, "y"), (1, "x")]
+    assert len(set(points)) == len(points) == 15
+
+
 def test_a_trial_is_pruned_behind_the_median_but_not_at_its_first_evaluation():
     advisor = Advisor({"a": [0, 1, 2, 3]}, {"a": 0}, seed=0)
     done = [Trial({"a": a}, {1: a, 2: 10.0 * a}, 10.0 * a, True) for a in range(3)]

@@ -3,7 +3,7 @@
 Its study is built anew from the runs for each question, so the group's folder is the only record.
 """
 
-import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from tdrl.groups.search.space import is_ordered
 if TYPE_CHECKING:  # an extra
     import optuna
 
-_OPENING_TRIALS, _ATTEMPTS = 6, 30
+_OPENING_TRIALS, _ATTEMPTS = 6, 10
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,20 @@ class Advisor:
 
     def _proposals(self, trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
         yield from self._opening()
-        for attempt in range(_ATTEMPTS):
-            with self._study(trials, attempt) as study:
-                asked = study.ask(self._distributions()).params
-            yield {name: self.space[name][index] for name, index in asked.items()}
-        for values in itertools.product(*self.space.values()):
-            yield dict(zip(self.space, values, strict=True))
+        with self._study(trials) as study:
+            asked = [study.ask(self._distributions()).params for _ in range(_ATTEMPTS)]
+        for places in asked:
+            yield {name: self.space[name][place] for name, place in places.items()}
+        # In a small space, TPE soon suggests only what has been tried.
+        for trial in sorted(trials, key=lambda t: math.inf if t.score is None else -t.score):
+            yield from self._neighbours(self.preset | trial.changes)
+
+    def _neighbours(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """With one setting at its next value up or down, or at any other if they have no order."""
+        for name, each in self.space.items():
+            place = each.index(values[name])
+            for value in each[max(place - 1, 0) : place + 2] if is_ordered(each) else each:
+                yield values | {name: value}
 
     def _opening(self) -> Iterator[dict[str, Any]]:
         """Trials that spread over each setting's values, and leave half of them at the preset's."""
@@ -87,10 +95,10 @@ class Advisor:
             yield dict(zip(columns, row, strict=True))
 
     @contextmanager
-    def _study(self, trials: Sequence[Trial], attempt: int = 0) -> Iterator["optuna.Study"]:
+    def _study(self, trials: Sequence[Trial]) -> Iterator["optuna.Study"]:
         import optuna
 
-        seed = random.Random(f"{self.seed} {len(trials)} {attempt}").getrandbits(32)
+        seed = random.Random(f"{self.seed} {len(trials)}").getrandbits(32)
         with quiet():
             sampler = optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=seed)
             study = optuna.create_study(direction="maximize", sampler=sampler)
