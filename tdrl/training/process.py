@@ -14,7 +14,7 @@ from tdrl.observers.progress import Notices
 from tdrl.randomness import GlobalRandomState
 from tdrl.training.devices import prepare_device
 
-_turn = threading.RLock()
+_turns: dict[int, "threading.RLock"] = {}  # by process, since a fork would inherit a held lock
 _going: list[ExitStack] = []
 
 
@@ -24,10 +24,11 @@ def take_process(device: str, threads: int, cleanup: ExitStack) -> Team:
     A seed gives its result only while one run has the global random generators. So runs in
     threads take turns, and a run inside another hands the generators back as it found them.
     """
-    if not _turn.acquire(blocking=False):
+    turn = _turns.setdefault(os.getpid(), threading.RLock())
+    if not turn.acquire(blocking=False):
         log.warning("This run waits for one in another thread. Processes can train at once.")
-        _turn.acquire()
-    cleanup.callback(_turn.release)
+        turn.acquire()
+    cleanup.callback(turn.release)
     if _going:
         generators = GlobalRandomState()
         cleanup.callback(generators.load_state_dict, generators.state_dict())

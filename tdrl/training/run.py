@@ -104,6 +104,7 @@ class Run(Generic[Config]):
             require_loggers(self.config.logger)
             self.team = take_process(self.config.device, self.config.thread_count, stack)
             self.was_finished = ranks.exchange(self.team, self.was_finished)[0]
+            self._seed_generators()  # the env for evaluation may draw as it is built
             self.setup = set_up(self.config, stack)
             self.config, self.spaces = self.setup.config, self.setup.spaces
             self._own_code = own = own_code(self.config, self.origin, self._objects)
@@ -129,7 +130,7 @@ class Run(Generic[Config]):
             self.data = RunData(self.config, self.spaces, self._clock, self.resuming, stack)
             if not self.resuming and (flags := self.setup.rules_chose()):
                 log.info(f"Chosen for this task: {flags}")
-            GlobalRandomState().seed(derive_seed(self.config.seed, _GLOBAL_STREAM))
+            self._seed_generators()
             on_failure.pop_all()
         return self
 
@@ -386,6 +387,9 @@ class Run(Generic[Config]):
         """Write the checkpoint and the policy now. Call it only between two batches."""
         self._write_checkpoint()
         self.notify("on_checkpoint")
+
+    def _seed_generators(self) -> None:
+        GlobalRandomState().seed(derive_seed(self.config.seed, _GLOBAL_STREAM))
 
     def _open_folder(self, start: Path) -> None:
         config = self.config
