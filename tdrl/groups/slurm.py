@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -169,7 +170,10 @@ class SlurmLauncher:
     def _sbatch(self, members: list[Member], options: dict[str, Any]) -> list[str]:
         import submitit
 
-        executor = submitit.SlurmExecutor(self._folder, max_num_timeout=_MAX_TIMEOUTS)
+        # A job unpickles its command, so only from a new folder that nobody else can write to.
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        private = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S_"), dir=self._folder)
+        executor = submitit.SlurmExecutor(private, max_num_timeout=_MAX_TIMEOUTS)
         # Since Slurm 22.05, srun does not inherit the job's cores.
         setup = ["export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK", str(options.pop("setup", ""))]
         executor.update_parameters(

@@ -97,6 +97,8 @@ def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys):
     assert "--slurm 'setup=exit 1'" in refusal(capsys, "train", "--resume", "group")
     (run,) = tdrl.train("sac", resume="group", slurm={"setup": None})
     assert run.finished and stored()["slurm"] == {"partition": "main"}
+    folders = {file.parent for file in Path("group").rglob("*.pkl")}
+    assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o700, 0o700]
 
 
 def test_options_cannot_add_lines_to_the_script_or_undo_ours():
