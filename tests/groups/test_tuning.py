@@ -80,8 +80,23 @@ def test_a_setting_that_matters_is_found_and_measured_on_seeds_of_its_own():
     assert [run.config["seed"] for run, _ in finals] == [1, 2, 3, 4, 5, 6]
     gain = np.mean([ours.eval_return - theirs.eval_return for ours, theirs in finals])
     assert tuned.gain.value == pytest.approx(gain)
-    main(["train", "--config", str(tuned.path), "--seed", "1", "--run-dir", "again", *QUIET])
+    main(["train", "--config", str(tuned.path), "--seed", "1", "--run-dir", "again", "--no-video"])
     assert tdrl.Result("again").eval_return == finals[0][0].eval_return
+
+
+class Own(SACConfig):
+    pass
+
+
+def test_best_toml_names_an_outside_algorithm_and_keeps_what_was_given(capsys, monkeypatch):
+    found = Tuned(Path("best.toml"), {"lr": 0.5}, None, "")
+    monkeypatch.setattr("tdrl.groups.search.stages.Stages.run", lambda _: found)
+    tdrl.tune(Own, **WEATHER, threads=2, seed=7, space={"lr": [0.5]})
+    assert f"train {__name__}:Own --config" in refusal(capsys, "train", "--config", "best.toml")
+    given = {name: value for name, value in TINY.items() if name != "video"}
+    assert read_settings(Own, ["--config", "best.toml"]) == given | {
+        **{"env": (WEATHER["env"],), "threads": 2, "lr": 0.5}
+    }
 
 
 def test_a_budget_that_is_too_small_for_a_result_is_not_overrun(capsys):
@@ -90,16 +105,13 @@ def test_a_budget_that_is_too_small_for_a_result_is_not_overrun(capsys):
     assert list(stored("search")["runs"]) == ["trial0"]
 
 
-QUIET = ["--no-video", "--learner", "eager", "--eval-episodes", "1"]
-
-
 def test_the_interval_is_students_on_the_differences():
     pairs = [(12.0, 10.0), (23.0, 20.0), (34.0, 30.0)]
     tuned = judge(Path(), {"lr": 1}, pairs)
     assert tuned.gain == pytest.approx((3, 3 - 4.3027 / 3**0.5, 3 + 4.3027 / 3**0.5), abs=1e-3)
     assert tuned.settings == {"lr": 1}
     likely = judge(Path(), {"lr": 1}, [(11.0, 10.0), *pairs[1:]])  # t is 3.02, against 1.89
-    assert likely.settings == {"lr": 1} and likely.summary.startswith("No gain is certain.")
+    assert likely.settings == {"lr": 1} and likely.summary.startswith("No clear gain.")
     assert judge(Path(), {"lr": 1}, [(9.0, 10.0), *pairs[1:]]).settings == {}  # t is 1.31
     assert judge(Path(), {"lr": 1}, [(100 + 1e-5, 100.0)] * 3).settings == {}
 
@@ -141,6 +153,7 @@ def test_best_toml_reads_back_as_it_was_meant():
     found = {"hidden": [8, 8], "final_entropy": None, "lr": 1e-5, "her": True}
     write_best(Tuned(Path("best.toml"), found, None, "A gain."), shared)
     given = read_settings(SACConfig, ["--config", "best.toml"])
+    assert "give env_kwargs.token." in Path("best.toml").read_text()
     del shared["env_kwargs"]["token"]
     assert given == shared | found | {"hidden": (8, 8)}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tdrl.config.record import GROUP_FILE
-from tdrl.config.settings import free_settings
 from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.groups.axes import described, distinct
 from tdrl.groups.group import Group, as_stored, read_group
@@ -21,6 +20,7 @@ from tdrl.groups.starting import GroupOptions, axes_of, open_group, stored_group
 from tdrl.groups.supervisor import supervising
 
 _MINUTES, _EVALUATIONS, _SLURM_JOBS = 10.0, 5, 8
+_OF_THE_TRIALS = ("seed", "experiment", "video", "eval_every")  # best.toml leaves these out
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ def search(
     with supervising(group, [Member(group, program, PRESET)], jobs) as supervisor:
         advisor = Advisor(space, {name: preset[name] for name in space}, preset["seed"])
         tuned = Stages(group, program, state, advisor, supervisor).run()
-    kept = as_stored(group.settings).items()
-    shared = {k: v for k, v in kept if k not in {"seed", *free_settings(program.kind)}}
-    write_best(tuned, {"algorithm": program.kind.algorithm, "env": preset["env"], **shared})
+    shared = {k: v for k, v in as_stored(group.settings).items() if k not in _OF_THE_TRIALS}
+    algorithm = program.command[-1] if program.command else program.kind.algorithm
+    write_best(tuned, {"algorithm": algorithm, "env": preset["env"], **shared})
     print(f"{tuned.summary}\nTo train with the result: --config {tuned.path}")
     return tuned
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tdrl.errors import printable
 from tdrl.files import write_atomically
-from tdrl.groups.axes import described
+from tdrl.groups.axes import described, flattened
 from tdrl.results.statistics import Estimate, mean_with_interval, number
 from tdrl.secrecy import HIDDEN
 
@@ -47,7 +48,7 @@ def judge(
             of the evaluation, so their luck cancels in the difference.
         flaw: Why the trial cannot count, whatever its returns.
     """
-    from scipy import stats  # a second to import, which training should not wait for
+    from scipy.special import stdtrit  # slow to import
 
     path, keeps = folder / BEST_FILE, f"{BEST_FILE} keeps the preset."
     if flaw:
@@ -61,18 +62,23 @@ def judge(
     )
     is_rounding = math.isclose(ours, theirs, rel_tol=1e-5)  # as another action repeat brings
     error = statistics.stdev(differences) / math.sqrt(len(pairs))
-    if is_rounding or gain.value <= stats.t.ppf(_LIKELY, len(pairs) - 1) * error:
+    if is_rounding or gain.value <= stdtrit(len(pairs) - 1, _LIKELY) * error:
         return Tuned(path, {}, gain, f"No gain. {figures} {keeps}")
     if gain.low is not None and gain.low > 0:
         return Tuned(path, changes, gain, f"A gain. {figures}")
     advice = f"These settings are likely better, so {BEST_FILE} has them. More --seeds would tell."
-    return Tuned(path, changes, gain, f"No gain is certain. {figures} {advice}")
+    return Tuned(path, changes, gain, f"No clear gain. {figures} {advice}")
 
 
 def write_best(tuned: Tuned, shared: Mapping[str, Any]) -> None:
     """Write `best.toml`: the search's `shared` settings, as stored, and those that it found."""
     lines = [f"# {line}" for line in textwrap.wrap(tuned.summary, 98)]
-    for name, value in {**shared, **tuned.settings}.items():
+    settings = {**shared, **tuned.settings}
+    if lacking := [
+        k for k, v in flattened(settings).items() if k != "env_kwargs" and not _is_stored(v)
+    ]:
+        lines.append(printable(f"# Secrets and objects are not stored: give {', '.join(lacking)}."))
+    for name, value in settings.items():
         if isinstance(value, dict):
             value = {key: each for key, each in value.items() if _is_stored(each)}
             if "null" in json.dumps(value):  # TOML has none, and the setting also takes JSON
