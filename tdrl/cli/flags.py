@@ -1,5 +1,6 @@
 """The flags of a dataclass: one for each field."""
 
+import re
 import shlex
 from collections import defaultdict
 from typing import Any, Literal, get_args, get_type_hints
@@ -12,6 +13,7 @@ from tdrl.config.rules import automatic_settings, rules_of
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, flag, settings_of
 from tdrl.errors import TdrlError, printable, suggest
+from tdrl.secrecy import is_secret
 
 ALIASES = {"start_seed": "seed", "loggers": "logger", "wandb_group": "experiment"}
 Flags = dict[str, tuple[Any, str]]
@@ -84,12 +86,21 @@ def read_flags(arguments: list[str], types: dict[str, Any]) -> dict[str, Any]:
         try:
             given[name] = _value(name, types[name], each)
         except SeveralValuesError as error:
-            way = next((way for way in ("sweep", "space") if way in types), None)
-            if not way or name in OF_A_SEARCH or name == "broker":
-                raise
-            sweep = shlex.quote(f"{name}={','.join(each[-1])}")
-            raise TdrlError(printable(f"{error} To try each: {flag(way)} {sweep}")) from None
+            raise pointing_to_sweeps(error, name, each[-1], types) from None
     return given
+
+
+def pointing_to_sweeps(
+    error: TdrlError, name: str, values: Any, types: dict[str, Any]
+) -> TdrlError:
+    """Return the refusal of several values for one setting, with the way to try each, if any."""
+    way = next((way for way in ("sweep", "space") if way in types), None)
+    name = "seed" if (name, way) == ("seeds", "sweep") else name
+    if not way or name in OF_A_SEARCH or name == "broker" or is_secret(name, values):
+        return error
+    text = ",".join(map(str, values if isinstance(values, list) else [values]))
+    words = shlex.quote(f"{name}={re.sub(', *,?', ',', text)}")
+    return TdrlError(printable(f"{error} To try each: {flag(way)} {words:.200}"))
 
 
 def words_after(arguments: list[str], name: str) -> list[str]:

@@ -12,11 +12,12 @@ from tdrl.cli.flags import (
     Flags,
     flag_types,
     owners_of,
+    pointing_to_sweeps,
     read_flags,
     words_after,
 )
 from tdrl.cli.sweeps import read_sweep
-from tdrl.cli.values import read_value
+from tdrl.cli.values import SeveralValuesError, read_value
 from tdrl.config.origin import Code, Origin
 from tdrl.config.presets import defaults_of
 from tdrl.config.record import CONFIG_FILE, RECORD_KEYS, origin_of
@@ -116,8 +117,11 @@ def _read_table(
             raise TdrlError(f"In {path}, {name} is set twice, once as {key}.")
         if name in _AXES and name not in settings_of(kind):
             settings[name] = read_sweep(f"{path}'s {name}", value, kind, types)
-        else:
+            continue
+        try:
             settings[name] = read_value(f"In {path}, {key}", types[name], value)
+        except SeveralValuesError as error:
+            raise pointing_to_sweeps(error, name, value, types) from None
     return settings
 
 

@@ -26,7 +26,8 @@ def read_sweep(flag: str, given: Any, kind: type, types: dict[str, Any]) -> dict
         label = f"{name} in {flag}"
         if isinstance(values, str):
             is_range = flag.endswith("space") and _RANGE.fullmatch(values.strip())
-            values = _spread(label, hint, is_range) if is_range else _split(label, values)
+            text = _without_brackets(values.strip(), hint)
+            values = _spread(label, hint, is_range) if is_range else _split(label, text)
             if hint is Any:
                 values, hint = list(map(literal, values)), None
         values = values if isinstance(values, list | tuple) else [values]
@@ -52,11 +53,22 @@ def _pairs(flag: str, given: Any) -> list[tuple[str, Any]]:
             pairs.append((key, text))
         else:
             raise TdrlError(
-                f"{flag} takes KEY=A,B,C, not {word!r:.60}. Write layers as hidden=64x64,256x256."
+                f"{flag} takes KEY=A,B,C, not {word!r:.60}. Put commas between the values, as in "
+                "lr=1e-3,3e-4 or hidden=64x64,256x256."
             )
     if not pairs:
         raise TdrlError(f"{flag} takes KEY=A,B,C.")
     return pairs
+
+
+def _without_brackets(text: str, hint: Any) -> str:
+    """`lr=[1e-3,3e-4]` lists values, while `hidden=[64,64]` is one."""
+    if re.fullmatch(r"\[(?:[^][]|\[[^][]*\])*\]", text):
+        try:
+            read_value("", hint, text)
+        except TdrlError:
+            return text[1:-1]
+    return text
 
 
 def _split(label: str, text: str) -> list[str]:

@@ -15,6 +15,7 @@ from tdrl.cli.reporting import warn_of_repeat
 from tdrl.errors import TdrlError
 
 _NUMBER = re.compile(r"([+-]?\d[\d_]{0,40}\.?\d{0,40}(?:e[+-]?\d{1,2})?)([km]?)", re.IGNORECASE)
+_THOUSANDS = re.compile(r",0\d\d\b|\b\d,\d{3}\b")  # 1,024 is not 1 and 24
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NEEDS = {
     int: "a whole number",
@@ -47,7 +48,7 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
     if container in _SEQUENCES:
         kinds = _members(hint)
         if isinstance(value, str) and kinds[0] not in (str, Path):  # "256, 256" or "256x256"
-            if re.search(r",0\d\d\b|\b\d,\d{3}\b", value):  # 1,024 is not 1 and 24
+            if _THOUSANDS.search(value):
                 raise TdrlError(f"{name} is {value!r:.60}: write its numbers without commas.")
             value = re.split(r"[,\s]+|(?<=\d)x(?=\d)", value.strip("()[] "))
         values = value if isinstance(value, list | tuple) else [value]
@@ -77,7 +78,8 @@ def read_value(name: str, hint: Any, value: Any) -> Any:
                 return _SWITCHES[text.lower()]
             readers: dict[Any, Any] = {int: _whole, float: _real}
             return readers[hint](text) if hint in readers else hint(str(value))
-    raise TdrlError(f"{name} takes {_NEEDS[hint]}, not {value!r:.60}.")
+    refusal = SeveralValuesError if text and _is_a_list(text, hint) else TdrlError
+    raise refusal(f"{name} takes {_NEEDS[hint]}, not {value!r:.60}.")
 
 
 def adds_up(hint: Any) -> bool:
@@ -136,6 +138,12 @@ def _read_union(name: str, options: tuple[Any, ...], value: Any) -> Any:
         with suppress(TdrlError):
             return read_value(name, kind, value)
     return read_value(name, last, value)
+
+
+def _is_a_list(text: str, hint: Any) -> bool:
+    """Whether commas part values here. They may also be in one number, such as 10,000 or 0,99."""
+    is_decimal = hint is float and re.fullmatch(r"-?\d+,\d+(e-?\d+)?", text)
+    return "," in text and not (is_decimal or _THOUSANDS.search(text))
 
 
 def _members(hint: Any) -> tuple[Any, ...]:

@@ -119,7 +119,8 @@ def folder_name(own: Mapping[str, Any], taken: Container[str]) -> str:
     parts = [re.sub(r"[^\w-]+", "_", own["env"])[-60:]]
     for name, value in own.items():
         if name not in ("env", "seed"):
-            text = f"{name.removeprefix(ENV_ARGUMENT)}={spelling(value).replace(' ', 'x')[-24:]}"
+            spelled = spelling(value).replace(" ", "x" if isinstance(value, list) else "_")
+            text = f"{name.removeprefix(ENV_ARGUMENT)}={spelled[-24:]}"
             parts.append(re.sub(r"[^\w.=+-]+", "_", text))
     stem = "_".join(parts).encode()[:160].decode(errors="ignore")
     stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))

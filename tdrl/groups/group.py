@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Group:
         settings: Those that were given for all runs, with their secrets.
         runs: Each run's own settings, by the name of its folder.
         decided: For each combination, the settings of a run of it that has started.
+        as_read: The group.json that all this was planned from, if there was one.
     """
 
     path: Path
@@ -45,6 +46,7 @@ class Group:
     settings: dict[str, Any]
     runs: dict[str, dict[str, Any]]
     decided: dict[str, dict[str, Any]] = field(default_factory=dict)
+    as_read: bytes | None = None
 
     def settings_for(self, own: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings of a new run. It takes what was decided for its first seed."""
@@ -85,7 +87,16 @@ class Group:
         except OSError as error:
             raise StorageError(f"Cannot use {self.path} for a group: {error.strerror}.") from error
         with lock:
+            if group_bytes(self.path) != self.as_read:  # writing ours would drop its runs
+                raise TdrlError(f"Another command has just changed {self.path}. Try again.")
             yield
+
+
+def group_bytes(path: Path) -> bytes | None:
+    """Return the group.json in the folder `path` as it is, or None if it cannot be read."""
+    with suppress(OSError):
+        return (path / GROUP_FILE).read_bytes()
+    return None
 
 
 def read_group(path: Path) -> dict[str, Any]:

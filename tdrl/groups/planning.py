@@ -27,7 +27,7 @@ from tdrl.groups.axes import (
     grid,
     identity,
 )
-from tdrl.groups.group import FORMAT, VERSION, Group, as_stored, read_group
+from tdrl.groups.group import FORMAT, VERSION, Group, as_stored, group_bytes, read_group
 from tdrl.groups.program import Program
 from tdrl.training.folder import is_free
 
@@ -52,7 +52,8 @@ def resumed_group(path: Path, program: Program, given: Mapping[str, Any], axes: 
         given: Settings that replace the stored ones from now on. `env_kwargs` join them.
         axes: The envs and the swept values that the user has named.
     """
-    document, kind, origin = read_group(path), program.kind, program.origin
+    as_read, document = group_bytes(path), read_group(path)
+    kind, origin = program.kind, program.origin
     same_code.require_class(path, document, kind)
     same_code.resumed_origin(path, document, origin)
     if Path(given.get("run_dir") or path).expanduser() != path:
@@ -73,7 +74,7 @@ def resumed_group(path: Path, program: Program, given: Mapping[str, Any], axes: 
         same_code.warn_code_changed(path, document if "made_by" in document else first, origin)
     decided = {key: _fixed_settings(kind, config) for key, config in started.items()}
     header = {k: v for k, v in document.items() if k not in ("settings", "runs")}
-    group = Group(path, header, stored | older | changes, document["runs"], decided)
+    group = Group(path, header, stored | older | changes, document["runs"], decided, as_read)
     named = axes | {"env": [canonical_name(env) for env in axes.get("env", ())]}
     for name, own in group.runs.items():
         theirs = {key: value for key, value in own.items() if value in named.get(key, ())}

@@ -29,6 +29,8 @@ class GroupOptions:
     slurm: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.seeds, list | tuple | range):
+            raise TdrlError('seeds takes their number. To name them: sweep={"seed": [3, 17]}.')
         for name in ("seeds", "jobs"):
             count = getattr(self, name)
             if count is not None and not (hasattr(count, "__index__") and count >= 1):

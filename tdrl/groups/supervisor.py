@@ -97,7 +97,6 @@ def supervising(group: Group, members: Sequence[Member], jobs: int | None) -> It
 def run_group(group: Group, program: Program, jobs: int | None) -> None:
     """Make the runs that are not finished. Failures are reported when all have ended."""
     path, members = group.path, [Member(group, program, name) for name in group.runs]
-    is_new = not (path / GROUP_FILE).exists()
     with supervising(group, members, jobs) as supervisor:
         lacking = [member for member in members if not member.is_finished()]
         left = "" if len(lacking) == len(members) else f", {len(lacking):,} of them to make"
@@ -110,9 +109,8 @@ def run_group(group: Group, program: Program, jobs: int | None) -> None:
     failed = [member for member in members if member.has_failed]
     causes = {member.cause for member in failed}
     if len(failed) == len(members) and len(causes) == 1 and not any(m.has_started for m in failed):
-        if (
-            is_new and "slurm" not in group.header
-        ):  # so that the corrected command finds the folder free
+        # The corrected command is to find the folder free.
+        if group.as_read is None and "slurm" not in group.header:
             files = [file for m in members for file in (m.log, m.settings_file)]
             for file in (*files, path / GROUP_FILE, path / LOCK_FILE):
                 file.unlink(missing_ok=True)

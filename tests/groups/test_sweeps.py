@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tdrl
@@ -16,6 +17,7 @@ from tdrl import Result, TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
 from tdrl.cli.settings import read_settings
+from tdrl.groups import starting
 from tdrl.groups.axes import folder_name
 from tdrl.groups.program import Program
 from tests import toys
@@ -37,6 +39,8 @@ def swept(*words):
         ("lr=1e-3, 3e-4 --sweep lr=1", {"lr": [1e-3, 3e-4, 1.0]}),
         ("hidden=8x8,[4,4],16", {"hidden": [(8, 8), (4, 4), (16,)]}),
         ("recurrent=none,GRU her=yes,false", {"recurrent": [None, "gru"], "her": [True, False]}),
+        ("lr=[1e-3,1] hidden=[[4,4],[8]]", {"lr": [1e-3, 1.0], "hidden": [(4, 4), (8,)]}),
+        ("hidden=[4,4] g=[1,2]", {"hidden": [(4, 4)], "env_kwargs.g": [[1, 2]]}),
         ("g=9.8,low", {"env_kwargs.g": [9.8, "low"]}),
         ("env_kwargs.lr='a,b',[1,2]", {"env_kwargs.lr": ["a,b", [1, 2]]}),
     ],
@@ -66,6 +70,11 @@ def test_a_config_file_sweeps_and_flags_win(name, text):
     ("words", "cause"),
     [
         ("--lr 1e-3 3e-4", "--sweep lr=1e-3,3e-4"),
+        ("--lr 1e-3,3e-4", "--sweep lr=1e-3,3e-4"),
+        ("--n-step 1, 3", "--sweep n_step=1,3"),
+        ("--seeds 0 1 2", "--sweep seed=0,1,2"),
+        ("--discount 0,99", "not '0,99'.\n"),
+        ("--warmup 10,000", "not '10,000'.\n"),
         ("--sweep discont=0.9,0.99", "Did you mean discount?"),
         ("--sweep lr=1,,2", "commas between"),
         ("--sweep n_step=10,000", "without commas"),
@@ -85,6 +94,13 @@ def test_a_config_file_sweeps_and_flags_win(name, text):
 def test_what_cannot_work_is_refused_before_anything_is_written(capsys, words, cause):
     assert cause in refusal(capsys, *GROUP, *words.split())
     assert not any(Path().iterdir())
+
+
+def test_a_list_where_one_value_belongs_points_to_sweeps(capsys):
+    Path("a.toml").write_text("lr = [1e-3, 3e-4]")
+    assert "--sweep lr=0.001,0.0003" in refusal(capsys, *GROUP, "--config", "a.toml")
+    with pytest.raises(TdrlError, match="To name them: sweep="):
+        tdrl.train("sac", **TINY, seeds=[0, 1])
 
 
 def test_folders_have_safe_names_that_differ_on_any_file_system():
@@ -181,3 +197,41 @@ def test_a_sweep_that_is_killed_again_and_again_makes_each_run_once():
     for name in stored()["runs"]:
         ours, theirs = Result(f"group/{name}"), Result(f"whole/{name}")
         assert differences(ours, theirs) == [] and metrics(ours) == metrics(theirs)
+
+
+class Drawn(toys.Reach):
+    """Its reward has a bonus, which the global generators decide when it is built."""
+
+    def __init__(self):
+        super().__init__()
+        self.bonus = random.random() + np.random.rand()
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.bonus, *rest
+
+
+def test_a_groups_run_equals_the_run_alone_even_if_that_run_starts_the_group():
+    settings, runs = TINY | {"env": f"{__name__}:Drawn"}, []
+
+    def start_group(row):
+        runs[:] = runs or tdrl.train("sac", **settings, sweep={"seed": [3]})
+
+    alone = tdrl.train("sac", **settings, seed=3, callbacks=[start_group])
+    assert metrics(runs[0]) == metrics(alone) and differences(runs[0], alone) == []
+
+
+def test_a_command_drops_no_runs_that_another_has_added_while_it_planned(
+    capsys, monkeypatch, no_runs
+):
+    main([*GROUP, "--seeds", "2"])
+
+    def overtaken(*plan):
+        monkeypatch.setattr(starting, "run_group", run_group)
+        main(["train", "--resume", "group", "--seeds", "3"])
+        run_group(*plan)
+
+    run_group = starting.run_group
+    monkeypatch.setattr(starting, "run_group", overtaken)
+    assert "Another command" in refusal(capsys, "train", "--resume", "group")
+    assert len(stored()["runs"]) == 3
