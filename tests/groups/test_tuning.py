@@ -84,6 +84,23 @@ def test_a_setting_that_matters_is_found_and_measured_on_seeds_of_its_own():
     assert tdrl.Result("again").eval_return == finals[0][0].eval_return
 
 
+@pytest.mark.slow
+def test_the_playoff_halves_the_finalists_and_the_last_one_plays_the_final(monkeypatch):
+    monkeypatch.setattr("tdrl.groups.search.stages._FEWEST_FINALISTS", 3)
+    monkeypatch.setattr(Advisor, "should_prune", lambda *_: False)
+    settings = WEATHER | {"warmup": 8, "env_kwargs": {"pull": 9}, "preset": "paper", "steps": 30}
+    tdrl.tune("td3", **settings, space={"lr": [0.002, 0.01, 0.05]}, trials=4, seeds=2)
+    search = stored("search")["search"]
+    returns = {
+        trial: [tdrl.Result(f"search/{name}").eval_return for name in (trial, *runs)]
+        for trial, runs in search["playoff"].items()
+    }
+    out, *left = sorted(returns, key=lambda trial: np.mean(returns[trial][:3]))
+    assert [len(returns[trial]) for trial in (out, *left)] == [3, 5, 5]
+    winner = max(left, key=lambda trial: np.mean(returns[trial]))
+    assert search["final"][0] == [f"final_{winner}_seed5", "final_trial0_seed5"]
+
+
 class Own(SACConfig):
     pass
 

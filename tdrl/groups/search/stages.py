@@ -24,7 +24,8 @@ from tdrl.groups.supervisor import Supervisor
 from tdrl.results.statistics import number
 
 PRESET = "trial0"
-_FINALISTS, _PLAYOFF_SEEDS = 3, 2
+_FEWEST_FINALISTS, _MOST_FINALISTS = 2, 8
+_SEEDS_PER_HALVING = 2
 _FEWEST_PAIRS, _USUAL_PAIRS, _MOST_PAIRS = 3, 5, 12
 _SHARE_OF_THE_TRIALS = 0.5  # of the minutes, at least
 _SECONDS_TO_START = 1.0
@@ -83,9 +84,9 @@ class Stages:
             self._start(unfinished)
             if self._state.playoff is None:
                 self._try_settings()
-                self._draw_up_playoff()
-            while self._supervisor.active and not self._state.final:
-                self._wait()
+                self._state.playoff = {member.name: [] for member in self._finalists()}
+            if not self._state.final:
+                self._play_off()
             tuned = self._play_final()
             self._state.is_over = True
         finally:
@@ -158,28 +159,51 @@ class Stages:
         if not (finalists := self._finalists()) or self._state.minutes is None:
             return 0.0
         pair = self._seconds([finalists[0], self._members[PRESET]])
-        wanted = _PLAYOFF_SEEDS * self._seconds(finalists) + self._pairs(_USUAL_PAIRS) * pair
+        playoff = 2 * _SEEDS_PER_HALVING * self._seconds(finalists)
+        wanted = playoff + self._pairs(_USUAL_PAIRS) * pair
         allowed = (1 - _SHARE_OF_THE_TRIALS) * 60 * self._state.minutes
         return max(min(wanted, allowed), self._pairs(_FEWEST_PAIRS) * pair)
 
-    def _draw_up_playoff(self) -> None:
-        finalists, count = self._finalists(), 0
-        if len(finalists) > 1:
-            pair = self._seconds([finalists[0], self._members[PRESET]])
+    def _play_off(self) -> None:
+        """Give the leaders a fresh seed in each round, and halve their number every few rounds.
+
+        Where one seed in three fails, the best of many trials is often just a lucky one.
+        """
+        playoff = self._state.playoff or {}
+        while True:
+            while self._supervisor.active:
+                self._wait()
+            if len(leaders := self._leaders()) < 2:
+                return
+            if (rounds := len(playoff[leaders[0].name])) and rounds % _SEEDS_PER_HALVING == 0:
+                leaders = leaders[: math.ceil(len(leaders) / 2)]
+            pair = self._seconds([leaders[0], self._members[PRESET]])
             spare = self._seconds_left - self._pairs(_USUAL_PAIRS - 1) * pair
-            count = int(min(max(spare / self._seconds(finalists), 0), _PLAYOFF_SEEDS))
-        seeds = self._fresh_seeds(count)
-        runs = {m.name: [self._again(m, seed, "playoff") for seed in seeds] for m in finalists}
-        self._state.playoff = {trial: [m.name for m in each] for trial, each in runs.items()}
-        self._start([member for each in runs.values() for member in each])
+            # Leave time for one round of each later halving.
+            while leaders[1:] and self._seconds(leaders) * math.log2(len(leaders)) > spare:
+                leaders.pop()
+            if len(leaders) < 2:
+                return
+            (seed,) = self._fresh_seeds(1)
+            runs = [self._again(leader, seed, "playoff") for leader in leaders]
+            for leader, run in zip(leaders, runs, strict=True):
+                playoff[leader.name].append(run.name)
+            self._start(runs)
+
+    def _leaders(self) -> list[Member]:
+        """The trials that have come furthest in the playoff, with the best mean first."""
+        playoff = self._state.playoff or {}
+        entries = [self._named([trial, *runs]) for trial, runs in playoff.items()]
+        entries = [runs for runs in entries if all(map(self._is_scored, runs))]
+        furthest = [runs for runs in entries if len(runs) == max(map(len, entries))]
+        furthest.sort(key=lambda runs: statistics.fmean(map(_score, runs)), reverse=True)
+        return [trial for trial, *_ in furthest]
 
     def _play_final(self) -> Tuned:
         state, folder = self._state, self._group.path
-        entries = [self._named([trial, *runs]) for trial, runs in (state.playoff or {}).items()]
-        entries = [runs for runs in entries if all(map(self._is_scored, runs))]
-        if not entries:
+        if not self._leaders():
             return judge(folder, {}, [], "no trial but the preset's has finished with a result")
-        winner = max(entries, key=lambda runs: statistics.fmean(map(_score, runs)))[0]
+        winner = self._leaders()[0]
         sides = [winner, self._members[PRESET]]
         while self._supervisor.active or self._wants_another_pair(sides):
             while self._has_free_core and self._wants_another_pair(sides):
@@ -224,7 +248,8 @@ class Stages:
         scored = [m for m in self._trials[1:] if self._is_scored(m) and _holds_limits([m])]
         # Two trials are one run if a rule gives one of them what the other was given.
         unlike = {tuple(member.returns.items()): member for member in reversed(scored)}
-        return sorted(unlike.values(), key=_score, reverse=True)[:_FINALISTS]
+        count = min(max(len(self._trials) // 3, _FEWEST_FINALISTS), _MOST_FINALISTS)
+        return sorted(unlike.values(), key=_score, reverse=True)[:count]
 
     def _pairs(self, otherwise: int) -> int:
         return self._state.seeds or otherwise
