@@ -109,6 +109,7 @@ def read_kwargs(words: list[str], name: str = "--env-kwargs") -> dict[str, Any]:
     for word in map(str, words):
         key, equals, text = word.partition("=")
         if not isinstance(table := literal(word), dict):
+            key = key.replace("-", "_") if key[:1] != "-" else key
             if not (equals and key.isidentifier()):
                 raise TdrlError(f"{name} takes KEY=VALUE, not {word!r:.60}.")
             table = {key: literal(text)}

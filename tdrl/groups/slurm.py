@@ -31,6 +31,7 @@ _RESOURCES = {
 }
 """The options that a stored group may choose. Others could run code or write files."""
 _OURS = {"array", "chdir", "error", "job_name", "nodes", "ntasks", "output", "signal", "wrap"}
+_OF_A_JOB = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT)")
 _OF_SUBMITIT = ("setup", "signal_delay_s")
 _MAX_ARRAY, _MAX_TIMEOUTS, _JOBS = 1_000, 1_000, 256
 
@@ -186,6 +187,8 @@ class SlurmLauncher:
         )
         jobs = [Job(member.command(), str(member.folder), str(member.log)) for member in members]
         variables = python_environment() | self._group.environment()
+        if "SLURM_JOB_ID" in variables:  # srun would take this job's cores and memory for theirs
+            variables = {k: v for k, v in variables.items() if not _OF_A_JOB.match(k)}
         try:
             with _exported(variables), redirect_stderr(StringIO()):  # it prints what it raises
                 return [job.job_id for job in executor.submit_array(jobs)]
@@ -198,13 +201,17 @@ class SlurmLauncher:
 def _exported(variables: dict[str, str]) -> Iterator[None]:
     """Jobs get the environment of sbatch, which submitit starts with ours."""
     before = dict(os.environ)
-    os.environ.update(variables)
     try:
+        _set_environment(variables)
         yield
     finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+        _set_environment(before)
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def _ask(*command: str) -> str:

@@ -68,7 +68,9 @@ def cluster():
             options = {"cwd": folder, "env": os.environ | variables, "stdout": log, "stderr": log}
             node = family.start([*unshare, "sh", "-c", _START], **options)
         for client in CLIENTS:
-            inside = f"[ -n \"$SLURM_JOB_ID\" ] || enter='nsenter --target {node.pid} --net --uts'"
+            inside = (
+                f"[ -n \"$SLURMD_NODENAME\" ] || enter='nsenter --target {node.pid} --net --uts'"
+            )
             script = folder / "bin" / client
             script.write_text(f'#!/bin/sh\n{inside}\nexec $enter {shutil.which(client)} "$@"\n')
             script.chmod(0o755)

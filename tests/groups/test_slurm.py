@@ -11,7 +11,9 @@ import pytest
 
 import tdrl
 from tdrl import TdrlError
+from tdrl.algorithms import SACConfig
 from tdrl.cli import main
+from tdrl.cli.settings import read_settings
 from tdrl.groups.slurm import slurm_options
 from tests import toys
 from tests.distributed import wait_until
@@ -87,7 +89,7 @@ def test_a_sweep_whose_job_is_requeued_twice_ends_with_the_weights_of_local_runs
 
 
 @pytest.mark.slow
-def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys):
+def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys, monkeypatch):
     words = ["train", "sac", *small_flags(**TINY), "--run-dir", "group", "--launcher", "slurm"]
     assert "invalid partition" in refusal(capsys, *words, "--slurm", "partition=moon").lower()
     assert "unrecognized option" in refusal(capsys, *words, "--slurm", "partiton=main")
@@ -95,6 +97,8 @@ def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys):
     fails = refusal(capsys, *words, "--slurm", "partition=main", "setup=exit 1")
     assert "Slurm's own log" in fails
     assert "--slurm 'setup=exit 1'" in refusal(capsys, "train", "--resume", "group")
+    for name, value in {"JOB_ID": "99", "CPU_BIND": "mask_cpu:0x80000000", "NTASKS": "4"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)  # as in a notebook that is itself a job
     (run,) = tdrl.train("sac", resume="group", slurm={"setup": None})
     assert run.finished and stored()["slurm"] == {"partition": "main"}
     folders = {file.parent for file in Path("group").rglob("*.pkl")}
@@ -102,7 +106,8 @@ def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys):
 
 
 def test_options_cannot_add_lines_to_the_script_or_undo_ours():
-    assert slurm_options({"mem": "1G"}, {"--cpus-per-task": 2}) == {"mem": "1G", "cpus_per_task": 2}
+    typed = read_settings(SACConfig, ["--slurm", "cpus-per-task=2"])["slurm"]
+    assert slurm_options({"mem": "1G"}, typed) == {"mem": "1G", "cpus_per_task": 2}
     for options in ({"mem": "1G\nrm x"}, {"a b": 1}, {"output": "x"}):
         with pytest.raises(TdrlError):
             slurm_options({}, options)
