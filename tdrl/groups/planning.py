@@ -112,7 +112,9 @@ def with_runs(group: Group, program: Program, axes: Axes, seeds: int | None) -> 
 
     runs, have = dict(group.runs), set(map(identity, old))
     taken = {name.lower() for name in runs}
-    for own in ({**each, "seed": seed} for seed in numbers for each in wanted):
+    # Runs from before a setting was swept may have a value that is not in the grid.
+    wanted += distinct({k: v for k, v in own.items() if k != "seed"} for own in old)
+    for own in distinct({**each, "seed": seed} for seed in numbers for each in wanted):
         if identity(own) not in have:
             runs[name := folder_name(own, taken)] = own
             taken.add(name.lower())
@@ -159,6 +161,10 @@ def _with_axes(group: Group, program: Program, swept: Axes) -> Group:
             runs[name] = own | {each: had[each] for each in names if each in had}
             if key in group.decided:
                 decided[combination(runs[name])] = group.decided[key]
+        for name in names:  # what they all had is one of the group's values
+            earlier = distinct(own.get(name) for own in runs.values())
+            if len(earlier) == 1 and all(name in own for own in runs.values()):
+                sweep[name] = earlier
     sweep |= {name: distinct([*sweep.get(name, ()), *values]) for name, values in swept.items()}
     return replace(group, header=group.header | {"sweep": sweep}, runs=runs, decided=decided)
 

@@ -22,7 +22,7 @@ from tdrl.groups.axes import folder_name
 from tdrl.groups.program import Program
 from tests import toys
 from tests.groups.tiny import FLAGS, TINY, refusal, stored, without
-from tests.helpers import differences, fingerprint, metrics
+from tests.helpers import differences, fingerprint, metrics, small_flags
 from tests.leftovers import forked
 
 GROUP = ["train", "sac", *FLAGS, "--run-dir", "group"]
@@ -137,6 +137,16 @@ def test_what_a_group_gains_is_combined_with_all_that_it_has(no_runs):
     assert sorted(runs) == [
         (e, lr, p, s) for e in envs for lr in (1, 2) for p in (0.01, 0.1) for s in (5, 6)
     ]
+
+
+@pytest.mark.parametrize(("sweep", "envs"), [("lr=1", 2), ("g=8", 1)])
+def test_the_runs_from_before_a_sweep_gain_what_the_others_do(no_runs, sweep, envs):
+    flags = small_flags(**TINY | {"env": "Pendulum-v1"})
+    main(["train", "sac", *flags, "--run-dir", "group", "--sweep", "seed=0"])
+    main(["train", "--resume", "group", "--sweep", sweep])
+    more = ["--env", "MountainCarContinuous-v0"] * (envs - 1)
+    main(["train", "--resume", "group", "--seeds", "3", *more])
+    assert len(stored()["runs"]) == 2 * 3 * envs
 
 
 class Mood(Enum):
