@@ -30,7 +30,8 @@ class OtherCodeError(TdrlError):
         folder, algorithm = self.folder, self.document["algorithm"]
         origin, flags = origin_of(folder, self.document), self.flags or ["--resume", str(folder)]
         lines = [f"{folder} was made by {origin}, and only that code resumes it:"]
-        if program := _program(origin, folder, algorithm):
+        verb = "tune" if "runs" in self.document and "search" in self.document else "train"
+        if program := _program(origin, folder, algorithm, verb):
             lines.append(f"  {shlex.join([*program, *flags])}")
         else:
             config = f"Config.from_run({str(folder)!r})"
@@ -126,7 +127,7 @@ def _matches(stored: Code | None, present: Code | None) -> bool:
     return stored.matches(present) if stored and present else stored == present
 
 
-def _program(origin: Origin, folder: Path, algorithm: str) -> list[str]:
+def _program(origin: Origin, folder: Path, algorithm: str, verb: str) -> list[str]:
     """The command that runs the origin's code, if there is one. Nothing is imported to find it."""
     config = origin.config
     by_name = config is None or not config.name.startswith("__main__:")
@@ -136,11 +137,11 @@ def _program(origin: Origin, folder: Path, algorithm: str) -> list[str]:
     if origin.wiring or origin.networks or (config and "<locals>" in config.name):
         return []
     if config is None:
-        return [*tdrl_program(), "train", algorithm]
+        return [*tdrl_program(), verb, algorithm]
     module, _, name = config.name.partition(":")
     if config.file and not (by_name and _is_on_path(module, Path(config.file))):
         module = _file_or_copy(config.file, folder)
-    return [] if module == "__main__" else [*tdrl_program(), "train", f"{module}:{name}"]
+    return [] if module == "__main__" else [*tdrl_program(), verb, f"{module}:{name}"]
 
 
 def _file_or_copy(file: str, folder: Path) -> str:

@@ -107,9 +107,10 @@ class Own(SACConfig):
 
 def test_best_toml_names_an_outside_algorithm_and_keeps_what_was_given(capsys, monkeypatch):
     found = Tuned(Path("best.toml"), {"lr": 0.5}, None, "")
-    monkeypatch.setattr("tdrl.groups.search.stages.Stages.run", lambda _: found)
+    monkeypatch.setattr("tdrl.groups.search.stages.Stages.run", lambda self: self._save() or found)
     tdrl.tune(Own, **WEATHER, threads=2, seed=7, space={"lr": [0.5]})
     assert f"train {__name__}:Own --config" in refusal(capsys, "train", "--config", "best.toml")
+    assert f"tune {__name__}:Own --resume" in refusal(capsys, "tune", "--resume", "search")
     given = {name: value for name, value in TINY.items() if name != "video"}
     assert read_settings(Own, ["--config", "best.toml"]) == given | {
         **{"env": (WEATHER["env"],), "threads": 2, "lr": 0.5}
@@ -195,6 +196,8 @@ def test_every_algorithm_declares_a_space():
         ("--sweep lr=1,2", "--space"),
         ("--minutes 0", "above 0"),
         ("--eval-episodes 0", "by evaluation"),
+        ("--stop-at-return 3", "Leave --stop-at-return out"),
+        ("--space stop_at_return=1,2", "change what is scored"),
         ("--env Pendulum-v1", "one env"),
     ],
 )

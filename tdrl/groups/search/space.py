@@ -35,8 +35,9 @@ def default_space(group: Group, program: Program, env: str, preset: dict[str, An
 def check_space(group: Group, program: Program, env: str, space: Axes) -> None:
     """Refuse a user's space if it would change what is scored, or has a value that cannot work."""
     task = {name for name, part in marks(program.kind, Inherited).items() if part is Inherited.TASK}
+    task |= {"env", "eval_env", "seed", "steps", "stop_at_return", "cost_limit"}
     for name in space:
-        if name in {"env", "eval_env", "seed", "steps", *task} or name.startswith(ENV_ARGUMENT):
+        if name in task or name.startswith(ENV_ARGUMENT):
             raise TdrlError(
                 f"A search compares settings on one task, and {name} would change what is scored. "
                 "Compare its values with `tdrl train --sweep`."

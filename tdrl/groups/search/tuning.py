@@ -89,6 +89,8 @@ def _planned(
     env = preset["env"]
     if not preset["eval_episodes"]:
         raise TdrlError("A search scores its runs by evaluation: give an env and --eval-episodes.")
+    if preset["stop_at_return"] is not None:
+        raise TdrlError("A search compares returns after all --steps. Leave --stop-at-return out.")
     if path and (env != stored["env"] or preset["steps"] != read_group(path)["settings"]["steps"]):
         raise TdrlError("A search keeps its --env and its --steps. Choose another --run-dir.")
 
