@@ -18,6 +18,8 @@ NAME = "cudasim"
 aten = torch.ops.aten
 waits = Counter()
 """By kind, which is "read" or "send", and by the package's innermost function."""
+sizes_read = []
+"""The number of elements of each tensor that was copied to the host."""
 
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SHOWS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -94,6 +96,8 @@ def _compute(op, *args, **kwargs):
         source, target, non_blocking = (*args, False)[:3]
         if target.is_cpu or (source.is_cpu and not non_blocking):
             _wait("read" if target.is_cpu else "send")
+        if target.is_cpu:
+            sizes_read.append(source.numel())
         _on_host(target).copy_(_on_host(source))
         return target
     for x in tensors:
@@ -131,6 +135,8 @@ def _copy(x, *, device=None, non_blocking=False, pin_memory=None, **options):
     to_host = device is not None and device.type == "cpu"
     if to_host or (x.is_cpu and not non_blocking):
         _wait("read" if to_host else "send")
+    if to_host:
+        sizes_read.append(x.numel())
     return copy if to_host else _on_device(copy)
 
 

@@ -33,8 +33,13 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
     """Build a `Collector` without the bookkeeping that a buffer does not need.
 
     Its batches have the shape [envs, steps_per_batch]. Each overwrites the tensors of the one
-    before, so clone a batch to keep it.
+    before, so clone a batch to keep it. If an `Explorer` and the simulators of an env from
+    `make_env` are both on a GPU, the env is moved there, and the batches stay there.
     """
+    if isinstance(env, FlatEnv) and env.episodes.batch.on_gpu and isinstance(policy, Explorer):
+        weight = next(policy.parameters(), None)
+        if weight is not None and not weight.is_cpu:
+            env.to(weight.device)
     collector = LocalCollector(
         env,
         policy,
@@ -42,6 +47,7 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
         track_traj_ids=False,
         trust_policy=True,
         return_same_td=True,
+        no_cuda_sync=True,  # or it changes to a CUDA stream that waits for nothing made before it
         auto_register_policy_transforms=False,
     )
     skip_tidying(collector, clear_devices=not isinstance(env, FlatEnv))
@@ -102,6 +108,7 @@ class LocalCollector(LazyCarrier, Collector):
             type(policy) is Explorer
             and type(env).step_and_maybe_reset is FlatEnv.step_and_maybe_reset
             and len(env.batch_size) == 1
+            and env.gpu is None
             and is_plain_call(policy)
             and not (self.reset_at_each_iter or self.init_random_frames > 0)
             and self.interruptor is self.replay_buffer is None

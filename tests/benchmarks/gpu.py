@@ -163,7 +163,7 @@ def resumes_exactly(variant, device):
 
 
 def takes_a_batch_of_envs(subject, device):
-    """Through `make_env`, or as it is, in which case its steps have to stay on the device."""
+    """Through `make_env`, or as it is. Either way its steps have to stay on the device."""
     algorithm, _, route = subject.partition(", ")
 
     def run_on(where, *observers):
@@ -180,7 +180,7 @@ def takes_a_batch_of_envs(subject, device):
 
     with HostNumbers():
         gap = distance(run_on(device, witness := Witness()), run_on("cpu"))
-    stays = route != "as it is" or witness.devices == {torch.device(device).type}
+    stays = witness.devices == {torch.device(device).type}
     return gap < TOLERANCE and stays, f"off by {gap:.1e}; steps on {', '.join(witness.devices)}"
 
 
