@@ -26,6 +26,9 @@ from tdrl.internals.layers import is_plain_call
 from tdrl.modules import Explorer
 from tdrl.protocols import AUTORESET
 
+# What the loop on arrays stands for, unless a subclass or a patch has taken its place.
+_ACT, _STEP = Explorer.forward, FlatEnv.step_and_maybe_reset
+
 
 # A collector tries its policy once, and that must draw the same numbers in any caller's mode.
 @set_exploration_type(ExplorationType.RANDOM, thread_local=True)
@@ -67,7 +70,7 @@ class LocalCollector(LazyCarrier, Collector):
     def rollout(self) -> TensorDictBase:
         """Collect one batch."""
         if (columns := self._columns_to_fill()) is None:
-            if isinstance(self.policy, Explorer):
+            if _is_plain(self.policy):  # other code may change the networks at any step
                 self.policy.begin_rollout(self.frames_per_batch)
             return super().rollout()
         if self.pre_collect_hook is not None:
@@ -105,11 +108,10 @@ class LocalCollector(LazyCarrier, Collector):
         """Return None unless the env, the policy and the options all allow for arrays."""
         env, policy = self.env, self.policy
         if not (
-            type(policy) is Explorer
-            and type(env).step_and_maybe_reset is FlatEnv.step_and_maybe_reset
+            _is_plain(policy)
+            and getattr(env.step_and_maybe_reset, "__func__", None) is _STEP
             and len(env.batch_size) == 1
             and env.gpu is None
-            and is_plain_call(policy)
             and not (self.reset_at_each_iter or self.init_random_frames > 0)
             and self.interruptor is self.replay_buffer is None
         ):
@@ -117,6 +119,10 @@ class LocalCollector(LazyCarrier, Collector):
         if self._columns is None or self._columns.have_moved():
             self._columns = _Columns(empty_batch_of(self))
         return self._columns if self._columns.root.keys() >= set(policy.out_keys) else None
+
+
+def _is_plain(policy: Any) -> bool:
+    return type(policy) is Explorer and Explorer.forward is _ACT and is_plain_call(policy)
 
 
 class _Columns:

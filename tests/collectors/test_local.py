@@ -10,6 +10,7 @@ from tdrl import make_env
 from tdrl.collectors.local import CollectorState, make_collector
 from tdrl.envs import ResetCost
 from tdrl.files import tree_from_bytes, tree_to_bytes
+from tdrl.modules import Explorer
 from tests import masked_envs, stock_envs, toys
 from tests.envs.test_foreign_batches import Lab
 from tests.envs.test_vector import Pairs, Plain
@@ -174,6 +175,27 @@ def test_ours_keeps_the_collectors_contract():
             change(collector)
         assert_same_batch(iterators, seed)
     assert len(calls) == 2 * (5 + 7)
+
+
+@pytest.mark.parametrize("patched", ["explorer's class", "env", "env's class"])
+def test_a_patched_step_is_called(patched, monkeypatch):
+    collector, calls = collector_pair("td3", short("Pendulum-v1"))[1], []
+    owner, name = {
+        "explorer's class": (Explorer, "forward"),
+        "env": (collector.env, "step_and_maybe_reset"),
+        "env's class": (type(collector.env), "step_and_maybe_reset"),
+    }[patched]
+    plain = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *inputs: calls.append(1) or plain(*inputs))
+    next(iter(collector))
+    assert len(calls) == 7
+
+
+def test_what_a_hook_changes_within_a_batch_is_followed():
+    pair = collector_pair("td3", short("Pendulum-v1"), compiles=True)
+    for collector in pair:
+        collector.policy.register_forward_hook(lambda self, *_: setattr(self.strategy, "std", 0))
+    assert_same_batch([iter(each) for each in pair], 0)
 
 
 def test_a_strategy_with_nested_keys_is_collected_too():
