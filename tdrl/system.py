@@ -1,5 +1,6 @@
 """What differs between Linux, macOS and Windows. No other module asks which of them it is on."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -83,6 +84,12 @@ def has_loaded_gl() -> bool:
     with suppress(OSError):
         return bool(re.search(rb"/lib(GL|EGL|OSMesa)", Path("/proc/self/maps").read_bytes()))
     return True
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system. Only glibc can be asked to."""
+    if current() is LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def replace(source: Path, target: Path) -> None:

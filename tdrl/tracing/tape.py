@@ -1,7 +1,5 @@
 """Recording the operations that a function performs, and the memory that each one touches."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +17,7 @@ from tdrl.internals.compiler import (
     schema,
     validates_distributions,
 )
+from tdrl.system import trim_heap
 
 aten = torch.ops.aten
 Step = Callable[[], Sequence[Tensor]]
@@ -27,7 +26,6 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")  # of batch norm
 _TABLES = (aten.arange, aten.eye, aten.tril_indices, aten.triu_indices)
 # The tape's small objects land between large tensors, and keep glibc from reusing their memory.
 _LARGE = 4 << 20  # bytes
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class UntraceableError(Exception):
@@ -222,8 +220,8 @@ class Recorder(TorchDispatchMode):
             for leaf in leaves(result)
         ]
         call.writes |= _buffers_in(call.results)
-        if _trim_heap and any(buffer.nbytes > _LARGE for buffer in call.writes):
-            _trim_heap(0)
+        if any(buffer.nbytes > _LARGE for buffer in call.writes):
+            trim_heap()
         if is_constant:
             self._constants |= call.writes
         else:
