@@ -101,6 +101,20 @@ def test_the_playoff_halves_the_finalists_and_the_last_one_plays_the_final(monke
     assert search["final"][0] == [f"final_{winner}_seed5", "final_trial0_seed5"]
 
 
+@pytest.mark.slow
+def test_a_failed_run_of_the_final_is_tried_again(monkeypatch):
+    def fail_in_the_final(self, run):
+        if run.path.name == "final_trial1_seed1" and run.step > 20:
+            raise OSError("The node has gone.")
+
+    settings = WEATHER | {"space": {"lr": [0.05]}, "trials": 2, "seeds": 2, "checkpoint_every": 10}
+    with monkeypatch.context() as patch:
+        patch.setattr("tdrl.training.kept.CheckpointKeeper.on_step", fail_in_the_final)
+        assert "has failed on a fresh seed" in tdrl.tune("sac", **settings).summary
+    assert "On 2 fresh seeds" in tdrl.tune("sac", **settings).summary
+    assert not [*Path("search").glob("*/buffer")]
+
+
 class Own(SACConfig):
     pass
 

@@ -74,6 +74,8 @@ class Stages:
         unfinished = []
         for member in self._members.values():
             member.follow()
+            if self._is_owed(member):
+                del self._state.ended[member.name]
             if member.name in self._state.ended:
                 continue
             if member.is_finished():
@@ -92,7 +94,7 @@ class Stages:
         finally:
             self._save()
             for member in self._named(self._state.ended):  # a cancelled job saves as it ends
-                _free_space(member)
+                self._free_space(member)
         return tuned
 
     def _try_settings(self) -> None:
@@ -215,7 +217,8 @@ class Stages:
         ours, theirs = map(self._named, zip(*state.final, strict=True))
         changes = _changes(winner)
         if not all(map(self._is_scored, [*ours, *theirs])):
-            return judge(folder, changes, [], f"{described(changes)} has failed on a fresh seed")
+            flaw = f"{described(changes)} has failed on a fresh seed, which --resume tries again"
+            return judge(folder, changes, [], flaw)
         if not _holds_limits(ours):
             return judge(folder, changes, [], f"{described(changes)} exceeds the cost limit")
         pairs = [(_score(our), _score(their)) for our, their in zip(ours, theirs, strict=True)]
@@ -300,7 +303,7 @@ class Stages:
             how = "failed"
         self._state.ended[member.name] = how
         self._save()
-        _free_space(member)
+        self._free_space(member)
         if how == "finished":
             outcome = f"return {number(_score(member))}"
         else:
@@ -311,6 +314,17 @@ class Stages:
         clock = "{}:{:02}".format(*divmod(round(self._state.seconds), 60))
         what = described(_changes(member)) or "the preset"
         print(f"{clock:>6}  {member.name}: {outcome}, with {what}", flush=True)
+
+    def _is_owed(self, member: Member) -> bool:
+        """Whether it is a failed run of the final, without which there is no result."""
+        has_failed = self._state.ended.get(member.name) == "failed"
+        return has_failed and any(member.name in pair for pair in self._state.final)
+
+    def _free_space(self, member: Member) -> None:
+        """A run that is over keeps its config, its log and its policies."""
+        if not (self._is_owed(member) or member.folder.is_symlink()):
+            for name in ("buffer", "checkpoints"):
+                shutil.rmtree(member.folder / name, ignore_errors=True)
 
     def _save(self) -> None:
         self._saved_at = time.monotonic()
@@ -333,10 +347,3 @@ def _holds_limits(members: Sequence[Member]) -> bool:
     finals = [{k.removeprefix("eval/"): v for k, v in m.latest.items()} for m in members]
     costs = zip(*(costs_in(final, "cost", len(limits)) for final in finals), strict=True)
     return all(statistics.fmean(each) <= limit for each, limit in zip(costs, limits, strict=True))
-
-
-def _free_space(member: Member) -> None:
-    """A run that is over keeps its config, its log and its policies."""
-    if not member.folder.is_symlink():
-        for name in ("buffer", "checkpoints"):
-            shutil.rmtree(member.folder / name, ignore_errors=True)
