@@ -13,10 +13,13 @@ from tdrl.errors import TdrlError
 from tdrl.files import read_text
 
 MAX_BYTES, MAX_DEPTH = 2**16, 16
-_BARE_COUNT = re.compile(r"(?m)^([ \t]*[\w-]+[ \t]*=[ \t]*)(\d[\d_.]*[kKmM])(?=[ \t]*(?:#|$))")
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*"?'
     r"|'{3}.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*",
+    re.DOTALL,
+)
+_BARE_COUNT = re.compile(
+    rf"{_STRING_OR_COMMENT.pattern}|(?<=[\s=\[,])(\d[\d_.]*[kKmM])(?=[ \t\r]*(?:[,\]}}#\n]|\Z))",
     re.DOTALL,
 )
 _LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
@@ -51,7 +54,7 @@ def _toml(text: str) -> Any:
     if _LONG_KEY.search(_STRING_OR_COMMENT.sub("", text)):
         raise _too_deep()
     try:
-        table = tomllib.loads(_BARE_COUNT.sub(r'\1"\2"', text))
+        table = tomllib.loads(_BARE_COUNT.sub(lambda m: f'"{m[1]}"' if m[1] else m[0], text))
     except RecursionError:
         raise _too_deep() from None
     level: list[Any] = [table]

@@ -26,6 +26,7 @@ def axis_name(kind: type, key: str) -> str:
     name, settings = key.lstrip("-").replace("-", "_"), settings_of(kind)
     if name.lower().startswith(ENV_ARGUMENT) and name[len(ENV_ARGUMENT) :]:
         return ENV_ARGUMENT + key.partition(".")[2]
+    name = name.lower() if name not in settings and name.lower() in settings else name
     if name in (*OF_THE_CALL, "broker", "env_kwargs", "algorithm", "seeds", "jobs"):
         advice = {
             "env_kwargs": "Name one of them, as env_kwargs.KEY.",

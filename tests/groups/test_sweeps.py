@@ -96,6 +96,14 @@ def test_what_cannot_work_is_refused_before_anything_is_written(capsys, words, c
     assert not any(Path().iterdir())
 
 
+def test_a_toml_sweep_takes_counts_and_capitals_as_the_rest_of_the_file_does():
+    text = 'name = "a, 1k, b"\nwarmup = 1k\r\n[sweep]\nSteps = [10k, 1.5M]  # or 2k, 3k\nG = [1]'
+    Path("a.toml").write_bytes(text.encode())
+    axes = {"steps": [10_000, 1_500_000], "env_kwargs.G": [1]}
+    given = read_settings(SACConfig, ["--config", "a.toml"])
+    assert given == {"name": "a, 1k, b", "warmup": 1_000, "sweep": axes}
+
+
 def test_a_list_where_one_value_belongs_points_to_sweeps(capsys):
     Path("a.toml").write_text("lr = [1e-3, 3e-4]")
     assert "--sweep lr=0.001,0.0003" in refusal(capsys, *GROUP, "--config", "a.toml")

@@ -209,6 +209,7 @@ def test_every_algorithm_declares_a_space():
         ("--space lr=1..0", "lower number first"),
         ("--sweep lr=1,2", "--space"),
         ("--minutes 0", "above 0"),
+        ("--minutes 10m", "not 10m"),
         ("--eval-episodes 0", "by evaluation"),
         ("--stop-at-return 3", "Leave --stop-at-return out"),
         ("--space stop_at_return=1,2", "change what is scored"),

@@ -1,6 +1,5 @@
 """Starting a search, or going on with one."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,8 +32,8 @@ class SearchOptions:
 
     def __post_init__(self) -> None:
         minutes, trials = self.minutes, self.trials
-        if not (minutes is None or (isinstance(minutes, int | float) and 0 < minutes < math.inf)):
-            raise TdrlError("--minutes must be a number above 0.")
+        if not (minutes is None or (isinstance(minutes, int | float) and 0 < minutes <= 1e5)):
+            raise TdrlError("--minutes must be above 0 and at most 100,000. Write 10, not 10m.")
         if not (trials is None or (isinstance(trials, int) and trials >= 2)):
             raise TdrlError("--trials must be at least 2, since the first is the preset's.")
 
