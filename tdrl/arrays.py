@@ -12,7 +12,11 @@ from torch import Tensor
 
 Array = Any
 """An `np.ndarray`, or a `Tensor` that is not on the CPU."""
-_TORCH_TYPES = {np.float32: torch.float32, np.float64: torch.float64, np.uint8: torch.uint8}
+_TORCH_TYPES: dict[type, torch.dtype] = {
+    np.float32: torch.float32,
+    np.float64: torch.float64,
+    np.uint8: torch.uint8,
+}
 
 
 def as_array(value: Any) -> Array:

@@ -103,7 +103,7 @@ class Feature:
         """Take it from a raw observation, as [*batch, size] or [*batch, *image_shape]."""
         for key in self.path:
             observation = observation[key]
-        value = observation if type(observation) is np.ndarray else as_array(observation)
+        value: Array = observation if type(observation) is np.ndarray else as_array(observation)
         if value.shape == self.shape and not (self.categories or self.image):
             return value.ravel()
         batch = value.shape[: max(value.ndim - len(self.shape), 0)]
@@ -178,10 +178,11 @@ class ActionSpace:
         """Turn flat actions, or choices counted from 0, into what the env itself takes."""
         if self.discrete:
             return (action.item() if action.ndim == 0 else action) + self.start
+        own: Array
         if type(action) is not np.ndarray and isinstance(action, torch.Tensor):
-            low, high = self._limits_on(action.device)
-            own = action.to(low.dtype)
-            own = own + low if self.parts else own.clamp(low, high)
+            least, most = self._limits_on(action.device)
+            own = action.to(least.dtype)
+            own = own + least if self.parts else own.clamp(least, most)
         elif self.parts:
             own = (action + self.starts).astype(self.dtype)
         else:  # clipping in the env's dtype: a float32 bound can lie just outside a float64 one

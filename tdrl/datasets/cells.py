@@ -57,6 +57,8 @@ class CellReader:
         if not kept:
             return {}
         lines, width = [lines[i] for i in kept], len(self._titles)
+        if '"' in "".join(lines):
+            list(self._split(lines))  # NumPy would read `"1"2` as 12
         keys = {place: key for key, places in self._places.items() for place in places}
         kinds = {place: "O" if key == "episode" else "f8" for place, key in keys.items()}
         spare = range(width, len(next(self._split(lines[:1]))) if self._delimiter != " " else 0)

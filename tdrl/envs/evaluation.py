@@ -195,7 +195,7 @@ def _play_singles(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[
     current, played = [_Episode() for _ in left], []
     env.reset()
     while playing := np.flatnonzero(left).tolist():
-        before = engine.entries.get("observation", [None] * batch.size)
+        before: Any = engine.entries.get("observation", [None] * batch.size)
         inputs = {key: torch.from_numpy(engine.entries[key].copy()) for key in env.spaces.keys}
         inputs["is_init"] = torch.from_numpy(batch.frames == 0)
         actions = policy(unchecked_tensordict(inputs, shape))["action"].numpy(force=True)

@@ -63,6 +63,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         (CLEAN.replace("t,", "x,"), "'x' is the title of two columns"),
         (CLEAN.partition("\n")[2], "no column 'x'.* row of titles"),
         (CLEAN.replace("\n1,", '\n"1,'), "after line 2.* quotes"),
+        (CLEAN.replace("\n1,", '\n"1"2,'), "quotes"),
         (CLEAN.replace("1,1\n", "1,2\n"), "line 4 .* 'done' is 2.0, and must be 0 or 1"),
     ],
 )
