@@ -169,7 +169,9 @@ class SlurmLauncher:
         return options | given
 
     def _sbatch(self, members: list[Member], options: dict[str, Any]) -> list[str]:
-        import submitit
+        # Or importing it would configure logging, which closes all of the user's handlers.
+        with _exported({**os.environ, "SUBMITIT_LOG_LEVEL": "NOCONFIG"}):
+            import submitit
 
         # A job unpickles its command, so only from a new folder that nobody else can write to.
         self._folder.mkdir(mode=0o700, exist_ok=True)

@@ -100,6 +100,7 @@ def test_unseeded_members_differ_and_a_seed_fixes_them(batch):
 def test_stock_envs_train_resume_exactly_and_evaluate(algorithm, name, tmp_path, capsys, caplog):
     options = SHORT | {"env": f"tests.stock_envs:{name}", "action_repeat": 1, "eval_every": 24}
     options |= {"lr_schedule": "constant"} if algorithm in ("dqn", "ppo") else {}
+    options |= {"num_envs": 3} if name == "batch_of_ours" else {}
     if algorithm == "ppo":
         options |= {"warmup": 0, "batch_size": 8}
     whole = small_run(algorithm, tmp_path / "whole", **options)

@@ -1,6 +1,7 @@
 """Groups and searches as jobs on a real Slurm node."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -91,11 +92,14 @@ def test_a_sweep_whose_job_is_requeued_twice_ends_with_the_weights_of_local_runs
 @pytest.mark.slow
 def test_what_slurm_refuses_is_said_and_can_be_put_right(slurm, capsys, monkeypatch):
     words = ["train", "sac", *small_flags(**TINY), "--run-dir", "group", "--launcher", "slurm"]
+    handler = logging.FileHandler("own.log", "w")
     assert "invalid partition" in refusal(capsys, *words, "--slurm", "partition=moon").lower()
     assert "unrecognized option" in refusal(capsys, *words, "--slurm", "partiton=main")
     assert not Path("group").exists()
     fails = refusal(capsys, *words, "--slurm", "partition=main", "setup=exit 1")
     assert "Slurm's own log" in fails
+    assert handler.stream is not None  # importing submitit has not closed it
+    handler.close()
     assert "--slurm 'setup=exit 1'" in refusal(capsys, "train", "--resume", "group")
     for name, value in {"JOB_ID": "99", "CPU_BIND": "mask_cpu:0x80000000", "NTASKS": "4"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)  # as in a notebook that is itself a job
