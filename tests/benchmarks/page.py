@@ -20,6 +20,7 @@ REPORTS = {
     "sac": "returns/fast.jsonl returns/efficient.jsonl --beside references.csv"
     " --table time_to_900.csv --table steps_per_second.csv --table stock_losses.csv",
     "long": "returns/long.jsonl --beside references_long.csv",
+    "precision": "returns/precision.jsonl --beside envs_precision.csv",
     "gymnasium": "returns/gymnasium.jsonl",
     "baselines": "returns/baselines.jsonl --beside envs_baselines.csv",
     "family": "returns/family.jsonl --beside envs_family.csv --table on_policy.csv"
