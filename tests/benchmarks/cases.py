@@ -137,15 +137,15 @@ CASES = {
 }
 
 WHOLE_RUNS = {
-    "fast-sac": ("`fast` SAC on cheetah-run", "sac --env cheetah-run"),
-    "fast-td3": ("`fast` TD3 on cheetah-run", "td3 --env cheetah-run"),
-    "fast-dqn": ("`fast` DQN on CartPole", "dqn --env CartPole-v1"),
+    "fast-sac": ("fast SAC on cheetah-run", "sac --env cheetah-run"),
+    "fast-td3": ("fast TD3 on cheetah-run", "td3 --env cheetah-run"),
+    "fast-dqn": ("fast DQN on CartPole", "dqn --env CartPole-v1"),
     "recurrent-ppo": (
-        "`fast` PPO with a GRU on CartPole, 200k frames",
+        "fast PPO with a GRU on CartPole, 200k frames",
         "ppo --env CartPole-v1 --recurrent gru --steps 200000",
     ),
     "recurrent-sac": (
-        "`fast` SAC with a GRU on Pendulum, 20k frames",
+        "fast SAC with a GRU on Pendulum, 20k frames",
         "sac --env Pendulum-v1 --recurrent gru --steps 20000",
     ),
 }
