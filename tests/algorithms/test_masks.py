@@ -171,7 +171,7 @@ def test_an_actor_that_ignores_the_mask_is_refused():
 )
 def test_a_mask_that_forbids_everything_names_the_step(env, message, tmp_path):
     with pytest.raises(EnvError, match=message):
-        small_run("ppo", tmp_path, **settings_of("ppo") | {"env": env})
+        small_run("ppo", tmp_path, **settings_of("ppo") | {"env": env, "num_envs": 3})
 
 
 def test_checking_an_env_obeys_its_masks():
