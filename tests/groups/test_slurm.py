@@ -77,7 +77,9 @@ def test_a_sweep_whose_job_is_requeued_twice_ends_with_the_weights_of_local_runs
         Path("held").unlink()
         if "scancel" in words_of_slurm:
             Path("hold").unlink()
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # or it waits two minutes
+        # Slurm would wait two minutes, so that nothing of the old job reaches the new one.
+        time.sleep(4)
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
         wait_until(lambda: Path("held").exists() or not Path("hold").exists(), 240)
     main(on_slurm)
     assert json.loads(Path("group/.slurm/jobs.json").read_text()) == ids
