@@ -1,0 +1,7 @@
+"""An env's observation and action spaces as plain data, so that a policy can carry them."""
+
+from tdrl.spaces.actions import ActionSpace
+from tdrl.spaces.features import LARGEST_GRID, Feature
+from tdrl.spaces.spaces import MASK, PRIVILEGED, Spaces
+
+__all__ = ["LARGEST_GRID", "MASK", "PRIVILEGED", "ActionSpace", "Feature", "Spaces"]
