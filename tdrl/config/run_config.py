@@ -89,6 +89,10 @@ class RunConfig(metaclass=Presets):
     """Evaluate on another env, with the same spaces and arguments."""
     simulator: Annotated[Literal["default", "envpool"], Inherited.TASK] = "default"
     """envpool plays a named task on EnvPool's native batch, with the same observations."""
+    real: Annotated[bool, Inherited.TASK] = False
+    """The env is one physical plant: one instance, and no step that is not part of an episode."""
+    period: Annotated[float | None, Range(1e-4, 86_400), Inherited.TASK] = None
+    """With --real, the seconds from one frame to the next. Learning never delays one."""
     subprocess_envs: Annotated[bool, FREE] = False
     """Step each env in a process of its own; it pays from about a millisecond a step."""
     pixels: Annotated[bool, Inherited.POLICY] = False
