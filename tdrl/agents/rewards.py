@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tdrl.buffers import NoveltyBonus, RewardScale
+from tdrl.buffers import NoveltyBonus, RewardScale, Smoothness
 from tdrl.errors import DivergedError, TdrlError
 from tdrl.modules.networks.layers import evaluating
 from tdrl.protocols import Observer, Stateful
@@ -27,15 +27,21 @@ _REWARD = ("next", "reward")
 
 @dataclass(frozen=True)
 class Rewards:
-    """Replaces rewards by `own`, then scales them, and then adds a bonus. Each part is optional.
+    """Replaces rewards by `own`, takes off a penalty, scales them, and adds a bonus, in this order.
 
-    Stored steps and logged returns keep the env's rewards. Unlike a buffer's transforms, this
-    serves any replay, gives all ranks one unit, and has values logged in the env's own units.
+    Each part is optional. Stored steps and logged returns keep the env's rewards. Unlike a buffer's
+    transforms, this serves any replay, gives all ranks one unit, and logs values in the env's.
     """
 
     scale: RewardScale | None = None
     novelty: NoveltyBonus | None = None
     own: StepReward | None = None
+    smoothness: Smoothness | None = None
+
+    @property
+    def relabels(self) -> bool:
+        """Whether single steps get other rewards than the env's."""
+        return self.own is not None or self.smoothness is not None
 
     @property
     def learns(self) -> bool:
@@ -48,10 +54,13 @@ class Rewards:
         return {name: part for name, part in parts.items() if part is not None}
 
     def of_steps(self, steps: TensorDictBase) -> Tensor:
-        """Return what `own` pays for single steps of any batch shape.
+        """Return the rewards of single steps of any batch shape, by `own` and `smoothness`."""
+        if self.own is not None:
+            steps = steps.copy().set(_REWARD, self._own_rewards(steps))
+        return steps.get(_REWARD) if self.smoothness is None else self.smoothness.rewards(steps)
 
-        It gets a flat copy on the device of its weights, and runs in evaluation mode.
-        """
+    def _own_rewards(self, steps: TensorDictBase) -> Tensor:
+        """`own` gets a flat copy on the device of its weights, and runs in evaluation mode."""
         assert self.own is not None
         before, rows = steps.get(_REWARD), steps.reshape(-1).clone()
         modules = nn.ModuleList(p for p in self._own_parts().values() if isinstance(p, nn.Module))
@@ -72,8 +81,8 @@ class Rewards:
         return reward.detach().reshape(before.shape)
 
     def relabel(self, steps: TensorDictBase) -> TensorDictBase:
-        """Return single steps with the rewards of `own`, and leave those that were given alone."""
-        return steps if self.own is None else steps.copy().set(_REWARD, self.of_steps(steps))
+        """Return single steps with the rewards of `of_steps`, and leave the given ones alone."""
+        return steps.copy().set(_REWARD, self.of_steps(steps)) if self.relabels else steps
 
     def observe(self, steps: TensorDictBase, stream: str) -> None:
         """Let the scale take in consecutive steps, which go on from the last of their `stream`."""
@@ -96,7 +105,7 @@ class Rewards:
 
     def unscale_values(self, loss: Any) -> Any:
         """Return what stands for a loss in evaluations, whose estimates are in the env's units."""
-        if not hasattr(loss, "estimate_value") or self.own is not None:
+        if not hasattr(loss, "estimate_value") or self.relabels:
             return None  # values of other rewards do not compare with the env's returns
         if (scale := self.scale) is None:
             return loss

@@ -11,6 +11,7 @@ from tdrl import builders
 from tdrl.agents import Agent, Rewards, StepReward
 from tdrl.algorithms.inheritance import read_task
 from tdrl.algorithms.support import needs_of, require
+from tdrl.buffers import Smoothness
 from tdrl.config.resolving import resolve
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.run_config import RunConfig
@@ -22,6 +23,7 @@ from tdrl.config.settings import (
     Inherited,
     MayChange,
     Needs,
+    NotNegative,
     Positive,
     Range,
     Search,
@@ -89,6 +91,8 @@ class AlgorithmConfig(RunConfig):
     """Its width."""
     sequence_length: Annotated[Count, needs("recurrent")] = 8
     """With --recurrent, the consecutive steps that gradients flow through."""
+    smoothness: Annotated[NotNegative, IfAbsent(0.0), Inherited.POLICY] = 0.0
+    """The weight of a penalty on changes of the action, outside logged returns. Try 10."""
     share_parameters: Annotated[bool, Inherited.POLICY, OF_AGENTS] = True
     """Several agents use the same networks, which are told each one's number."""
 
@@ -153,6 +157,8 @@ class AlgorithmConfig(RunConfig):
         """Return an agent with these settings for whatever it leaves open."""
         rewards = agent.rewards or Rewards()
         own = self.make_reward(spaces) if rewards.own is None else rewards.own
+        if self.smoothness and rewards.smoothness is None:
+            rewards = replace(rewards, smoothness=Smoothness(spaces, self.smoothness))
         return replace(agent, rewards=replace(rewards, own=own))
 
     def schedules(self, optimizer: torch.optim.Optimizer, replay: Any = None) -> list[Schedule]:

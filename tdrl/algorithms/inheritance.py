@@ -132,6 +132,7 @@ def _settings_of_policy(config: RunConfig, file: Path) -> dict[str, Any]:
         "share_parameters": not blueprint.get("separate"),
         "squash_mean": saved["actor"] == "squashed-mean",
         "frame_stack": saved["spaces"].get("frame_stack", 1),
+        "history": saved["spaces"].get("past", [1])[0],
     }
 
 

@@ -98,6 +98,11 @@ class MBPOConfig(SampleEfficientConfig):
                 "mbpo learns mostly from its model's rows, so it takes neither --her nor "
                 "--buffer-share. Use sac or redq."
             )
+        if spaces.history:
+            raise TdrlError(
+                "mbpo's model predicts single observations, so it takes neither --history nor "
+                "--smoothness. Use sac or redq."
+            )
         if self.n_step != 1:
             raise TdrlError("mbpo imagines single steps, so --n-step must be 1.")
         if self.horizon_steps[0] >= self.horizon_steps[1]:

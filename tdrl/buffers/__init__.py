@@ -18,6 +18,7 @@ from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.buffers.transfer import merge_buffers
 from tdrl.buffers.transforms.novelty import NoveltyBonus
 from tdrl.buffers.transforms.reward_scale import RewardScale
+from tdrl.buffers.transforms.smoothness import Smoothness
 
 __all__ = [
     "POLICY_KEYS",
@@ -35,6 +36,7 @@ __all__ = [
     "RewardScale",
     "SequenceSampler",
     "SliceSampler",
+    "Smoothness",
     "UniformSampler",
     "merge_buffers",
     "plot_episodes",

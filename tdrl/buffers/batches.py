@@ -17,6 +17,7 @@ from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.device_copy import sent
 from tdrl.buffers.storage.journal import REWARD
 from tdrl.errors import StorageError
+from tdrl.spaces import History
 
 
 class Batch(NamedTuple):
@@ -40,6 +41,7 @@ class Reading:
     n_step: int = 1
     discount: float = 0.99
     frame_stack: int = 1
+    history: History | None = None
     device: torch.device | str | None = None
     prefetch: int | None = None
     hindsight: Hindsight | None = None
@@ -158,6 +160,7 @@ class BatchReader:
                 n_step=n_step,
                 discount=reading.discount,
                 frame_stack=reading.frame_stack,
+                history=reading.history,
                 with_episode=with_episode,
                 device=reading.device,
                 index=ring.index_of(rows),

@@ -14,6 +14,7 @@ from tdrl.buffers.storage import EpisodeStorage
 from tdrl.buffers.storage.manifest import Field
 from tdrl.buffers.storage.origin import DataOrigin
 from tdrl.errors import StorageError
+from tdrl.spaces import History
 
 if TYPE_CHECKING:
     from tdrl.buffers.episodic import EpisodicBuffer
@@ -81,16 +82,17 @@ class Episodes(Sequence[TensorDictBase]):
         rows = self._storage.ring.verified_rows_of(number)[:-1]
         return self._storage.read(rows, with_episode=True).refine_names("time")
 
-    def blocks(self) -> Iterator[TensorDictBase]:
+    def blocks(self, history: History | None = None) -> Iterator[TensorDictBase]:
         """Yield all steps in order, a few megabytes at a time, which is quick for any episodes.
 
         A block has the shape [steps], and may end within an episode. The last step of an episode
-        in progress comes as truncated.
+        in progress comes as truncated. With a `history`, the observations hold that.
         """
         ring = self._storage.ring
         if not len(self):
             return
-        size = max(_BLOCK_BYTES // sum(column.row_bytes for column in ring.row_columns), 1)
+        row_bytes = sum(column.row_bytes for column in ring.row_columns)
+        size = max(_BLOCK_BYTES // (row_bytes * (history.length if history else 1)), 1)
         # Episodes that begin near each other, and in order, are found in one scan.
         apart = np.diff(ring.records(self._numbers)["first"] // size) != 0
         cuts = np.flatnonzero(apart | (np.diff(self._numbers) <= 0)) + 1
@@ -100,7 +102,8 @@ class Episodes(Sequence[TensorDictBase]):
             ends = np.zeros(len(rows), bool)
             ends[ring.records(numbers)["length"].cumsum() - 1] = True
             for start in range(0, len(rows), size):
-                block = self._storage.read(rows[start : start + size], with_episode=True)
+                part = rows[start : start + size]
+                block = self._storage.read(part, history=history, with_episode=True)
                 after, last = block["next"], torch.from_numpy(ends[start : start + size, None])
                 after["truncated"] |= last & ~after["done"]
                 after["done"] = last

@@ -46,6 +46,8 @@ class EpisodicBuffer(SampledBuffer):
         discount (float): The factor by which those steps' rewards and costs are summed.
         frame_stack (int): How many of the latest observations a sample joins.
         stacked_input (bool): Whether the images that are added are such stacks already.
+        history (History): What a sample's `observation` holds, as an env's `spaces.history` says.
+            Of such vectors that are added, only the newest observation is stored.
         device (torch.device): Where to keep a copy of the data, and to sample from it.
         hindsight (Hindsight): Relabels the goals of sampled steps.
         reward (Callable): Maps single steps to the rewards that samples have in place of the
@@ -128,7 +130,8 @@ class EpisodicBuffer(SampledBuffer):
         self._ring, self._has_split = ring, False
         try:
             self._episodes = EpisodeWriter(journal, KeyFilter(keep, drop))
-            storage = EpisodeStorage(ring, frames_added=frame_stack if stacked_input else 1)
+            frames_added = frame_stack if stacked_input else 1
+            storage = EpisodeStorage(ring, frames_added, options.get("history"))
             super().__init__(storage, self._episodes, frame_stack=frame_stack, **options)
         except BaseException:
             if journal is not None:  # so that the corrected call finds the folder free
@@ -363,6 +366,10 @@ class EpisodicBuffer(SampledBuffer):
                     stored = self._ring.fields.get((key,))  # another buffer's are single frames
                     if stored is None or stored.array.shape[-3] != entries[key].shape[-3]:
                         entries.set(key, entries[key].chunk(frames, dim=-3)[-1])
+        if (history := self.history) and data.get("observation").shape[-1] == history.size:
+            data = data.copy()
+            for entries in (data, data["next"]):
+                entries["observation"] = entries["observation"][..., : history.observation_size]
         return data
 
     def _written(self, index: torch.Tensor) -> torch.Tensor:

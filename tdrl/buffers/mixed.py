@@ -178,7 +178,7 @@ def reading_like(sampling: dict[str, Any]) -> dict[str, Any]:
 
     Its steps have equal chances, whatever their age or priority, and its random streams are new.
     """
-    names = ("n_step", "discount", "frame_stack", "device", "reward", "transform")
+    names = ("n_step", "discount", "frame_stack", "history", "device", "reward", "transform")
     reading = {name: sampling[name] for name in names if name in sampling}
     random_parts = ["sampler"] if hasattr(sampling.get("sampler"), "length") else []  # of sequences
     if "hindsight" in sampling:

@@ -20,6 +20,7 @@ from tdrl.buffers.storage.ring import OverwrittenError
 from tdrl.buffers.storage.writer import EpisodeWriter
 from tdrl.errors import StorageError
 from tdrl.internals import samplers as internals
+from tdrl.spaces import History
 
 SamplerOrFactory: TypeAlias = stock.Sampler | Callable[[], stock.Sampler]
 _NO_MARK = stock.Sampler.mark_update
@@ -70,6 +71,11 @@ class SampledBuffer(stock.TensorDictReplayBuffer):
     def n_step(self) -> int:
         """Over how many steps, at most, a sampled transition reaches."""
         return self._reader.reading.n_step
+
+    @property
+    def history(self) -> History | None:
+        """The earlier observations and actions that a sample's `observation` holds, if any."""
+        return self._reader.reading.history
 
     @property
     def changes_rewards(self) -> bool:

@@ -101,6 +101,8 @@ class RunConfig(metaclass=Presets):
     """The side of those frames."""
     frame_stack: Annotated[Count, IfAbsent(1), Inherited.POLICY] = AUTO
     """How many of the latest images the policy sees. Auto: 3 with --pixels, or else 1."""
+    history: Annotated[int, Range(1, 1_000), IfAbsent(1), Inherited.POLICY] = 1
+    """How many of the latest vector observations it sees, with the actions between them."""
     action_masks: Annotated[bool, IfAbsent(False), Inherited.TASK] = True
     """Never take what the env forbids by action_mask, in observation or info, or action_masks()."""
     privileged: Annotated[tuple[str, ...], Inherited.TASK] = ()
@@ -275,6 +277,8 @@ def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         "kwargs": settings.get("env_kwargs"),
         "pixels": settings["pixel_size"] if settings.get("pixels") else None,
         "frame_stack": settings.get("frame_stack") or 1,
+        "history": settings.get("history", 1),
+        "last_action": bool(settings.get("smoothness")),
         "subprocess": settings.get("subprocess_envs", False),
         "action_masks": settings.get("action_masks", False),
         "privileged": tuple(settings.get("privileged", ())),

@@ -48,6 +48,12 @@ class _Episode:
         self.rewards.append(reward)
         self.cost = self.cost + cost
 
+    def movement(self, spaces: Spaces) -> float:
+        """The sum of the action's changes, in ranges or switches, as a mean over its parts."""
+        space, rows = spaces.action_range or spaces.action, (len(self.actions), *spaces.agent_shape)
+        encoded = space.encode(np.reshape(self.actions, (*rows, -1)))
+        return float(space.distance(encoded[1:], encoded[:-1]).sum(0).mean())
+
 
 @torch.no_grad()
 def evaluate(
@@ -70,6 +76,7 @@ def evaluate(
 
     Returns:
         `return`, `return_std`, `length` in decisions, and any costs, `success` and `info/...`.
+        On an env from `make_env`, also `movement`, the summed change of the action.
         With `value`, also the mean `value_estimate`, and beside it the discounted return,
         `value_monte_carlo`.
     """
@@ -80,6 +87,8 @@ def evaluate(
         "return_std": float(np.std(returns)),
         "length": float(np.mean([len(episode.rewards) for episode in played])),
     }
+    if isinstance(env, FlatEnv):
+        results["movement"] = float(np.mean([episode.movement(env.spaces) for episode in played]))
     results |= per_cost("cost", np.mean([episode.cost for episode in played], axis=0))
     told = by_name([episode.info for episode in played])
     results |= {name: float(np.mean(values)) for name, values in told.items()}
@@ -179,7 +188,7 @@ class _Translated:
         if own.observation_spec() != spaces.observation_spec() or not same_actions:
             raise EnvError(
                 "The env has other observations or actions than the policy. If the policy stacks "
-                "frames, evaluate it on make_env(env, frame_stack=...)."
+                "steps, evaluate it on make_env(env, frame_stack=...) or (env, history=...)."
             )
 
     def __call__(self, state: TensorDictBase, is_init: np.ndarray) -> TensorDictBase:

@@ -47,6 +47,8 @@ def make_env(
     kwargs: Mapping[str, Any] | None = None,
     pixels: int | None = None,
     frame_stack: int = 1,
+    history: int = 1,
+    last_action: bool = False,
     subprocess: bool = False,
     copies_only: bool = False,
     costs: int | None = None,
@@ -72,6 +74,9 @@ def make_env(
         kwargs: Arguments for the env's constructor.
         pixels: Observes only rendered frames, this many pixels wide and high.
         frame_stack: How many of the latest images are joined along their channels.
+        history: How many of the latest observations the vector holds, with the actions between
+            them, as `History` describes.
+        last_action: Whether it holds the latest action even with no history, as `Smoothness` needs.
         subprocess: Whether to step each env in a process of its own.
         copies_only: Whether to leave an env that is given as an instance untouched.
         costs: How many a Gymnasium env has, if it does not say. If None, a spare env is tried out.
@@ -90,7 +95,7 @@ def make_env(
     if not 0 <= seed < 2**32:
         raise EnvError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
     counts = {"num_envs": num_envs, "action_repeat": action_repeat, "frame_stack": frame_stack}
-    counts |= {"max_episode_steps": max_episode_steps, "pixels": pixels}
+    counts |= {"max_episode_steps": max_episode_steps, "pixels": pixels, "history": history}
     for name, count in counts.items():
         if count is not None and count < 1:
             raise EnvError(f"{name} must be at least 1, not {count}.")
@@ -100,6 +105,7 @@ def make_env(
     action_repeat, frame_stack = int(action_repeat), int(frame_stack)
     limits = action_repeat, max_episode_steps, frame_stack, reset_cost
     roles: dict[str, Any] = {"action_masks": action_masks, "privileged": privileged, "info": info}
+    roles |= {"history": int(history), "last_action": last_action}
     if simulator != "default":
         unfit = {"--env-kwargs": kwargs, "--pixels": pixels, "--subprocess-envs": subprocess}
         _check_pool(simulator, name_or_factory, unfit)
@@ -136,7 +142,7 @@ def make_env(
     else:
         batch = SingleEnvs([member(*pair) for pair in pairs], seed)
     batched = num_envs is not None or members > 0
-    return SimulatorEnv(Episodes(batch, *limits, info), batched, members)
+    return SimulatorEnv(Episodes(batch, *limits, info, int(history), last_action), batched, members)
 
 
 def _spaces_of(

@@ -58,6 +58,8 @@ def carry_over(source: Path, policy: Policy) -> None:
 def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
     def describe(spaces: Spaces) -> dict[str, Any]:
         return {
+            "--history": spaces.history.length if spaces.history else 1,
+            "--smoothness": "above 0" if spaces.past == (1, 1) else 0,  # it adds the last action
             "observation size": spaces.observation_size,
             "image shapes": [image.image_shape for image in spaces.images.values()],
             "--frame-stack": spaces.frame_stack,

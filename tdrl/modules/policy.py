@@ -71,9 +71,19 @@ class Policy(TensorDictModule):
         """The encoder's recurrent cell, or None."""
         return self.encoder and self.encoder.memory
 
-    def reset(self) -> None:
-        """Forget the episode so far: the state, and the frames that `act` has stacked."""
-        self._frames: dict[str, np.ndarray] = {}
+    def reset(self, envs: Any = None) -> None:
+        """Forget the episode so far: the state, and the steps that `act` has stacked.
+
+        Args:
+            envs: One boolean for each row of a batch, if only those that are true start anew.
+        """
+        if envs is not None:
+            self._restart(np.asarray(envs))
+            return
+        self._stacks: dict[str, np.ndarray] = {}
+        self._last_action = np.zeros(0)
+        self._rows: tuple[int, ...] | None = None  # the batch shape of the last `act`
+        self._restarted = np.zeros((), bool)
         size = self.module.state_size
         # Not a submodule, since it is no part of what is saved.
         object.__setattr__(self, "_carry", Carry(size) if size else None)
@@ -89,16 +99,23 @@ class Policy(TensorDictModule):
         """Write the best `action` for entries of any batch shape."""
         if self.spaces.masks and MASK not in tensordict:
             raise TdrlError(f"The policy was trained with action masks: give it {MASK!r} too.")
+        if (history := self.spaces.history) and tensordict["observation"].shape[-1] != history.size:
+            raise TdrlError(
+                "The policy sees earlier steps too. Call act(observation), or give it an env from "
+                f"make_env(env, history={history.length}, last_action=True)."
+            )
         return tensordict.set("action", self._best_action(tensordict))
 
     @torch.no_grad()
-    def act(self, observation: Any, action_mask: Any = None) -> Any:
+    def act(self, observation: Any, action_mask: Any = None, *, last_action: Any = None) -> Any:
         """Return the env's own action for its raw observation, a flat one, or a batch of either.
 
         Args:
             observation: It need not have the privileged entries.
             action_mask: What the env allows now, if it tells that in `info` or by `action_masks()`
                 and not in the observation. With agents, it is a dict of their masks.
+            last_action: What was applied in the last step, if that was not what `act` returned.
+                Only a policy with a history or a smoothness sees it.
         """
         if isinstance(observation, Tensor):
             observation = observation.detach().cpu().numpy()
@@ -106,7 +123,7 @@ class Policy(TensorDictModule):
         # Only an observation that is a container or a category can be told from its flat form.
         distinct = bool(first.path or first.categories) and not spaces.images
         is_float = isinstance(observation, np.ndarray) and observation.dtype.kind == "f"
-        if distinct and is_float and observation.shape[-1:] == (spaces.observation_size,):
+        if distinct and is_float and observation.shape[-1:] == (spaces.unstacked.observation_size,):
             entries = {"observation": observation.astype(np.float32)}
         else:
             entries = spaces.encode_seen(observation)
@@ -114,9 +131,13 @@ class Policy(TensorDictModule):
             entries[MASK] = self._mask(observation, action_mask, entries)
         elif action_mask is not None:
             raise TdrlError("This policy was trained without action masks, and takes none.")
-        self._frames.update(spaces.stack(entries, self._frames))
-        tensors = {key: torch.from_numpy(value) for key, value in (entries | self._frames).items()}
-        action = spaces.to_env(self._best_action(tensors).numpy())
+        if spaces.stacked_keys or self._carry is not None:
+            entries |= self._continue(entries, last_action)
+        tensors = {key: torch.from_numpy(value) for key, value in entries.items()}
+        chosen = self._best_action(tensors).numpy()
+        if spaces.history:
+            self._last_action = chosen.copy()
+        action = spaces.to_env(chosen)
         if spaces.agents and isinstance(observation, Mapping):
             return {agent: own for agent, own in action.items() if agent in observation}
         return action
@@ -208,6 +229,47 @@ class Policy(TensorDictModule):
                 )
             self._has_warned = True
         form.write_policy_file(path, saved, self.spaces)
+
+    def _restart(self, envs: np.ndarray) -> None:
+        if envs.dtype != bool or self._rows not in (None, envs.shape):
+            raise TdrlError(
+                f"reset takes one boolean for each env, not {envs.dtype} of shape {envs.shape}."
+            )
+        if self._rows is None:  # it acts on TensorDicts, or has not acted yet
+            if self._carry is not None:
+                starts = torch.from_numpy(envs).reshape(-1, 1)
+                self._carry.state = self._carry.before((envs.size,), starts)
+        else:
+            self._restarted = self._restarted | envs
+
+    def _continue(self, entries: dict[str, np.ndarray], applied: Any) -> dict[str, np.ndarray]:
+        """Return the stacks and `is_init` of the step that follows that of the last `act`."""
+        spaces, first = self.spaces, entries[self.spaces.keys[0]]
+        rows = first.shape[: -1 - len(spaces.agent_shape) if spaces.observation_size else -3]
+        if rows != self._rows:
+            self._stacks, self._restarted = {}, np.zeros((), bool)
+        if applied is not None and spaces.history and self._stacks:
+            self._last_action = self._applied(applied)
+        is_init = np.broadcast_to(self._restarted, rows).copy()
+        stacks = spaces.stack(entries, self._stacks, self._last_action)
+        for key, fresh in spaces.stack(entries, {}).items() if is_init.any() else ():
+            stacks[key][is_init] = fresh[is_init]
+        self._stacks, self._rows, self._restarted = stacks, rows, np.zeros((), bool)
+        return stacks | {"is_init": is_init}
+
+    def _applied(self, action: Any) -> np.ndarray:
+        """An action of the env's own as a flat one, in the shape of the last."""
+        spaces, flat = self.spaces, self._last_action.copy()
+        try:
+            if not spaces.agents:
+                flat[...] = spaces.action.from_env(np.asarray(action)).reshape(flat.shape)
+            for agent in action if spaces.agents else ():
+                flat[spaces.agents.index(agent)] = spaces.action.from_env(np.asarray(action[agent]))
+        except (TypeError, ValueError) as error:
+            raise TdrlError(f"last_action must be like what act returns: {error}") from error
+        if not np.isfinite(flat).all():
+            raise TdrlError(f"last_action must be finite, not {action}.")
+        return flat
 
     def _mask(self, observation: Any, given: Any, entries: dict[str, np.ndarray]) -> np.ndarray:
         spaces = self.spaces

@@ -38,9 +38,10 @@ class Renderer:
             raise TdrlError("the renderer's process cannot get the objects among env_kwargs")
         self._simulator = simulator = make_simulator(name, seed, True, kwargs)
         spaces = replace(spaces, time_limit=simulator.time_limit)
-        batch = SingleEnvs([Member(simulator, spaces, config.get("pixels", False))], seed)
+        batch = SingleEnvs([Member(simulator, spaces.unstacked, config.get("pixels", False))], seed)
         limits = config["action_repeat"], config["max_episode_steps"], spaces.frame_stack
-        self._episodes = Episodes(batch, *limits, config.get("reset_cost"))
+        past = config.get("history", 1), bool(spaces.past)
+        self._episodes = Episodes(batch, *limits, config.get("reset_cost"), (), *past)
         self._decisions_per_second = simulator.frames_per_second / config["action_repeat"]
         self._stride = max(int(self._decisions_per_second / _FRAMES_PER_SECOND + 0.501), 1)
 

@@ -54,7 +54,7 @@ def evaluate_run(
         stochastic: Whether to sample each action from the policy, and not take its best one.
 
     Returns:
-        The mean `return`, `length` and any costs, `success` and `info/...`, each with a
+        The mean `return`, `length`, `movement` and any costs, `success` and `info/...`, each with a
         confidence interval.
     """
     policy, config = run.policy(best=best), run.config
@@ -87,6 +87,7 @@ def evaluate_run(
     columns: dict[str, list[float]] = {
         "return": [sum(one.rewards) for one in played],
         "length": [len(one.rewards) for one in played],
+        "movement": [one.movement(simulators.spaces) for one in played],
     }
     costs = [per_cost("cost", np.ravel(one.cost)) for one in played]
     columns |= {key: [row[key] for row in costs] for key in costs[0]}

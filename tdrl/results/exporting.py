@@ -24,6 +24,7 @@ class PurePolicy(nn.Module):
     It takes each array of the raw observation that is not privileged, then any action mask, then
     what it carries, each with a batch dimension.
     It gives the env's own action, then what to carry to the next step. `is_init` clears that.
+    With a history it carries `last_action`, which the caller may replace by what was applied.
 
     Attributes:
         examples: An example of each input by its name, in the order of `forward`'s arguments.
@@ -44,9 +45,10 @@ class PurePolicy(nn.Module):
         self.examples = dict(zip(names, map(_example, self._features), strict=True))
         size = policy.module.state_size
         carried = {"state": torch.zeros(2, size)} if size else {}
-        if spaces.frame_stack > 1:
-            stacks = spaces.observation_spec().zero([2])
-            carried |= {f"{key}_stack": stacks[key] for key in spaces.images}
+        stacks = spaces.observation_spec().zero([2])
+        carried |= {f"{key}_stack": stacks[key] for key in spaces.stacked_keys}
+        if spaces.history:
+            carried["last_action"] = self._to_env(spaces.action_spec().zero([2]))
         self.carried = list(carried)
         if carried:
             self.examples |= carried | {"is_init": torch.ones(2, dtype=torch.bool)}
@@ -58,7 +60,8 @@ class PurePolicy(nn.Module):
         raw, entries, after = dict(zip(self._features, inputs, strict=False)), {}, {}
         if spaces.observation_size:
             rows = [torch.cat([_flat(f, raw[f]) for f in own], -1) for own in spaces.vectors]
-            rows = [nn.functional.pad(r, (0, spaces.observation_size - r.shape[-1])) for r in rows]
+            size = spaces.unstacked.observation_size
+            rows = [nn.functional.pad(row, (0, size - row.shape[-1])) for row in rows]
             entries["observation"] = torch.stack(rows, 1) if spaces.agents else rows[0]
         if spaces.masks:
             masks = spaces.by_agent(spaces.masks)
@@ -68,17 +71,20 @@ class PurePolicy(nn.Module):
             image = raw[feature].permute(
                 0, *(axis % raw[feature].ndim for axis in feature.image_axes)
             )
-            entries[key] = image = image.reshape(-1, *feature.image_shape)
-            if spaces.frame_stack > 1:
-                moved = torch.cat([given[f"{key}_stack"][:, image.shape[1] :], image], 1).float()
-                first = torch.cat([image] * spaces.frame_stack, 1).float()
-                entries[key] = first.where(given["is_init"].view(-1, 1, 1, 1), moved)
-                after[f"{key}_stack"] = entries[key].to(torch.uint8)
+            entries[key] = image.reshape(-1, *feature.image_shape)
+        before = {key: given[f"{key}_stack"] for key in spaces.stacked_keys}
+        taken = spaces.action.from_env(given["last_action"]) if spaces.history else None
+        moved = spaces.stack(entries, before, taken)
+        for key, first in spaces.stack(entries, {}).items():
+            is_init = given["is_init"].view(-1, *[1] * (first.ndim - 1))
+            entries[key] = first.float().where(is_init, moved[key].float())
+            after[f"{key}_stack"] = entries[key].to(first.dtype)
         kept = None
         if "state" in given:
             kept = given["state"] * (1 - given["is_init"].float()[:, None])
         action, after["state"] = self.network.step(entries, kept)
         action = self._to_env(action)
+        after["last_action"] = action.clone()
         return (action, *(after[name] for name in self.carried)) if self.carried else action
 
     def _to_env(self, action: Tensor) -> Tensor:

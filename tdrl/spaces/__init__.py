@@ -2,6 +2,7 @@
 
 from tdrl.spaces.actions import ActionSpace
 from tdrl.spaces.features import LARGEST_GRID, Feature
+from tdrl.spaces.history import History
 from tdrl.spaces.spaces import MASK, PRIVILEGED, Spaces
 
-__all__ = ["LARGEST_GRID", "MASK", "PRIVILEGED", "ActionSpace", "Feature", "Spaces"]
+__all__ = ["LARGEST_GRID", "MASK", "PRIVILEGED", "ActionSpace", "Feature", "History", "Spaces"]

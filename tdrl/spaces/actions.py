@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from tdrl.arrays import Array
+from tdrl.arrays import Array, beside, join
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,31 @@ class ActionSpace:
             low = self._low
             own = np.minimum(np.maximum(action.astype(low.dtype, copy=False), low), self._high)
         return own.reshape(action.shape[:-1] + self.shape)
+
+    def from_env(self, action: Array) -> Array:
+        """Undo `to_env`, for actions of shape [*batch, *shape]."""
+        if self.discrete:
+            return action - self.start
+        flat = action.reshape(*action.shape[: action.ndim - len(self.shape)], -1)
+        return flat - beside(np.array(self.starts), flat) if self.parts else flat
+
+    def encode(self, action: Array) -> Array:
+        """Turn flat actions, [..., n], into float32 [..., size], with each choice one-hot."""
+        boxes, counts = len(self.low), (self.choices,) if self.discrete else self.parts
+        ranges = enumerate((beside(np.arange(count), action) for count in counts), boxes)
+        one_hots = [action[..., i : i + 1] == each for i, each in ranges]
+        return join([action[..., :boxes], *one_hots] if boxes else one_hots, -1, np.float32)
+
+    def distance(self, first: Array, second: Array, power: int = 1) -> Array:
+        """Return the mean over the parts of how far two encoded actions are apart, to a power.
+
+        That is a share of a box's range, which is 2 if it is open, and 1 for another choice.
+        """
+        widths = np.subtract(self.high, self.low)
+        scales = np.full(self.size, 0.5)  # another choice differs in two places
+        scales[: len(widths)] = np.where((widths > 0) & (widths < 1e9), widths, 2) ** -float(power)
+        scales /= len(widths) + len(self.parts) + self.discrete
+        return (abs(first - second) ** power * beside(scales.astype(np.float32), first)).sum(-1)
 
     def side_by_side(self, count: int) -> Self:
         """Return `count` of this box as one, whose `to_env` need not broadcast the bounds."""

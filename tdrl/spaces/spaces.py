@@ -18,12 +18,14 @@ from torchrl.data import (
 )
 
 from tdrl.arrays import Array, copy_as, join, on_host
+from tdrl.errors import EnvError
 from tdrl.spaces.actions import ActionSpace
 from tdrl.spaces.features import Feature
+from tdrl.spaces.history import History
 
 MASK, PRIVILEGED = "action_mask", "privileged"
 # They are stored only where they are used, so that other spaces are stored as they always were.
-_OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range"
+_OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range", "past"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Spaces:
     """They make up the entry `action_mask`, which is true for each choice that is allowed."""
     mask_source: str = ""
     """Where the env gives its masks: in the "observation", in "info" or by a "method"."""
+    past: tuple[int, ...] = ()
+    """With a `history`, how many observations and how many actions it holds."""
     time_limit: int | None = field(default=None, compare=False, repr=False)
     """The env's own limit on an episode's frames, if known. It is neither stored nor compared."""
     action_range: ActionSpace | None = field(default=None, compare=False, repr=False)
@@ -73,9 +77,38 @@ class Spaces:
         return [] if self.agents else [feature for feature in self.features if feature.grid_axes]
 
     @cached_property
+    def history(self) -> History | None:
+        """How the flat vector holds earlier observations and actions, if it does."""
+        return History(_longest(self.vectors), self.action, *self.past) if self.past else None
+
+    @cached_property
     def observation_size(self) -> int:
-        """The length of the flat vector. With several agents, it is that of the longest."""
-        return _longest(self.vectors)
+        """The length of the flat vector, with any history. With agents, it is the longest's."""
+        return self.history.size if self.history else _longest(self.vectors)
+
+    @cached_property
+    def unstacked(self) -> Self:
+        """The spaces of one step, as a simulator gives it and a buffer stores it."""
+        return replace(self, frame_stack=1, past=())
+
+    @cached_property
+    def stacked_keys(self) -> tuple[str, ...]:
+        """The keys of the entries that hold earlier steps too."""
+        images = tuple(self.images) if self.frame_stack > 1 else ()
+        return ("observation", *images) if self.past else images
+
+    def with_history(self, length: int, last_action: bool = False) -> Self:
+        """Return spaces whose vector has `length` observations, and the actions between them.
+
+        With `last_action`, it has the latest action even if `length` is 1.
+        """
+        actions = max(length - 1, int(last_action))
+        if actions and not _longest(self.vectors):
+            raise EnvError(
+                "--history and --smoothness need an observation with a vector, and this env shows "
+                "only images. Leave them out: --frame-stack N shows the last N images."
+            )
+        return replace(self, past=(length, actions) if actions else ())
 
     @cached_property
     def privileged_size(self) -> int:
@@ -142,15 +175,21 @@ class Spaces:
         return entries
 
     def stack(
-        self, entries: dict[str, np.ndarray], before: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        """Join the images of `entries` to the stacks `before`. An episode's first is repeated."""
+        self, entries: dict[str, Array], before: dict[str, Array], action: Array = None
+    ) -> dict[str, Array]:
+        """Return the entries of `stacked_keys`, after `action` has led from `before` to `entries`.
+
+        `before` is empty at the start of an episode.
+        """
         stacks = {}
-        for key in self.images if self.frame_stack > 1 else ():
+        for key in self.stacked_keys:
             new, old = entries[key], before.get(key)
-            if old is None or old.shape[:-3] != new.shape[:-3]:
-                old = join([new] * self.frame_stack, -3)
-            stacks[key] = join([old[..., new.shape[-3] :, :, :], new], -3)
+            if key == "observation" and (history := self.history):
+                stacks[key] = history.begin(new) if old is None else history.push(old, action, new)
+            elif old is None:
+                stacks[key] = join([new] * self.frame_stack, -3)
+            else:
+                stacks[key] = join([old[..., new.shape[-3] :, :, :], new], -3)
         return stacks
 
     def flatten(self, observation: Any, chosen: Sequence[Feature] = ()) -> Array:
@@ -165,8 +204,7 @@ class Spaces:
             if len(features) == 1:
                 return copy_as(features[0].encode(observation), np.float32)
             return join([feature.encode(observation) for feature in features], -1, np.float32)
-        size = _longest(vectors) if chosen else self.observation_size
-        table = np.zeros((len(self.agents), size), np.float32)
+        table = np.zeros((len(self.agents), _longest(vectors)), np.float32)
         for row, agent, features in zip(table, self.agents, vectors, strict=True):
             if features and agent in observation:
                 own = np.concatenate([feature.encode(observation) for feature in features])

@@ -75,7 +75,7 @@ class RunData(Observer):
         """Do the work of `Run.open_buffer`. `example` is a step of the run's env."""
         config, accept = self._config, sampling.pop("accept", ())
         sampling |= {"frame_stack": self._spaces.frame_stack, "stacked_input": True}
-        sampling |= self._hindsight()
+        sampling |= {"history": self._spaces.history} | self._hindsight()
         # Our envs and memories always give these, and our losses do not read them.
         unread = {"is_init", "recurrent_state"} if getattr(config, "recurrent", 0) else {"is_init"}
         sampling.setdefault("drop", sorted(unread - {*sampling.get("keep", ())}))
@@ -107,7 +107,7 @@ class RunData(Observer):
     def blocks(self) -> Iterator[TensorDictBase]:
         """Yield the episodes that a new run starts with, copied or shared, several to a block."""
         for buffer in self.buffers:
-            yield from buffer.episodes().blocks()
+            yield from buffer.episodes().blocks(buffer.history)
 
     def check_applied(self) -> None:
         """Refuse settings that the script has given no chance to act."""

@@ -38,4 +38,4 @@ def origin_of_run(config: RunConfig, spaces: Spaces, data: DataOrigin | None = N
             origin = replace(data, mixed=(), action_repeat=origin.action_repeat)
         for name in rewards:
             log.warning(printable(f"The data's rewards are by {name}; evaluations use the env's."))
-    return replace(origin, spaces=spaces).accepting(config.accepted)
+    return replace(origin, spaces=replace(spaces, past=())).accepting(config.accepted)

@@ -53,8 +53,8 @@ class RunEnvs:
         if config.frame_stack > 1 and not self.spaces.images and config.resume is None:
             raise EnvError(
                 f"--frame-stack {config.frame_stack} stacks images, and this env shows none. Leave "
-                "it out. For a policy with a memory, give --recurrent gru, or wrap the env in "
-                "Gymnasium's FrameStackObservation."
+                "it out. For a policy with a memory, give --recurrent gru; for the last "
+                f"observations, --history {config.frame_stack}."
             )
         evaluated = config.env if config.eval_env is None else config.eval_env
         self._check_wrappers(config, evaluated, self.evaluation)

@@ -26,7 +26,8 @@ class NoEnvs:
         if not config.offline:
             raise TdrlError(_NEEDS_ENV)
         stored = stored_spaces(config.resume) if config.resume else None
-        self.spaces = stored or _spaces(config.buffers)
+        past = (config.env_options()[name] for name in ("history", "last_action"))
+        self.spaces = stored or _spaces(config.buffers).with_history(*past)
         self.evaluation: Any = self  # a run only asks it for an example of a step
         log.warning("There is no env, so evaluation and video are off. --env turns them on.")
 

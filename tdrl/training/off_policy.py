@@ -92,7 +92,7 @@ class OffPolicyLoop:
         """Have samples get the user's own rewards, and the scale start from the stored steps."""
         run, rewards = self._run, self._rewards
         buffers = [store for store in stores_of(replay) if isinstance(store, EpisodicBuffer)]
-        if rewards.own is not None:
+        if rewards.relabels:
             self._relabels = not relabel_in_buffers(rewards, replay, source)
         elif buffers and buffers[0].reward is not None:  # the scale has to be of what is sampled
             self._rewards = replace(rewards, own=buffers[0].reward)

@@ -43,7 +43,7 @@ class OnPolicyLoop:
             if self._record is not None:
                 self._record.extend(batch)
             of_ranks = [self._rewards.relabel(each) for each in run.latest_batches]
-            own = batch if self._rewards.own is None else of_ranks[run.rank]
+            own = of_ranks[run.rank] if self._rewards.relabels else batch
             if (rollout := rollouts(own, of_ranks)) is not None:
                 metrics = self._learner.learn(rollout)
                 run.metrics.record({f"train/{name}": value for name, value in metrics.items()})

@@ -20,8 +20,8 @@ from tdrl.training import ranks
 
 Kind = TypeVar("Kind")
 SUMMED_REWARDS = (
-    "Rewards of your own are those of single steps, and this replay has only their n-step sums. "
-    "Use run.open_buffer(n_step=...), which keeps the steps."
+    "Rewards of your own, and --smoothness, are those of single steps, and this replay has only "
+    "their n-step sums. Use run.open_buffer(n_step=...), which keeps the steps."
 )
 
 
@@ -95,7 +95,11 @@ def relabel_in_buffers(rewards: Rewards, replay: Any, source: Any) -> bool:
     """Have the buffers give the user's own rewards, if they all can; and tell whether they do."""
     stores = stores_of(replay)
     if any(getattr(store, "reward", None) is not None for store in stores):
-        raise TdrlError("Both the agent and its buffer have a reward function. Leave one out.")
+        raise TdrlError(
+            "Both the agent and its buffer have a reward function. Leave one out."
+            if rewards.own is not None
+            else "With --smoothness, give the buffer's reward function as the config's make_reward."
+        )
     can_relabel = all(isinstance(store, EpisodicBuffer) for store in stores)
     n_step = n_step_of(replay, source) or 1
     if n_step > (stores[0].n_step if can_relabel else 1):
@@ -128,7 +132,7 @@ class ScaleFollower(Observer):
         assert scale is not None
         scale.load_state_dict(RewardScale(scale.horizon).state_dict())
         for buffer in self._buffers:
-            for steps in buffer.episodes().blocks():
+            for steps in buffer.episodes().blocks(buffer.history):
                 self._rewards.observe(steps, "earlier")
         ranks.align(self._team, {"reward scale": scale})
 

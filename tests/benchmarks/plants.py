@@ -76,6 +76,15 @@ class Oven(Plant):
         return act
 
 
+class BareOven(Oven):
+    """The oven with nothing observed but the measurement and the target."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+
+    def observe(self):
+        return self.measured, self.target
+
+
 class Inventory(Plant):
     """A month of daily orders that take three days. Stock costs 1 a day, and a backlog 9."""
 

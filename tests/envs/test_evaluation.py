@@ -36,7 +36,9 @@ def by_rollouts(env, policy, episodes):
 
 def evaluated(env, policy, episodes):
     env.set_seed(3)
-    return pytest.approx(evaluate(env, policy, episodes), rel=1e-4)
+    results = evaluate(env, policy, episodes)
+    results.pop("movement", None)  # only tdrl's own envs tell it
+    return pytest.approx(results, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tdrl.config.rules import Task
 from tdrl.envs.building.factory import make_simulator
 from tdrl.results.curves import band
 from tdrl.results.experiments import experiments
-from tdrl.results.exporting import export_policy
+from tdrl.results.exporting import PurePolicy, export_policy
 from tdrl.results.runs import find_runs
 from tdrl.results.statistics import interquartile_mean, mean_with_interval
 from tests import toys
@@ -193,10 +193,15 @@ def test_mistakes(command, message, tmp_path, monkeypatch, capsys):
 
 EXPORTS = {
     "box": ("sac", toys.Reach, {}),
-    "choice": ("dqn", "Blackjack-v1", {}),
-    "parts": ("ppo", partial(Guess, "nested", "multi-discrete"), {"recurrent": "lstm"}),
+    "history": ("sac", toys.Reach, {"history": 3}),
+    "choice": ("dqn", "Blackjack-v1", {"smoothness": 1.0}),
+    "parts": (
+        "ppo",
+        partial(Guess, "nested", "multi-discrete"),
+        {"recurrent": "lstm", "history": 2},
+    ),
     "images": ("sac", partial(Guess, "both"), {"recurrent": "gru", "frame_stack": 2}),
-    "agents": ("ppo", Team, {"share_parameters": False}),
+    "agents": ("ppo", Team, {"share_parameters": False, "history": 2}),
 }
 UNDER_ONNXRUNTIME = """
 import pathlib, sys, numpy as np, onnxruntime
@@ -204,9 +209,9 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.onnx")):
     session, data = onnxruntime.InferenceSession(path), np.load(path.with_suffix(".npz"))
     inputs, outputs = session.get_inputs(), [output.name for output in session.get_outputs()]
     for size in (1, 3):
-        kinds = {"tensor(float)": np.float32, "tensor(uint8)": np.uint8}
+        kinds = {"float": np.float32, "double": float, "uint8": np.uint8, "int64": int}
         own = [i for i in inputs if i.name not in data]
-        carried = {i.name: np.ones([size, *i.shape[1:]], kinds[i.type]) for i in own}
+        carried = {i.name: np.ones([size, *i.shape[1:]], kinds[i.type[7:-1]]) for i in own}
         for t, expected in enumerate(data["action"][:, :size]):
             given = {i.name: data[i.name][t, :size] for i in inputs if i.name in data}
             action, *after = session.run(None, given | carried)
@@ -248,7 +253,8 @@ def recorded(policy, source, names):
 @pytest.mark.slow
 def test_exports_match_the_policy(tmp_path):
     for name, (algorithm, source, settings) in EXPORTS.items():
-        env = make_env(source, frame_stack=settings.get("frame_stack", 1))
+        stacks = {key: settings.get(key, 1) for key in ("frame_stack", "history")}
+        env = make_env(source, last_action="smoothness" in settings, **stacks)
         config = ALGORITHMS[algorithm](hidden=(8,), memory_size=4, **settings).resolved(env.spaces)
         trained = config.build(env.spaces).explorer.policy
         trained.observe(env.rollout(20, break_when_any_done=False))
@@ -257,15 +263,14 @@ def test_exports_match_the_policy(tmp_path):
         trained.save(tmp_path / name)
         policy = load_policy(tmp_path / name)
         inputs = export_policy(policy, tmp_path / f"{name}.onnx")["inputs"]
-        data = recorded(policy, source, [key for key in inputs if key.startswith("observation")])
+        pure = PurePolicy(policy)
+        carried = {key: pure.examples[key] for key in pure.carried}
+        data = recorded(policy, source, [key for key in inputs if key not in (*carried, "is_init")])
         np.savez(tmp_path / name, **data)
 
         export_policy(policy, tmp_path / f"{name}.pt2")
-        carried = {"state": torch.ones(3, policy.memory.state_size)} if policy.memory else {}
-        carried |= {"pixels_stack": torch.ones(3, 6, 10, 12, dtype=torch.uint8)}
+        carried = {key: x.new_ones(3, *x.shape[1:]) for key, x in carried.items()}
         given = [torch.tensor(data[key][0]) if key in data else carried[key] for key in inputs]
         found = torch.export.load(tmp_path / f"{name}.pt2").module()(*given)
-        np.testing.assert_allclose(
-            found[0] if policy.memory else found, data["action"][0], atol=1e-5
-        )
+        np.testing.assert_allclose(found[0] if carried else found, data["action"][0], atol=1e-5)
     assert python("-c", UNDER_ONNXRUNTIME, tmp_path, cwd=tmp_path)[0].split() == sorted(EXPORTS)

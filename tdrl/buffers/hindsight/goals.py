@@ -45,7 +45,8 @@ class Goals:
         layouts = [(each.shape, each.categories, each.starts) for each in (self._feature, other)]
         if layouts[0] != layouts[1]:
             raise TdrlError("--her needs an achieved_goal and a desired_goal of the same space.")
-        self.observation_size, self._dtype = spaces.observation_size, dtype
+        self._stride = spaces.history.stride if spaces.history else spaces.observation_size
+        self._dtype = dtype
         self._reward = _Batched(compute_reward, "compute_reward")
         self._terminated = compute_terminated and _Batched(compute_terminated, "compute_terminated")
         self._rest_is_free = False
@@ -103,10 +104,16 @@ class Goals:
         if is_near and len(self._bonus_episodes) >= _FEWEST_OUTCOMES:
             raise _depends_on_goal(paid[rest.argmax()], stored[rest.argmax()])
 
+    def desired_in(self, size: int) -> list[slice]:
+        """Return the places of the desired goal in a vector that may hold several observations."""
+        start, stop = self.desired.start, self.desired.stop
+        return [slice(start + at, stop + at) for at in range(0, size, self._stride)]
+
     def as_reached(self, steps: TensorDictBase) -> TensorDictBase:
         """Return these steps, without `next`, with what each achieved as its desired goal."""
         observation = steps.get("observation").clone()
-        observation[..., self.desired] = steps.get(("next", "observation"))[..., self.achieved]
+        for place in self.desired_in(observation.shape[-1]):
+            observation[..., place] = steps.get(("next", "observation"))[..., self.achieved]
         return steps.exclude("next").set("observation", observation)
 
     def _raw(self, flat: np.ndarray) -> np.ndarray:

@@ -126,10 +126,11 @@ class Hindsight:
         reach.put(chosen.places, steps)
         batch = storage.read(rows, n_step=n_step, discount=discount, reach=reach, **options)
 
-        width, after = self.goals.observation_size, batch.get("next")
+        after = batch.get("next")
         for entries in (batch, after):
-            frames = _in_place(entries.get("observation")).reshape(rows.size, -1, width)
-            _put(frames[..., self.goals.desired], chosen.places, goal[:, None])
+            vectors = _in_place(entries.get("observation")).reshape(rows.size, -1)
+            for place in self.goals.desired_in(vectors.shape[-1]):
+                _put(vectors[:, place], chosen.places, goal)
         outcome = {"reward": reward, "terminated": terminated, "truncated": truncated}
         for name, values in (outcome | {"done": terminated | truncated}).items():
             _put(_in_place(after.get(name)).reshape(rows.size), chosen.places, values)

@@ -14,8 +14,10 @@ from tdrl.buffers.storage.order import StepOrder, are_indices
 from tdrl.buffers.storage.ring import OPEN, TERMINATED, TRUNCATED, Ring
 from tdrl.errors import StorageError
 from tdrl.internals.samplers import unchecked_tensordict
+from tdrl.spaces import History
 
 _SUMMED = (("next", "reward"), ("next", "cost"))
+_VECTOR, _ACTION = ("observation",), ("action",)
 _NEVER_STACKED = ("is_init", "recurrent_state")
 
 
@@ -24,15 +26,16 @@ class EpisodeStorage(LazyMemmapStorage):
 
     Args:
         frames_added: How many frames each image had when it was added; only the newest is stored.
+        history: What each vector held when it was added.
     """
 
-    def __init__(self, ring: Ring, frames_added: int = 1) -> None:
+    def __init__(self, ring: Ring, frames_added: int = 1, history: History | None = None) -> None:
         # `compilable` keeps TorchRL's counters as plain numbers instead of shared memory.
         super().__init__(
             ring.manifest.capacity, scratch_dir=ring.folder, auto_cleanup=False, compilable=True
         )
         self.ring = ring
-        self.frames_added = frames_added
+        self.frames_added, self.history = frames_added, history
         self.initialized = True
         self.order = StepOrder(ring)
         self._previous: np.ndarray | None = None
@@ -44,7 +47,7 @@ class EpisodeStorage(LazyMemmapStorage):
     def get(self, index: Any) -> TensorDictBase:
         """Read single steps, by their places among the episodes or by their lasting indices.
 
-        Steps that are named by their indices come back as they were added, with stacked images.
+        Steps that are named by their indices come back as they were added, with their stacks.
 
         Raises:
             IndexError: If there is no such step, or it was evicted.
@@ -53,8 +56,10 @@ class EpisodeStorage(LazyMemmapStorage):
         if not held.all():
             self.ring.check_not_overwritten()
             raise IndexError(f"{int((~held).sum())} of these steps are not in the buffer any more.")
-        as_added = are_indices(index, self.ring) and ("pixels",) in self.ring.fields
-        return self.read(rows, frame_stack=self.frames_added if as_added else 1, with_episode=True)
+        if not are_indices(index, self.ring):
+            return self.read(rows, with_episode=True)
+        frames = self.frames_added if ("pixels",) in self.ring.fields else 1
+        return self.read(rows, frame_stack=frames, history=self.history, with_episode=True)
 
     def set(self, *_: Any, **__: Any) -> NoReturn:
         """Refuse, since stored steps have checksums and may have readers."""
@@ -79,6 +84,7 @@ class EpisodeStorage(LazyMemmapStorage):
         n_step: int = 1,
         discount: float = 1.0,
         frame_stack: int = 1,
+        history: History | None = None,
         with_episode: bool = False,
         device: torch.device | str | None = None,
         index: np.ndarray | None = None,
@@ -91,6 +97,7 @@ class EpisodeStorage(LazyMemmapStorage):
             n_step: Over how many steps of its episode, at most, each transition reaches.
             discount: The factor by which the rewards and costs of later steps are summed.
             frame_stack: How many of the latest observations are joined.
+            history: What `observation` holds of earlier steps.
             with_episode: Whether to add each step's episode id, as `episode`.
             device: Where the fields come from a copy of the buffer; the host if None.
             index: The rows' lasting indices, to be added as `index` and `row`.
@@ -108,7 +115,14 @@ class EpisodeStorage(LazyMemmapStorage):
         following = link.take(last).astype(np.intp)
         for field in ring.manifest.fields:
             key = field.key
-            if field.kind == "observation":
+            if history is not None and key == _VECTOR:
+                arrays[key] = now = self._history(take, rows, history)
+                arrays["next", *key] = (
+                    history.push(now, take(_ACTION, rows), take(key, following))
+                    if n_step == 1
+                    else self._history(take, following, history)
+                )
+            elif field.kind == "observation":
                 count = frame_stack if frame_stack > 1 and self._is_stacked(key) else 1
                 arrays[key] = self._frames(take, key, rows, count)
                 arrays["next", *key] = self._frames(take, key, following, count)
@@ -201,8 +215,19 @@ class EpisodeStorage(LazyMemmapStorage):
         """The last `count` observations, oldest first, padded with the episode's first one."""
         if count == 1:
             return take(key, rows)
-        history = [rows]
-        for _ in range(count - 1):
-            history.insert(0, self.step_back(history[0]))
-        frames = take(key, np.stack(history, axis=-1))
+        frames = take(key, self._walk_back(rows, count)[..., ::-1].copy())
         return frames.reshape(*rows.shape, -1, *frames.shape[rows.ndim + 2 :])
+
+    def _history(
+        self, take: Callable[[Key, np.ndarray], Any], rows: np.ndarray, history: History
+    ) -> Any:
+        walked = self._walk_back(rows, history.length + 1)
+        steps, before = walked[..., :-1], walked[..., 1:]
+        return history.gather(take(_VECTOR, steps), take(_ACTION, before), before != steps)
+
+    def _walk_back(self, rows: np.ndarray, count: int) -> np.ndarray:
+        """Each row and those before it, [..., count]. An episode's first is repeated."""
+        walked = [rows]
+        for _ in range(count - 1):
+            walked.append(self.step_back(walked[-1]))
+        return np.stack(walked, axis=-1)

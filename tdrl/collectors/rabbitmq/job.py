@@ -33,6 +33,8 @@ _SHARED_OPTIONS = (
     "simulator",
     "pixels",
     "frame_stack",
+    "history",
+    "last_action",
     "costs",
     "action_masks",
     "privileged",

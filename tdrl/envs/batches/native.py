@@ -46,6 +46,8 @@ class NativeEnv(FlatEnv):
         reset_cost: float | None = None,
         *,
         info: Sequence[str] = (),
+        history: int = 1,
+        last_action: bool = False,
         **roles: Any,
     ) -> None:
         if reset_cost is not None and max_episode_steps and team_of(env) is None:
@@ -53,8 +55,8 @@ class NativeEnv(FlatEnv):
             env = TransformedEnv(env, ResetCost(reset_cost, max_episode_steps), auto_unwrap=False)
             reset_cost = None
         batch = NativeBatch(env, seed, **roles)
-        episodes = Episodes(batch, action_repeat, max_episode_steps, frame_stack, reset_cost, info)
-        super().__init__(episodes, members=batch.size)
+        rules = action_repeat, max_episode_steps, frame_stack, reset_cost
+        super().__init__(Episodes(batch, *rules, info, history, last_action), members=batch.size)
 
 
 class NativeBatch(Batch):

@@ -53,6 +53,8 @@ class GymVectorEnv(FlatEnv):
         spaces: Spaces | None = None,
         *,
         info: Sequence[str] = (),
+        history: int = 1,
+        last_action: bool = False,
         **roles: Any,
     ) -> None:
         batch = VectorBatch(env, seed, spaces, **roles)
@@ -63,8 +65,8 @@ class GymVectorEnv(FlatEnv):
                 'reset, and that of each wrapper, takes options={"reset_mask": ...}. Leave them '
                 "out, or give a function that builds a single env, with --num-envs."
             )
-        episodes = Episodes(batch, action_repeat, max_episode_steps, frame_stack, reset_cost, info)
-        super().__init__(episodes, members=batch.size)
+        rules = action_repeat, max_episode_steps, frame_stack, reset_cost
+        super().__init__(Episodes(batch, *rules, info, history, last_action), members=batch.size)
 
 
 class VectorBatch(Batch):
@@ -230,7 +232,8 @@ class VectorBatch(Batch):
                 "observation, so it does not seem to reset itself. Wrap it in a vector env "
                 "that does."
             )
-        newest = {key: before[key][:, -rows.shape[1] :] for key, rows in entries.items()}
+        newest = {key: before[key][:, : rows.shape[1]] for key, rows in entries.items()}
+        newest |= {key: before[key][:, -entries[key].shape[1] :] for key in self.spaces.images}
         return merge(self._ended, newest, entries)
 
     def has_info(self, key: str) -> bool:

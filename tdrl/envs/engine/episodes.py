@@ -1,4 +1,4 @@
-"""Action repeat, the time limit, the reset cost and frame stacks, over any batch of simulators.
+"""Action repeat, the time limit, the reset cost and stacks of steps, over any batch of simulators.
 
 All masks and flags here have the shape [envs, 1]. They, rewards and costs are always on the host.
 Entries and actions may be on a GPU, so they are only handled through `tdrl.arrays`.
@@ -137,6 +137,8 @@ class Episodes:
         frame_stack: How many of the latest images are joined along their channels.
         reset_cost: Turns a termination into this penalty and a reset within the episode.
         info: Keys of the simulators' `info`, which are summed up over each episode.
+        history: How many of the latest vectors are joined, with the actions between them.
+        last_action: Whether the vector has the latest action, even with no history.
 
     Attributes:
         entries: What the envs observe now, [envs, ...].
@@ -156,6 +158,8 @@ class Episodes:
         frame_stack: int = 1,
         reset_cost: float | None = None,
         info: Sequence[str] = (),
+        history: int = 1,
+        last_action: bool = False,
     ) -> None:
         spaces = batch.spaces
         if spaces.masks and action_repeat > 1 and not batch.can_pause:
@@ -165,7 +169,8 @@ class Episodes:
             if not max_episode_steps:
                 raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
         self.batch = batch
-        self.spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
+        spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
+        self.spaces = spaces.with_history(history, last_action)
         self.entries: Arrays = {}
         self.returns, self.exact_reward = np.zeros((batch.size, 1)), batch.no_reward
         self.cost = batch.no_cost.astype(np.float32)
@@ -192,7 +197,7 @@ class Episodes:
             raise batch.blame(error, "while it was reset") from error
         if self._has_info:
             self.info.begin(fresh[:, 0])
-        if self.spaces.frame_stack > 1:
+        if self.spaces.stacked_keys:
             first = first | self.spaces.stack(first, {})
         self._keep(merge(fresh, first, self.entries), batch.none)
 
@@ -217,8 +222,8 @@ class Episodes:
         self.exact_reward, reward = reward, self._checked("reward", reward)
         if spaces.costs:
             self.cost = self._checked("cost", np.where(chosen, cost, self.cost))
-        if spaces.frame_stack > 1:
-            last = last | spaces.stack(last, self.entries)
+        if spaces.stacked_keys:
+            last = last | spaces.stack(last, self.entries, actions)
         done = terminated if truncated is batch.none else terminated | truncated
         if chosen is batch.all:
             self._keep(last, done)

@@ -66,7 +66,7 @@ class Encoder(nn.Module):
         sizes = {"features": self.size, "privileged": spaces.privileged_size}
         sizes["masks"] = spaces.action.size if spaces.masks else 0
         flat: dict[str, Any] = {k: (Feature((), (n,)),) if n else () for k, n in sizes.items()}
-        return replace(spaces, **flat, agents=(), frame_stack=1)
+        return replace(spaces, **flat, agents=()).unstacked
 
     def forward(self, entries: Mapping[str, Tensor], shift: int = 0) -> Tensor:
         """Return the features before memory, [..., features]. `shift` augments the images."""
@@ -170,7 +170,9 @@ class Encoder(nn.Module):
 
     def _with_grids_convolved(self, vectors: Tensor) -> Tensor:
         features = self.spaces.vectors[0]
-        parts = list(vectors.split([feature.size for feature in features], -1))
+        sizes = [feature.size for feature in features]
+        earlier = [vectors.shape[-1] - sum(sizes)] if self.spaces.history else []
+        parts = list(vectors.split(sizes + earlier, -1))
         for name, network in self.grids.items():
             grid = features[index := int(name)]
             cells = parts[index].unflatten(-1, grid.shape)

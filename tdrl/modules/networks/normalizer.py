@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdrl.arrays import Array, beside, column_sums, copy_as, on_host
+from tdrl.arrays import Array, beside, column_sums, copy_as, join, on_host
 from tdrl.functional.outliers import GAP, largest_ordinary
 
 # Keeps a feature that has hardly varied so far from swamping the others when it first moves.
@@ -30,6 +30,8 @@ class ObservationNormalizer(nn.Module):
         damp_spikes: Whether a feature whose kurtosis k is above a Gaussian's 3 is also multiplied
             by 3 / k, though by at least 0.05. A contact force is mostly 0, so standardising alone
             makes it the loudest input whenever it is not.
+        stride: That of a `History`. Its earlier steps are replaced by the changes from each to the
+            next, which in a slow signal would be too small to notice beside its level.
     """
 
     _buffers: dict[str, Any]
@@ -39,8 +41,9 @@ class ObservationNormalizer(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, size: int, damp_spikes: bool = False) -> None:
+    def __init__(self, size: int, damp_spikes: bool = False, stride: int = 0) -> None:
         super().__init__()
+        self.stride = stride if stride < size else 0
         # Count, mean and summed powers of deviations from 2 on, in float64 so that offsets cancel.
         rows = 5 if damp_spikes else 3
         self.register_buffer("moments", torch.zeros(rows, size, dtype=torch.float64))
@@ -52,7 +55,7 @@ class ObservationNormalizer(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         """Return [..., size] standardised, and clipped to 10 deviations."""
-        return ((observation - self.mean) * self.scale).clamp(-_CLIP, _CLIP)
+        return ((self._changes(observation) - self.mean) * self.scale).clamp(-_CLIP, _CLIP)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         kept = {name: self._buffers.pop(name) for name in _ON_THE_CPU}  # NumPy works on them
@@ -75,7 +78,7 @@ class ObservationNormalizer(nn.Module):
         A batch on a GPU is summed there, and only the sums and each step's extremes are read.
         """
         stays = not (observations.is_cpu or observations.is_mps)  # which has no float64
-        steps: Array = observations.detach() if stays else observations.numpy(force=True)
+        steps = self._changes(observations.detach() if stays else observations.numpy(force=True))
         size = steps.shape[-1]
         steps = steps.swapaxes(0, time_dim) if steps.ndim > 1 else steps[None]
         steps = steps.reshape(len(steps), -1, size)
@@ -83,6 +86,11 @@ class ObservationNormalizer(nn.Module):
             part = steps[start : start + _WINDOW]
             counted = self._screen(part.float() if stays else part.astype(np.float32, copy=False))
             self._merge(copy_as(part, np.float64).reshape(-1, size), counted)
+
+    def _changes(self, vectors: Array) -> Any:
+        if not (stride := self.stride):
+            return vectors
+        return join([vectors[..., :stride], vectors[..., :-stride] - vectors[..., stride:]], -1)
 
     def _screen(self, steps: Array) -> Array | None:
         """Mark the entries of [time, rows, size] that count, as [all rows, size]; None is all."""

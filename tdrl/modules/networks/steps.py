@@ -66,7 +66,8 @@ class ActorNetwork(PolicyNetwork):
         self.normalizes = normalize and size + spaces.privileged_size > 0
         self.damps_spikes = self.normalizes and damp_spikes
         if normalize and size:
-            self.normalizer = ObservationNormalizer(size, damp_spikes)
+            stride = spaces.history.stride if spaces.history else 0
+            self.normalizer = ObservationNormalizer(size, damp_spikes, stride)
         self.encoder, self.actor = encoder, actor
         if normalize and spaces.privileged:
             self.privileged_normalizer = ObservationNormalizer(spaces.privileged_size, damp_spikes)
