@@ -8,7 +8,7 @@ from torch.optim import Adam
 
 from tdrl.algorithms import SACConfig
 from tdrl.cli import launch
-from tdrl.objectives import DiscreteSACLoss, SACLoss
+from tdrl.objectives import SACLoss
 from tdrl.training import Run
 
 
@@ -18,8 +18,10 @@ def main(config: SACConfig) -> None:
 
         plan = c.blueprint(env.spaces)  # adds an encoder where images, memory or agents need one
         actor, critic = c.actor(plan), c.critic(plan)
-        kind = DiscreteSACLoss if env.spaces.action.discrete else SACLoss  # each a LossModule
-        loss = kind(actor, critic, combine=c.combine, **c.entropy_options()).to(c.device)
+        if env.spaces.action.kind == "continuous":
+            loss = SACLoss(actor, critic, combine=c.combine, **c.entropy_options()).to(c.device)
+        else:
+            loss = c.loss(plan, actor, critic).to(c.device)  # a DiscreteSACLoss or a MixedSACLoss
         optimizer = Adam([*loss.parameters(), *plan.encoder_parameters], lr=c.lr)
         updater = c.target_updater(loss)  # TorchRL's SoftUpdate
         agent = c.assemble(plan, actor, loss, c.exploration(plan), optimizer, updater)

@@ -15,6 +15,7 @@ Array = Any
 _TORCH_TYPES: dict[type, torch.dtype] = {
     np.float32: torch.float32,
     np.float64: torch.float64,
+    np.int64: torch.int64,
     np.uint8: torch.uint8,
 }
 
@@ -44,7 +45,7 @@ def beside(array: Array, other: Array) -> Array:
 
 
 def copy_as(array: Array, dtype: type) -> Array:
-    """Return a contiguous copy in one of NumPy's float32, float64 and uint8."""
+    """Return a contiguous copy in one of NumPy's float32, float64, int64 and uint8."""
     if type(array) is np.ndarray:
         return array.astype(dtype, order="C")
     return array.to(_TORCH_TYPES[dtype], copy=True, memory_format=torch.contiguous_format)

@@ -12,6 +12,7 @@ ACTIONS = {
     "discrete": spaces.Discrete(2),
     "multi-discrete": spaces.MultiDiscrete([2, 3], start=[0, 5]),
     "multi-binary": spaces.MultiBinary((1, 2)),
+    "mixed": spaces.Tuple([spaces.Box(-1, 1, ()), spaces.Discrete(3, start=1)]),
 }
 
 

@@ -80,7 +80,7 @@ def follow(page, briefly=True):
     ("page", "policies", "printed"),
     [
         ("install", 1, "Trained for"),
-        ("envs", 0, "torch.Size([4, 10, 1])"),
+        ("envs", 1, "torch.Size([4, 10, 1])"),
         ("networks", 4, "Trained for"),
         ("masks", 1, "Trained for"),
         ("buffer", 1, "Exported to"),

@@ -29,7 +29,7 @@ class BCConfig(OfflineConfig):
     """Behaviour cloning: imitates the actions in --buffer, of any kind. Steps count updates."""
 
     algorithm: ClassVar[str] = "bc"
-    supports: ClassVar[set[str]] = OfflineConfig.supports | {"discrete", "multi-discrete"}
+    supports: ClassVar[set[str]] = OfflineConfig.supports | {"discrete", "multi-discrete", "mixed"}
 
     steps: Count = 20_000
     scale_rewards: bool = False

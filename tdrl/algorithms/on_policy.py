@@ -40,7 +40,7 @@ from tdrl.objectives import Advantages, ReturnScale
 from tdrl.spaces import Spaces
 
 _STEPS_BETWEEN_EPISODE_COUNTS = 16
-_OF_CONTINUOUS = Needs("continuous actions", lambda _, spaces: spaces.action.kind == "continuous")
+_OF_CONTINUOUS = Needs("continuous actions", lambda _, spaces: spaces.action.low)
 _OF_WORKERS = Needs("--workers or --broker", lambda config, _: config.distributed)
 
 
@@ -60,7 +60,11 @@ class _OnPolicyRules(Rules):
 class OnPolicyConfig(AlgorithmConfig):
     """The settings of an on-policy algorithm. A subclass adds its own, and a `make_learner`."""
 
-    supports: ClassVar[set[str]] = AlgorithmConfig.supports | {"discrete", "multi-discrete"}
+    supports: ClassVar[set[str]] = AlgorithmConfig.supports | {
+        "discrete",
+        "multi-discrete",
+        "mixed",
+    }
     default_env: ClassVar[str] = "Hopper-v5"
     paper: ClassVar[dict[str, Any]] = {
         "hidden": (64, 64),

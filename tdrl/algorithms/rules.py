@@ -65,7 +65,7 @@ class TunedRules(Rules):
 
 class _Continuous(TunedRules):
     def applies(self) -> bool:
-        return super().applies() and not self.spaces.action.discrete
+        return super().applies() and bool(self.spaces.action.low)
 
 
 class CriticRules(_Continuous):

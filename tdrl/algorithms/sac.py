@@ -24,14 +24,25 @@ from tdrl.config.settings import (
     AUTO,
     Count,
     CountOrZero,
+    Fraction,
+    IfAbsent,
     Inherited,
+    Needs,
     Positive,
+    Search,
     flag,
 )
 from tdrl.errors import TdrlError
-from tdrl.modules import Blueprint, CategoricalActor, ChoiceSampling, Critic
-from tdrl.objectives import DiscreteSACLoss, ReturnScale, SACLagLoss, SACLoss
+from tdrl.modules import Blueprint, CategoricalActor, ChoiceSampling, Critic, MixedGaussianActor
+from tdrl.objectives import DiscreteSACLoss, MixedSACLoss, ReturnScale, SACLagLoss, SACLoss
+from tdrl.objectives.max_entropy import MaxEntropyLoss
+from tdrl.objectives.mixed_sac import CHOICE_ENTROPY
 from tdrl.spaces import Spaces
+
+_OF_MIXED = Needs(
+    "mixed actions and --tune-temperature",
+    lambda config, spaces: spaces.action.mixed and config.tune_temperature,
+)
 
 
 class _SoftRules(Rules):
@@ -60,9 +71,14 @@ class SoftConfig(TaskRules, MaxEntropyConfig):
     """How the critics' values become one."""
 
 
+def _most_entropy(spaces: Spaces) -> float:
+    """That of uniform choices."""
+    return sum(map(math.log, spaces.action.counts))
+
+
 class _DiscreteRules(Rules):
     def applies(self) -> bool:
-        return self.spaces.action.discrete
+        return not self.spaces.action.low
 
     @property
     def is_tuned(self) -> bool:
@@ -70,7 +86,7 @@ class _DiscreteRules(Rules):
 
     def target_entropy(self) -> float:
         share = 0.98 if self.config.preset == "paper" else 0.5
-        return math.log(self.spaces.action.choices) * share  # of a uniform choice's
+        return share * _most_entropy(self.spaces)
 
     def n_step(self) -> Any:
         return 3 if self.is_tuned else AUTO
@@ -84,10 +100,11 @@ class _DiscreteRules(Rules):
 
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(SoftConfig):
-    """Soft Actor-Critic, for continuous or discrete actions."""
+    """Soft Actor-Critic, for continuous, discrete or mixed actions."""
 
     algorithm: ClassVar[str] = "sac"
-    supports: ClassVar[set[str]] = SoftConfig.supports | {"discrete", "memory", "agents"}
+    supports: ClassVar[set[str]] = SoftConfig.supports | {"discrete", "multi-discrete", "mixed"}
+    supports |= {"memory", "agents"}
     efficient: ClassVar[dict[str, Any]] = {"updates_per_step": 3.0, "actor_every": 3}
     RULES: ClassVar[RuleGroups] = (
         SACManyEnvs,
@@ -99,13 +116,18 @@ class SACConfig(SoftConfig):
         EntropyRules,
     )
 
+    choice_entropy: Annotated[Fraction, IfAbsent(CHOICE_ENTROPY), _OF_MIXED, Search((0.1, 0.5))] = (
+        CHOICE_ENTROPY
+    )
+    """The target entropy of the choices in a mixed action, as a share of the most it can be."""
+
     def check(self, spaces: Spaces) -> None:
         super().check(spaces)
-        if not spaces.action.discrete:
+        if spaces.action.low:
             return
         if self.correlated_noise:
             raise TdrlError("--correlated-noise is for continuous actions: leave it out.")
-        most = math.log(choices := spaces.action.choices)
+        most, choices = _most_entropy(spaces), math.prod(spaces.action.counts)
         for name in ("target_entropy", "final_entropy"):
             if (entropy := getattr(self, name)) is not None and not 0 <= entropy <= most:
                 raise TdrlError(
@@ -115,13 +137,21 @@ class SACConfig(SoftConfig):
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor, critic = self.actor(plan), self.critic(plan)
+        return self.assemble(plan, actor, self.loss(plan, actor, critic), self.exploration(plan))
+
+    def loss(self, plan: Blueprint, actor: nn.Module, critic: Critic) -> MaxEntropyLoss:
+        """Build the loss that suits the env's actions."""
+        options: dict[str, Any] = {"combine": self.combine, **self.entropy_options()}
+        if plan.spaces.action.parts:
+            return MixedSACLoss(actor, critic, choice_entropy=self.choice_entropy, **options)
         kind = DiscreteSACLoss if plan.spaces.action.discrete else SACLoss
-        loss = kind(actor, critic, combine=self.combine, **self.entropy_options())
-        return self.assemble(plan, actor, loss, self.exploration(plan))
+        return kind(actor, critic, **options)
 
     def actor(self, plan: Blueprint) -> Any:
         if plan.spaces.action.discrete:
             return plan.actor(CategoricalActor, self.widths, "relu")
+        if plan.spaces.action.parts:
+            return plan.actor(MixedGaussianActor, self.widths)
         return super().actor(plan)
 
     def critic(self, plan: Blueprint, outputs: int = 1, members: int | None = None) -> Critic:

@@ -10,7 +10,8 @@ from tdrl.spaces import Spaces
 _WORDS = {
     "continuous": "continuous actions",
     "discrete": "discrete actions",
-    "multi-discrete": "multi-discrete or multi-binary actions",
+    "multi-discrete": "several choices in one action",
+    "mixed": "continuous and discrete parts in one action",
     "images": "images",
     "memory": "--recurrent",
     "agents": "several agents",

@@ -20,7 +20,7 @@ class TrustRegionConfig(OnPolicyConfig):
     """The settings that TRPO and TRPO-Lag share."""
 
     # An encoder that the critic also trains would move the policy outside its trust region.
-    supports: ClassVar[set[str]] = OnPolicyConfig.supports - {"images", "encoder"}
+    supports: ClassVar[set[str]] = OnPolicyConfig.supports - {"mixed", "images", "encoder"}
     paper: ClassVar[dict[str, Any]] = OnPolicyConfig.paper | {
         "num_envs": 5,
         "steps_per_batch": 1000,

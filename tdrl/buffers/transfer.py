@@ -212,15 +212,18 @@ def _check_actions(source: EpisodicBuffer, target: DataOrigin) -> None:
     if source.env or own is None or target.spaces is None or own.action == target.spaces.action:
         return
     space, found = target.spaces.action, ranges(source.episodes()).get("action")
+    if space.leaves:  # its columns and offsets are not those of a plain log
+        raise StorageError(
+            f"The actions in {source.path} are not laid out as those of "
+            f"{target.env or 'the other data'}. Import it with --env."
+        )
     if (own.action.start, own.action.starts) != (space.start, space.starts):
         raise StorageError(
             f"The choices in {source.path} count from {own.action.starts or own.action.start}, "
             f"and the others from {space.starts or space.start}. Import it with --env, or with "
             "--action-low and --action-high."
         )
-    counts = np.array(space.parts or space.choices)
-    limits = (np.zeros_like(counts), counts - 1) if counts.any() else (space.low, space.high)
-    low, high = (np.array(limit, np.float32).ravel() for limit in limits)
+    low, high = (limit.astype(np.float32) for limit in space.limits)
     if found is None or found[0].shape != low.shape:
         return
     if ((found[0] < low) | (found[1] > high)).any():

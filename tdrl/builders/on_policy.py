@@ -10,6 +10,7 @@ from tdrl.modules import (
     Blueprint,
     CategoricalActor,
     DistributionActor,
+    MixedNormalActor,
     MultiCategoricalActor,
     NormalActor,
     SquashedMeanActor,
@@ -23,7 +24,7 @@ def make_distribution_actor(
     initial_std: float = 1.0,
     squash_mean: bool = False,
 ) -> DistributionActor:
-    """Build the actor that suits the env's actions: a Gaussian, or one or more softmaxes.
+    """Build the actor that suits the env's actions: a Gaussian, softmaxes, or both.
 
     Args:
         plan: Knows the actions, and what the networks see of the env.
@@ -37,8 +38,9 @@ def make_distribution_actor(
         if action.kind != "continuous" or isinstance(plan.own.actor, Actor | TensorDictModuleBase):
             raise TdrlError("--squash-mean is for continuous actions, from a plain network.")
         return plan.actor(SquashedMeanActor, hidden, activation, initial_std)
-    if action.kind == "continuous":
-        return plan.actor(NormalActor, hidden, activation, initial_std)
+    if action.low:
+        kind = MixedNormalActor if action.parts else NormalActor
+        return plan.actor(kind, hidden, activation, initial_std)
     return plan.actor(
         MultiCategoricalActor if action.parts else CategoricalActor, hidden, activation
     )

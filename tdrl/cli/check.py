@@ -1,10 +1,15 @@
 """`tdrl check`."""
 
 import statistics
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tdrl.cli.reporting import Parser
 from tdrl.cli.values import read_kwargs, read_value
 from tdrl.global_state import importing
+
+if TYPE_CHECKING:
+    from tdrl.spaces import ActionSpace
 
 
 def check_command(arguments: list[str]) -> None:
@@ -21,13 +26,10 @@ def check_command(arguments: list[str]) -> None:
         from tdrl.envs.checking import try_out
 
     trial = try_out(options.env, max(steps, 1), kwargs=kwargs)
-    spaces, action = trial.spaces, trial.spaces.action
+    spaces = trial.spaces
     lines = {"observation": f"{spaces.observation_size} numbers"}
     lines |= {key: f"{f.name}, an image of {list(f.shape)}" for key, f in spaces.images.items()}
-    bounds = (
-        f"{len(action.low)} from {min(action.low, default=0):g} to {max(action.high, default=0):g}"
-    )
-    lines["action"] = f"{action.kind}: {action.choices or list(action.parts) or bounds}"
+    lines["action"] = f"\n{'':13}".join(_describe(spaces.action))
     if spaces.masks:
         lines["action mask"] = f"from the env's {spaces.mask_source}"
     if spaces.agents:
@@ -45,3 +47,21 @@ def check_command(arguments: list[str]) -> None:
         print(*(f"Problem: {text}" for text in trial.problems.values()), sep="\n")
         raise SystemExit(1)
     print("No problems found.")
+
+
+def _describe(action: "ActionSpace") -> list[str]:
+    """A line on the whole action, and one on each array of a Dict or a Tuple."""
+
+    def told(columns: Sequence[int], label: str = "choices of ") -> str:
+        first, texts = len(action.low), []
+        if numbers := [i for i in columns if i < first]:
+            low, high = min(action.low[i] for i in numbers), max(action.high[i] for i in numbers)
+            rounded = ", rounded" if action.is_whole[numbers].all() else ""
+            texts.append(f"{len(numbers)} from {low:g} to {high:g}{rounded}")
+        if counts := [action.counts[i - first] for i in columns if i >= first]:
+            texts.append(f"{label}{counts}")
+        return " and ".join(texts)
+
+    whole = action.choices or (told(action.columns) if action.low else told(action.columns, ""))
+    each = [f"{leaf.name}: {told(leaf.columns)}" for leaf in action.leaves if leaf.path]
+    return [f"{action.kind}: {whole}", *each]

@@ -1,6 +1,7 @@
 """From the rows of a log to the steps of a buffer."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -14,7 +15,7 @@ from tdrl.buffers.overview import actions_within, ranges
 from tdrl.datasets.marks import is_unmarked, refuse_unread_marks
 from tdrl.datasets.rows import OBSERVED, Log, Rows, as_steps
 from tdrl.errors import StorageError, TdrlError, log
-from tdrl.spaces import MASK, PRIVILEGED, ActionSpace, Feature, Spaces
+from tdrl.spaces import MASK, PRIVILEGED, ActionSpace, Feature, Leaf, Spaces
 
 Bound = float | Sequence[float] | None
 LOG_KEYS = {"observation": "observations", MASK: "action_masks", PRIVILEGED: "privileged"}
@@ -124,7 +125,7 @@ class LogFiller:
             spaces = replace(
                 spaces, privileged=(Feature((PRIVILEGED,), (rows[PRIVILEGED][0].size,)),)
             )
-        if masks and (masks != action.size or action.kind == "continuous"):
+        if masks and masks != action.mask_size:
             raise StorageError(
                 f"A mask in {self._log.path} has {masks} flags, which are not the actions' choices."
             )
@@ -208,22 +209,25 @@ class LogFiller:
 
     def _actions(self, rows: Rows, space: ActionSpace) -> np.ndarray:
         actions = rows["actions"].reshape(len(rows["place"]), -1)
-        counts = (space.choices,) if space.discrete else space.parts
-        if actions.shape[1] != (size := len(counts or space.low)):
+        if actions.shape[1] != (size := len(space.columns)):
             raise StorageError(
                 f"An action in {self._log.path} has {actions.shape[1]} numbers, not {size}."
             )
-        if counts:
-            index = actions.astype(np.float64) - (space.starts or space.start)
-            wrong = (index != index.round()) | (index < 0) | (index >= counts)
-            self._log.refuse_where(wrong, rows, "actions", "which is none of the choices.")
-            return index.astype(np.int64).reshape(-1, *([] if space.discrete else [size]))
-        low, high = np.array(space.low, np.float32), np.array(space.high, np.float32)
-        if (wrong := (actions < low) | (actions > high)).any():
-            at = int(wrong.argmax()) % size
+        named = _by_title(self._log.titles["actions"], space)
+        flat = space.from_row(actions[:, named].astype(np.float64))
+        columns = np.array(space.columns)[np.argsort(named)]  # where each of the log's has gone
+        low, high = (limit.astype(np.float32) for limit in space.limits)
+        outside, fractions = (flat < low) | (flat > high), (flat != flat.round()) & space.is_whole
+        unknown = (outside | fractions) & (np.arange(size) >= len(space.low))
+        refuse = self._log.refuse_where
+        refuse(unknown[:, columns], rows, "actions", "which is none of the choices.")
+        refuse(fractions[:, columns], rows, "actions", "and the env takes a whole number there.")
+        if (wrong := outside[:, columns]).any():
+            at = columns[int(wrong.argmax()) % size]
             why = f"outside its bounds of {low[at]!s} to {high[at]!s}."
-            self._log.refuse_where(wrong, rows, "actions", f"{why} Clip it, or widen the bounds.")
-        return actions.astype(np.float32)
+            refuse(wrong, rows, "actions", f"{why} Clip it, or widen the bounds.")
+        flat = flat.astype(np.float32 if space.low else np.int64)
+        return flat[:, 0] if space.discrete else flat
 
     def _observations(self, values: np.ndarray, spaces: Spaces) -> np.ndarray:
         shape, first = values.shape[1:], spaces.features[0]
@@ -270,6 +274,26 @@ def with_masks(spaces: Spaces, size: int) -> Spaces:
     if spaces.masks:
         return spaces
     return replace(spaces, masks=(Feature((MASK,), (size,)),), mask_source="info")
+
+
+def _by_title(titles: Sequence[str], space: ActionSpace) -> list[int]:
+    """Return the log's column for each element of an action: by the env's keys, or in order."""
+
+    def words(text: object) -> str:
+        return " " + " ".join(re.findall(r"[^\W\d_]+|\d+", str(text).lower())) + " "
+
+    order, found = list(range(len(space.columns))), dict[Leaf, list[int]]()
+    left = dict(enumerate(map(words, titles)))
+    # Longer names go first, so that "valve" does not take the column of "valve_2".
+    for leaf in sorted(space.leaves, key=lambda leaf: -len(leaf.name)):
+        keys = [words(key) for key in leaf.path if isinstance(key, str)]
+        found[leaf] = [index for index, title in left.items() if keys and keys[-1] in title]
+        if len(found[leaf]) != len(leaf.columns):
+            found[leaf] = [i for i in found[leaf] if all(key in left[i] for key in keys)]
+        if len(found[leaf]) != len(leaf.columns):
+            return order
+        left = {index: title for index, title in left.items() if index not in found[leaf]}
+    return [index for leaf in space.leaves for index in found[leaf]] or order
 
 
 def _is_observed(key: str) -> bool:

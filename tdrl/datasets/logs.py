@@ -195,8 +195,8 @@ def _as_rows(
     block: TensorDictBase, observed: list[str], others: list[Field], spaces: Spaces | None
 ) -> Rows:
     after, actions = block["next"], block["action"]
-    if spaces and (spaces.action.discrete or spaces.action.parts):
-        actions = actions + torch.tensor(spaces.action.starts or spaces.action.start)
+    if spaces and (spaces.action.counts or spaces.action.leaves):
+        actions = torch.from_numpy(spaces.action.to_row(actions.numpy()))
     names = dict(zip(log_keys(observed), observed, strict=True))
     rows = {name: block[key] for name, key in names.items()} | {"actions": actions}
     rows |= {f"next_{name}": after[key] for name, key in names.items()}

@@ -26,7 +26,8 @@ from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.files import write_atomically
 from tdrl.global_state import without_warnings
-from tdrl.spaces import MASK, Spaces
+from tdrl.spaces import MASK, Leaf, Spaces
+from tdrl.spaces.leaves import nest
 
 _EXPORTED = {("observation",), ("action",), ("next", "reward")}
 # They change no step, or only as flattening does anyway.
@@ -183,8 +184,8 @@ def _task_of(spec: EnvSpec) -> DataOrigin:
 
 def _with_infos(spaces: Spaces, infos: dict[str, Any]) -> Spaces:
     """Return the spaces with those masks, privileged entries and costs that `infos` has."""
-    size = spaces.action.size
-    has_masks = np.shape(infos.get(MASK, ()))[1:] == (size,) and spaces.action.kind != "continuous"
+    size = spaces.action.mask_size
+    has_masks = np.shape(infos.get(MASK, ()))[1:] == (size,)
     return replace(
         with_masks(spaces, size if has_masks else 0),
         privileged=spaces.privileged if "privileged" in infos else (),
@@ -235,13 +236,7 @@ def _transitions(episode: Any, spaces: Spaces, task: Spaces) -> TensorDictBase:
     observed = spaces.encode(episode.observations)
     for key in (key for key in (*task.images, *task.extra_keys) if key in infos):
         observed.setdefault(key, infos[key] != 0 if key == MASK else infos[key])
-    actions: np.ndarray
-    if spaces.action.discrete:
-        actions = np.asarray(episode.actions, np.int64).reshape(steps) - spaces.action.start
-    elif spaces.action.parts:
-        actions = np.asarray(episode.actions, np.int64).reshape(steps, -1) - spaces.action.starts
-    else:
-        actions = np.asarray(episode.actions, np.float32).reshape(steps, -1)
+    actions = spaces.action.from_env(episode.actions)
     after = {
         **{key: value[1:] for key, value in observed.items()},
         "reward": np.asarray(episode.rewards, np.float32).reshape(steps, 1),
@@ -260,12 +255,19 @@ def _box_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> gymnasium.spaces.Bo
     return gymnasium.spaces.Box(low, high, shape, dtype.type)
 
 
-def _action_space(spaces: Spaces) -> gymnasium.Space[Any]:
-    action = spaces.action
-    if action.discrete:
-        return gymnasium.spaces.Discrete(action.choices, start=action.start)
-    if action.parts:
-        parts, starts = (np.reshape(x, action.shape) for x in (action.parts, action.starts))
-        return gymnasium.spaces.MultiDiscrete(parts, start=starts)
-    low, high = (np.array(b, action.dtype).reshape(action.shape) for b in (action.low, action.high))
-    return gymnasium.spaces.Box(low, high, action.shape, low.dtype.type)
+def _action_space(spaces: Spaces) -> Any:
+    action, kinds = spaces.action, gymnasium.spaces
+    plain = Leaf(shape=action.shape, dtype=action.dtype, is_box=bool(action.low))
+    least, most = (action.to_env(x[0] if action.discrete else x) for x in action.limits)
+    found = []
+    for leaf in action.leaves or (plain,):
+        low, high = (np.asarray(leaf.take(end), leaf.dtype) for end in (least, most))
+        own: Any
+        if leaf.is_box:
+            own = kinds.Box(low, high, leaf.shape, low.dtype.type)
+        elif leaf.is_discrete:
+            own = kinds.Discrete(int(high) - int(low) + 1, start=int(low))
+        else:
+            own = kinds.MultiDiscrete(high.astype(int) - low + 1, start=low)
+        found.append((leaf, own))
+    return nest(found, kinds.Dict, kinds.Tuple)

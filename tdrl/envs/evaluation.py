@@ -183,8 +183,7 @@ class _Translated:
             own = self._translation.spaces = replace(own, features=spaces.features)
         if spaces.masks:
             own = self._translation.spaces = with_roles(own, others=torchrl_entries(env))
-        action = spaces.action
-        same_actions = (own.action.kind, own.action.size) == (action.kind, action.size)
+        same_actions = own.action.layout == spaces.action.layout
         if own.observation_spec() != spaces.observation_spec() or not same_actions:
             raise EnvError(
                 "The env has other observations or actions than the policy. If the policy stacks "

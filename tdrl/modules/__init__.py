@@ -7,6 +7,7 @@ from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActo
 from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
 from tdrl.modules.networks.encoder import Encoder
 from tdrl.modules.networks.layers import residual_mlp
+from tdrl.modules.networks.mixed import MixedGaussianActor, MixedNormalActor
 from tdrl.modules.networks.normalizer import ObservationNormalizer
 from tdrl.modules.networks.stochastic import (
     CategoricalActor,
@@ -43,6 +44,8 @@ __all__ = [
     "Explorer",
     "GaussianActor",
     "GaussianNoise",
+    "MixedGaussianActor",
+    "MixedNormalActor",
     "MultiCategoricalActor",
     "Networks",
     "NormalActor",

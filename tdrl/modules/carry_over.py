@@ -25,6 +25,8 @@ _WHO_HAS = {
     "squashed-mean": "a Gaussian with --squash-mean (ppo, a2c, trpo)",
     "categorical": "a softmax (ppo, a2c, trpo, bc, sac)",
     "multi-categorical": "several softmaxes (ppo, a2c, trpo, bc)",
+    "mixed-normal": "softmaxes with a clipped Gaussian (ppo, a2c, bc)",
+    "mixed-gaussian": "that of sac for several choices",
     "q-network": "a network of action values (dqn)",
 }
 _SQUASHED = {"gaussian", "deterministic", "squashed-mean"}
@@ -66,7 +68,8 @@ def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
             "size of --privileged": spaces.privileged_size,
             "number of agents": len(spaces.agents) or 1,
             "kind of action": spaces.action.kind,
-            "action size": spaces.action.parts or spaces.action.size,
+            "action size": spaces.action.size,
+            "number of values of each choice": spaces.action.parts,
         }
 
     _require_same(describe(theirs), describe(ours))

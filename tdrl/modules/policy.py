@@ -262,10 +262,10 @@ class Policy(TensorDictModule):
         spaces, flat = self.spaces, self._last_action.copy()
         try:
             if not spaces.agents:
-                flat[...] = spaces.action.from_env(np.asarray(action)).reshape(flat.shape)
+                flat[...] = spaces.action.from_env(action).reshape(flat.shape)
             for agent in action if spaces.agents else ():
-                flat[spaces.agents.index(agent)] = spaces.action.from_env(np.asarray(action[agent]))
-        except (TypeError, ValueError) as error:
+                flat[spaces.agents.index(agent)] = spaces.action.from_env(action[agent])
+        except (LookupError, TypeError, ValueError) as error:
             raise TdrlError(f"last_action must be like what act returns: {error}") from error
         if not np.isfinite(flat).all():
             raise TdrlError(f"last_action must be finite, not {action}.")
@@ -291,7 +291,7 @@ class Policy(TensorDictModule):
         if not spaces.agents and spaces.action.dead_ends(mask).any():
             raise TdrlError("The action mask forbids every action, so the policy cannot act.")
         rows = entries[spaces.keys[0]].shape[: -1 if spaces.observation_size else -3]
-        return np.array(np.broadcast_to(mask, (*rows, spaces.action.size)))
+        return np.array(np.broadcast_to(mask, (*rows, spaces.action.mask_size)))
 
     def _best_action(self, entries: Any) -> Tensor:
         spaces, carry = self.spaces, self._carry

@@ -9,6 +9,7 @@ from tdrl.objectives.discrete_sac import DiscreteSACLoss
 from tdrl.objectives.dqn import DQNLoss
 from tdrl.objectives.iql import IQLLoss
 from tdrl.objectives.max_entropy import MaxEntropyLoss, REDQLoss, SACLoss, TQCLoss
+from tdrl.objectives.mixed_sac import MixedSACLoss
 from tdrl.objectives.policy_gradient import A2CLoss, PPOLoss, TRPOLoss
 from tdrl.objectives.return_scale import ReturnScale
 from tdrl.objectives.sac_lag import SACLagLoss
@@ -28,6 +29,7 @@ __all__ = [
     "DiscreteSACLoss",
     "IQLLoss",
     "MaxEntropyLoss",
+    "MixedSACLoss",
     "PPOLoss",
     "REDQLoss",
     "ReturnScale",

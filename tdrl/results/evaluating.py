@@ -115,7 +115,5 @@ class _Sampled:
 
 def _fits(policy: Spaces, env: Spaces, exactly: bool) -> bool:
     """Bounds that came from a log need not be the env's, which clips actions to its own."""
-    if exactly:
-        return bool(policy.specs() == env.specs())
-    ours, theirs = ((s.observation_spec(), s.action.kind, s.action.size) for s in (policy, env))
-    return bool(ours == theirs)
+    ours, theirs = ((s.observation_spec(), s.action.layout) for s in (policy, env))
+    return bool(ours == theirs and (not exactly or policy.specs() == env.specs()))

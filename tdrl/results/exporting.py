@@ -23,12 +23,13 @@ class PurePolicy(nn.Module):
 
     It takes each array of the raw observation that is not privileged, then any action mask, then
     what it carries, each with a batch dimension.
-    It gives the env's own action, then what to carry to the next step. `is_init` clears that.
+    It gives each array of the env's own action, then what to carry on. `is_init` clears that.
     With a history it carries `last_action`, which the caller may replace by what was applied.
 
     Attributes:
         examples: An example of each input by its name, in the order of `forward`'s arguments.
-        outputs: The names of the results.
+        actions: The names of the action's arrays.
+        outputs: Those of all results.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -47,15 +48,18 @@ class PurePolicy(nn.Module):
         carried = {"state": torch.zeros(2, size)} if size else {}
         stacks = spaces.observation_spec().zero([2])
         carried |= {f"{key}_stack": stacks[key] for key in spaces.stacked_keys}
+        paths = [leaf.path for leaf in spaces.action.leaves] or [()]
+        self.actions = _names([("action", *path) for path in paths])
         if spaces.history:
-            carried["last_action"] = self._to_env(spaces.action_spec().zero([2]))
+            zeros = zip(self.actions, self._to_env(spaces.action_spec().zero([2])), strict=True)
+            carried |= {f"last_{name}": zero for name, zero in zeros}
         self.carried = list(carried)
         if carried:
             self.examples |= carried | {"is_init": torch.ones(2, dtype=torch.bool)}
-        self.outputs = ["action", *(f"next_{name}" for name in carried)]
+        self.outputs = [*self.actions, *(f"next_{name}" for name in carried)]
 
     def forward(self, *inputs: Tensor) -> Any:
-        """Return the action, [batch, ...], or a tuple of it and what is carried."""
+        """Return the action, [batch, ...], or a tuple of its arrays and what is carried."""
         spaces, given = self.spaces, dict(zip(self.examples, inputs, strict=True))
         raw, entries, after = dict(zip(self._features, inputs, strict=False)), {}, {}
         if spaces.observation_size:
@@ -73,7 +77,9 @@ class PurePolicy(nn.Module):
             )
             entries[key] = image.reshape(-1, *feature.image_shape)
         before = {key: given[f"{key}_stack"] for key in spaces.stacked_keys}
-        taken = spaces.action.from_env(given["last_action"]) if spaces.history else None
+        taken = None
+        if spaces.history:
+            taken = spaces.action.from_arrays([given[f"last_{name}"] for name in self.actions])
         moved = spaces.stack(entries, before, taken)
         for key, first in spaces.stack(entries, {}).items():
             is_init = given["is_init"].view(-1, *[1] * (first.ndim - 1))
@@ -83,21 +89,24 @@ class PurePolicy(nn.Module):
         if "state" in given:
             kept = given["state"] * (1 - given["is_init"].float()[:, None])
         action, after["state"] = self.network.step(entries, kept)
-        action = self._to_env(action)
-        after["last_action"] = action.clone()
-        return (action, *(after[name] for name in self.carried)) if self.carried else action
+        actions = self._to_env(action)
+        after |= {f"last_{name}": x.clone() for name, x in zip(self.actions, actions, strict=True)}
+        outputs = *actions, *(after[name] for name in self.carried)
+        return outputs if len(outputs) > 1 else outputs[0]
 
-    def _to_env(self, action: Tensor) -> Tensor:
+    def _to_env(self, action: Tensor) -> list[Tensor]:
         space = self.spaces.action
+        if space.leaves:
+            return space.split(action)
         dtype = getattr(torch, space.dtype)
         if space.discrete:
-            return action + space.start
+            return [action + space.start]
         if space.parts:
             action = (action + torch.tensor(space.starts)).to(dtype)
         else:
             low, high = (torch.tensor(bound, dtype=dtype) for bound in (space.low, space.high))
             action = action.to(dtype).maximum(low).minimum(high)
-        return action.reshape(-1, *self.spaces.agent_shape, *space.shape)
+        return [action.reshape(-1, *self.spaces.agent_shape, *space.shape)]
 
 
 def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
@@ -147,7 +156,10 @@ def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
 
 
 def _input_names(features: tuple[Feature, ...], beside: tuple[Feature, ...]) -> list[str]:
-    paths = [f.path if f in beside else ("observation", *f.path) for f in features]
+    return _names([f.path if f in beside else ("observation", *f.path) for f in features])
+
+
+def _names(paths: list[tuple[str | int, ...]]) -> list[str]:
     names = [re.sub(r"\W", "_", "_".join(map(str, path)), flags=re.ASCII) for path in paths]
     return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
 

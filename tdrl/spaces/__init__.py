@@ -3,6 +3,16 @@
 from tdrl.spaces.actions import ActionSpace
 from tdrl.spaces.features import LARGEST_GRID, Feature
 from tdrl.spaces.history import History
+from tdrl.spaces.leaves import Leaf
 from tdrl.spaces.spaces import MASK, PRIVILEGED, Spaces
 
-__all__ = ["LARGEST_GRID", "MASK", "PRIVILEGED", "ActionSpace", "Feature", "History", "Spaces"]
+__all__ = [
+    "LARGEST_GRID",
+    "MASK",
+    "PRIVILEGED",
+    "ActionSpace",
+    "Feature",
+    "History",
+    "Leaf",
+    "Spaces",
+]

@@ -72,6 +72,6 @@ class History:
 
     @cached_property
     def _no_action(self) -> np.ndarray:
-        nothing = np.zeros(self.action.size + 1, np.float32)
+        nothing = np.zeros(self.action.encoded_size + 1, np.float32)
         nothing[: len(self.action.low)] = np.clip(0, self.action.low, self.action.high)
         return nothing

@@ -22,10 +22,12 @@ from tdrl.errors import EnvError
 from tdrl.spaces.actions import ActionSpace
 from tdrl.spaces.features import Feature
 from tdrl.spaces.history import History
+from tdrl.spaces.leaves import Leaf
 
 MASK, PRIVILEGED = "action_mask", "privileged"
 # They are stored only where they are used, so that other spaces are stored as they always were.
 _OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range", "past"
+_OF_LEAVES = "whole", "leaves"
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ class Spaces:
         It may be flat, or have an array for each part of the action. With agents it is a dict of
         masks. None allows everything.
         """
-        size, parts = self.action.size, self.action.parts
+        size, parts = self.action.mask_size, self.action.parts
         if self.agents and (mask is None or isinstance(mask, dict)):
             single = replace(self, agents=())
             return np.stack([single.encode_mask((mask or {}).get(a)) for a in self.agents])
@@ -246,7 +248,7 @@ class Spaces:
         if self.privileged:
             spec[PRIVILEGED] = Unbounded((*rows, self.privileged_size))
         if self.masks:
-            spec[MASK] = Binary(shape=(*rows, self.action.size), dtype=torch.bool)
+            spec[MASK] = Binary(shape=(*rows, self.action.mask_size), dtype=torch.bool)
         return spec
 
     def action_spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
@@ -254,16 +256,23 @@ class Spaces:
         batch, action = (*batch, *self.agent_shape), self.action
         if action.discrete:
             return Categorical(action.choices, batch)
-        if action.parts:
+        if not action.low:
             return MultiCategorical(list(action.parts), (*batch, len(action.parts)))
-        shape = (*batch, action.size)
-        low, high = torch.tensor(action.low), torch.tensor(action.high)
+        low, high = (torch.tensor(limit, dtype=torch.float32) for limit in action.limits)
+        shape = (*batch, len(low))
         return Bounded(low.expand(shape).clone(), high.expand(shape).clone(), shape)
 
     def specs(self) -> tuple[Composite, TensorSpec]:
-        """Return one env's observation and action specs, a network's first two arguments."""
-        acting = replace(self, action=self.action_range or self.action)
-        return self.observation_spec(), acting.action_spec()
+        """Return one env's observation and action specs, a network's first two arguments.
+
+        No spec of TorchRL's can say that some columns of a box are integers or choices. So where
+        there are such, the action spec has the `ActionSpace` as its attribute `actions`.
+        """
+        action = self.action_range or self.action
+        spec = replace(self, action=action).action_spec()
+        if action.mixed or action.whole:
+            spec.actions = action
+        return self.observation_spec(), spec
 
     def to_json(self) -> dict[str, Any]:
         """Return the spaces as plain values, for `from_json`."""
@@ -280,7 +289,9 @@ class Spaces:
 
         lists = {"features": data["features"]} | {k: data.get(k, ()) for k in (PRIVILEGED, "masks")}
         features = {k: tuple(Feature(**frozen(one)) for one in own) for k, own in lists.items()}
-        return cls(**{**frozen(data), **features, "action": ActionSpace(**frozen(data["action"]))})
+        leaves = tuple(Leaf(**frozen(one)) for one in data["action"].get("leaves", ()))
+        action = ActionSpace(**frozen(data["action"]) | {"leaves": leaves})
+        return cls(**{**frozen(data), **features, "action": action})
 
 
 def _longest(vectors: list[list[Feature]]) -> int:
@@ -288,5 +299,5 @@ def _longest(vectors: list[list[Feature]]) -> int:
 
 
 def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    kept = ((name, value) for name, value in fields if value or name not in _OPTIONAL)
+    kept = ((name, value) for name, value in fields if value or name not in _OPTIONAL + _OF_LEAVES)
     return {name: value for name, value in kept if name != "is_coded"}

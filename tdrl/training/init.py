@@ -18,7 +18,7 @@ from tdrl.modules.networks.layers import layers_with_modes
 from tdrl.training.checkpoint import read_checkpoint
 from tdrl.training.kept import kept_states
 
-_TEMPERATURE = "log_alpha"
+_TEMPERATURES = "log_alpha", "log_choice_alpha"
 
 
 def start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str, Any]) -> None:
@@ -90,12 +90,13 @@ def _held_tensors(policy: Policy, loss: Any) -> list[Tensor]:
     if not isinstance(loss, nn.Module):
         return []
     others = _other_networks(loss, policy)
-    if not others.keys() - {_TEMPERATURE}:
+    if not others.keys() - {*_TEMPERATURES}:
         return []
     own = {tensor.data_ptr() for tensor in policy.parameters()}
     # The actor of a TorchRL loss may be other Parameters over the same memory.
     shared = [tensor for tensor in named_tensors(loss).values() if tensor.data_ptr() in own]
-    tensors = [*policy.parameters(), *shared, *others.get(_TEMPERATURE, {}).values()]
+    temperatures = [x for name in _TEMPERATURES for x in others.get(name, {}).values()]
+    tensors = [*policy.parameters(), *shared, *temperatures]
     return [tensor for tensor in tensors if tensor.requires_grad]
 
 

@@ -32,6 +32,7 @@ COLUMNS = {
     "Box": {"action": "continuous", "view": "nested"},
     "Discrete": {"action": "discrete", "view": "nested"},
     "MultiDiscrete, MultiBinary": {"action": "multi-discrete"},
+    "Mixed": {"action": "mixed"},
     "Images": {"view": "both"},
 }
 

@@ -23,7 +23,7 @@ class Intake:
 
     Args:
         example: Has the keys, dtypes and shape of a batch, [envs, steps].
-        choices: If not 0, actions are integers below this, or below each of these.
+        choices: If not 0, an action's choices are below this, or below each of these.
     """
 
     def __init__(self, example: TensorDictBase, choices: int | tuple[int, ...]) -> None:
@@ -93,9 +93,12 @@ class Intake:
         for key, value in batch.items(True, True):
             if value.is_floating_point() and not value.isfinite().all():
                 raise MessageError(f"its {key} is not finite")
-        action = batch.get("action", None)
-        if self._choices and ((action < 0) | (action >= torch.tensor(self._choices))).any():
-            raise MessageError("its actions are outside the env's choices")
+        if self._choices:
+            action, counts = batch["action"], torch.tensor(self._choices)
+            if action.is_floating_point():  # numbers come first
+                action = action[..., -len(counts) :]
+            if ((action < 0) | (action > counts - 1)).any():
+                raise MessageError("its actions are outside the env's choices")
         if not are_totals(episodes := message.info.get("episodes", {}), batch.numel()):
             raise MessageError("its sums of the episodes' info are not valid")
         self.finished_info.merge(episodes)

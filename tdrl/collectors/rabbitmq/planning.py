@@ -83,7 +83,7 @@ def make_plan(
             step = policy(built.fake_tensordict()).exclude("reward")
             example = step.unsqueeze(1).expand(*step.shape, steps_per_batch)
             action = built.spaces.action
-            return Plan(job, source, policy, example, action.choices or action.parts)
+            return Plan(job, source, policy, example, action.counts)
         finally:
             built.close(raise_if_closed=False)
 

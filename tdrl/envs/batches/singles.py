@@ -179,7 +179,7 @@ class SingleEnvs(Batch):
 
     def _each_own(self, actions: np.ndarray) -> Any:
         space = self.spaces.action
-        if self.spaces.agents:
+        if self.spaces.agents or space.leaves:
             return [self.spaces.to_env(own) for own in actions]
         if space.choices:
             return (actions + space.start if space.start else actions).tolist()

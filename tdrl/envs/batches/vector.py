@@ -154,7 +154,7 @@ class VectorBatch(Batch):
         if self._tensors_on is None:
             action = self.own_actions(actions if self.device is None else on_host(actions))
         else:
-            action = torch.as_tensor(self.own_actions(actions), device=self._tensors_on)
+            action = _as_tensors(self.own_actions(actions), self._tensors_on)
         if self._mode is AutoresetMode.DISABLED and any_of(self._ended):  # while an action repeats
             self._reset_some(self._ended)
         self._action = action
@@ -275,7 +275,7 @@ class VectorBatch(Batch):
             given = _moved(vector_mask(self.env, self.spaces, info))
             if given is None and not self._ended.all():
                 raise EnvError(f"The vector env gave no {MASK}, as it did before.")
-            shape = self.size, self.spaces.action.size
+            shape = self.size, self.spaces.action.mask_size
             entries[MASK] = np.ones(shape, bool) if given is None else np.reshape(given, shape) != 0
         return entries
 
@@ -323,6 +323,14 @@ def _device_of(tree: Any) -> torch.device | None:
     if isinstance(tree, Mapping | tuple):
         return _device_of(next(iter(tree.values() if isinstance(tree, Mapping) else tree), None))
     return tree.device if isinstance(tree, torch.Tensor) else None
+
+
+def _as_tensors(tree: Any, device: torch.device) -> Any:
+    if isinstance(tree, dict):
+        return {key: _as_tensors(part, device) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(_as_tensors(part, device) for part in tree)
+    return torch.as_tensor(tree, device=device)
 
 
 def _stack(trees: list[Any]) -> Any:

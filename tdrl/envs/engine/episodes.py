@@ -59,7 +59,7 @@ class Batch(ABC):
         self.no_cost = np.zeros((size, spaces.costs))
         self.frames = np.zeros((size, 1), np.int64)
         self.unplayed = self.waiting = self.unseen = self.none
-        is_box = spaces.action.low and not spaces.agents
+        is_box = spaces.action.low and not (spaces.agents or spaces.action.leaves)
         self._boxes = spaces.action.side_by_side(size) if is_box else None
 
     @abstractmethod
@@ -101,7 +101,7 @@ class Batch(ABC):
         """Bring `episodes` back to a snapshot. Return the envs that start a new episode instead."""
 
     def own_actions(self, actions: Array) -> Any:
-        """Turn flat actions, [envs, ...], into one array of those that the envs take."""
+        """Turn flat actions, [envs, ...], into those that the envs take, as one batch."""
         if self._boxes is None:
             return self.spaces.action.to_env(actions)
         return self._boxes.to_env(actions.ravel())

@@ -98,11 +98,20 @@ class FlatEnv(EnvBase):
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Set a uniformly random action, among those that a mask in `tensordict` allows."""
         result: TensorDictBase = super().rand_action(tensordict)
+        space = self.spaces.action
+        if space.mixed or space.whole:  # the spec has drawn fractions
+            action = result["action"]
+            low, high = (action.new_tensor(limit) for limit in space.limits)
+            whole = (low + torch.rand_like(action) * (high - low + 1)).floor().minimum(high)
+            result["action"] = whole.where(action.new_tensor(space.is_whole).bool(), action)
         if MASK in result and self.spaces.masks:
-            mask, space = result[MASK], self.spaces.action
+            mask = result[MASK]
             draws = torch.rand(mask.shape, device=mask.device).masked_fill(~mask, -1)
-            choices = [part.argmax(-1) for part in draws.split(space.parts or space.choices, -1)]
-            result["action"] = torch.stack(choices, -1) if space.parts else choices[0]
+            choices = [part.argmax(-1) for part in draws.split(space.counts, -1)]
+            if space.parts:
+                result["action"][..., len(space.low) :] = torch.stack(choices, -1)
+            else:
+                result["action"] = choices[0]
         return result
 
     def episode_info(self, env: int) -> dict[str, float]:

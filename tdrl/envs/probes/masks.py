@@ -40,7 +40,7 @@ def with_vector_masks(spaces: Spaces, env: Any) -> Spaces:
 
 def _with_masks(spaces: Spaces, source: str) -> Spaces:
     paths: list[Any] = [(agent, MASK) for agent in spaces.agents] or [(MASK,)]
-    masks = tuple(Feature(path, (spaces.action.size,)) for path in paths)
+    masks = tuple(Feature(path, (spaces.action.mask_size,)) for path in paths)
     return replace(spaces, masks=masks, mask_source=source)
 
 

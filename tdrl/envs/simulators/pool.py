@@ -28,7 +28,7 @@ def make_pool(name: str, is_suite_task: bool, spaces: Spaces, count: int, seed: 
     with without_warnings():  # of the precision of its spaces' bounds
         pool = envpool.make_gymnasium(task, num_envs=count, seed=seed)
         own = gymnasium_spaces(pool.single_observation_space, pool.single_action_space)
-    fits = (own.action.kind, own.action.size) == (spaces.action.kind, spaces.action.size)
+    fits = own.action.layout == spaces.action.layout
     if not fits or not set(spaces.features) <= set(own.features):
         raise EnvError(f"EnvPool's {name} has other observations or actions: drop --simulator.")
     return pool

@@ -7,33 +7,31 @@ from typing import Any
 
 import dm_env
 import gymnasium
-import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
 from torchrl import data
 from torchrl.envs import EnvBase
 
+from tdrl.envs.specs.actions import MAX_DEPTH, read_actions, torchrl_actions
 from tdrl.errors import EnvError, log, printable
-from tdrl.spaces import ActionSpace, Feature, Spaces
+from tdrl.spaces import Feature, Spaces
 
 Path = tuple[str | int, ...]
-MAX_DEPTH = 32
 _BOOKKEEPING = "is_init|step_count|traj_count|episode_reward|recurrent_state.*"  # of transforms
 _OBSERVED = r"observation|pixels(_\d+)?"
 _GOALS = "(achieved_|desired_)?goal"
-_SUPPORTED_ACTIONS = "tdrl takes a Box of floats, a Discrete, a MultiDiscrete or a MultiBinary."
 
 
 def gymnasium_spaces(observation: gymnasium.Space[Any], action: gymnasium.Space[Any]) -> Spaces:
     """Describe a Gymnasium env's spaces. Dict keys are taken in sorted order."""
     if not (features := tuple(_gym_features(observation))):
         raise EnvError("The env observes no numbers. Wrap it so that its text becomes an array.")
-    return Spaces(features, _gym_action(action))
+    return Spaces(features, read_actions(action))
 
 
 def dm_spaces(env: dm_env.Environment) -> Spaces:
     """Describe a dm_env's specs. Dict keys are taken in the spec's own order."""
-    return Spaces(tuple(_dm_features(env.observation_spec())), _dm_action(env.action_spec()))
+    return Spaces(tuple(_dm_features(env.observation_spec())), read_actions(env.action_spec()))
 
 
 def torchrl_spaces(env: EnvBase) -> Spaces:
@@ -44,19 +42,7 @@ def torchrl_spaces(env: EnvBase) -> Spaces:
         seen = [f for f in features if re.fullmatch(f"{_OBSERVED}|{_GOALS}", str(f.path[0]))]
     else:
         seen = [f for f in features if not re.fullmatch(_BOOKKEEPING, str(f.path[-1]))]
-    return Spaces(tuple(seen or features), torchrl_action(env.action_spec_unbatched))
-
-
-def _several(shape: tuple[int, ...], dtype: Any, sizes: Any, starts: Any = 0) -> ActionSpace:
-    parts, firsts = (tuple(np.broadcast_to(x, shape).ravel().tolist()) for x in (sizes, starts))
-    return ActionSpace(tuple(shape), np.dtype(dtype).name, parts=parts, starts=firsts)
-
-
-def _box(shape: tuple[int, ...], dtype: Any, low: Any, high: Any) -> ActionSpace:
-    if not np.issubdtype(dtype, np.floating):
-        raise EnvError(f"The env's actions are a box of {np.dtype(dtype)}; {_SUPPORTED_ACTIONS}")
-    low, high = (tuple(np.broadcast_to(bound, shape).ravel().tolist()) for bound in (low, high))
-    return ActionSpace(tuple(shape), np.dtype(dtype).name, low, high)
+    return Spaces(tuple(seen or features), torchrl_actions(env))
 
 
 def _gym_features(space: gymnasium.Space[Any], path: Path = ()) -> Iterator[Feature]:
@@ -89,18 +75,6 @@ def _leave_out_text(name: str) -> None:
     log.info(printable(f"{name:.200} is text, so it is left out: the policy does not see it."))
 
 
-def _gym_action(space: gymnasium.Space[Any]) -> ActionSpace:
-    if isinstance(space, gym_spaces.Discrete):
-        return ActionSpace((), "int64", choices=int(space.n), start=int(space.start))
-    if isinstance(space, gym_spaces.Box):
-        return _box(space.shape, space.dtype, space.low, space.high)
-    if isinstance(space, gym_spaces.MultiDiscrete):
-        return _several(space.shape, space.dtype, space.nvec, space.start)
-    if isinstance(space, gym_spaces.MultiBinary):
-        return _several(space.shape, space.dtype, 2)
-    raise EnvError(f"The env's action space is {space}; {_SUPPORTED_ACTIONS}")
-
-
 def _dm_features(spec: Any, path: Path = ()) -> Iterator[Feature]:
     if isinstance(spec, Mapping | list | tuple):
         for key, part in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
@@ -109,15 +83,6 @@ def _dm_features(spec: Any, path: Path = ()) -> Iterator[Feature]:
         yield Feature(path, (), (int(spec.num_values),), (0,))
     else:
         yield Feature.of_array(path, tuple(spec.shape), spec.dtype)
-
-
-def _dm_action(spec: Any) -> ActionSpace:
-    if isinstance(spec, dm_env.specs.DiscreteArray):
-        return ActionSpace((), "int64", choices=int(spec.num_values))
-    if isinstance(spec, dm_env.specs.Array):
-        low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
-        return _box(spec.shape, spec.dtype, low, high)
-    raise EnvError(f"The env's action spec is {spec}; {_SUPPORTED_ACTIONS}")
 
 
 def torchrl_entries(env: EnvBase) -> list[Feature]:
@@ -136,18 +101,3 @@ def torchrl_feature(path: Path, spec: Any) -> Feature:
         count = spec.shape.numel()
         return Feature(path, tuple(spec.shape), (int(spec.n),) * count, (0,) * count)
     return Feature.of_array(path, tuple(spec.shape), spec.dtype)
-
-
-def torchrl_action(spec: Any) -> ActionSpace:
-    """Describe the action spec of one env or agent."""
-    if (type(spec) is data.OneHot and spec.ndim == 1) or (
-        type(spec) is data.Categorical and spec.shape.numel() == 1
-    ):
-        return ActionSpace((), "int64", choices=int(spec.n))
-    if type(spec) in (data.Categorical, data.MultiCategorical, data.Binary):
-        sizes = spec.nvec.cpu() if type(spec) is data.MultiCategorical else spec.space.n
-        return _several(tuple(spec.shape), "int64", 2 if type(spec) is data.Binary else sizes)
-    if isinstance(spec, data.Bounded | data.Unbounded):
-        dtype = spec.zero().cpu().numpy().dtype
-        return _box(tuple(spec.shape), dtype, spec.space.low.cpu(), spec.space.high.cpu())
-    raise EnvError(f"The env's action spec is {type(spec).__name__}; {_SUPPORTED_ACTIONS}")

@@ -50,10 +50,10 @@ def with_roles(
         mask_source="observation" if masks else "",
     )
     for own in spaces.by_agent(flags) if flags else ():
-        if (size := sum(feature.size for feature in own)) != spaces.action.size:
+        if (size := sum(feature.size for feature in own)) != spaces.action.mask_size:
             raise EnvError(
-                f"The env's {MASK} has {size} elements, but there are {spaces.action.size} choices "
-                f"of action. {NO_MASKS}"
+                f"The env's {MASK} has {size} elements, but there are {spaces.action.mask_size} "
+                f"choices of action. {NO_MASKS}"
             )
     return spaces
 

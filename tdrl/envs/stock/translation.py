@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Composite, OneHot
+from torch.nn.functional import one_hot
+from torchrl.data import Composite, MultiOneHot, OneHot
 from torchrl.envs import EnvBase
 
 from tdrl.arrays import Array, copy_as
-from tdrl.envs.specs.reading import torchrl_action, torchrl_feature, torchrl_spaces
+from tdrl.envs.specs.actions import read_actions
+from tdrl.envs.specs.reading import torchrl_feature, torchrl_spaces
 from tdrl.errors import EnvError
-from tdrl.spaces import Feature, Spaces
+from tdrl.spaces import Feature, Leaf, Spaces
 
 Arrays = dict[str, Array]
 
@@ -31,13 +33,17 @@ class Translation:
             if "cost" in specs:
                 count = specs["cost"].shape[len(env.batch_size) :].numel()
                 self.spaces = replace(self.spaces, costs=count)
-        self._action_key, self._action_spec = env.action_key, env.action_spec
+        leaves = self.spaces.action.leaves if len(env.action_keys) > 1 else (Leaf(),)
+        keys = [leaf.path or env.action_key for leaf in leaves]
+        self._actions = [
+            (leaf, key, env.full_action_spec[key]) for leaf, key in zip(leaves, keys, strict=True)
+        ]
         self._reward_key = next(key for key in env.reward_keys if key != "cost")
 
     @property
     def on_gpu(self) -> bool:
         """Whether the env takes its actions on a GPU."""
-        return bool(self._action_spec.device and self._action_spec.device.type != "cpu")
+        return any(spec.device and spec.device.type != "cpu" for *_, spec in self._actions)
 
     def encode(self, tensordict: TensorDictBase, gpu: torch.device | None = None) -> Arrays:
         """Return the flat entries of what the envs observe, [envs, ...], on the host or a `gpu`."""
@@ -50,11 +56,14 @@ class Translation:
 
     def set_action(self, tensordict: TensorDictBase, action: Any) -> TensorDictBase:
         """Write what `Spaces.to_env` returns, with the key, shape, type and device of the spec."""
-        spec = self._action_spec
-        action = torch.as_tensor(action, device=spec.device)
-        if isinstance(spec, OneHot):
-            action = torch.nn.functional.one_hot(action, spec.shape[-1])
-        return tensordict.set(self._action_key, action.to(spec.dtype).reshape(spec.shape))
+        for leaf, key, spec in self._actions:
+            own = torch.as_tensor(leaf.take(action), device=spec.device)
+            if isinstance(spec, MultiOneHot):
+                own = torch.cat([one_hot(own[..., i], n) for i, n in enumerate(spec.nvec)], -1)
+            elif isinstance(spec, OneHot):
+                own = one_hot(own, spec.shape[-1])
+            tensordict.set(key, own.to(spec.dtype).reshape(spec.shape))
+        return tensordict
 
     def outcome(self, after: TensorDictBase) -> tuple[np.ndarray, ...]:
         """Read reward, terminated, truncated and cost from the entries under `next`.
@@ -79,15 +88,20 @@ class TeamTranslation(Translation):
 
     def __init__(self, env: EnvBase, team: str) -> None:
         self._envs, self._observation_key = env.batch_size.numel(), (team, "observation")
-        self._action_key, self._reward_key = (team, "action"), (team, "reward")
-        self._action_spec = env.full_action_spec[self._action_key]
+        key, self._reward_key = (team, "action"), (team, "reward")
+        if env.action_keys != [key]:
+            raise EnvError(
+                f"The agents of a batch must have one action entry, {key}. Join theirs, or give "
+                "the env as a PettingZoo parallel env."
+            )
+        self._actions = [(Leaf(), key, env.full_action_spec[key])]
         observed = env.full_observation_spec_unbatched[team]
-        actions = env.full_action_spec_unbatched[self._action_key]
+        actions = env.full_action_spec_unbatched[key]
         agents = range(observed.shape[0])
         specs = [observed[agent]["observation"] for agent in agents]
         is_nested = any(isinstance(spec, Composite) for spec in specs)
         seen = set() if is_nested else {torchrl_feature((), spec) for spec in specs}
-        taken = {torchrl_action(actions[agent]) for agent in agents}
+        taken = {read_actions(actions[agent]) for agent in agents}
         if len(seen) != 1 or len(taken) != 1 or any(f.image or f.categories for f in seen):
             raise EnvError(
                 "The agents of a batch must all observe one vector of the same size, and have the "

@@ -24,6 +24,7 @@ from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
 from tdrl.modules.networks.encoder import Encoder
 from tdrl.modules.networks.extras import Leading
 from tdrl.modules.networks.layers import evaluating
+from tdrl.modules.networks.mixed import MixedBounds
 from tdrl.modules.networks.stochastic import DistributionActor, NormalActor
 from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import Feature, Spaces
@@ -143,12 +144,12 @@ class Blueprint:
             if outputs not in (None, networks[0].outputs):
                 raise TdrlError(f"Here the critic must be a Critic(..., outputs={outputs}).")
             return networks[0]
-        sizes = [self.critic_inputs, self.features.action.size]
-        if self.features.action.discrete:  # it has an output for each action instead
-            sizes, networks = sizes[:1], [adopt_state_value(network) for network in networks]
         critic: Any = Critic(
             *self.features.specs(), (), members=len(networks), outputs=outputs or 1
         )
+        sizes = [critic.features, critic.actions]
+        if self.features.action.discrete:  # it has an output for each action instead
+            sizes, networks = sizes[:1], [adopt_state_value(network) for network in networks]
         critic.net, critic.is_batched = Members(networks, sizes), False
         for network, apart in zip(networks, critic.net.apart, strict=True):
             check_stateless(network, "critic")
@@ -189,6 +190,11 @@ class Blueprint:
                 )
             return own
         if isinstance(own, TensorDictModuleBase):
+            if isinstance(getattr(actor, "bounds", None), MixedBounds):
+                raise TdrlError(
+                    f"For these actions, give a plain network with {actor.net[-1].out_features} "
+                    f"outputs, or a subclass of {type(actor).__name__}, and not a TorchRL actor."
+                )
             actor, outputs = adopt_actor(actor, own, size)
         else:
             outputs, actor.net = actor.net[-1].out_features, own

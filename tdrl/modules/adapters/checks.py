@@ -69,8 +69,7 @@ def fit_to_extras(actor: Actor, features: Spaces) -> None:
     seen, hidden = (generator.normal(size=(_ROWS, size)) for size in sizes)
     mask = np.zeros((_ROWS, 0))
     if features.masks:  # it leaves one action in each row
-        parts = space.parts or (space.choices,)
-        mask = np.hstack([np.eye(n)[generator.integers(n, size=_ROWS)] for n in parts])
+        mask = np.hstack([np.eye(n)[generator.integers(n, size=_ROWS)] for n in space.counts])
     rows = [np.hstack(columns) for columns in ((seen, mask), (seen, hidden, mask))]
     try:
         with evaluating(actor):

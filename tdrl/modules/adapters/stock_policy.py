@@ -151,9 +151,9 @@ class StockNetwork(PolicyNetwork):
     def _action(self, after: TensorDictBase) -> Tensor:
         action: Tensor = after[self._action_key]
         space, shape = self.spaces.action, (action.shape[0], *self.spaces.agent_shape, -1)
-        action, sizes = action.reshape(shape), space.parts or (space.choices,)
-        if space.kind == "continuous":
-            fits, action = action.shape[-1] == space.size, action.float()
+        action, sizes = action.reshape(shape), space.counts
+        if space.low:
+            fits, action = action.shape[-1] == len(space.columns), action.float()
         elif action.shape[-1] == space.size > len(sizes):  # one-hot
             fits, action = True, _choices(action, sizes)
         else:

@@ -12,6 +12,7 @@ from torchrl.data import Composite, OneHot, TensorSpec
 from tdrl.errors import TdrlError
 from tdrl.modules.networks.actors import DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.networks.critics import Critic, StateValues
+from tdrl.modules.networks.mixed import MixedBounds
 from tdrl.modules.networks.specs import ActionBounds
 from tdrl.modules.networks.stochastic import CategoricalActor, MultiCategoricalActor, NormalActor
 from tdrl.spaces import MASK
@@ -36,6 +37,8 @@ def as_torchrl(network: nn.Module, action_spec: TensorSpec) -> Any:
     Args:
         action_spec: The spec of one env's action. If it is `OneHot`, so are the actions.
     """
+    if isinstance(getattr(network, "bounds", None), MixedBounds):
+        raise TdrlError("TorchRL's losses cannot train an actor of numbers and choices together.")
     if isinstance(network, Critic):
         reads, bounds = ["observation", "action"], ActionBounds(action_spec)
         members = [stock.ValueOperator(OnlyMember(one, bounds), reads) for one in _members(network)]

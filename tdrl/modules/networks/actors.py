@@ -15,7 +15,7 @@ from tdrl.modules.networks.specs import ActionBounds, observation_size
 from tdrl.spaces import MASK, PRIVILEGED
 
 # Finite, so that a probability of 0 times its logarithm is 0.
-_FORBIDDEN = -1e9
+FORBIDDEN = -1e9
 
 
 class Actor(nn.Module):
@@ -59,7 +59,7 @@ class Actor(nn.Module):
                 "The actor's observation lacks the action mask. Pass batches through "
                 "policy.prepare, as a learner's transform, or make the env with action_masks=False."
             )
-        return scores.masked_fill(observation[..., -self.mask_size :] == 0, _FORBIDDEN)
+        return scores.masked_fill(observation[..., -self.mask_size :] == 0, FORBIDDEN)
 
     def best_action(self, observation: Tensor) -> Tensor:
         """Return the action to take when not exploring: [..., actions], or [...] if discrete."""

@@ -11,7 +11,7 @@ from torchrl.data import Composite, TensorSpec
 from tdrl.errors import TdrlError
 from tdrl.internals.layers import is_plain_call
 from tdrl.modules.networks.layers import EnsembleLinear, ensemble_mlp, mlp, residual_mlp
-from tdrl.modules.networks.specs import critic_inputs, is_choice
+from tdrl.modules.networks.specs import action_inputs, critic_inputs, is_choice
 from tdrl.spaces import MASK
 
 
@@ -21,7 +21,8 @@ class Critic(nn.Module):
     Args:
         observation_spec: The spec of the features, whose last dimension is their number. A critic
             also takes its entry "privileged", if there is one.
-        action_spec: The spec of the env's actions. Discrete ones are no input.
+        action_spec: The spec of the env's actions. A single choice is no input; several are
+            one-hot.
         outputs: 1 for a plain value, or the number of quantiles, atoms or discrete actions.
         residual: Whether the networks are those of `residual_mlp`.
     """
@@ -44,7 +45,10 @@ class Critic(nn.Module):
         self.members = members
         self.outputs = outputs
         self.features = critic_inputs(observation_spec)
-        inputs = self.features + (0 if is_choice(action_spec) else action_spec.shape[-1])
+        self.actions = action_inputs(action_spec)
+        if self.actions and isinstance(observation_spec, Composite) and MASK in observation_spec:
+            self.features += observation_spec[MASK].shape[-1]  # it lies between them
+        inputs = self.features + self.actions
         build = residual_mlp if residual else ensemble_mlp
         self.net = build(members, inputs, hidden, outputs, layer_norm)
 

@@ -64,7 +64,7 @@ class Encoder(nn.Module):
         """The spaces that the networks after the encoder are built for."""
         spaces = self.spaces
         sizes = {"features": self.size, "privileged": spaces.privileged_size}
-        sizes["masks"] = spaces.action.size if spaces.masks else 0
+        sizes["masks"] = spaces.action.mask_size if spaces.masks else 0
         flat: dict[str, Any] = {k: (Feature((), (n,)),) if n else () for k, n in sizes.items()}
         return replace(spaces, **flat, agents=()).unstacked
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchrl.data import Categorical, Composite, OneHot, TensorSpec
+from torchrl.data import Categorical, Composite, MultiCategorical, OneHot, TensorSpec
 
 from tdrl.errors import TdrlError
 from tdrl.spaces import PRIVILEGED, Spaces
@@ -31,6 +31,20 @@ def is_choice(spec: TensorSpec) -> bool:
     return isinstance(spec, Categorical | OneHot)
 
 
+def choice_counts(spec: TensorSpec) -> tuple[int, ...]:
+    """Return how many values each choice has, if an action has several or also has numbers."""
+    if isinstance(spec, MultiCategorical):
+        return tuple(spec.nvec.reshape(-1, spec.shape[-1])[0].tolist())
+    return spec.actions.parts if hasattr(spec, "actions") else ()
+
+
+def action_inputs(spec: TensorSpec) -> int:
+    """Return how much of an action a critic takes: numbers, and several choices as one-hot."""
+    if counts := choice_counts(spec):
+        return int(spec.shape[-1]) - len(counts) + sum(counts)
+    return 0 if is_choice(spec) else int(spec.shape[-1])
+
+
 def with_action_range(spaces: Spaces, low: Sequence[float], high: Sequence[float]) -> Spaces:
     """Return spaces whose networks act between `low` and `high`, where these are not empty.
 
@@ -39,12 +53,12 @@ def with_action_range(spaces: Spaces, low: Sequence[float], high: Sequence[float
     if not low and not high:
         return spaces
     action = spaces.action
-    if action.kind != "continuous":
+    if not action.low:
         raise TdrlError("--action-low and --action-high are for continuous actions.")
     if {len(low), len(high)} - {0, 1, action.size}:
         raise TdrlError(
             f"--action-low and --action-high take one number, or one for each of the env's "
-            f"{action.size} actions."
+            f"{action.size} {'actions that are no choices' if action.parts else 'actions'}."
         )
     given = (low or action.low, high or action.high)
     lows, highs = (np.broadcast_to(np.array(bound, np.float32), action.size) for bound in given)
@@ -77,8 +91,13 @@ def _acting_in(spaces: Spaces, low: np.ndarray, high: np.ndarray) -> Spaces:
 
 
 class ActionBounds(nn.Module):
-    """Maps between the env's action box and [-1, 1], where networks, noise and entropy live."""
+    """Maps between the env's action box and [-1, 1], where networks, noise and entropy live.
 
+    Integers are rounded, and each has an equal share of [-1, 1], the first and the last too.
+    """
+
+    takes_choices = False
+    whole: Tensor | None
     low: Tensor
     high: Tensor
     center: Tensor
@@ -86,13 +105,18 @@ class ActionBounds(nn.Module):
 
     def __init__(self, spec: TensorSpec) -> None:
         super().__init__()
-        if is_choice(spec):
+        counts = choice_counts(spec)
+        if (is_choice(spec) or counts) and not self.takes_choices:
+            found, able = ("discrete", "sac, dqn") if is_choice(spec) else ("mixed", "sac")
             raise TdrlError(
-                "This network is for continuous actions, and the env's are discrete. "
-                "`tdrl train` has sac, dqn and ppo for those."
+                f"This network is for continuous actions, and the env's are {found}. "
+                f"`tdrl train` has {able} and ppo for those."
             )
-        self.size = int(spec.shape[-1])
-        low, high = (b.reshape(-1, self.size)[0].float() for b in (spec.space.low, spec.space.high))
+        self.size = int(spec.shape[-1]) - len(counts)
+        low = high = torch.zeros(0)
+        if self.size:
+            box = spec.space.low, spec.space.high
+            low, high = (b.reshape(-1, spec.shape[-1])[0, : self.size].float() for b in box)
         low, high = low.clone(), high.clone()  # loading weights must not change the spec
         if (low < -_UNBOUNDED).any() or (high > _UNBOUNDED).any():
             raise TdrlError(
@@ -100,10 +124,16 @@ class ActionBounds(nn.Module):
                 f"{high.tolist()!s:.80}, and a policy needs a range. Give one, such as "
                 "--action-low -1 --action-high 1. Outside a run, give the network a Bounded spec."
             )
+        whole, width = None, high - low
+        if hasattr(spec, "actions") and spec.actions.whole:
+            whole = torch.tensor(spec.actions.whole)
+            low, high = low.ceil().where(whole, low), high.floor().where(whole, high)
+            width = high - low + whole
+        self.register_buffer("whole", whole)
         self.register_buffer("low", low)
         self.register_buffer("high", high)
         self.register_buffer("center", (low + high) / 2)
-        self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-12))
+        self.register_buffer("radius", (width / 2).clamp(min=1e-12))
 
     def to_unit(self, action: Tensor) -> Tensor:
         """Map the env's actions, [..., actions], to [-1, 1]."""
@@ -111,4 +141,7 @@ class ActionBounds(nn.Module):
 
     def from_unit(self, action: Tensor) -> Tensor:
         """Map [..., actions] from [-1, 1] to the env's box, and clip them to it."""
-        return torch.addcmul(self.center, self.radius, action).clamp(self.low, self.high)
+        action = torch.addcmul(self.center, self.radius, action)
+        if self.whole is not None:
+            action = action.round().where(self.whole, action)
+        return action.clamp(self.low, self.high)

@@ -18,6 +18,7 @@ from tdrl.modules.adapters.checks import fit_to_extras
 from tdrl.modules.adapters.stock_policy import StockNetwork
 from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.networks.agents import PerAgent
+from tdrl.modules.networks.mixed import MixedGaussianActor, MixedNormalActor
 from tdrl.modules.networks.specs import with_stored_range
 from tdrl.modules.networks.steps import ActorNetwork, PolicyNetwork
 from tdrl.modules.networks.stochastic import (
@@ -44,6 +45,8 @@ _ACTORS: dict[str, type[Actor]] = {
     "squashed-mean": SquashedMeanActor,
     "categorical": CategoricalActor,
     "multi-categorical": MultiCategoricalActor,
+    "mixed-normal": MixedNormalActor,
+    "mixed-gaussian": MixedGaussianActor,
 }
 
 

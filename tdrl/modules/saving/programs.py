@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Bounded
 
-from tdrl.modules.networks.specs import ActionBounds
+from tdrl.modules.networks.mixed import MixedBounds
+from tdrl.modules.networks.specs import ActionBounds, with_stored_range
 from tdrl.modules.networks.steps import PolicyNetwork, entry_dtypes, random_entries
 from tdrl.modules.networks.structure import device_of, scratch_copy, structure
 from tdrl.modules.saving.graphs import Graph, GraphError, export_graph
@@ -130,8 +131,10 @@ class ProgramNetwork(PolicyNetwork):
         """What an exploration strategy uses of an `Actor`."""
         actor: Any = nn.Module()
         actor.state_size = self.state_size - self.memory_size
-        actor.mask_size = self.spaces.action.size if self.spaces.masks else 0
-        if "actor.bounds.low" in weights:
+        actor.mask_size = self.spaces.action.mask_size if self.spaces.masks else 0
+        if "actor.bounds.part" in weights:
+            actor.bounds = MixedBounds(with_stored_range(self.spaces).specs()[1])
+        elif "actor.bounds.low" in weights:
             actor.bounds = ActionBounds(Bounded(-1, 1, weights["actor.bounds.low"].shape))
         for name in self._graphs:
             if name.startswith("actor."):
