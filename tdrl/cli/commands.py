@@ -24,7 +24,7 @@ usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more; `tdrl --version`
                                ALGO may be module:Config, for one of your own
   tune ALGO [flags]            search for settings that beat the preset on one env
   check ENV                    try an env out, and say which algorithms fit
-  eval | export RUN            play a policy's episodes; write it as ONNX or torch.export
+  eval | export RUN            play a policy's episodes; write it as ONNX, torch.export or C
   plot | report RUN...         compare runs: curves; a page with tables and videos
   buffer info | merge | export | import
   worker --broker URL          collect for a run on another machine"""

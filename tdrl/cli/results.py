@@ -19,6 +19,7 @@ _NOT_IN = {
     ".jsonl": ("x", "baseline", "beside", "tables", "normalize"),
 }
 """The options of `tdrl report` that would have no effect on each kind of file."""
+_EXPORTS = {"onnx": ".onnx", "torch": ".pt2", "c": ".c"}
 _BEST = "the policy that did best in training's evaluations, not the last"
 
 
@@ -155,10 +156,10 @@ def export_command(arguments: list[str]) -> None:
     parser = Parser(prog="tdrl export", description="Write a policy for use without tdrl.")
     parser.add_argument("run", metavar="RUN", help="a run, or a policy file in one")
     parser.add_argument("--best", action="store_true", help=_BEST)
-    parser.add_argument("--format", choices=("onnx", "torch"), help="(default: by --out, or onnx)")
-    parser.add_argument("-o", "--out", type=Path, help="(default: RUN/policy.onnx or .pt2)")
+    parser.add_argument("--format", choices=_EXPORTS, help="(default: by --out, or onnx)")
+    parser.add_argument("-o", "--out", type=Path, help="(default: RUN/policy.onnx, .pt2 or .c)")
     options = parser.parse_args(arguments)
-    suffixes = {"onnx": [".onnx"], "torch": [".pt2"], None: [".onnx", ".pt2"]}[options.format]
+    suffixes = [_EXPORTS[options.format]] if options.format else list(_EXPORTS.values())
 
     with importing():
         from tdrl.results.exporting import export_policy
@@ -170,10 +171,19 @@ def export_command(arguments: list[str]) -> None:
     path = options.out or source.with_suffix(suffixes[0])
     _check_suffix(path, *suffixes)
     interface = export_policy(run.policy(best=options.best), _with_folder(path))
-    print(f"Wrote {path}", *(f"  in   {n}: {x}" for n, x in interface["inputs"].items()), sep="\n")
-    print(*(f"  out  {name}" for name in interface["outputs"]), sep="\n")
-    if run.config["action_repeat"] > 1:
-        print(f"Repeat each action for {run.config['action_repeat']} frames, as in training.")
+    if "functions" in interface:
+        print(f"Wrote {path} and {path.with_suffix('.h')}")
+        print(*(f"  {function};" for function in interface["functions"]), sep="\n")
+        weights, stack = interface["weight_bytes"], interface["stack_bytes"]
+        print(f"The weights take {weights:,} bytes of flash, and a step {stack:,} of stack.")
+    else:
+        print(f"Wrote {path}")
+        print(*(f"  in   {name}: {kind}" for name, kind in interface["inputs"].items()), sep="\n")
+        print(*(f"  out  {name}" for name in interface["outputs"]), sep="\n")
+    if (repeat := interface["action_repeat"]) > 1:
+        print(f"Repeat each action for {repeat} frames, as in training.")
+    if period := interface["period"]:
+        print(f"Choose an action every {period * repeat:g} s, as in training.")
 
 
 def _check_suffix(path: Path, *suffixes: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,9 @@ class Policy(TensorDictModule):
         encoder: What turns images, agents and memory into the actor's features.
         damp_spikes: Whether the standardising scales down features with heavy tails.
     """
+
+    file: Path | None = None
+    """The file that it was loaded from, or that its run saves. Exports find the run by it."""
 
     def __init__(
         self,
@@ -338,6 +342,8 @@ def load_policy(
             )
     saved, own = form.read_policy_file(path), Networks(encoder, actor)
     try:
-        return Policy.from_saved_form(saved, Spaces.from_json(saved["spaces"]), own)
+        policy = Policy.from_saved_form(saved, Spaces.from_json(saved["spaces"]), own)
     except StorageError as error:
         raise StorageError(f"The policy in {path} cannot be opened. {error}") from error
+    policy.file = path.absolute()
+    return policy

@@ -1,21 +1,29 @@
-"""A policy as a pure function of tensors, for ONNX and `torch.export`."""
+"""A policy as a pure function of tensors, for ONNX, `torch.export` and C."""
 
 import io
 import json
+import math
+import os
 import re
+from contextlib import suppress
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tdrl.errors import TdrlError, quiet, require_package
+from tdrl.config.record import read_config, run_of
+from tdrl.errors import StorageError, TdrlError, quiet, require_package
 from tdrl.files import require_own, write_atomically
 from tdrl.modules import Policy
 from tdrl.modules.saving.graphs import GraphError
+from tdrl.results import c_interface, c_network
+from tdrl.secrecy import without_paths
 from tdrl.spaces import MASK, Feature
 
-_FORMAT = {"format": "tdrl export", "version": 1}
+# Version 2 added the env, the action repeat and the period.
+_FORMAT = {"format": "tdrl export", "version": 2}
 
 
 class PurePolicy(nn.Module):
@@ -109,50 +117,120 @@ class PurePolicy(nn.Module):
         return [action.reshape(-1, *self.spaces.agent_shape, *space.shape)]
 
 
-def export_policy(policy: Policy, path: Path) -> dict[str, Any]:
-    """Write a policy as ONNX if `path` ends in `.onnx`, or for `torch.export` if in `.pt2`.
+def export_policy(
+    policy: Policy,
+    path: str | os.PathLike[str],
+    *,
+    action_repeat: int | None = None,
+    period: float | None = None,
+) -> dict[str, Any]:
+    """Write a policy for use without tdrl. Only an earlier export is overwritten.
 
-    Only an earlier export is overwritten.
+    Args:
+        path: It ends in `.onnx`, in `.pt2` for `torch.export`, or in `.c` for C with a `.h` beside.
+        action_repeat: The one to record, in place of that of the policy's run.
+        period: Likewise, the seconds from one of the env's steps to the next.
 
     Returns:
-        The file's interface: the names, types and shapes of its inputs, and its outputs' names.
+        What the file records: `action_repeat` and `period`, which are None if unknown, the names,
+        types and shapes of the `inputs`, and the names of the `outputs`. For C, the `functions`,
+        `weight_bytes` and `stack_bytes` stand in place of those two.
     """
-    if path.suffix not in (".onnx", ".pt2"):
-        raise TdrlError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
-    if path.suffix == ".onnx":
-        for package in ("onnx", "onnxscript"):
-            require_package(package, "Exporting to ONNX", install="onnx onnxscript")
-    require_own(path, json.dumps(_FORMAT["format"]), "export")
-    pure = PurePolicy(policy)
+    path = Path(path).expanduser()
+    if (suffix := path.suffix.lower()) not in _WRITERS:
+        raise TdrlError(f"{path} must end in .onnx, in .c, or in .pt2 for torch.export.")
+    purpose, packages, write = _WRITERS[suffix]
+    for package in packages:
+        require_package(package.replace("-", "_"), purpose, install=" ".join(packages))
+    record = _FORMAT | _run_settings(policy, action_repeat, period)
+    paths = [path, path.with_suffix(".h")] if suffix == ".c" else [path]
+    for each in paths:
+        require_own(each, json.dumps(_FORMAT["format"]), "export")
+    with quiet():
+        interface, *contents = write(PurePolicy(policy).eval(), record, path)
+    for each, content in zip(paths, contents, strict=True):
+        write_atomically(each.resolve(), content)
+    return interface
+
+
+def _run_settings(policy: Policy, repeat: int | None, period: float | None) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    if policy.file and (folder := run_of(policy.file)):
+        with suppress(StorageError):  # it may be another program's
+            config = read_config(folder)
+    repeat = config.get("action_repeat") if repeat is None else repeat
+    period = config.get("period") if period is None else period
+    if repeat is not None and not (isinstance(repeat, Integral) and int(repeat) >= 1):
+        raise TdrlError(f"action_repeat must be a whole number from 1 on, not {repeat!r:.60}.")
+    if period is not None and not (isinstance(period, Real) and 0 < float(period) < math.inf):
+        raise TdrlError(f"period must be a number of seconds above 0, not {period!r:.60}.")
+    timing = {"action_repeat": repeat and int(repeat), "period": period and float(period)}
+    return {"env": without_paths(config.get("env")), **timing}
+
+
+def _with_batch(pure: PurePolicy, record: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The program for batches of any size, its dynamic shapes, and its interface."""
     examples, batch = tuple(pure.examples.values()), torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in examples),)
     inputs = {
         name: f"{x.numpy().dtype}[{', '.join(map(str, ['batch', *x.shape[1:]]))}]"
         for name, x in pure.examples.items()
     }
-    interface = {**_FORMAT, "inputs": inputs, "outputs": pure.outputs}
-    with quiet():
-        program = torch.export.export(pure.eval(), examples, dynamic_shapes=shapes)
-        if path.suffix == ".pt2":
-            for module in program.graph_module.modules():
-                for node in module.graph.nodes:  # they hold this machine's paths
-                    node.meta.pop("stack_trace", None)
-            program.example_inputs = None  # they would be stored as a pickle
-            torch.export.save(
-                program, file := io.BytesIO(), extra_files={"tdrl.json": json.dumps(interface)}
-            )
-            content = file.getvalue()
-        else:
-            names: dict[str, Any] = {"input_names": list(inputs), "output_names": pure.outputs}
-            converted: Any = torch.onnx.export(
-                program, dynamic_shapes=shapes, verbose=False, **names
-            )
-            for node in converted.model.graph:  # stack traces, with this machine's paths
-                node.metadata_props.clear()
-            converted.model.metadata_props["tdrl"] = json.dumps(interface)
-            content = converted.model_proto.SerializeToString()
-    write_atomically(path.resolve(), content)
-    return interface
+    interface = {**record, "inputs": inputs, "outputs": pure.outputs}
+    return torch.export.export(pure, examples, dynamic_shapes=shapes), shapes, interface
+
+
+def _to_onnx(pure: PurePolicy, program: Any, shapes: Any = None) -> Any:
+    names: dict[str, Any] = {"input_names": list(pure.examples), "output_names": pure.outputs}
+    converted: Any = torch.onnx.export(program, dynamic_shapes=shapes, verbose=False, **names)
+    for node in converted.model.graph:  # stack traces, with this machine's paths
+        node.metadata_props.clear()
+    return converted
+
+
+def _as_torch(pure: PurePolicy, record: dict[str, Any], _: Path) -> tuple[Any, ...]:
+    program, _shapes, interface = _with_batch(pure, record)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:  # they hold this machine's paths
+            node.meta.pop("stack_trace", None)
+    program.example_inputs = None  # they would be stored as a pickle
+    extra = {"tdrl.json": json.dumps(interface)}
+    torch.export.save(program, file := io.BytesIO(), extra_files=extra)
+    return interface, file.getvalue()
+
+
+def _as_onnx(pure: PurePolicy, record: dict[str, Any], _: Path) -> tuple[Any, ...]:
+    program, shapes, interface = _with_batch(pure, record)
+    converted = _to_onnx(pure, program, shapes)
+    converted.model.metadata_props["tdrl"] = json.dumps(interface)
+    return interface, converted.model_proto.SerializeToString()
+
+
+def _as_c(pure: PurePolicy, record: dict[str, Any], path: Path) -> tuple[Any, ...]:
+    c_interface.check_name(path)
+    spaces, examples = pure.spaces, {name: x[:1] for name, x in pure.examples.items()}
+    inputs = []
+    for name, feature in zip(examples, pure._features, strict=False):
+        examples[name] = examples[name].to(c_interface.input_dtype(feature, spaces))
+        inputs.append(c_interface.describe_input(name, examples[name], feature, spaces))
+    results = pure(*examples.values())
+    action = results[0] if pure.carried else results
+    actions = [c_interface.describe_action("action", action, spaces.action, spaces)]
+    carried = [c_interface.Array.like(name, examples[name]) for name in pure.carried]
+    program = torch.export.export(pure, tuple(examples.values()))
+    network = c_network.generate(_to_onnx(pure, program).model)
+    files = c_interface.CInterface(path.stem, network, spaces, (inputs, actions, carried), record)
+    sizes = {"weight_bytes": network.weight_bytes, "stack_bytes": files.stack_bytes}
+    interface = {**record, "functions": files.declarations, **sizes}
+    return interface, files.source().encode(), files.header().encode()
+
+
+_WRITERS = {
+    ".onnx": ("Exporting to ONNX", ("onnx", "onnxscript"), _as_onnx),
+    ".pt2": ("Exporting", (), _as_torch),
+    ".c": ("Exporting to C", ("onnx", "onnxscript", "emx-onnx-cgen"), _as_c),
+}
+"""By suffix: the job, the packages that it needs, and what gives the interface and the files."""
 
 
 def _input_names(features: tuple[Feature, ...], beside: tuple[Feature, ...]) -> list[str]:

@@ -23,6 +23,7 @@ from tdrl.config.same_code import require_class, resumed_origin
 from tdrl.envs import FlatEnv
 from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
 from tdrl.modules import Explorer, Policy, as_policy
+from tdrl.modules.saving.form import POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.observers.loggers import require_loggers
 from tdrl.observers.metrics import Callback, MetricsLog
@@ -299,6 +300,7 @@ class Run(Generic[Config]):
         config, envs = self.config, self.setup.envs
         self.data.check_applied()
         self.policy = as_policy(policy, self.spaces)
+        self.policy.file = self.path.absolute() / POLICY_FILE
         self.source = drive(source, config, envs, self.policy, self.buffer, self.cleanup)
         self.signals = StopSignals(self.path.parents[1] if self.rank else self.path)
         own = [observer for observer in self.observers if isinstance(observer, Stateful)]

@@ -167,6 +167,7 @@ def command_lines(size):
         "check": lambda: ["check", ENVS[size]],
         "eval": lambda: ["eval", run(size)],
         "export": lambda: ["export", run(size), "-o", fresh(".onnx")],
+        "export-c": lambda: ["export", run(size), "-o", fresh(".c")],
         "export-torch": lambda: ["export", run(size), "-o", fresh(".pt2")],
         "report": lambda: ["report", runs(size), "-o", fresh(".html")],
         "plot": lambda: ["plot", runs(size), "-o", fresh(".png")],

@@ -42,6 +42,7 @@ def test_a_report_overwrites_only_reports(tmp_path, capsys, caplog):
         "report run -o mine.jsonl",
         "export trained -o mine.pt2",
         "export trained -o mine.onnx",
+        "export trained -o mine.c",
     ],
 )
 def test_a_command_replaces_its_own_file_and_no_other(tmp_path, capsys, monkeypatch, command):
