@@ -117,7 +117,7 @@ def test_composing():
     config = Result("myopic-run").config
     assert (config["algorithm"], config["lr"], config["discount"]) == ("myopic", 3e-3, 0.9)
     assert names["gentle"].last("train/action_size") > 0
-    assert names["watched"].last("train/gradient_norm") > 0
+    assert names["watched"].last("train/weight_norm") > 0
     assert names["learner"].mode == "compiled" and names["greedy"].eps < 0.2
     assert Result(names["run"].path).finished
 

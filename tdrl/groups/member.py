@@ -17,6 +17,7 @@ from tdrl.errors import StorageError, printable
 from tdrl.files import write_atomically
 from tdrl.groups.group import Group, as_stored
 from tdrl.groups.program import Program
+from tdrl.observers.diagnosis import NOT_LEARNING
 
 
 @dataclass(eq=False)
@@ -86,11 +87,22 @@ class Member:
     @property
     def cause(self) -> str:
         """Why it failed: the last error in its log, or else the last line."""
-        lines = []
-        with suppress(OSError):
-            lines = self.log.read_text(errors="replace").strip().splitlines()
+        lines = self._log_lines()
         causes = [line for line in lines[-4:] if line.startswith("error:")] or lines[-1:]
         return printable(" ".join(causes[-1:]))
+
+    @property
+    def diagnosis(self) -> str:
+        """Why it does not learn, if it has said so in its log."""
+        lines = []
+        if any(name.startswith("diagnosis/") for name in self.latest):
+            lines = [line for line in self._log_lines() if NOT_LEARNING in line]
+        return printable(" ".join(lines[-1:]))
+
+    def _log_lines(self) -> list[str]:
+        with suppress(OSError):
+            return self.log.read_text(errors="replace").strip().splitlines()
+        return []
 
     def is_finished(self) -> bool:
         """Tell whether it has come to its end, with the settings that the group has now."""

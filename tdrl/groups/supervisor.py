@@ -116,6 +116,7 @@ def run_group(group: Group, program: Program, jobs: int | None) -> None:
                 file.unlink(missing_ok=True)
         raise TdrlError(causes.pop().removeprefix("error: ") or "Every run ended as it started.")
     _print_some(_outcomes([member for member in members if not member.has_failed]))
+    _print_some([f"{m.name}: {text}" for m in members if (text := m.diagnosis)])
     _print_some([f"{m.name}: FAILED, see {m.log}. {m.cause}" for m in failed])
     if failed:
         raise TdrlError(
@@ -146,7 +147,7 @@ def _show_progress(supervisor: Supervisor, members: list[Member]) -> None:
 
 
 def _means(members: list[Member]) -> dict[str, float]:
-    keys = ("train/return", "eval/return", "eval/cost")
+    keys = ("train/return", "train/length", "eval/return", "eval/cost")
     found = {key: [m.latest[key] for m in members if m.latest.get(key) is not None] for key in keys}
     return {key: statistics.fmean(values) for key, values in found.items() if values}
 

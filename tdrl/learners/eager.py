@@ -61,6 +61,7 @@ class EagerLearner:
         self.max_grad_norm = max_grad_norm
         self.updates = 0
         self._term_check = TermCheck()
+        self._norm: Tensor | None = None  # where the parameters' gradients no longer tell it
 
     @property
     def optimizer(self) -> Any:
@@ -75,6 +76,15 @@ class EagerLearner:
     def parameters(self) -> list[Tensor]:
         """The parameters of all the optimiser's groups."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    @property
+    def grad_norm(self) -> float:
+        """The joint norm of the latest update's gradients, before clipping; 0 before the first."""
+        if self._norm is not None:
+            return float(self._norm)
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        return float(nn.utils.get_total_norm(dense).detach())
 
     def update(self, batch: TensorDictBase) -> dict[str, float]:
         """Make one update, and return the means of the loss's floating-point outputs.
@@ -122,6 +132,7 @@ class EagerLearner:
             },
             "target_updater": self.target_updater and self.target_updater.state_dict(),
             "updates": self.updates,
+            "grad_norm": torch.tensor(self.grad_norm, device="cpu"),
         }
 
     @torch.no_grad()
@@ -138,7 +149,7 @@ class EagerLearner:
         self.optimizer.load_state_dict({"state": moments, "param_groups": saved["param_groups"]})
         if self.target_updater is not None:
             self.target_updater.load_state_dict(state["target_updater"])
-        self.updates = state["updates"]
+        self.updates, self._norm = state["updates"], state.get("grad_norm")
 
     def _on_device(self, batches: TensorDictBase) -> TensorDictBase:
         first = next(p for group in self.optimizer.param_groups for p in group["params"])
@@ -183,8 +194,9 @@ class EagerLearner:
             averaged = self.team.mean_gradients([parameter.grad for parameter in parameters])
             for parameter, gradient in zip(parameters, averaged, strict=True):
                 parameter.grad = gradient
+        self._norm = None
         if self.max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+            self._norm = nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
         self.optimizer.step()
         if self.target_updater is not None and self.updates % self.target_every == 0:
             self.target_updater.step()

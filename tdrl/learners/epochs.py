@@ -53,6 +53,11 @@ class EpochLearner:
         """The number of its updates so far."""
         return self.learner.updates
 
+    @property
+    def grad_norm(self) -> float:
+        """That of its latest update."""
+        return self.learner.grad_norm
+
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
         """Learn from consecutive steps, [time] or [envs, time], and return the mean outputs."""
         history = []

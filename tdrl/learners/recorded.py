@@ -26,7 +26,11 @@ Rules = tuple[AdamRule, TargetRule]
 
 @dataclass
 class _Graph:
-    """The update of one phase. Its outputs are the terms, any priorities, and the gradients."""
+    """The update of one phase.
+
+    Its outputs are the terms, any priorities, the gradients, and if it clips them, their squared
+    norm before that.
+    """
 
     moves_targets: bool
     program: Program = field(init=False)
@@ -151,6 +155,8 @@ class RecordedUpdate:
             gradient = next(gradients).clone() if has_gradient else None
             if has_gradient or self._rules is not None:
                 parameter.grad = gradient
+        square = next(gradients, None)
+        self._learner._norm = None if square is None else square.sqrt()
         for leaf, total in self._strays.items():
             leaf.grad = total.clone() if leaf.grad is None else leaf.grad + total
 
@@ -165,7 +171,7 @@ class RecordedUpdate:
         leaves = leaves_of(total)
         of_leaves = torch.autograd.grad(total, leaves, allow_unused=True)
         found = dict(zip(leaves, of_leaves, strict=True))
-        gradients = [found.get(parameter) for parameter in self._parameters]
+        gradients, norm = [found.get(parameter) for parameter in self._parameters], None
         with torch.no_grad():
             terms = torch.stack(list(scalars.values()))  # before the step, since one may be a view
             # As in `backward`, a gradient takes its parameter's layout.
@@ -190,7 +196,7 @@ class RecordedUpdate:
         graph.names = list(scalars)
         graph.has_gradient = [gradient is not None for gradient in gradients]
         self._reported = 1 if priority is None else 2
-        return [output for output in (terms, priority, *gradients) if output is not None]
+        return [output for output in (terms, priority, *gradients, norm) if output is not None]
 
     def _stray(self, leaf: Tensor) -> Tensor:
         if leaf not in self._strays:

@@ -67,6 +67,11 @@ class TrustRegionLearner:
         """The number of its updates so far."""
         return self.critic_learner.updates
 
+    @property
+    def grad_norm(self) -> float:
+        """That of the critic's latest update. A step reports the actor's, as `actor_grad_norm`."""
+        return self.critic_learner.grad_norm
+
     def learn(self, rollout: TensorDictBase) -> dict[str, float]:
         """Step the actor and fit the critic on consecutive steps, [time] or [envs, time]."""
         if not any(parameter.requires_grad for parameter in self._parameters):  # it is held still
@@ -90,8 +95,9 @@ class TrustRegionLearner:
         curvature = float(direction @ fisher_product(direction))
         length = math.sqrt(2 * self.max_kl / curvature) if curvature > 0 else 0.0
         fraction, kl = self._line_search(batch, old, before, length * direction)
+        norm = gradient.norm().item()
         metrics = {"loss_objective": before, "entropy": entropy(old).mean().item()}
-        return metrics | {"kl": kl, "step_fraction": fraction}
+        return metrics | {"kl": kl, "step_fraction": fraction, "actor_grad_norm": norm}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the actor's tensors and the state of the critic's learner."""

@@ -57,11 +57,12 @@ class DQNLoss(LossContract, objectives.DQNLoss):
         super().make_value_estimator(gamma=discount)
         self.__dict__["network"] = network  # not a submodule: its parameters are listed already
         following = [("next", key) for key in ("observation", "reward", "done", "terminated")]
-        self.in_keys, self.out_keys = ["observation", "action", *following], ["loss_qvalue"]
+        self.in_keys = ["observation", "action", *following]
+        self.out_keys = ["loss_qvalue", "q_value"]
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Return `loss_qvalue` for transitions of any batch shape."""
+        """Return `loss_qvalue` and the mean `q_value` for transitions of any batch shape."""
         self.check_networks()
         check_multi_step(tensordict, self)
         keys, online = self.tensor_keys, self.value_network_params
@@ -84,7 +85,9 @@ class DQNLoss(LossContract, objectives.DQNLoss):
         if (weight := tensordict.get(keys.priority_weight, None)) is not None:
             losses = losses * weight.reshape(losses.shape)
         counted = self.counted_rows(tensordict)
-        return TensorDict(loss_qvalue=(losses if counted is None else losses[counted]).mean())
+        if counted is not None:
+            losses, value = losses[counted], value[counted]
+        return TensorDict(loss_qvalue=losses.mean(), q_value=value.detach().mean())
 
     @property
     def discount(self) -> Tensor:

@@ -48,6 +48,11 @@ class MetricsLog:
         """Whether anything was recorded since the last row."""
         return bool(self._sums)
 
+    @property
+    def means(self) -> dict[str, float]:
+        """What a row would hold if it were written now."""
+        return {name: total / count for name, (total, count) in sorted(self._sums.items())}
+
     def record(self, values: Mapping[str, float]) -> None:
         """Add values by name. The next row has the mean of each name's values."""
         for name, value in values.items():
@@ -63,10 +68,9 @@ class MetricsLog:
 
     def write_row(self, step: int, discard: bool = False) -> dict[str, Any] | None:
         """Append the means as a row, and return it; or None if there are none, or to `discard`."""
-        sums, self._sums = self._sums, {}
-        if discard or not sums:
+        means, self._sums = self.means, {}
+        if discard or not means:
             return None
-        means = {name: total / count for name, (total, count) in sorted(sums.items())}
         self.latest |= means
         values = {name: value if math.isfinite(value) else None for name, value in means.items()}
         row = {"step": step, "time": round(self.seconds, 3), **values}

@@ -12,6 +12,13 @@ from tdrl.errors import log
 from tdrl.protocols import Observer, RunView
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_OF_SPEED, _SECONDS_BETWEEN_LINES = 0.5, 10, 15
+_SHOWN = {
+    "train/return": "train return {:.1f}",
+    "train/length": "length {:,.0f}",
+    "train/cost": "train cost {:.1f}",
+    "eval/return": "eval return {:.1f}",
+    "eval/cost": "eval cost {:.1f}",
+}
 
 
 class Notices(logging.Handler):
@@ -107,5 +114,4 @@ class ProgressObserver(Observer):
 
 
 def _returns(latest: Mapping[str, float]) -> str:
-    keys = ("train/return", "train/cost", "eval/return", "eval/cost")
-    return ", ".join(f"{key.replace('/', ' ')} {latest[key]:.1f}" for key in keys if key in latest)
+    return ", ".join(form.format(latest[key]) for key, form in _SHOWN.items() if key in latest)

@@ -1,4 +1,4 @@
-"""What a run learns from its batches about episodes and costs, and the size of its buffer."""
+"""What a run learns from its batches about episodes and costs, and how far its parts are."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +13,14 @@ from tdrl.objectives import Constraint
 from tdrl.observers.metrics import MetricsLog
 from tdrl.protocols import AUTORESET, Observer, RunView
 
+_UNREAD_BATCHES = 256
+
 
 class EpisodeTracker(Observer):
     """Adds up each env's rewards and costs across batches, and records each finished episode.
 
     Args:
-        metrics: Gets `train/return`, `train/length` and `train/cost`.
+        metrics: Gets each episode's return, length and cost, and how it ended.
         costs: How many costs each step has.
         restarted: Gives for each rank the envs whose episodes a resumed run had to give up.
 
@@ -31,6 +33,14 @@ class EpisodeTracker(Observer):
         self._running: dict[str, np.ndarray] = {}  # return, decisions and costs, by source
         self._total_cost = np.zeros(costs)
         self.latest_costs: list[list[list[float]]] = []
+        self._range: list[float] = []
+        self._unread: list[np.ndarray] = []  # a copy takes far less time than a minimum
+
+    @property
+    def reward_range(self) -> list[float]:
+        """The lowest and the highest reward so far, or nothing before the first."""
+        self._read_rewards()
+        return self._range
 
     def on_start(self, run: RunView) -> None:
         for rank, envs in enumerate(self._restarted()):  # None stands for all of them
@@ -49,6 +59,9 @@ class EpisodeTracker(Observer):
         after, length = batch.get("next"), batch.batch_size[-1]
         dones = array_of(after.get("done")).reshape(-1, length)
         rewards = array_of(after.get("reward")).reshape(len(dones), length, -1)
+        self._unread.append(rewards.flatten())
+        if len(self._unread) >= _UNREAD_BATCHES:
+            self._read_rewards()
         source, has_costs = f"{rank}/{source_of(batch)}", len(self._total_cost) > 0
         if (running := self._running.get(source)) is None:
             running = self._running[source] = np.zeros((len(dones), 2 + len(self._total_cost)))
@@ -69,16 +82,27 @@ class EpisodeTracker(Observer):
         has_ended = np.zeros(len(cuts), bool)
         has_ended[:-1] = cuts[1:] % (length + 2) > 0  # the next piece is the same env's
         running[:], episodes = sums[~has_ended], sums[has_ended]
+        ends = dones.nonzero()
+        terminated = array_of(after.get("terminated", after.get("done"))).reshape(*dones.shape, -1)
+        endings = np.column_stack([terminated[ends].any(1), rewards[ends].sum(1)])
         if (marks := batch.get(AUTORESET, None)) is not None:
-            marked = array_of(marks).reshape(dones.shape)[dones.nonzero()]
-            episodes = episodes[~marked | (episodes[:, 1] > 1)]  # a reset by itself is no episode
-        self._record(episodes)
+            marked = array_of(marks).reshape(dones.shape)[ends]
+            played = ~marked | (episodes[:, 1] > 1)  # a reset by itself is no episode
+            episodes, endings = episodes[played], endings[played]
+        self._record(episodes, endings)
         costs: list[list[float]] = episodes[:, 2:].tolist()
         return costs
 
-    def _record(self, episodes: np.ndarray) -> None:
+    def _read_rewards(self) -> None:
+        if self._unread:
+            rewards, self._unread = np.concatenate([self._range, *self._unread]), []
+            self._range = [float(rewards.min()), float(rewards.max())]
+
+    def _record(self, episodes: np.ndarray, endings: np.ndarray) -> None:
         self._metrics.record_each("train/return", episodes[:, 0])
         self._metrics.record_each("train/length", episodes[:, 1])
+        self._metrics.record_each("train/terminated", endings[:, 0])
+        self._metrics.record_each("train/last_reward", endings[:, 1])
         if (costs := episodes[:, 2:]).size:
             names = per_cost("train/cost", self._total_cost)
             for name, column in zip(names, [costs.sum(1), *costs.T], strict=False):
@@ -87,7 +111,7 @@ class EpisodeTracker(Observer):
     def state_dict(self) -> dict[str, Any]:
         """Return the sums so far."""
         running = {source: sums.tolist() for source, sums in self._running.items()}
-        return {"running": running, "cost": self._total_cost.tolist()}
+        return {"running": running, "cost": self._total_cost.tolist(), "rewards": self.reward_range}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over the sums that `state_dict` returned."""
@@ -96,6 +120,7 @@ class EpisodeTracker(Observer):
             running = {"0/": running} if running else {}
         self._running = {source: np.array(sums, float) for source, sums in running.items()}
         self._total_cost = np.array(state.get("cost", self._total_cost))
+        self._range = state.get("rewards", [])
 
 
 class ConstraintObserver(Observer):
@@ -113,6 +138,18 @@ class ConstraintObserver(Observer):
             steps = each if rewards is None else rewards.relabel(each)
             self._constraint.update(steps, costs, frames, **options)
             run.metrics.record(per_cost("train/multiplier", self._constraint.multipliers))
+
+
+class LearnerObserver(Observer):
+    """Adds the count of updates to each row, and the norm of the latest one's gradient."""
+
+    def before_row(self, run: RunView) -> None:
+        learner = run.agent and run.agent.learner
+        if (updates := getattr(learner, "updates", 0)) and run.metrics.has_values:
+            run.metrics.record({"train/updates": updates})
+            is_new = updates != run.metrics.latest.get("train/updates")
+            if is_new and (norm := getattr(learner, "grad_norm", None)) is not None:
+                run.metrics.record({"train/grad_norm": norm})
 
 
 class BufferObserver(Observer):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
+from tdrl.observers.diagnosis import Diagnosis
 from tdrl.observers.evaluation import Evaluator, FinishLine, StartEvaluation
 from tdrl.observers.info import InfoObserver
 from tdrl.observers.loggers import LoggerObserver
@@ -11,7 +12,12 @@ from tdrl.observers.metrics import Callback, CallbackObserver, RowWriter
 from tdrl.observers.outputs import Summary
 from tdrl.observers.progress import ProgressObserver
 from tdrl.observers.provenance import SourceKeeper
-from tdrl.observers.tracking import BufferObserver, ConstraintObserver, EpisodeTracker
+from tdrl.observers.tracking import (
+    BufferObserver,
+    ConstraintObserver,
+    EpisodeTracker,
+    LearnerObserver,
+)
 from tdrl.observers.video import VideoObserver
 from tdrl.protocols import Observer, Stateful
 from tdrl.training import ranks
@@ -47,6 +53,7 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
         InfoObserver(source.source),
         *([] if constraint is None else [ConstraintObserver(constraint, episodes)]),
         evaluator,
+        LearnerObserver(),
         rows,
         *map(LoggerObserver, dict.fromkeys(config.logger)),
         ProgressObserver(),
@@ -56,10 +63,17 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
         Summary(evaluator, video, constraint, run.signals.at_once),
         StartEvaluation(evaluator, rows),
         FinishLine(evaluator),
+        Diagnosis(run.spaces, episodes, run.data.blocks, _changes_rewards(run)),
         CheckpointKeeper(run.checkpoint.path.parent, run.checkpoint.parts),
     ]
     parts = {"episodes": episodes, "evaluation": evaluator, "constraint": constraint}
     return observers, {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+
+
+def _changes_rewards(run: "Run[Any]") -> bool:
+    rewards = run.agent and run.agent.rewards
+    has_own = rewards is not None and rewards.own is not None
+    return has_own or (run.buffer is not None and run.buffer.changes_rewards)
 
 
 def _as_observer(given: Any) -> Observer:

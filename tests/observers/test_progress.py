@@ -33,3 +33,9 @@ def test_rows_have_the_buffers_steps_and_episodes(tmp_path):
     buffer = tdrl.EpisodicBuffer.open(tmp_path)
     assert rows[-1]["buffer/steps"] == len(buffer) <= 200
     assert rows[-1]["buffer/episodes"] == len(buffer.episodes())
+
+
+def test_progress_and_rows_tell_how_episodes_end(tmp_path, capsys):
+    rows = metrics(small_run("sac", tmp_path, env="tests.toys:counter7", steps=40, warmup=99))
+    assert "train return 28.0, length 7," in capsys.readouterr().out
+    assert (rows[0]["train/terminated"], rows[0]["train/last_reward"]) == (0, 7)
