@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import os
+import signal
 import sys
 import threading
 import warnings
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import ParamSpec
 
 _P = ParamSpec("_P")
+_SWITCH_SECONDS = 5e-5
 _owned, _has_users_code = threading.Event(), threading.Event()
 
 
@@ -101,3 +103,48 @@ def _end() -> None:
     else:
         sys.stderr.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # triton reports what is left as leaks
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM raise `SystemExit`, where it would end the process without cleaning up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _exit(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # launchers such as `timeout` deliver it twice
+    raise SystemExit(128 + number)
+
+
+@shared_context
+def without_pauses() -> Iterator[None]:
+    """Let a thread that wakes have the interpreter at once, as one that keeps a clock needs.
+
+    Python lets a busy thread go on for 5 ms, and a full pass of its garbage collector takes far
+    longer. Inside, that pass is left to `collect_garbage`, and skips all that exists now.
+    """
+    interval, thresholds, was_frozen = sys.getswitchinterval(), gc.get_threshold(), _owned.is_set()
+    gc.freeze()
+    gc.set_threshold(*thresholds[:2], 2**31 - 1)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def collect_garbage() -> None:
+    """Make the full pass that `without_pauses` has put off, if one is due."""
+    if gc.get_count()[2] > 10:
+        gc.collect()

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
+
+_DRAWING = {"rand", "randn", "randint", "normal", "uniform", "bernoulli", "multinomial"}
+_DRAWING |= {"exponential", "randperm"}
 
 
 def derive_seed(seed: int, *branch: int) -> int:
@@ -64,6 +68,27 @@ class GlobalRandomState:
         random.seed(python_seed)
         np.random.seed(numpy_seed)
         torch.manual_seed(torch_seed)
+
+
+class OwnGenerator(TorchFunctionMode):
+    """A context in which this thread's torch functions on the CPU draw from a stream of its own.
+
+    Another thread may then save and restore the global generator, as tracing does.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").removesuffix("_like").removesuffix("_")
+        if name in _DRAWING and kwargs.get("generator") is None:
+            first = args[0] if args and torch.is_tensor(args[0]) else None
+            device = kwargs.get("device") or ("cpu" if first is None else first.device)
+            if torch.device(device).type == "cpu":
+                kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
 
 
 def _other_devices() -> dict[str, Any]:

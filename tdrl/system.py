@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 import re
@@ -9,7 +10,8 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +31,7 @@ class System:
         loopback: The interface that gloo has to be told of, for ranks on one machine.
         compiler: The usual C++ compiler; None where compiled updates cannot run.
         openmp: Whether compiled code may load OpenMP. On macOS a second copy beside torch's aborts.
+        syncs_mappings: Whether `fsync` also writes the pages that were changed through a mapping.
     """
 
     name: str = "Linux"
@@ -39,6 +42,7 @@ class System:
     loopback: str | None = "lo"
     compiler: str | None = "g++"
     openmp: bool = True
+    syncs_mappings: bool = True
 
 
 LINUX = System()
@@ -50,6 +54,7 @@ MACOS = System(
     loopback="lo0",
     compiler="clang++",
     openmp=False,
+    syncs_mappings=False,
 )
 WINDOWS = System(
     name="Windows",
@@ -60,6 +65,7 @@ WINDOWS = System(
     loopback=None,
     compiler=None,  # the kernels need GNU extensions, and a `long` of 64 bits
     openmp=False,
+    syncs_mappings=False,
 )
 
 
@@ -110,14 +116,38 @@ def move_folder(source: Path, target: Path) -> None:
     source.rename(target)
 
 
+@contextmanager
+def real_time_priority() -> Iterator[None]:
+    """Let this thread go before all ordinary ones, on Linux and if the user is allowed to."""
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):
+            own = os.SCHED_RESET_ON_FORK  # what it starts is ordinary. Only root may clear this.
+            if os.sched_getscheduler(0) & ~own == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_FIFO | own, os.sched_param(1))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER | own, os.sched_param(0))
+        yield
+
+
 def flush_folder(path: Path) -> None:
     """Make the names in a folder durable. Windows cannot open a folder, and journals names."""
     if current().posix:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(path)
+
+
+def flush_mapping(mapping: mmap.mmap, path: Path) -> None:
+    """Write a mapped file's changed pages. Its own `flush` stops all threads until that is done."""
+    if current().syncs_mappings:
+        _sync(path)
+    else:
+        mapping.flush()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def processor_flags() -> tuple[str, ...]:

@@ -1,13 +1,12 @@
 """Temporary folders for transfers, which go away however the transfer ends."""
 
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tdrl.errors import StorageError
+from tdrl.global_state import unwinding_on_sigterm
 
 
 @contextmanager
@@ -24,22 +23,3 @@ def scratch_beside(path: Path) -> Iterator[Path]:
             yield Path(folder)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
-
-
-@contextmanager
-def unwinding_on_sigterm() -> Iterator[None]:
-    """Make SIGTERM raise `SystemExit`, where it would end the process without cleaning up."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, _exit)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _exit(number: int, _: object) -> None:
-    signal.signal(number, signal.SIG_IGN)  # launchers such as `timeout` deliver it twice
-    raise SystemExit(128 + number)

@@ -17,15 +17,20 @@ def check_command(arguments: list[str]) -> None:
     parser = Parser(prog="tdrl check", description="Try an env out, and say what fits it.")
     parser.add_argument("env", metavar="ENV", help="a name, or module:factory")
     parser.add_env_kwargs()
-    parser.add_argument("--steps", default="2000", help="at most, in up to 10 s (default: 2000)")
+    trying = parser.add_mutually_exclusive_group()
+    trying.add_argument("--steps", default="2000", help="at most, in up to 10 s (default: 2000)")
+    trying.add_argument("--real", action="store_true", help="a plant: no reset, and no step")
     options = parser.parse_args(arguments)
     steps, kwargs = read_value("--steps", int, options.steps), read_kwargs(options.env_kwargs)
 
     with importing():
         from tdrl.algorithms.support import algorithms_for
-        from tdrl.envs.checking import try_out
+        from tdrl.envs.checking import look_at_plant, try_out
 
-    trial = try_out(options.env, max(steps, 1), kwargs=kwargs)
+    if options.real:
+        trial = look_at_plant(options.env, kwargs)
+    else:
+        trial = try_out(options.env, max(steps, 1), kwargs=kwargs)
     spaces = trial.spaces
     lines = {"observation": f"{spaces.observation_size} numbers"}
     lines |= {key: f"{f.name}, an image of {list(f.shape)}" for key, f in spaces.images.items()}
@@ -35,7 +40,11 @@ def check_command(arguments: list[str]) -> None:
     if spaces.agents:
         lines["agents"] = ", ".join(map(str, spaces.agents))
     lines["costs"] = str(spaces.costs or "none")
-    lines["speed"] = f"{trial.steps / max(trial.seconds, 1e-9):,.0f} steps/s"
+    if options.real:
+        lines["costs"] = str(spaces.costs or "none declared, as num_costs")
+        lines["episodes"] = "not tried: the plant was opened and closed, with no reset or step"
+    else:
+        lines["speed"] = f"{trial.steps / max(trial.seconds, 1e-9):,.0f} steps/s"
     if trial.lengths:
         lines["episodes"] = (
             f"{min(trial.lengths)} to {max(trial.lengths)} steps; "

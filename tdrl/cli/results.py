@@ -1,5 +1,6 @@
 """`tdrl eval`, `plot`, `report` and `export`."""
 
+from argparse import BooleanOptionalAction
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ _NOT_IN = {
 }
 """The options of `tdrl report` that would have no effect on each kind of file."""
 _EXPORTS = {"onnx": ".onnx", "torch": ".pt2", "c": ".c"}
+_REAL = "the env is one physical plant (default: if the run's was)"
 _BEST = "the policy that did best in training's evaluations, not the last"
 
 
@@ -33,11 +35,15 @@ def eval_command(arguments: list[str]) -> None:
     parser.add_argument("--env", help="another env with the same spaces")
     parser.add_env_kwargs("arguments of the env, over those of the run")
     parser.add_argument("--stochastic", action="store_true", help="sample the policy's actions")
+    parser.add_argument("--real", action=BooleanOptionalAction, help=_REAL)
+    parser.add_argument("--period", metavar="SECONDS", help="with --real (default: the run's)")
     options = parser.parse_args(arguments)
     episodes, seed = (read_value(f"--{n}", int, getattr(options, n)) for n in ("episodes", "seed"))
     if episodes < 1 or seed < 0:
         raise TdrlError("--episodes must be at least 1, and --seed at least 0.")
     changes = {"env_kwargs": read_kwargs(options.env_kwargs), "stochastic": options.stochastic}
+    period = None if options.period is None else read_value("--period", float, options.period)
+    changes |= {"real": options.real, "period": period}
 
     with importing():
         import torch

@@ -244,6 +244,10 @@ class RunConfig(metaclass=Presets):
         """Whether workers collect for the run."""
         return bool(self.workers or self.broker)
 
+    def has_given(self, name: str) -> bool:
+        """Tell whether a setting is the user's, and not a default, a rule's or a script's."""
+        return name not in {*self._unset, *self._decided, *self._of_script}
+
     def env_options(self) -> dict[str, Any]:
         """Return the keyword arguments with which `make_env` builds this run's env."""
         return env_options({name: getattr(self, name) for name in settings_of(type(self))})

@@ -14,7 +14,6 @@ from gymnasium.envs.registration import EnvSpec
 from tensordict import TensorDict, TensorDictBase
 
 from tdrl.buffers import DataOrigin, EpisodicBuffer
-from tdrl.buffers.scratch import unwinding_on_sigterm
 from tdrl.buffers.storage.manifest import Field
 from tdrl.buffers.storage.origin import changed_kwargs, task_id
 from tdrl.buffers.transfer import new_buffer, open_all
@@ -25,7 +24,7 @@ from tdrl.envs.building.factory import make_simulator
 from tdrl.envs.specs.reading import gymnasium_spaces
 from tdrl.errors import StorageError, TdrlError, require_package
 from tdrl.files import write_atomically
-from tdrl.global_state import without_warnings
+from tdrl.global_state import unwinding_on_sigterm, without_warnings
 from tdrl.spaces import MASK, Leaf, Spaces
 from tdrl.spaces.leaves import nest
 

@@ -6,14 +6,17 @@ from tdrl.envs.batches.vector import GymVectorEnv
 from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.evaluation import evaluate
 from tdrl.envs.making import make_env
+from tdrl.envs.stock.clock import FixedPeriod, StepClock
 from tdrl.envs.stock.reset_cost import ResetCost
 
 __all__ = [
+    "FixedPeriod",
     "FlatEnv",
     "GymVectorEnv",
     "NativeEnv",
     "ResetCost",
     "SimulatorEnv",
+    "StepClock",
     "evaluate",
     "make_env",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 from tdrl.envs.building.factory import SimulatorFactory
 from tdrl.envs.engine.episodes import Episodes, any_of
 from tdrl.envs.making import make_env
+from tdrl.envs.plants import Plant
 from tdrl.envs.probes.lasting import lasting_state, remembering_wrapper
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.envs.simulators.pool import is_pool
@@ -57,6 +58,14 @@ def try_out(source: Any, steps: int = 2_000, seconds: float = 10, **options: Any
     finally:
         env.close()
     return trial
+
+
+def look_at_plant(source: Any, kwargs: dict[str, Any] | None = None) -> Trial:
+    """Find what can be known of a real plant without a reset or a step."""
+    with Plant(source, kwargs) as plant:
+        env = plant.env(0)
+        lasting = lasting_state(env)
+    return Trial(env.spaces, problems={"wrapper": lasting} if lasting else {})
 
 
 def _watch(simulator: Simulator, trial: Trial) -> None:

@@ -80,7 +80,18 @@ def evaluate(
         With `value`, also the mean `value_estimate`, and beside it the discounted return,
         `value_monte_carlo`.
     """
-    played = play(env, policy, episodes)
+    return summarize(env, play(env, policy, episodes), policy, value, discount)
+
+
+@torch.no_grad()
+def summarize(
+    env: EnvBase,
+    played: list[_Episode],
+    policy: PolicyCall,
+    value: ValueFunction | None = None,
+    discount: float = 0.99,
+) -> dict[str, float]:
+    """Return the results of `evaluate`, for the episodes that `play` has returned."""
     returns = [sum(episode.rewards) for episode in played]
     results = {
         "return": float(np.mean(returns)),

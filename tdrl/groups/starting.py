@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tdrl.config.record import CONFIG_FILE, GROUP_FILE
+from tdrl.algorithms.inheritance import find_init
+from tdrl.config.record import CONFIG_FILE, GROUP_FILE, read_config
 from tdrl.config.settings import flag
 from tdrl.errors import TdrlError, log
 from tdrl.groups.axes import Axes, applied, axis_name, check_values, combination, distinct, grid
@@ -120,6 +121,11 @@ def open_group(
 ) -> Group:
     """Return the group that is stored at `path`, or else a new one, with its launcher chosen."""
     wish = program.defaults | given
+    if _is_real(wish) or any(axes.get("real", ())):
+        raise TdrlError(
+            "--real is for one run, since there is one plant. Start the runs one after the other, "
+            "without --seeds, --sweep, --launcher or more envs; and tune on a simulator."
+        )
     if wish.get("resume_if_exists") and not (path or wish.get("run_dir")):
         raise TdrlError("--resume-if-exists needs --run-dir, the folder in which to look.")
     group = resumed_group(path, program, given, axes) if path else new_group(program, given)
@@ -130,6 +136,14 @@ def open_group(
     elif options.slurm:
         raise TdrlError("--slurm has no effect without --launcher slurm.")
     return replace(group, header=header)
+
+
+def _is_real(settings: Mapping[str, Any]) -> bool:
+    """Whether these runs would use a plant: as they say, or as the run of `init` did."""
+    if "real" in settings or not settings.get("init"):
+        return bool(settings.get("real"))
+    folder = find_init(Path(settings["init"]).expanduser())[1]
+    return bool(folder and read_config(folder).get("real"))
 
 
 def _print_configs(program: Program, each: Iterable[Mapping[str, Any]]) -> None:

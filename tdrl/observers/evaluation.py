@@ -62,15 +62,12 @@ class Evaluator(Observer):
         """Evaluate the policy now, for the run's next row of metrics."""
         if not run.config.eval_episodes:
             return
-        with neighbours_of(run.config.eval_env):
-            results = self._evaluate(run.policy, run.config.eval_episodes)
-        costs = costs_in(results, "cost", self._env.spaces.costs)
-        allowed = self._constraint is None or self._constraint.holds(costs)
-        if allowed and (self.best is None or results["return"] >= self.best["return"]):
-            run.policy.save(run.path / BEST_POLICY_FILE)
-            self.best = {"step": run.step, **results}
-        run.metrics.record({f"eval/{name}": value for name, value in results.items()})
-        self.step = run.step
+        policy, episodes = run.policy, run.config.eval_episodes
+        with neighbours_of(run.config.eval_env), GlobalRandomState().forked(self._seed):
+            self._env.set_seed(self._seed)
+            with evaluating(policy):
+                results = evaluate(self._env, policy, episodes, **self._diagnostic(policy))
+        self._keep(run, policy, run.step, results)
 
     def state_dict(self) -> dict[str, Any]:
         """Return when the latest evaluation was, and the best one's results."""
@@ -80,20 +77,25 @@ class Evaluator(Observer):
         """Take over what `state_dict` returned."""
         self.step, self.best = state["step"], state["best"]
 
-    def _evaluate(self, policy: Policy, episodes: int) -> dict[str, float]:
+    def _keep(self, run: RunView, policy: Policy, step: int, results: dict[str, float]) -> None:
+        costs = costs_in(results, "cost", self._env.spaces.costs)
+        allowed = self._constraint is None or self._constraint.holds(costs)
+        if allowed and (self.best is None or results["return"] >= self.best["return"]):
+            policy.save(run.path / BEST_POLICY_FILE)
+            self.best = {"step": step, **results}
+        run.metrics.record({f"eval/{name}": value for name, value in results.items()})
+        self.step = step
+
+    def _diagnostic(self, policy: Policy) -> dict[str, Any]:
         def estimate_value(observation: Tensor, action: Tensor) -> Any:
             device = next(policy.parameters()).device
             normalized = policy.module.normalizer(observation.to(device))
             return self._loss.estimate_value(normalized, action.to(device))
 
-        diagnostic: dict[str, Any] = {}
         is_plain = policy.module.encoder is None and not self._env.spaces.extra_keys
         if hasattr(self._loss, "estimate_value") and is_plain:
-            diagnostic = {"value": estimate_value, "discount": float(self._loss.discount)}
-        with GlobalRandomState().forked(self._seed):
-            self._env.set_seed(self._seed)
-            with evaluating(policy):
-                return evaluate(self._env, policy, episodes, **diagnostic)
+            return {"value": estimate_value, "discount": float(self._loss.discount)}
+        return {}
 
 
 class StartEvaluation(Observer):

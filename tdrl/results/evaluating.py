@@ -1,6 +1,7 @@
 """Evaluating a stored policy on new episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl.config.run_config import env_options
 from tdrl.config.trust import require_named, with_secrets
-from tdrl.envs import make_env
+from tdrl.envs import FlatEnv, make_env
 from tdrl.envs.building.registry import NO_ENV
 from tdrl.envs.engine.info import by_name
 from tdrl.envs.evaluation import play
+from tdrl.envs.plants import Plant
 from tdrl.envs.probes.costs import per_cost
 from tdrl.envs.probes.lasting import lasting_state
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
@@ -43,6 +45,8 @@ def evaluate_run(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     stochastic: bool = False,
+    real: bool | None = None,
+    period: float | None = None,
 ) -> dict[str, Estimate]:
     """Play a run's policy on episodes that the run has never seen.
 
@@ -52,6 +56,8 @@ def evaluate_run(
         env: Another env to play on. Otherwise it is the one that the run was evaluated on.
         env_kwargs: Arguments of the env's constructor, which join or replace the run's.
         stochastic: Whether to sample each action from the policy, and not take its best one.
+        real: Whether the env is one physical plant. By default it is if the run's was.
+        period: The seconds between that plant's frames; by default, the run's.
 
     Returns:
         The mean `return`, `length`, `movement` and any costs, `success` and `info/...`, each with a
@@ -72,8 +78,11 @@ def evaluate_run(
     options["kwargs"] = with_secrets({"env_kwargs": kwargs})["env_kwargs"]
     options["costs"] = None if env else policy.spaces.costs
     options["features"] = () if env else policy.spaces.features
-    simulators = make_env(name, own_seed, num_envs=min(episodes, _MAX_ENVS), **options)
-    try:
+    real = bool(config.get("real")) if real is None else real
+    if period is not None and not real:
+        raise TdrlError("--period has no effect without --real. Give both, or neither.")
+    period = config.get("period") if period is None else period
+    with _opened(name, own_seed, episodes, real, period, options) as simulators:
         if not _fits(policy.spaces, simulators.spaces, exactly=config["env"] != NO_ENV):
             raise TdrlError(
                 f"{name} has other observations or actions than the policy of {run.path}."
@@ -82,8 +91,6 @@ def evaluate_run(
             raise TdrlError(problem)
         with GlobalRandomState().forked(own_seed):
             played = play(simulators, acting, episodes)
-    finally:
-        simulators.close()
     columns: dict[str, list[float]] = {
         "return": [sum(one.rewards) for one in played],
         "length": [len(one.rewards) for one in played],
@@ -93,6 +100,19 @@ def evaluate_run(
     columns |= {key: [row[key] for row in costs] for key in costs[0]}
     columns |= by_name([one.info for one in played])
     return {key: mean_with_interval(values) for key, values in columns.items()}
+
+
+@contextmanager
+def _opened(
+    name: Any, seed: int, episodes: int, real: bool, period: float | None, options: dict[str, Any]
+) -> Iterator[FlatEnv]:
+    if real:
+        plant = Plant(name, options["kwargs"], period, seed, bool(options["pixels"]))
+        with plant, plant.stepping():
+            yield plant.env(seed, **options)
+    else:
+        with closing(make_env(name, seed, num_envs=min(episodes, _MAX_ENVS), **options)) as env:
+            yield env
 
 
 class _Sampled:

@@ -11,6 +11,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 from tdrl.agents import Agent, Rewards
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig
 from tdrl.buffers import NoveltyBonus, RewardScale
+from tdrl.collectors.plant import PlantCollector
 from tdrl.config.origin import is_ours
 from tdrl.config.settings import as_flag, settings_of
 from tdrl.errors import TdrlError, log
@@ -107,7 +108,7 @@ def _of_policy(agent: Agent) -> dict[str, Any]:
 
 
 def _of_source(config: AlgorithmConfig, source: Any) -> dict[str, Any]:
-    if not isinstance(source, Collector):
+    if not isinstance(source, Collector | PlantCollector):
         return {}
     envs = source.env.batch_size.numel()
     steps = source.requested_frames_per_batch // envs

@@ -53,12 +53,13 @@ class Clock:
     Attributes:
         step: The frames so far, summed over the ranks.
         before: The step before the latest batch.
+        saved_at: The step of the latest checkpoint.
         reused_frames: The frames of earlier data that the run started with.
     """
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
-        self.step = self.before = self.reused_frames = 0
+        self.step = self.before = self.saved_at = self.reused_frames = 0
 
     def advance(self, frames: int) -> None:
         """Count a batch of so many frames on every rank."""
@@ -70,7 +71,7 @@ class Clock:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over what `state_dict` returned."""
-        self.step = self.before = state["step"]
+        self.step = self.before = self.saved_at = state["step"]
         self.reused_frames = state["reused_frames"]
 
 

@@ -1,10 +1,12 @@
 """A run's buffer, with the earlier data of `--buffer` and the relabelled goals of `--her`."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from tdrl.buffers.transfer import check_compatible, copy_episodes, without_repea
 from tdrl.config.run_config import RunConfig
 from tdrl.envs.building.factory import SimulatorFactory
 from tdrl.envs.building.registry import NO_ENV
+from tdrl.envs.plants import Plant
 from tdrl.envs.probes.goals import goal_functions
 from tdrl.errors import StorageError, TdrlError, log
 from tdrl.modules import Policy
@@ -38,7 +41,10 @@ class RunData(Observer):
     Attributes:
         buffer: The run's own, once it is open.
         replay: What a loop samples: that buffer, or with `buffer_share` the earlier ones too.
+        plant: That of a run with `real`, which stands for any further env.
     """
+
+    plant: Plant | None = None
 
     def __init__(
         self, config: RunConfig, spaces: Spaces, clock: Clock, resuming: bool, cleanup: ExitStack
@@ -79,6 +85,9 @@ class RunData(Observer):
         # Our envs and memories always give these, and our losses do not read them.
         unread = {"is_init", "recurrent_state"} if getattr(config, "recurrent", 0) else {"is_init"}
         sampling.setdefault("drop", sorted(unread - {*sampling.get("keep", ())}))
+        if self.plant is not None:  # the others may learn from what they see
+            plain = sampling.keys() - {"hindsight", "transform", "reward"}
+            self._sampling = copy.deepcopy({name: sampling[name] for name in plain})
         earlier = self._open_earlier(config.buffers if start_from is None else start_from, sampling)
         if self._resuming:
             buffer = EpisodicBuffer.open(folder, write=True, **sampling)
@@ -103,6 +112,13 @@ class RunData(Observer):
             self._clock.reused_frames = rows * buffer.action_repeat
         replay: EpisodicBuffer = self.replay
         return replay
+
+    @contextmanager
+    def stand_in(self, capacity: int) -> Iterator[EpisodicBuffer]:
+        """Give an empty buffer whose rows are laid out as those of a plant's own."""
+        sampling = copy.deepcopy(self._sampling)
+        with TemporaryDirectory() as folder, EpisodicBuffer(folder, capacity, **sampling) as buffer:
+            yield buffer
 
     def blocks(self) -> Iterator[TensorDictBase]:
         """Yield the episodes that a new run starts with, copied or shared, several to a block."""
@@ -183,8 +199,10 @@ class RunData(Observer):
                 "--her takes neither an action repeat nor --reset-cost, since compute_reward "
                 "could not give such a step's reward."
             )
-        env = SimulatorFactory(config.env, config.env_kwargs, copies_only=True).take_any(0)
-        self._cleanup.callback(env.close)
+        env: Any = self.plant and self.plant.simulator
+        if env is None:
+            env = SimulatorFactory(config.env, config.env_kwargs, copies_only=True).take_any(0)
+            self._cleanup.callback(env.close)
         reward, terminated, dtype = goal_functions(env)
         self._goals = Goals(self._spaces, reward, terminated, dtype or np.float32)
         return {"hindsight": Hindsight(self._goals, self._her_share)}

@@ -14,6 +14,7 @@ from tdrl.envs.building.factory import ONLY_ONE, OnlyOneError, SimulatorFactory,
 from tdrl.envs.building.nesting import share_a_simulator
 from tdrl.envs.building.registry import is_registered_by_user
 from tdrl.envs.engine.episodes import warn_of_own_limit
+from tdrl.envs.plants import Plant
 from tdrl.envs.probes.lasting import lasting_state, remembering_wrapper
 from tdrl.envs.stock.progress import layers
 from tdrl.errors import EnvError, TdrlError, log
@@ -30,6 +31,8 @@ class RunEnvs:
     Attributes:
         shared: Whether training and evaluation take turns on a simulator that exists only once.
     """
+
+    plant: Plant | None = None
 
     def __init__(self, config: RunConfig, cleanup: ExitStack) -> None:
         self._cleanup, self._built = cleanup, list[FlatEnv]()
@@ -141,9 +144,13 @@ class RunEnvs:
             except Exception as error:
                 alone = not isinstance(own, SimulatorEnv) or own.batch_size.numel() == 1
                 fits = alone and own.batch_size == (config.num_envs,) and not config.subprocess_envs
-                if config.eval_env is not None or not fits:
+                problem = f"A second env cannot be built ({error!r:.300})."
+                if config.eval_env is None and fits:
+                    log.warning(f"{problem} If it is a physical plant, give --real.")
+                elif config.eval_env is not None or isinstance(error, TdrlError):
                     raise
-                log.warning(f"A second env cannot be built ({error!r:.300}).")
+                else:
+                    raise EnvError(f"{problem} {ONLY_ONE}") from error
         if not isinstance(own, SimulatorEnv):
             own.set_seed(config.seed)
             return own

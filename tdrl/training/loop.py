@@ -8,6 +8,7 @@ from torch import nn
 
 from tdrl.agents import Agent, Rewards, Rollouts
 from tdrl.algorithms import AlgorithmConfig, OffPolicyConfig
+from tdrl.collectors.plant import PlantCollector
 from tdrl.config.record import add_to_config
 from tdrl.errors import TdrlError, log
 from tdrl.learners.optimizers import has_scheduler
@@ -16,6 +17,7 @@ from tdrl.training.applied import not_applied
 from tdrl.training.init import catch_up
 from tdrl.training.off_policy import OffPolicyLoop
 from tdrl.training.on_policy import OnPolicyLoop
+from tdrl.training.rehearsal import rehearsing
 from tdrl.training.replays import beside_transforms, follow_discount
 
 if TYPE_CHECKING:
@@ -58,6 +60,13 @@ def train_agent(run: "Run[Any]", agent: Agent, source: Source, replay: Replay | 
 
     start = max((agent.warmup or 0) - run.data.reused_frames, 0)
     hold = catch_up(config, run.policy, agent.learner, start, run.cleanup)
+    if isinstance(source, PlantCollector) and not run.done:  # it is not to wait for the compiler
+        with run.signals.at_once(), rehearsing(source, parts) as make_episode:
+            for step in (config.steps, run.step):  # the first update, and the last
+                for schedule in schedules:
+                    schedule(step / config.steps)
+                hold(step)
+                loop.rehearse(make_episode)
     batches = loop.batches(source)
     while not run.done:
         for schedule in schedules:

@@ -20,7 +20,7 @@ class NoEnvs:
     """Has the attributes of `RunEnvs`, with the spaces of the data and nothing to play on."""
 
     evaluation_seed = vector_size = 0
-    shared = False
+    shared, plant = False, None
 
     def __init__(self, config: RunConfig) -> None:
         if not config.offline:

@@ -1,6 +1,7 @@
 """A run's observers: those that it was given, and those that every run has."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tdrl.errors import TdrlError
@@ -22,6 +23,7 @@ from tdrl.observers.video import VideoObserver
 from tdrl.protocols import Observer, Stateful
 from tdrl.training import ranks
 from tdrl.training.kept import CheckpointKeeper
+from tdrl.training.plants import PlantEvaluator
 
 if TYPE_CHECKING:
     from tdrl.training.run import Run
@@ -43,8 +45,9 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
     episodes = EpisodeTracker(
         run.metrics, costs, lambda: ranks.exchange(run.team, source.restarted)
     )
-    evaluator = Evaluator(envs.evaluation, envs.evaluation_seed, loss, constraint, envs.when_free)
     rows = RowWriter()
+    kind = Evaluator if envs.plant is None else partial(PlantEvaluator, run, rows)
+    evaluator = kind(envs.evaluation, envs.evaluation_seed, loss, constraint, envs.when_free)
     video = VideoObserver(run.path, envs.evaluation_seed, envs.shared, run.signals.at_once)
     observers = [
         run.data,

@@ -14,6 +14,7 @@ from tdrl.modules import Explorer
 from tdrl.protocols import Source, Stateful
 from tdrl.training.blocks import BlockLearner, BlockReplay
 from tdrl.training.ranks import saving_together
+from tdrl.training.rehearsal import EpisodeMaker
 from tdrl.training.replays import SUMMED_REWARDS, ScaleFollower, relabel_in_buffers, stores_of
 from tdrl.training.stock_replay import shift_terminations
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tdrl.training.run import Run
 
 _BLOCK_BYTES = 64 << 20  # of the observations that are sampled at once
+_REHEARSED_STEPS, _REHEARSED_UPDATES = 128, 8
 _AS_USUAL = nullcontext()
 
 
@@ -65,6 +67,18 @@ class OffPolicyLoop:
         self._has_data = run.step > 0 and isinstance(self._replay.stored, Stateful)
         return iter(source)
 
+    def rehearse(self, make_episode: EpisodeMaker) -> None:
+        """Make updates from a made-up episode, so that all of them are compiled."""
+        run, self._has_learned = self._run, True
+        if run.buffer is None:
+            return
+        updates = min(max(self._earned(run.source.batch_steps), 1), self._block)
+        with run.data.stand_in(2 * _REHEARSED_STEPS) as buffer:
+            buffer.extend(episode := make_episode(_REHEARSED_STEPS))
+            self._rewards.observe(episode, "0/")
+            for _ in range(0, _REHEARSED_UPDATES, updates):
+                self._learner.update_many(self._rewards(buffer.sample((updates, self._batch_size))))
+
     def turn(self, batches: Iterator[TensorDictBase]) -> None:
         """Collect and store one batch, and make the updates that it earns."""
         run, explorer = self._run, self._agent.explorer
@@ -81,7 +95,7 @@ class OffPolicyLoop:
             early = self._earned(self._ahead) if learning and self._has_data else 0
             batch = self._collect_and_learn(batches, early) if early else run.collect(batches)
             self._store(batch)
-            updates = self._earned(batch.numel()) if learning else 0
+            updates = run.source.affordable(self._earned(batch.numel())) if learning else 0
             if updates and not early:
                 sample = self._last_block(updates)
                 self._report(sample, self._learner.update_many(sample))

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 
 from tdrl.agents import Agent, Rewards, Rollouts
 from tdrl.protocols import Source
+from tdrl.training.rehearsal import EpisodeMaker
 
 if TYPE_CHECKING:
     from tdrl.training.run import Run
@@ -34,6 +35,13 @@ class OnPolicyLoop:
         self._run.share_policy()
         return iter(source)
 
+    def rehearse(self, make_episode: EpisodeMaker) -> None:
+        """Learn from a rollout of made-up episodes, so that the updates are compiled."""
+        rollout, self._is_first = None, False
+        while rollout is None:
+            rollout = self._rollouts(make_episode(self._run.source.batch_steps))
+        self._learner.learn(rollout)
+
     def turn(self, batches: Iterator[TensorDictBase]) -> None:
         """Collect one batch, and learn if it completes a rollout."""
         run, rollouts, stale = self._run, self._rollouts, self._rollouts.stale
@@ -44,7 +52,9 @@ class OnPolicyLoop:
                 self._record.extend(batch)
             of_ranks = [self._rewards.relabel(each) for each in run.latest_batches]
             own = of_ranks[run.rank] if self._rewards.relabels else batch
-            if (rollout := rollouts(own, of_ranks)) is not None:
+            is_cut_short = run.config.real and batch.numel() < run.source.batch_steps
+            rollout = None if is_cut_short else rollouts(own, of_ranks)
+            if rollout is not None and run.source.affordable(1):
                 metrics = self._learner.learn(rollout)
                 run.metrics.record({f"train/{name}": value for name, value in metrics.items()})
                 run.metrics.record({"workers/stale": rollouts.stale} if rollouts.stale else {})

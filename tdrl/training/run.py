@@ -13,7 +13,6 @@ from torchrl.envs import EnvBase
 
 from tdrl.agents import Agent
 from tdrl.buffers import EpisodicBuffer
-from tdrl.collectors import NoCollection, make_collector
 from tdrl.config import stored
 from tdrl.config.origin import Origin
 from tdrl.config.own_code import own_code
@@ -21,8 +20,8 @@ from tdrl.config.record import read_config
 from tdrl.config.run_config import RunConfig
 from tdrl.config.same_code import require_class, resumed_origin
 from tdrl.envs import FlatEnv
-from tdrl.errors import BrokerError, DivergedError, EnvError, TdrlError, log
-from tdrl.modules import Explorer, Policy, as_policy
+from tdrl.errors import TdrlError, log
+from tdrl.modules import Policy, as_policy
 from tdrl.modules.saving.form import POLICY_FILE
 from tdrl.objectives import Constraint
 from tdrl.observers.loggers import require_loggers
@@ -31,7 +30,9 @@ from tdrl.protocols import Replay, Source, Stateful
 from tdrl.randomness import GlobalRandomState, derive_seed
 from tdrl.training import ranks
 from tdrl.training.checkpoint import Checkpoint, Clock
+from tdrl.training.collecting import drive, make_source
 from tdrl.training.data import Paths, RunData
+from tdrl.training.failures import save_after
 from tdrl.training.folder import RunFolder, is_finished, resumed_if_exists
 from tdrl.training.init import start_from_init
 from tdrl.training.loop import train_agent
@@ -39,8 +40,7 @@ from tdrl.training.observers import own_observers, standard_observers
 from tdrl.training.process import take_process
 from tdrl.training.setup import ConfigPrinted, set_up
 from tdrl.training.signals import StopSignals
-from tdrl.training.sources import drive
-from tdrl.training.workers import start_workers
+from tdrl.training.sources import SourceDriver
 
 Config = TypeVar("Config", bound=RunConfig)
 _GLOBAL_STREAM = 2  # a branch of the run's seed
@@ -86,6 +86,7 @@ class Run(Generic[Config]):
         self.origin = Origin.of_script(type(config), config._launcher) if origin is None else origin
         self.observers, self._objects = own_observers(observers, callbacks)
         self.agent: Agent | None = None
+        self.source = SourceDriver(None, None)
         self.constraint: Constraint | None = None
         self.latest_batches: list[TensorDictBase] = []
         self._begun = self._stopping = self._wants_checkpoint = self.was_finished = False
@@ -129,6 +130,7 @@ class Run(Generic[Config]):
                 log.info(f"{self.path} is finished, so there is nothing to do.")
             self._clock = Clock(self.team.size)
             self.data = RunData(self.config, self.spaces, self._clock, self.resuming, stack)
+            self.data.plant = self.setup.envs.plant
             if not self.resuming and (flags := self.setup.rules_chose()):
                 log.info(f"Chosen for this task: {flags}")
             self._seed_generators()
@@ -137,21 +139,8 @@ class Run(Generic[Config]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self.cleanup:
-            if not self._begun or not isinstance(error, EnvError | BrokerError | DivergedError):
-                return
-            if not isinstance(error, DivergedError):  # the learner and the buffer are still sound
-                try:
-                    self._save_unplanned()
-                except DivergedError as cause:  # weights that are not finite upset the env
-                    error = cause
-            what, advice = "stopped", f", for --resume {self.path}"
-            if isinstance(error, DivergedError):  # resuming would repeat it
-                what = "diverged"
-                advice = f". To go on with other settings, such as a lower --lr: --init {self.path}"
-            raise type(error)(
-                f"The run {what} at step {self.step:,}. {error}\nIts checkpoint of step "
-                f"{self._saved_at:,} is kept{advice}"
-            ) from error
+            if self._begun and error is not None:
+                save_after(error, self, self._clock, self._save_unplanned)
 
     @property
     def path(self) -> Path:
@@ -166,7 +155,7 @@ class Run(Generic[Config]):
     @property
     def done(self) -> bool:
         """Whether the run has all of its steps, or was asked to stop."""
-        return self.step >= self.config.steps or self._stopping
+        return self.step >= self.config.steps or (self._stopping and not self.source.waiting)
 
     @property
     def resuming(self) -> bool:
@@ -190,6 +179,7 @@ class Run(Generic[Config]):
     def stop(self) -> None:
         """End the run in good order after the present batch. It can be resumed."""
         self._stopping = True
+        self.source.halt()
 
     def register(self, name: str, part: Stateful) -> None:
         """Keep the state of any object with `state_dict` and `load_state_dict` in the checkpoint.
@@ -217,7 +207,7 @@ class Run(Generic[Config]):
     ) -> BaseCollector:
         """Build TorchRL's `Collector`, or a `RabbitMQCollector` if there are workers or a broker.
 
-        An offline run gets a source that collects nothing.
+        An offline run gets a source that collects nothing, and one with `real` a `PlantCollector`.
 
         Args:
             policy: An `Explorer`, or any `TensorDictModule` that acts.
@@ -226,31 +216,10 @@ class Run(Generic[Config]):
             env: What a local collector steps; by default, a new `make_env()`.
             policy_factory: `module:function`, with which workers build a policy of your own.
         """
-        config, steps = self.config, steps_per_batch or self.config.steps_per_collection
-        if config.offline:
-            return NoCollection(steps)
-        if not config.distributed:
-            if isinstance(policy, Explorer) and config.learner == "compiled":
-                policy.use_compiler()
-            return make_collector(self.make_env() if env is None else env, policy, steps)
-        if env is not None and not self.setup.envs.has_built(env):
-            raise TdrlError(
-                "Workers build their own envs from --env, and would not see this one. Give a "
-                "function that builds it, as --env module:factory."
-            )
-        collector = start_workers(
-            config,
-            policy,
-            self.spaces.costs,
-            steps_per_batch=steps,
-            queue_length=queue_length,
-            policy_factory=policy_factory,
-            label=f"rank{self.rank}" if self.rank else self.path.absolute().name,
-            folder=self._folder.broker,
-            commit=self.save,  # batches are acknowledged by checkpoints
-            waiting=self._stop_if_signalled,
-        )
-        self.cleanup.callback(collector.suspend)
+        steps = steps_per_batch or self.config.steps_per_collection
+        options = {"queue_length": queue_length, "policy_factory": policy_factory}
+        options |= {"folder": self._folder.broker, "waiting": self._stop_if_signalled}
+        collector: BaseCollector = make_source(self, policy, steps, env, **options)
         return collector
 
     def open_buffer(
@@ -343,10 +312,11 @@ class Run(Generic[Config]):
         if finish is not None:
             finish()
         if batch is None:
+            self._stop_if_signalled()  # a plant stops by itself
             self._save_unplanned()
             raise TdrlError(
                 f"The source ran out at step {self.step:,} of {self.config.steps:,}. Give the "
-                f"collector total_frames=-1, and resume from step {self._saved_at:,}."
+                f"collector total_frames=-1, and resume from step {self._clock.saved_at:,}."
             )
         self.latest_batches = [] if batch.is_empty() else ranks.batches_of_all(self.team, batch)
         if self.latest_batches:
@@ -419,7 +389,6 @@ class Run(Generic[Config]):
             # Up to version 2 of the checkpoint, a rank could save alone.
             log.warning("The ranks' checkpoints are of different steps; all take rank 0's.")
             ranks.align(self.team, self.checkpoint.parts)
-        self._saved_at = self.step
         if not self.was_finished:
             self.data.note_time_limit()
             self._write_config()
@@ -431,7 +400,7 @@ class Run(Generic[Config]):
 
     def _write_checkpoint(self) -> None:
         self.checkpoint.save()
-        self._saved_at, self._wants_checkpoint = self.step, False
+        self._clock.saved_at, self._wants_checkpoint = self.step, False
         self.policy.save(self.path)
 
     def _save_unplanned(self) -> None:
@@ -440,6 +409,8 @@ class Run(Generic[Config]):
 
     def _stop_if_signalled(self) -> None:
         if self.signals.received:
-            if self._saved_at != self.step:
+            self.source.halt()
+        if self.signals.received and not self.source.waiting:
+            if self._clock.saved_at != self.step:
                 self._save_unplanned()
             self.signals.raise_if_received()

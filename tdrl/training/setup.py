@@ -19,6 +19,8 @@ from tdrl.spaces import Spaces
 from tdrl.training.devices import with_device, with_precision
 from tdrl.training.envs import RunEnvs
 from tdrl.training.no_env import NoEnvs
+from tdrl.training.plant_settings import plant_settings
+from tdrl.training.plants import PlantEnvs
 
 
 class ConfigPrinted(SystemExit):
@@ -63,13 +65,13 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     stored = read_config(Path(given.resume).expanduser()) if given.resume else {}
     in_group = given.run_dir and group_of(Path(given.run_dir))
     config, task = read_task(given)
-    early = resolve(config, task)
-    found: dict[str, Any] = {}
+    found = plant_settings(config, task, stored)
+    early = resolve(replace(config, **found), task)
     if early.env_name == NO_ENV and early.eval_env is None:
         envs: RunEnvs | NoEnvs = NoEnvs(early)
         found |= {"eval_episodes": 0, "video": False}
     else:
-        envs = RunEnvs(early, cleanup)
+        envs = (PlantEnvs if early.real else RunEnvs)(early, cleanup)
         if envs.vector_size:
             found["num_envs"] = envs.vector_size
             if not (given.resume or in_group):
@@ -98,8 +100,7 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
 
 def _require_batch_size(given: RunConfig, size: int) -> None:
     """A batch keeps its size, which replaces a default but not what the user has asked for."""
-    is_given = "num_envs" not in {*given._unset, *given._decided, *given._of_script}
-    if is_given and given.num_envs != size:
+    if given.has_given("num_envs") and given.num_envs != size:
         raise TdrlError(
             f"--num-envs {given.num_envs} cannot be applied, because --env is a batch of {size} "
             "envs. Leave it out, or build a batch of that size, for example through --env-kwargs."

@@ -1,28 +1,20 @@
 """Driving a source of batches: its policy's weights, its metrics, its state and its end."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.collectors import Collector, MultiCollector, MultiSyncCollector
-from torchrl.envs import EnvBase
 
 from tdrl.buffers import EpisodicBuffer
-from tdrl.collectors import NoCollection, RabbitMQCollector
 from tdrl.collectors.local import CollectorState
-from tdrl.config.run_config import RunConfig
-from tdrl.errors import EnvError, TdrlError, log
+from tdrl.errors import EnvError, log
 from tdrl.modules import Explorer
 from tdrl.protocols import Observer, RunView, Stateful
 from tdrl.randomness import derive_seed
-from tdrl.training.envs import RunEnvs
-from tdrl.training.no_env import NoEnvs
-from tdrl.training.transforms import require_same_transforms
 from tdrl.training.workers import stop_workers
 
-_RESTART_STREAM = 8  # a branch of the run's seed
+RESTART_STREAM = 8  # a branch of the run's seed
 
 
 class SourceDriver(Observer):
@@ -49,6 +41,22 @@ class SourceDriver(Observer):
         """Let the source act with the policy as it is now."""
         if hasattr(self.source, "update_policy_weights_"):
             self.source.update_policy_weights_()
+
+    @property
+    def waiting(self) -> int:
+        """The steps that a plant has taken ahead of the loop, for which the run's end waits."""
+        return 0
+
+    def halt(self) -> None:
+        """Stop taking steps ahead of the loop."""
+
+    def rescue(self) -> int | None:
+        """After a failure, store a plant's last steps, and return the step that it has reached."""
+        return None
+
+    def affordable(self, updates: int) -> int:
+        """Return how many of the updates that a batch has earned there is time for."""
+        return updates
 
     def on_start(self, run: RunView) -> None:
         if self.source is not None and not self.is_stateful():
@@ -145,7 +153,7 @@ class ProcessDriver(SourceDriver):
         for counts in (own, *(own[f"worker{n}"] for n in range(self.source.num_workers))):
             counts["frames"] = state["frames"] if state else 0
         self.source.load_state_dict(own)
-        self.source.set_seed(derive_seed(self._seed, _RESTART_STREAM, own["frames"]))
+        self.source.set_seed(derive_seed(self._seed, RESTART_STREAM, own["frames"]))
         self._restart_all()
 
 
@@ -175,56 +183,6 @@ class WorkerDriver(SourceDriver):
 
     def on_finish(self, run: RunView) -> None:
         stop_workers(self.source, self.buffer, run.save)
-
-
-def drive(
-    source: Any,
-    config: RunConfig,
-    envs: RunEnvs | NoEnvs,
-    policy: nn.Module,
-    buffer: EpisodicBuffer | None,
-    cleanup: ExitStack,
-) -> SourceDriver:
-    """Return the driver for a source, which is None if a loop of your own collects by itself."""
-    if isinstance(source, RabbitMQCollector):
-        return WorkerDriver(source, buffer)
-    if isinstance(source, MultiCollector):
-        cleanup.callback(source.shutdown)
-    if config.distributed:
-        raise TdrlError(
-            "This script collects by itself, so --workers and --broker have no effect. Use "
-            "run.make_collector(), or leave them out."
-        )
-    if isinstance(source, Collector | MultiCollector):
-        for option in ("split_trajs", "replay_buffer"):
-            if getattr(source, option, None) not in (None, False):
-                raise TdrlError(f"A loop takes a collector's batches as they are: drop {option}.")
-    if isinstance(source, MultiCollector):
-        _check_processes(source, envs, config)
-        return ProcessDriver(source, buffer, config.seed)
-    if not hasattr(source, "env"):
-        return SourceDriver(None if isinstance(source, NoCollection) else source, buffer)
-    envs.admit(source.env)
-    require_same_transforms(source.env, getattr(source, "policy", None), envs.evaluation, config)
-    driver = LocalDriver(source, buffer, policy)
-    # A shared simulator is evaluated on during collection, which the learner must not overlap.
-    driver.can_overlap = isinstance(source, Collector) and not envs.shared
-    return driver
-
-
-def _check_processes(source: Any, envs: RunEnvs | NoEnvs, config: RunConfig) -> None:
-    if not isinstance(source, MultiSyncCollector) or source.cat_results not in (None, "stack"):
-        raise TdrlError(
-            f"This {type(source).__name__} would splice its workers' episodes. Use a "
-            'MultiSyncCollector with cat_results="stack", or a RabbitMQCollector.'
-        )
-    make = source.create_env_fn[0]
-    env = make if isinstance(make, EnvBase) else make(**source.create_env_kwargs[0])
-    try:
-        require_same_transforms(env, source.policy, envs.evaluation, config)
-    finally:
-        if env is not make:
-            env.close(raise_if_closed=False)
 
 
 def _addresses(module: Any) -> set[int]:

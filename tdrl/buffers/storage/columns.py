@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from tdrl import system
 from tdrl.errors import StorageError
 
 _MIN_GROWTH_BYTES = 1 << 16
@@ -76,8 +77,14 @@ class Column:
 
     def flush(self) -> None:
         """Write the changed pages to disk."""
-        if self._mapping is not None:
-            self._mapping.flush()
+        if self._mapping is None:
+            return
+        try:
+            system.flush_mapping(self._mapping, self.path)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write {self.path}: {error.strerror}. The last commit is unchanged."
+            ) from error
 
     def _map(self, rows: int) -> None:
         try:

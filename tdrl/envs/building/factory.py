@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,8 @@ EnvSource = Any
 
 _VECTOR_ARGUMENTS = ("vectorization_mode", "num_envs")
 ONLY_ONE = (
-    "Give a function that builds a new one each time; or, if there can be only one, set "
-    "--num-envs 1, and it is evaluated between episodes."
+    "Give a function that builds a new one each time. If there can be only one, give --real for a "
+    "physical plant, or --num-envs 1 for a simulator: it is then evaluated between episodes."
 )
 
 
@@ -118,6 +118,17 @@ class SimulatorFactory:
         if share_a_simulator(*simulators):
             raise OnlyOneError(f"Several envs share one simulator. {ONLY_ONE}", only)
         return simulators
+
+    def take_only(self, seed: int) -> Simulator:
+        """Return the source's one env, of which no copy is made. One that is refused is closed."""
+        made = self._source if self.is_instance else self._build(seed)
+        with ExitStack() as on_failure:
+            on_failure.callback(getattr(made, "close", lambda: None))
+            if is_batch(made) or _has_members(made):
+                raise EnvError("--real takes a single env, and this is a batch. Give its member.")
+            simulator = _adapt(made)
+            on_failure.pop_all()
+        return simulator
 
     def try_spare(self, beside: Any, trial: Callable[[Any], Any]) -> Any:
         """Return what `trial` finds on one more env, or None if that cannot be built or fails.
