@@ -11,16 +11,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdrl.errors import TdrlError, printable
 from tdrl.results.c_network import CNetwork
-from tdrl.spaces import ActionSpace, Feature, Spaces
+from tdrl.spaces import ActionSpace, Feature, Leaf, Spaces
 
-_TYPES = {torch.uint8: "uint8_t", torch.bool: "_Bool", torch.int64: "int64_t"}
-_TYPES |= {torch.int8: "int8_t", torch.int16: "int16_t", torch.int32: "int32_t"}
-_TYPES |= {torch.uint16: "uint16_t", torch.uint32: "uint32_t", torch.uint64: "uint64_t"}
+_TYPES = {torch.float32: "float", torch.int32: "int32_t", torch.uint8: "uint8_t"}
 _OWN_HEADERS = "math", "float", "limits", "stddef", "stdint", "stdbool"
 _CALL_BYTES = 512  # of stack, for the frames of our functions and of libm's
 _ALIGNMENT = 16
@@ -50,8 +49,8 @@ class Array:
 
     @classmethod
     def like(cls, name: str, example: Tensor, *about: str) -> "Array":
-        """Describe a tensor with a batch dimension. Every kind of real becomes a `float`."""
-        return cls(name, _TYPES.get(example.dtype, "float"), tuple(example.shape[1:]), about)
+        """Describe a tensor with a batch dimension."""
+        return cls(name, _TYPES[narrow(example).dtype], tuple(example.shape[1:]), about)
 
     @property
     def size(self) -> int:
@@ -61,26 +60,23 @@ class Array:
     @property
     def bytes(self) -> int:
         """Its size in memory."""
-        return self.size * int(re.sub(r"\D", "", self.kind) or 32) // 8
-
-    @property
-    def outer_kind(self) -> str:
-        """The type in which the caller gets it, as an action."""
-        return "float" if self.kind == "float" else "int32_t"
+        return self.size * (1 if self.kind == "uint8_t" else 4)
 
 
-def input_dtype(feature: Feature, spaces: Spaces) -> torch.dtype:
-    """Return the type in which the C function takes a part of the observation, or a mask."""
-    if feature.categories:
-        return torch.int32
-    return torch.uint8 if feature.image or feature not in spaces.features else torch.float32
+def narrow(array: Tensor) -> Tensor:
+    """Return an array in the type that it has in C."""
+    if array.dtype in _TYPES:
+        return array
+    return array.float() if array.is_floating_point() else array.int()
 
 
 def describe_input(name: str, example: Tensor, feature: Feature, spaces: Spaces) -> Array:
     """Describe a part of the observation, or a mask."""
     if feature in spaces.masks:
         whose = f" of the agent {feature.path[0]!r}" if spaces.agents else ""
-        about = [f"The action mask{whose}: for each choice in turn, 0 if it is forbidden."]
+        about = [f"The action mask{whose}: a flag for each value, which is 0 if that is forbidden."]
+        if len(counts := spaces.action.counts) > 1:
+            about.append(f"The action's choices follow one another, with {list(counts)} values.")
     else:
         about = [f"The env's {feature.name}, in the env's own units: do not scale it."]
         ends = zip(feature.starts, feature.categories, strict=True)
@@ -91,19 +87,35 @@ def describe_input(name: str, example: Tensor, feature: Feature, spaces: Spaces)
     return replace(Array.like(name, example, *about), feature=feature)
 
 
-def describe_action(name: str, example: Tensor, space: ActionSpace, spaces: Spaces) -> Array:
-    """Describe the action."""
-    about = ["The env's action, in the env's own units."]
-    if spaces.agents:
-        about.append(f"One after the other for the agents {', '.join(map(repr, spaces.agents))}.")
-    counts, starts = (
-        (space.parts, space.starts) if space.parts else ([space.choices], [space.start])
-    )
-    choices = [(start, start + count - 1) for start, count in zip(starts, counts, strict=True)]
-    ranges = list(zip(space.low, space.high, strict=True)) or choices
-    if not example.is_floating_point() and max(abs(end) for r in ranges for end in r) >= 2**31:
-        raise TdrlError("This action does not fit C's int32_t. Export with --format onnx.")
-    return Array.like(name, example, *about, *_ranges(ranges))
+def describe_actions(
+    examples: dict[str, Tensor], space: ActionSpace, agents: Sequence[str | int]
+) -> list[Array]:
+    """Describe each array of the action."""
+    ends = np.transpose(space.limits) + space.offsets[:, None]
+    if (abs(ends[space.is_whole]) >= 2**31).any():
+        raise TdrlError("The action's integers do not fit C's int32_t. Export with --format onnx.")
+    ranges = [
+        (int(low), int(high)) if is_whole else (low, high)
+        for (low, high), is_whole in zip(ends.tolist(), space.is_whole, strict=True)
+    ]
+    order = [f"It is that of each agent in turn: {', '.join(map(repr, agents))}."] if agents else []
+    leaves = space.leaves or [Leaf(columns=tuple(space.columns))]
+    return [
+        Array.like(
+            name,
+            example,
+            f"The env's {leaf.name}, in the env's own units.",
+            *order,
+            *_ranges([ranges[column] for column in leaf.columns]),
+        )
+        for (name, example), leaf in zip(examples.items(), leaves, strict=True)
+    ]
+
+
+def describe_carried(name: str, example: Tensor) -> Array:
+    """Describe a field of the state."""
+    about = ["If the plant got something else, write that here."] if name[:5] == "last_" else []
+    return Array.like(name, example, *about)
 
 
 def check_name(path: Path) -> None:
@@ -169,13 +181,16 @@ class CInterface:
             *(self._define_size(array, "Output") for array in self._actions),
         ]
         if self._carried:
-            fields = "".join(f"    {a.kind} {a.name}[{a.size}];\n" for a in self._carried)
+            fields = "".join(
+                f"    {a.kind} {a.name}[{a.size}];{f'  {_comment(*a.about)}' if a.about else ''}\n"
+                for a in self._carried
+            )
             parts += [
                 _comment("What the policy remembers between steps. Keep one for each plant.")
                 + f"\ntypedef struct {{\n{fields}    uint8_t has_begun;\n}} {self._name}_state;",
                 _comment("Call it before the first step of each episode.") + f"\n{self._reset};",
             ]
-        faults = "a float is NaN or infinite"
+        faults = "a float is not finite"
         if not self._spaces.agents:
             features = self._spaces.features
             faults += ", an integer is out of range" if any(f.categories for f in features) else ""
@@ -219,7 +234,7 @@ class CInterface:
         return [
             *([f"{self._name}_state *state"] if self._carried else []),
             *(f"const {a.kind} {a.name}[{size(a)}]" for a in self._inputs),
-            *(f"{a.outer_kind} {a.name}[{size(a)}]" for a in self._actions),
+            *(f"{a.kind} {a.name}[{size(a)}]" for a in self._actions),
         ]
 
     def _step_body(self) -> list[str]:
@@ -237,9 +252,7 @@ class CInterface:
             *textwrap.indent(",\n".join(arguments), "    ").split("\n"),
         ]
         lines[-1] += ");"
-        lines += [
-            _each(a.size, f"{a.name}[i] = ({a.outer_kind})new_{a.name}[i];") for a in self._actions
-        ]
+        lines += [_each(a.size, f"{a.name}[i] = new_{a.name}[i];") for a in self._actions]
         lines += [_each(a.size, f"state->{a.name}[i] = new_{a.name}[i];") for a in self._carried]
         return [*lines, *(["state->has_begun = 1;"] if self._carried else []), "return 0;"]
 
@@ -258,8 +271,7 @@ class CInterface:
                 first = end
         masks = [by_feature[feature] for feature in self._spaces.masks]
         cells = [f"!{mask.name}[{i}]" for mask in masks for i in range(mask.size)]
-        action = self._spaces.action
-        for count in (action.parts or [action.choices]) if masks else ():
+        for count in self._spaces.action.counts if masks else ():
             check, cells = f"if ({' && '.join(cells[:count])}) return 1;", cells[count:]
             lines += textwrap.wrap(check, 92, subsequent_indent="    ", break_long_words=False)
         return lines
@@ -273,7 +285,7 @@ class CInterface:
         repeat, period = self._record["action_repeat"], self._record["period"]
         repeats, lasts = f"{self._macro}_ACTION_REPEAT", f"{self._macro}_PERIOD"
         first = _comment(f"{repeats} is not defined: the policy came without its run.")
-        second = _comment(f"{lasts} is not defined: the policy was trained without --period.")
+        second = _comment(f"{lasts} is not defined: no period is known from training.")
         if repeat is not None:
             first = _comment("Hold each action for this many of the env's steps, as in training.")
             first += f"\n#define {repeats} {repeat}"

@@ -19,6 +19,8 @@ _OPTIONS = (
     *("--large-temp-threshold", "0", "--large-weight-threshold", "0"),  # no heap, and no files
 )
 _COPY = """\
+#include <stddef.h>
+
 static inline void copy_bytes(void *to, const void *from, size_t size) {
     while (size--) ((unsigned char *)to)[size] = ((const unsigned char *)from)[size];
 }
@@ -28,7 +30,7 @@ _EDITS = {
     r"^extern const [^\n]*\n": "",
     r"^(const EMX_UNUSED |void network\()": r"static \1",
     r"^_Bool network_load\(.*?^}\n\n": "",
-    r"^#include <string.h>\n": f"\n{_COPY}",
+    r"^#include <string.h>\n": _COPY,
     r"\bmemcpy\(": "copy_bytes(",
 }
 _UNFIT = {

@@ -35,6 +35,7 @@ class PurePolicy(nn.Module):
     With a history it carries `last_action`, which the caller may replace by what was applied.
 
     Attributes:
+        features: The parts of the observation and the masks, which are the first inputs.
         examples: An example of each input by its name, in the order of `forward`'s arguments.
         actions: The names of the action's arrays.
         outputs: Those of all results.
@@ -48,10 +49,10 @@ class PurePolicy(nn.Module):
             raise TdrlError(f"The policy's network cannot be exported. {error}") from error
         self.network = Policy.from_saved_form(saved, policy.spaces).module.cpu()
         self.spaces = spaces = policy.spaces
-        self._features = tuple(dict.fromkeys((*spaces.features, *spaces.masks)))
+        self.features = tuple(dict.fromkeys((*spaces.features, *spaces.masks)))
         beside = spaces.masks if spaces.mask_source != "observation" else ()
-        names = _input_names(self._features, beside)
-        self.examples = dict(zip(names, map(_example, self._features), strict=True))
+        names = _input_names(self.features, beside)
+        self.examples = dict(zip(names, map(_example, self.features), strict=True))
         size = policy.module.state_size
         carried = {"state": torch.zeros(2, size)} if size else {}
         stacks = spaces.observation_spec().zero([2])
@@ -69,7 +70,7 @@ class PurePolicy(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         """Return the action, [batch, ...], or a tuple of its arrays and what is carried."""
         spaces, given = self.spaces, dict(zip(self.examples, inputs, strict=True))
-        raw, entries, after = dict(zip(self._features, inputs, strict=False)), {}, {}
+        raw, entries, after = dict(zip(self.features, inputs, strict=False)), {}, {}
         if spaces.observation_size:
             rows = [torch.cat([_flat(f, raw[f]) for f in own], -1) for own in spaces.vectors]
             size = spaces.unstacked.observation_size
@@ -115,6 +116,18 @@ class PurePolicy(nn.Module):
             low, high = (torch.tensor(bound, dtype=dtype) for bound in (space.low, space.high))
             action = action.to(dtype).maximum(low).minimum(high)
         return [action.reshape(-1, *self.spaces.agent_shape, *space.shape)]
+
+
+class _Narrowed(nn.Module):
+    """A `PurePolicy` whose results are a tuple, in the types that they have in C."""
+
+    def __init__(self, pure: PurePolicy) -> None:
+        super().__init__()
+        self.policy = pure
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = self.policy(*inputs)
+        return tuple(map(c_interface.narrow, results if type(results) is tuple else [results]))
 
 
 def export_policy(
@@ -209,15 +222,18 @@ def _as_onnx(pure: PurePolicy, record: dict[str, Any], _: Path) -> tuple[Any, ..
 def _as_c(pure: PurePolicy, record: dict[str, Any], path: Path) -> tuple[Any, ...]:
     c_interface.check_name(path)
     spaces, examples = pure.spaces, {name: x[:1] for name, x in pure.examples.items()}
+    examples |= {name: c_interface.narrow(examples[name]) for name in pure.carried}
     inputs = []
-    for name, feature in zip(examples, pure._features, strict=False):
-        examples[name] = examples[name].to(c_interface.input_dtype(feature, spaces))
+    for name, feature in zip(examples, pure.features, strict=False):
+        example = c_interface.narrow(examples[name])
+        is_flag = feature not in spaces.features and not feature.categories
+        examples[name] = example.byte() if is_flag else example
         inputs.append(c_interface.describe_input(name, examples[name], feature, spaces))
-    results = pure(*examples.values())
-    action = results[0] if pure.carried else results
-    actions = [c_interface.describe_action("action", action, spaces.action, spaces)]
-    carried = [c_interface.Array.like(name, examples[name]) for name in pure.carried]
-    program = torch.export.export(pure, tuple(examples.values()))
+    narrowed = _Narrowed(pure)
+    results = dict(zip(pure.actions, narrowed(*examples.values()), strict=False))
+    actions = c_interface.describe_actions(results, spaces.action, spaces.agents)
+    carried = [c_interface.describe_carried(name, examples[name]) for name in pure.carried]
+    program = torch.export.export(narrowed.eval(), tuple(examples.values()))
     network = c_network.generate(_to_onnx(pure, program).model)
     files = c_interface.CInterface(path.stem, network, spaces, (inputs, actions, carried), record)
     sizes = {"weight_bytes": network.weight_bytes, "stack_bytes": files.stack_bytes}

@@ -25,6 +25,7 @@ from tdrl.modules.networks.actors import DeterministicActor
 from tdrl.results import export_policy
 from tests.helpers import ROOT, small_run
 from tests.masked_envs import Doors
+from tests.mixed_envs import Panel
 from tests.own_envs import Guess, Team
 
 STRICT = "-std=c99 -Wall -Wextra -Wvla -Wdouble-promotion -Werror -O2"
@@ -48,6 +49,15 @@ class Plant(gymnasium.Env):
         return self.observation_space.sample(), 0.0, False, self.np_random.random() < 0.1, {}
 
 
+class Levels(Panel):
+    """The fewer values an integer has, the rarer it is that rounding meets a tie."""
+
+    def __init__(self):
+        super().__init__(flags=10)
+        line = [spaces.MultiBinary(2), spaces.Box(np.array([0, 2]), np.array([20, 4]), dtype=int)]
+        self.action_space = spaces.Dict({**self.action_space, "line": spaces.Tuple(line)})
+
+
 def shell(command, folder):
     result = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0 and not result.stderr, result.stderr[:3000]
@@ -56,7 +66,7 @@ def shell(command, folder):
 
 def built(algorithm, source, **settings):
     """A policy with statistics, and with last layers that are not near 0."""
-    env = make_env(source, frame_stack=settings.get("frame_stack", 1))
+    env = make_env(source, **{k: settings[k] for k in settings.keys() & {"frame_stack", "history"}})
     config = ALGORITHMS[algorithm](**{"hidden": (16,), **settings}).resolved(env.spaces)
     torch.manual_seed(0)
     policy = config.build(env.spaces).explorer.policy
@@ -125,10 +135,12 @@ def largest_error(policy, folder, source, steps):
         if isinstance(raw, np.ndarray) and raw.dtype.kind == "f" and step % 10 == 9:
             raw[draw.integers(len(raw))] *= -50
         if own.masks:
-            sizes = own.action.parts or [own.action.choices]
+            sizes = own.action.counts
             masks = [np.concatenate([draw.permutation(n) <= draw.integers(n) for n in sizes])]
         expected = policy.act(raw, *masks)
-        expected = np.hstack([*expected.values()] if own.agents else [np.ravel(expected)]).ravel()
+        takes = [leaf.take for leaf in own.action.leaves] or [np.ravel]
+        each = list(expected.values()) if own.agents else [expected]
+        expected = np.hstack([np.ravel(take(action)) for take in takes for action in each])
         status, action = compiled.step(
             *(reduce(getitem, f.path, raw) for f in own.features), *masks
         )
@@ -142,14 +154,15 @@ def largest_error(policy, folder, source, steps):
 CASES = {
     "sac": ("sac", Plant, {"hidden": (256, 256)}),
     "ppo": ("ppo", Plant, {"hidden": (64, 64)}),
-    "dqn with a mask": ("dqn", partial(Doors, "info"), {}),
-    "several choices with a mask": ("ppo", partial(Doors, parts=[3, 4]), {}),
+    "history": ("sac", Plant, {"history": 4}),
+    "mixed actions with a mask and a history": ("ppo", Levels, {"history": 2}),
+    "dqn with a mask": ("dqn", Doors, {}),
     "dicts and an lstm": (
         *("ppo", partial(Guess, "nested", "multi-binary")),
         {"recurrent": "lstm", "memory_size": 4},
     ),
     "stacked images and a gru": (
-        *("sac", partial(Guess, "both")),
+        *("sac", partial(Guess, "image")),
         {"recurrent": "gru", "memory_size": 4, "frame_stack": 2},
     ),
     "agents": ("ppo", Team, {"share_parameters": False}),
