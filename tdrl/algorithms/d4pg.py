@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.agents import Agent
 from tdrl.algorithms.families import DeterministicConfig, check_dropped
-from tdrl.algorithms.rules import CorrelatedNoiseRules, CriticRules, TaskRules
+from tdrl.algorithms.rules import CorrelatedNoiseRules, CriticRules, RepeatRules, TaskRules
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import AUTO, Count, CountOrZero, Fraction, Inherited, Needs, Range
 from tdrl.envs.building.registry import is_suite_task
@@ -50,6 +50,7 @@ class D4PGConfig(TaskRules, DeterministicConfig):
     }
     RULES: ClassVar[RuleGroups] = (
         _D4PGRules,
+        RepeatRules,
         CriticRules,
         CorrelatedNoiseRules,
     )

@@ -1,7 +1,7 @@
 """What a run takes from the run of `--init`, the data of `--buffer`, or its own stored self."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from tdrl.config.stored import settings_in
 from tdrl.config.trust import require_named, unnamed_kwargs, with_secrets
 from tdrl.envs.building.factory import name_of
 from tdrl.envs.building.registry import NO_ENV, canonical_name
+from tdrl.envs.probes.behaviour import Behaviour
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.envs.specs.roles import key_of
 from tdrl.errors import EnvError, TdrlError, printable
@@ -56,7 +57,8 @@ def read_task(config: Config) -> tuple[Config, Task]:
     spelled["env_kwargs"] = {**task.inherited.get("env_kwargs", {}), **config.env_kwargs}
     own = {name: getattr(config, name) for name in settings_of(type(config))} | spelled
     secrets = {name: value for name, value in with_secrets(own).items() if value is not own[name]}
-    return replace(config, **spelled | secrets), task
+    config = replace(config, **spelled | secrets)
+    return config, replace(task, behaviour=_behaviour_seen_before(config, task))
 
 
 def find_init(source: Path) -> tuple[Path, Path | None]:
@@ -83,6 +85,22 @@ def task_to_play(config: RunConfig, data: DataOrigin) -> DataOrigin:
 def is_env_of(env: Any, data: DataOrigin) -> bool:
     """Tell whether data may be from this env."""
     return data.env is None or task_id(name_of(_canonical(env))) == task_id(data.env)
+
+
+def _behaviour_seen_before(config: RunConfig, task: Task) -> Behaviour:
+    """What this run has measured before, or else one that it starts from, on the same episodes."""
+    folders: list[Path | None] = [run_of(Path(data)) for data in config.buffers]
+    if config.resume is not None:
+        folders = [Path(config.resume).expanduser()]
+    elif config.init is not None:
+        folders.insert(0, find_init(Path(config.init))[1])
+    own, names = config.as_json(), ("env", "env_kwargs", "max_episode_steps", "reset_cost")
+    own |= {name: task.inherited.get(name) for name in names if getattr(config, name) is AUTO}
+    for document in map(read_config, filter(None, folders)):
+        is_alike = config.resume is not None or all(own[k] == document.get(k) for k in names)
+        if is_alike and (seen := document.get("measured_behaviour")):
+            return Behaviour(**{each.name: seen.get(each.name) for each in fields(Behaviour)})
+    return Behaviour()
 
 
 def _from_own_folder(config: RunConfig, folder: Path) -> Task:

@@ -122,10 +122,10 @@ class MBPOConfig(SampleEfficientConfig):
 
     def replay(self, run: RunView, buffer: EpisodicBuffer, agent: Agent) -> ImaginedReplay:
         # With a reset cost, nothing ends an episode but its time limit.
-        resets = self.termination == "auto" and self.reset_cost is not None
-        choice = "never" if resets else self.termination
-        termination = builders.choose_termination(choice, self.env_name, self.env_kwargs)
         spaces: Spaces = agent.explorer.policy.spaces
+        is_endless = spaces.is_endless or self.reset_cost is not None
+        choice = "never" if is_endless and self.termination == "auto" else self.termination
+        termination = builders.choose_termination(choice, self.env_name, self.env_kwargs)
         model = ProbabilisticEnsemble(
             *spaces.specs(),
             self.model_hidden,

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from tdrl.agents import Agent
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
-from tdrl.algorithms.rules import CriticRules, DynamicsRules, EntropyRules, TaskRules
+from tdrl.algorithms.rules import CriticRules, DynamicsRules, EntropyRules, RepeatRules, TaskRules
 from tdrl.config.rules import RuleGroups
 from tdrl.config.settings import Count, Positive
 from tdrl.modules import Blueprint
@@ -23,6 +23,7 @@ class REDQConfig(TaskRules, SampleEfficientConfig):
         "actor_every": 20,
     }
     RULES: ClassVar[RuleGroups] = (
+        RepeatRules,
         CriticRules,
         DynamicsRules,
         EntropyRules,

@@ -47,10 +47,8 @@ class TunedRules(Rules):
 
     @property
     def may_terminate(self) -> bool:
-        """False only where it is known that every episode ends at its time limit."""
-        env = self.config.env_name
-        is_endless = is_suite_task(env) and not env.startswith("lqr")
-        return not is_endless and self.config.reset_cost is None
+        """False only where episodes are known to end at their time limit."""
+        return self.behaviour.terminates is not False
 
     def per_decision(self, per_frame: float) -> float:
         """Return the discount per decision that looks as far ahead as this one per frame.
@@ -58,14 +56,29 @@ class TunedRules(Rules):
         In short episodes it looks only half of one ahead, though at least 20 decisions.
         """
         repeat = self.config.frames_per_decision
-        limits = filter(None, (self.config.max_episode_steps, self.spaces.time_limit))
-        horizon = max(min(limits, default=math.inf) / repeat / 2, _SHORTEST_HORIZON)
+        horizon = max((self.behaviour.time_limit or math.inf) / repeat / 2, _SHORTEST_HORIZON)
         return float(round(min(per_frame**repeat, 1 - 1 / horizon), 3))
 
 
 class _Continuous(TunedRules):
     def applies(self) -> bool:
         return super().applies() and bool(self.spaces.action.low)
+
+
+class RepeatRules(_Continuous):
+    """Hold each action on a slow plant, where a single frame's hardly changes the value."""
+
+    def applies(self) -> bool:
+        config = self.config
+        counts_frames = config.her or config.history > 1
+        return not (is_suite_task(config.env_name) or counts_frames) and super().applies()
+
+    def action_repeat(self) -> Any:
+        seen = self.behaviour
+        if (seen.time_scale or 0) < 12:
+            return AUTO
+        frames = seen.length if seen.terminates else seen.time_limit
+        return max(min(5, (frames or 500) // 100), 1)  # an episode keeps 100 decisions
 
 
 class CriticRules(_Continuous):

@@ -9,6 +9,7 @@ from tdrl.algorithms.rules import (
     CorrelatedNoiseRules,
     CriticRules,
     DynamicsRules,
+    RepeatRules,
     TaskRules,
     TwinCriticRules,
 )
@@ -29,6 +30,7 @@ class TD3Config(TaskRules, SmoothedTargets, DeterministicConfig):
     }
     RULES: ClassVar[RuleGroups] = (
         TwinCriticRules,
+        RepeatRules,
         CriticRules,
         DynamicsRules,
         CorrelatedNoiseRules,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from tdrl.agents import Agent
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
-from tdrl.algorithms.rules import CriticRules, EntropyRules, TaskRules
+from tdrl.algorithms.rules import CriticRules, EntropyRules, RepeatRules, TaskRules
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import AUTO, Count, CountOrZero, Inherited
 from tdrl.modules import Blueprint
@@ -33,6 +33,7 @@ class TQCConfig(TaskRules, MaxEntropyConfig):
     }
     RULES: ClassVar[RuleGroups] = (
         _TQCRules,
+        RepeatRules,
         CriticRules,
         EntropyRules,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tdrl.envs.building.registry import import_function, is_suite_task
+from tdrl.envs.building.registry import import_function
 from tdrl.errors import TdrlError, log
 from tdrl.model_based import (
     Termination,
@@ -28,8 +28,6 @@ def choose_termination(
         return never if choice == "never" else None
     if choice != "auto":
         raise TdrlError("--termination must be auto, learned, never or module:function.")
-    if is_suite_task(env) and not env.startswith("lqr"):
-        return never
     known = known_termination(env, kwargs)
     if known is None:
         log.info(f"There is no termination function for {env}, so the model will learn one.")

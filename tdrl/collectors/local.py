@@ -43,6 +43,8 @@ def make_collector(env: EnvBase, policy: nn.Module, steps_per_batch: int) -> Col
         weight = next(policy.parameters(), None)
         if weight is not None and not weight.is_cpu:
             env.to(weight.device)
+    if isinstance(env, FlatEnv) and _could_have_collected(env.played, policy, steps_per_batch):
+        env.go_on()
     collector = LocalCollector(
         env,
         policy,
@@ -63,12 +65,19 @@ class LocalCollector(LazyCarrier, Collector):
     An `Explorer` and a batch from `make_env` both work on arrays. Between those two it passes
     arrays, and writes them straight into the batch: TensorDicts for each step would take longer
     than most simulators do. The batches are those of a stock `Collector`.
+
+    The first batches are the steps that the env has `played` ahead, if there are any.
     """
 
     _columns: "_Columns | None" = None
 
     def rollout(self) -> TensorDictBase:
         """Collect one batch."""
+        if isinstance(self.env, FlatEnv) and (played := self.env.played) is not None:
+            count = self.frames_per_batch
+            self.env.played = played[:, count:] if played.shape[1] > count else None
+            self.drop_carrier(self.requested_frames_per_batch)
+            return played[:, :count].clone().refine_names(None, "time")
         if (columns := self._columns_to_fill()) is None:
             if _is_plain(self.policy):  # other code may change the networks at any step
                 self.policy.begin_rollout(self.frames_per_batch)
@@ -125,6 +134,14 @@ def _is_plain(policy: Any) -> bool:
     return type(policy) is Explorer and Explorer.forward is _ACT and is_plain_call(policy)
 
 
+def _could_have_collected(played: TensorDictBase | None, policy: Any, length: int) -> bool:
+    """Whether random steps are what this policy's warm-up would give, in whole batches."""
+    if played is None or played.shape[1] % length or not _is_plain(policy):
+        return False
+    is_uniform = policy.policy.module.actor.random_action.__module__.startswith("tdrl.")
+    return bool(is_uniform and policy.carry is None and policy.out_keys == ["action"])
+
+
 class _Columns:
     """The tensors of a batch, [envs, time], and views of them with time first."""
 
@@ -171,6 +188,8 @@ class CollectorState:
     def state_dict(self) -> dict[str, Any]:
         """Return the episodes in progress, and the state of any transforms."""
         state = save_progress(self._env, carrier_of(self._collector)) | {"failed": self.failed}
+        if isinstance(self._env, FlatEnv) and self._env.played is not None:
+            state["played"] = self._env.played.clone()
         counters = counters_of(self._collector)
         return state | {"counters": counters} if counters else state
 
@@ -179,6 +198,10 @@ class CollectorState:
         counters = state.get("counters", {})
         set_counters(self._collector, counters)
         self.restarted = restore_progress(self._env, state, self._reset, not state["failed"])
+        if (played := state.get("played")) is not None:
+            for flag in ("done", "truncated"):  # those that restart do so after these steps
+                played["next", flag][self.restarted, -1] = True
+            self._env.played, self.restarted = played, []
         if not self.restarted:
             set_counters(self._collector, counters)  # the reset has drawn trajectory ids
             return

@@ -19,11 +19,12 @@ CONFIG_FILE, GROUP_FILE = "config.json", "group.json"
 RECORD_KEYS = (
     *("format", "version", "packages", "git_commit", "command"),
     *("made_by", "own_code", "not_default", "offline", "stopped_at", "not_applied"),
-    *("was_chosen", "has_finished"),
+    *("was_chosen", "has_finished", "measured_behaviour"),
 )
 """What config.json holds beside the algorithm and its settings."""
 # Version 1 had no `made_by`, and its readers drop the settings that they do not know.
-# Version 2 had no `own_code`, `stopped_at`, `not_applied`, `was_chosen` or `has_finished`.
+# Version 2 had no `own_code`, `stopped_at`, `not_applied`, `was_chosen`, `has_finished` or
+# `measured_behaviour`.
 _FORMAT, _VERSION = "tdrl run", 3
 _PACKAGES = ("tdrl", "torch", "torchrl", "tensordict", "numpy", "gymnasium", "dm-control", "mujoco")
 _RECIPES_OF_VERSION_1 = """
@@ -43,6 +44,7 @@ def write_config(
     origin: Origin,
     own_code: dict[str, Any],
     chosen: list[str],
+    behaviour: dict[str, Any] | None,
 ) -> None:
     """Write config.json.
 
@@ -52,6 +54,7 @@ def write_config(
         changed: Those that differ from what an older run, which lacks them, was trained with.
         own_code: What `own_code` has returned.
         chosen: The settings in which the run's first call departed from what it would do unasked.
+        behaviour: What was measured of the env, if anything, with the settings that it `decided`.
     """
     if taken := sorted(settings.keys() & {"algorithm", *RECORD_KEYS}):
         raise TdrlError(f"{CONFIG_FILE} needs the name {taken[0]!r}: rename that setting.")
@@ -64,6 +67,7 @@ def write_config(
         **settings,
         "not_default": changed,
         "was_chosen": chosen,
+        **({"measured_behaviour": behaviour} if behaviour else {}),
         "offline": kind.offline,
         "made_by": asdict(origin),
         "own_code": own_code,
@@ -103,6 +107,8 @@ def check_config(path: Path, document: dict[str, Any]) -> dict[str, Any]:
         Origin.from_json(document["made_by"])
     if not isinstance(document.get("was_chosen", []), list):
         raise StorageError(f"{path} is damaged: its was_chosen is unreadable.")
+    if not _is_behaviour(document.get("measured_behaviour", {"decided": []})):
+        raise StorageError(f"{path} is damaged: its measured_behaviour is unreadable.")
     own = document.get("own_code", {})
     if not (isinstance(own, dict) and all(isinstance(part, list) for part in own.values())):
         raise StorageError(f"{path} is damaged: its own_code is unreadable.")
@@ -188,6 +194,13 @@ def git(*arguments: str) -> bytes | None:
     except OSError:
         return None
     return result.stdout if result.returncode == 0 else None
+
+
+def _is_behaviour(entry: Any) -> bool:
+    if not (isinstance(entry, dict) and isinstance(names := entry.get("decided"), list)):
+        return False
+    are_counts = all(isinstance(v, int | None) for k, v in entry.items() if k != "decided")
+    return are_counts and all(isinstance(name, str) for name in names)
 
 
 def _version(package: str) -> str | None:

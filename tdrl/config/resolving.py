@@ -69,6 +69,17 @@ def resolve(config: Config, task: Task) -> Config:
     return replace(resolved, _decided=(*resolved._decided, *decided))
 
 
+def open_to_behaviour(config: Any, task: Task) -> set[str]:
+    """Return the settings whose rules read the env's behaviour, even those that are given."""
+    settings, found = Settings(config, replace(task, behaviour=None)), set()
+    for name in settings:
+        try:
+            settings.unless_given(name)
+        except UndecidedError:
+            found.add(name)
+    return found
+
+
 def sources(config: Any, task: Task, given: Any) -> dict[str, str]:
     """Return where each setting is from: given, inherited, preset, rule or default.
 

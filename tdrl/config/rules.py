@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache
 from typing import Any
 
 from tdrl.config.settings import AUTO, settings_of
+from tdrl.envs.probes.behaviour import LONG, Behaviour
 from tdrl.spaces import Spaces
 
 
 class UndecidedError(Exception):
-    """A rule has asked for something that is not known until the env is built."""
+    """A rule has asked for something that is not known until the env is built, or stepped."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Task:
         inherited: Settings of the run or the data that this run starts from.
         init_algorithm: The algorithm of the run that `--init` names.
         earlier_rows: The room that the data of `--buffer` takes in the run's own buffer.
+        behaviour: What is known of the env's episodes, or None while the run is yet to measure it.
     """
 
     spaces: Spaces | None = None
     inherited: Mapping[str, Any] = field(default_factory=dict)
     init_algorithm: str | None = None
     earlier_rows: int = 0
+    behaviour: Behaviour | None = field(default_factory=Behaviour)
 
 
 class Rules:
@@ -49,6 +52,17 @@ class Rules:
         if self.task.spaces is None:
             raise UndecidedError
         return self.task.spaces
+
+    @property
+    def behaviour(self) -> Behaviour:
+        """What the run's random warm-up shows of the env, or else what the env declares."""
+        if (seen := self.task.behaviour) is None:
+            raise UndecidedError
+        is_endless = self.spaces.is_endless or self.config.reset_cost is not None
+        limits = self.config.max_episode_steps, self.spaces.time_limit
+        declared = min((limit for limit in limits if limit and limit <= LONG), default=None)
+        terminates = False if is_endless and not seen.terminates else seen.terminates
+        return replace(seen, terminates=terminates, time_limit=seen.time_limit or declared)
 
     def applies(self) -> bool:
         """Tell whether the group's rules hold for this run."""

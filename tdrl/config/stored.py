@@ -39,6 +39,7 @@ def write(
     has_masks: bool,
     own: dict[str, list[str]],
     chosen: Collection[str] = (),
+    behaviour: dict[str, Any] | None = None,
 ) -> None:
     """Write a run's config.json: its settings, and the running code and its versions.
 
@@ -47,6 +48,7 @@ def write(
             that are older than `action_masks`.
         own: What `own_code` has returned.
         chosen: The settings in which a new run departs from what it would do unasked.
+        behaviour: What was measured of the env, with the settings that it has `decided`.
     """
     kind, settings = type(config), as_json(config)
     older = defaults_of(kind, config.preset) | values_if_absent(kind)
@@ -56,7 +58,7 @@ def write(
     before = record.read_config(run_dir) if (run_dir / record.CONFIG_FILE).exists() else {}
     own = joined(before.get("own_code", {}), own)
     first = before.get("was_chosen", sorted(chosen))
-    record.write_config(run_dir, kind, settings, changed, origin, own, first)
+    record.write_config(run_dir, kind, settings, changed, origin, own, first, behaviour)
     remember(settings)
 
 

@@ -124,12 +124,17 @@ def with_runs(group: Group, program: Program, axes: Axes, seeds: int | None) -> 
     return replace(group, header=header, runs=runs)
 
 
-def checked(group: Group, program: Program, each: Sequence[Mapping[str, Any]]) -> list[Any]:
-    """Return the resolved settings of runs with these of their own, or refuse the first bad one."""
+def checked(
+    group: Group, program: Program, each: Sequence[Mapping[str, Any]], measures: bool = False
+) -> list[Any]:
+    """Return the resolved settings of runs with these of their own, or refuse the first bad one.
+
+    Those that a run's warm-up decides are provisional, unless it `measures`.
+    """
     if len(each) > 20:
         print(f"Checking {len(each):,} combinations.", flush=True)
     tried = [settings_to_try(group, own) for own in each]
-    found = program.try_out(tried, group.path) if tried else []
+    found = program.try_out(tried, group.path, measures=measures) if tried else []
     if found and isinstance(found[-1], str):
         own = {k: v for k, v in each[len(found) - 1].items() if k != "env"}
         raise TdrlError(f"With {described(own)}: {found[-1]}" if own else found[-1])
@@ -152,7 +157,7 @@ def _with_axes(group: Group, program: Program, swept: Axes) -> Group:
     sweep, runs, decided = dict(group.header["sweep"]), dict(group.runs), dict(group.decided)
     if (names := [name for name in swept if name not in sweep]) and runs:
         waiting = {key: own for own in runs.values() if (key := combination(own)) not in decided}
-        found = checked(group, program, list(waiting.values()))
+        found = checked(group, program, list(waiting.values()), measures=True)
         values = {key: flattened(each) for key, each in zip(waiting, found, strict=True)}
         for key, config in _started_runs(group.path, runs).items():
             values[key] = flattened(config)

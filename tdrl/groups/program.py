@@ -99,11 +99,18 @@ class Program:
             print(start + _text_of(error), file=sys.stderr)
             raise SystemExit(1) from None
 
-    def try_out(self, each: Sequence[Settings], path: Path, all_of_them: bool = False) -> list[Any]:
+    def try_out(
+        self,
+        each: Sequence[Settings],
+        path: Path,
+        all_of_them: bool = False,
+        measures: bool = False,
+    ) -> list[Any]:
         """Take runs as far as their first step, in a folder that is then removed.
 
         Args:
             path: The group's folder. It is that disk which must have room for a buffer.
+            measures: Whether to play the warm-up all the same, for the settings that it decides.
 
         Returns:
             For each, its resolved settings as JSON values, or the text of its refusal. They end
@@ -120,7 +127,8 @@ class Program:
             def work() -> None:
                 found: list[Any] = []
                 for index, settings in enumerate(each):
-                    found.append(self._rehearse(settings, run_dir := folder / str(index)))
+                    run_dir = folder / str(index)
+                    found.append(self._rehearse(settings, run_dir, measures))
                     shutil.rmtree(run_dir, ignore_errors=True)
                     if isinstance(found[-1], str) and not all_of_them:
                         break
@@ -142,10 +150,11 @@ class Program:
                 log.removeFilter(once)
             return list(json.loads((folder / "found").read_text()))
 
-    def _rehearse(self, settings: Settings, folder: Path) -> dict[str, Any] | str:
+    def _rehearse(self, settings: Settings, folder: Path, measures: bool) -> dict[str, Any] | str:
         try:
             config = self.config({**settings, "run_dir": str(folder)})
-            with suppress(_ReadyError), Run(config, (), [_Gate()], origin=self.origin) as run:
+            run = Run(config, (), [_Gate()], origin=self.origin, measures=measures)
+            with suppress(_ReadyError), run:
                 # Starting a broker, or copying data, would take as long as in the run itself.
                 if self.wire and not (config.distributed or config.buffers):
                     self.wire(run)

@@ -134,7 +134,20 @@ def _comparable_settings(runs: list[Result]) -> list[dict[str, Any]]:
         imports = run.config.get("own_code", {}).get("imports")
         if imports and not run.config.get("name"):
             comparable[-1]["own code"] = "+".join(str(digest)[:7] for digest in imports)
-    return comparable
+    return _pool_measured(runs, comparable)
+
+
+def _pool_measured(runs: list[Result], settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Seeds that differ only in what their warm-ups have decided all take the first's settings."""
+    firsts: dict[str, dict[str, Any]] = {}
+    pooled = list(settings)
+    for index, run in sorted(enumerate(runs), key=lambda pair: pair[1].config["seed"]):
+        if decided := run.config.get("measured_behaviour", {}).get("decided"):
+            own = settings[index] | dict.fromkeys(decided)
+            key = [run.config["env"], own, decided, run.config.get("packages")]
+            text = json.dumps(without_paths(key), sort_keys=True)
+            pooled[index] = dict(firsts.setdefault(text, settings[index]))
+    return pooled
 
 
 def _whole_if_it_is(text: str) -> float:

@@ -55,6 +55,8 @@ class Spaces:
     """With a `history`, how many observations and how many actions it holds."""
     time_limit: int | None = field(default=None, compare=False, repr=False)
     """The env's own limit on an episode's frames, if known. It is neither stored nor compared."""
+    is_endless: bool = field(default=False, compare=False, repr=False)
+    """Whether the env declares that it never terminates. It is neither stored nor compared."""
     action_range: ActionSpace | None = field(default=None, compare=False, repr=False)
     """The box that networks act in, if not the env's. It is stored only among their weights."""
 
@@ -300,4 +302,4 @@ def _longest(vectors: list[list[Feature]]) -> int:
 
 def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     kept = ((name, value) for name, value in fields if value or name not in _OPTIONAL + _OF_LEAVES)
-    return {name: value for name, value in kept if name != "is_coded"}
+    return {name: value for name, value in kept if name not in ("is_coded", "is_endless")}

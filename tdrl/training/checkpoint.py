@@ -50,16 +50,20 @@ class Checkpoint:
 class Clock:
     """A run's count of frames, as a part of its checkpoint.
 
+    Args:
+        spent: The frames that each rank has played already, and will not store.
+
     Attributes:
         step: The frames so far, summed over the ranks.
         before: The step before the latest batch.
         saved_at: The step of the latest checkpoint.
-        reused_frames: The frames of earlier data that the run started with.
+        reused_frames: The frames of earlier data that the run started with, less those spent.
     """
 
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int, spent: int = 0) -> None:
         self.ranks = ranks
-        self.step = self.before = self.saved_at = self.reused_frames = 0
+        self.step = self.before = self.saved_at = spent * ranks
+        self.reused_frames = -self.step
 
     def advance(self, frames: int) -> None:
         """Count a batch of so many frames on every rank."""

@@ -30,6 +30,7 @@ class RunEnvs:
 
     Attributes:
         shared: Whether training and evaluation take turns on a simulator that exists only once.
+        ahead: The env of `training_ahead`, until `training` hands it out.
     """
 
     plant: Plant | None = None
@@ -41,6 +42,7 @@ class RunEnvs:
         self._costs: int | None = stored.costs if stored else None
         self._features = stored.features if stored else ()
         self.shared = self._only_one = False
+        self.ahead: FlatEnv | None = None
         self._trained: SingleEnvs | None = None  # that trains on the shared simulator
         self.evaluation_seed = derive_seed(config.seed, _EVALUATION_STREAM)
         self.evaluation = self._make_evaluation(config)
@@ -66,6 +68,9 @@ class RunEnvs:
 
     def training(self, config: RunConfig) -> FlatEnv:
         """Build the env to train on, with the batch size [config.num_envs]."""
+        if (env := self.ahead) is not None:
+            self.ahead = None
+            return env
         env = self._make_training(config)
         if env.spaces != self.spaces:
             raise TdrlError("--eval-env must have the observations, actions and costs of --env.")
@@ -74,7 +79,8 @@ class RunEnvs:
                 f"--env is a batch of {env.members} envs. With --eval-env, also give "
                 f"--num-envs {env.members}."
             )
-        self.admit(env)
+        if not config.distributed:
+            self.admit(env)
         if config.eval_env is not None:
             self._check_wrappers(config, config.env, env)
         env.episodes.expected_length = self._expected_length
@@ -82,6 +88,22 @@ class RunEnvs:
             batch.needs_final_observations = config.needs_final_observations
         self._built.append(env)
         return env
+
+    def training_ahead(self, config: RunConfig) -> FlatEnv:
+        """Build the env that the next call of `training` returns."""
+        self.ahead = self.training(config)
+        return self.ahead
+
+    def can_repeat(self) -> bool:
+        """Tell whether the envs that have been built could hold an action for several frames."""
+        batches = [env.episodes.batch for env in (self.evaluation, *self._built)]
+        is_whole = any(isinstance(each, VectorBatch) and not each.selective for each in batches)
+        return not (is_whole or self.spaces.masks)
+
+    def set_repeat(self, frames: int) -> None:
+        """Give those envs another action repeat, and drop the steps that they have played ahead."""
+        for env in (self.evaluation, *self._built):
+            env.episodes.action_repeat, env.played = frames, None
 
     def has_built(self, env: object) -> bool:
         """Tell whether an env is from `training`."""

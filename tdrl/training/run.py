@@ -59,6 +59,7 @@ class Run(Generic[Config]):
         observers: `Observer`s of your own, and TorchRL `Logger`s. They hear of each event before
             the standard observers do.
         origin: What is recorded as having made the run; by default, the running script.
+        measures: False for a trial of the set-up, which takes no step to decide settings by.
 
     Attributes:
         spaces: The env's observations and actions.
@@ -81,8 +82,9 @@ class Run(Generic[Config]):
         observers: Sequence[Any] = (),
         *,
         origin: Origin | None = None,
+        measures: bool = True,
     ) -> None:
-        self.config = config
+        self.config, self._measures = config, measures
         self.origin = Origin.of_script(type(config), config._launcher) if origin is None else origin
         self.observers, self._objects = own_observers(observers, callbacks)
         self.agent: Agent | None = None
@@ -124,11 +126,14 @@ class Run(Generic[Config]):
             self.checkpoint.saved = ranks.common_checkpoint(self.team, self.checkpoint.path, saved)
             if not self.resuming:
                 self._folder.start_anew()
+                if self._measures:
+                    self.setup = self.setup.measured(self.config, self.team)
+                    self.config = self.setup.config
                 self._write_config()
             elif self.was_finished:
                 self._stopping = True
                 log.info(f"{self.path} is finished, so there is nothing to do.")
-            self._clock = Clock(self.team.size)
+            self._clock = Clock(self.team.size, self.setup.spent_frames)
             self.data = RunData(self.config, self.spaces, self._clock, self.resuming, stack)
             self.data.plant = self.setup.envs.plant
             if not self.resuming and (flags := self.setup.rules_chose()):
@@ -268,6 +273,7 @@ class Run(Generic[Config]):
         """
         config, envs = self.config, self.setup.envs
         self.data.check_applied()
+        self.setup.require_repeat()
         self.policy = as_policy(policy, self.spaces)
         self.policy.file = self.path.absolute() / POLICY_FILE
         self.source = drive(source, config, envs, self.policy, self.buffer, self.cleanup)
@@ -395,8 +401,9 @@ class Run(Generic[Config]):
             log.info(f"Resuming {self.path} from step {self.step:,}.")
 
     def _write_config(self) -> None:
-        has_masks, chosen = bool(self.spaces.masks), self.setup.chosen
-        stored.write(self.config, self.origin, self.path, has_masks, self._own_code, chosen)
+        setup, has_masks = self.setup, bool(self.spaces.masks)
+        records = self._own_code, setup.chosen, setup.record()
+        stored.write(self.config, self.origin, self.path, has_masks, *records)
 
     def _write_checkpoint(self) -> None:
         self.checkpoint.save()

@@ -2,23 +2,26 @@
 
 import json
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tdrl.algorithms.inheritance import read_task
 from tdrl.config.presets import defaults_of
 from tdrl.config.record import group_of, read_config, restart_hint
-from tdrl.config.resolving import chosen, refuse_idle_settings, resolve, sources
+from tdrl.config.resolving import chosen, open_to_behaviour, refuse_idle_settings, resolve, sources
+from tdrl.config.rules import Task
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, MayChange, as_flag, marks
 from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import TdrlError
+from tdrl.learners.team import Team
 from tdrl.modules.networks.specs import with_action_range, with_stored_range
 from tdrl.spaces import Spaces
 from tdrl.training.devices import with_device, with_precision
 from tdrl.training.envs import RunEnvs
 from tdrl.training.no_env import NoEnvs
+from tdrl.training.opening import has_opening, play_opening
 from tdrl.training.plant_settings import plant_settings
 from tdrl.training.plants import PlantEnvs
 
@@ -32,9 +35,12 @@ class Setup:
     """What is known of a run before its parts are built.
 
     Attributes:
-        config: The settings, with every one decided.
+        config: The settings. Until `measured`, those of `later` are as for an unknown behaviour.
         sources: Where each of them is from.
         chosen: Those in which a new run departs from what it would have done unasked.
+        open_config: The config before it was resolved for `task`.
+        later: The settings that the run's random warm-up decides, or None if no rule reads that.
+        spent_frames: Those of a warm-up that could not be stored, as it chose another repeat.
     """
 
     config: Any
@@ -42,12 +48,64 @@ class Setup:
     spaces: Spaces
     sources: dict[str, str]
     chosen: set[str]
+    open_config: Any
+    task: Task
+    later: list[str] | None
+    spent_frames: int = 0
+
+    def measured(self, config: Any, team: Team) -> "Setup":
+        """Play the warm-up if rules read it, and decide the rest of `config`, which is a rank's."""
+        envs = self.envs
+        if (
+            self.later is None
+            or isinstance(envs, NoEnvs)
+            or not has_opening(config, envs, self.spaces)
+        ):
+            return replace(self, config=config)
+        played = replace(config, action_repeat=1) if "action_repeat" in self.later else config
+        behaviour, frames = play_opening(played, envs, self.spaces, team)
+        task = replace(self.task, behaviour=behaviour)
+        resolved = resolve(self.open_config, task)
+        final = replace(config, **{name: getattr(resolved, name) for name in self.later})
+        final = replace(final, _decided=config._decided)
+        final.check(self.spaces)
+        is_stored = final.action_repeat == played.action_repeat
+        if not is_stored:
+            envs.set_repeat(final.action_repeat)
+        where = sources(self.open_config, task, self.open_config)
+        return replace(
+            self,
+            config=final,
+            sources=self.sources | {name: where[name] for name in self.later},
+            chosen=set() if config.resume else set(chosen(self.open_config, task)),
+            task=task,
+            spent_frames=0 if is_stored else frames,
+        )
+
+    def record(self) -> dict[str, Any] | None:
+        """Return the entry `measured_behaviour` of config.json, unless nothing is known."""
+        seen = asdict(self.task.behaviour) if self.task.behaviour else {}
+        is_empty = self.later is None and all(value is None for value in seen.values())
+        return None if is_empty else seen | {"decided": self.later or []}
+
+    def require_repeat(self) -> None:
+        """Refuse a script whose own env knows nothing of the repeat that was measured."""
+        is_unused = isinstance(self.envs, RunEnvs) and self.envs.ahead is not None
+        if self.spent_frames and is_unused and not self.config.distributed:
+            raise TdrlError(
+                f"The env is slow, so the run holds each action for {self.config.action_repeat} "
+                "frames, but this script steps an env of its own. Use run.make_env(), or give "
+                "that env's repeat, such as --action-repeat 1."
+            )
 
     def table(self) -> str:
         """Return a line for each setting, with its value and its source."""
         values = {k: json.dumps(v) for k, v in self.config.as_json().items() if k != "print_config"}
+        later = [] if self.config.resume else self.later or []
+        values |= dict.fromkeys(later, json.dumps(AUTO))
+        where = self.sources | dict.fromkeys(later, "decided later")
         lines = {name: f"{name} = {value}" for name, value in values.items()}
-        return "\n".join(f"{line:<40} # {self.sources[name]}" for name, line in lines.items())
+        return "\n".join(f"{line:<40} # {where[name]}" for name, line in lines.items())
 
     def rules_chose(self) -> str:
         """Return the flags of the settings that rules have moved off their defaults."""
@@ -95,7 +153,17 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     if getattr(final, "precision", None) != getattr(resolved, "precision", None):
         where["precision"] = "machine"
     where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
-    return Setup(final, envs, spaces, where, set(changed))
+    opens = isinstance(envs, RunEnvs) and has_opening(final, envs, spaces)
+    later = _decided_later(config, task, stored) if opens or config.resume else None
+    return Setup(final, envs, spaces, where, set(changed), config, task, later)
+
+
+def _decided_later(config: RunConfig, task: Task, stored: dict[str, Any]) -> list[str] | None:
+    """The warm-up is played ahead even if all of them are given, so equal configs run equally."""
+    if config.resume:
+        return stored.get("measured_behaviour", {}).get("decided")
+    names = open_to_behaviour(config, task)
+    return sorted(name for name in names if getattr(config, name) is AUTO) if names else None
 
 
 def _require_batch_size(given: RunConfig, size: int) -> None:

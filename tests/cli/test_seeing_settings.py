@@ -48,7 +48,7 @@ def printed(capsys, command):
     out, err = capsys.readouterr()
     assert (fingerprint("."), sorted(Path().rglob("*"))) == before
     assert not err and KEY not in out
-    tables = [re.findall(r"(?m)^(\w+) = (.*?) +# (\w+)$", text) for text in out.split("\n\n")]
+    tables = [re.findall(r"(?m)^(\w+) = (.*?) +# ([\w ]+)$", text) for text in out.split("\n\n")]
     return [{k: (json.loads(v), source) for k, v, source in rows} for rows in tables if rows]
 
 
@@ -61,7 +61,7 @@ def test_every_way_to_start_a_run_prints_the_same(capsys, monkeypatch):
     flags = f"--env {env} --env-kwargs api_key={KEY} --lr 0.5"
     (table,) = printed(capsys, train(f"sac {flags}"))
     assert table["lr"] == (0.5, "given") and table["seed"] == (0, "default")
-    assert table["env_kwargs"][0] == {"api_key": "<secret>"} and table["capacity"][1] == "rule"
+    assert table["env_kwargs"][0] == {"api_key": "<secret>"} and table["hidden"][1] == "rule"
     assert printed(capsys, train(f"sac {flags} --seeds 3")) == [table]
     settings = {"env": env, "env_kwargs": {"api_key": KEY}, "lr": 0.5, "print_config": True}
     assert printed(capsys, lambda: tdrl.train("sac", **settings)) == [table]

@@ -1,6 +1,5 @@
 """From an env's name to what builds it."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -114,9 +113,7 @@ def _load_suite_task(name: str, seed: int, **task_kwargs: Any) -> Simulator:
     env = import_suite().load(domain, task, task_kwargs={"random": seed, **limit, **task_kwargs})
     if name == "quadruped-escape":  # its reset sends new terrain to the renderer
         tolerate_missing_renderer(env.physics)
-    simulator = DmEnvSimulator(env, built_with_seed=seed)
-    simulator.time_limit = math.ceil(env._step_limit) if math.isfinite(env._step_limit) else None
-    return simulator
+    return DmEnvSimulator(env, built_with_seed=seed)
 
 
 def _make_gymnasium(name: str, /, render_mode: str | None = None, **options: Any) -> Any:

@@ -176,7 +176,7 @@ class Episodes:
         self.cost = batch.no_cost.astype(np.float32)
         self.info, self.finished = EpisodeInfo(info, batch.size, batch.read_info), InfoTotals()
         self.expected_length = 0
-        self._frames_left = range(action_repeat - 1, -1, -1)
+        self.action_repeat = action_repeat
         self._max_frames, self._reset_cost = max_episode_steps or 0, reset_cost
         self._one_frame = np.ones_like(batch.frames)  # adding 1, or in place, is slower
         self._has_info = bool(info)  # most envs have nothing to sum up
@@ -237,7 +237,7 @@ class Episodes:
         last: Arrays = {}
         reward, cost = batch.no_reward, batch.no_cost
         terminated = truncated = none = batch.none
-        for left in self._frames_left:
+        for left in range(self.action_repeat - 1, -1, -1):
             batch.frames = batch.frames + (self._one_frame if playing is batch.all else playing)
             limited = limit > 0 and any_of(batch.frames >= limit)
             paid, ended, cut, charged = batch.step(actions, playing, not left or masked or limited)

@@ -34,6 +34,7 @@ class FlatEnv(EnvBase):
     Attributes:
         spaces: How the simulator's own observations and actions map to those entries.
         gpu: Its device, unless that is the CPU.
+        played: Steps, [envs, time], taken ahead of a collector. A reset drops them.
     """
 
     def __init__(self, episodes: Episodes, batched: bool = True, members: int = 0) -> None:
@@ -43,9 +44,10 @@ class FlatEnv(EnvBase):
         self.episodes, self.spaces, self.members = episodes, spaces, members
         self._shape = batch  # the property is slow
         self._action_shape = (size, *spaces.action_spec().shape)
-        self._just_restored = False
+        self._goes_on = False
         self._spare_flags: list[torch.Tensor] = []
         self.gpu: torch.device | None = None
+        self.played: TensorDictBase | None = None
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
         observed = spaces.observation_spec(batch).set("is_init", flag.clone())
@@ -92,8 +94,12 @@ class FlatEnv(EnvBase):
             all of them if `replay` is false.
         """
         restarted = self.episodes.batch.restore(self.episodes, snapshot, replay)
-        self._just_restored = True
+        self.go_on()
         return restarted
+
+    def go_on(self) -> None:
+        """Let the next `reset` observe the episodes in progress, and not end them."""
+        self._goes_on = True
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Set a uniformly random action, among those that a mask in `tensordict` allows."""
@@ -177,9 +183,10 @@ class FlatEnv(EnvBase):
             self.episodes.batch.seed(int(seed))
 
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
-        if not self._just_restored:
+        if not self._goes_on:
             self.episodes.reset(_mask(tensordict, "_reset"))
-        self._just_restored = False
+            self.played = None
+        self._goes_on = False
         return self.start_of_step()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:

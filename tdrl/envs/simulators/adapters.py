@@ -1,5 +1,6 @@
 """One interface over Gymnasium envs, dm_envs and TorchRL envs."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -163,6 +164,10 @@ class DmEnvSimulator(Simulator):
         self._first_seed = built_with_seed
         self._first_state: Any = self._generator and self._generator.get_state()
         self.spaces = dm_spaces(env)
+        if _is_dm_controls(env.step):
+            self.spaces = replace(self.spaces, is_endless=_is_dm_controls(task.get_termination))  # type: ignore[union-attr]
+            limit = env._step_limit
+            self.time_limit = math.ceil(limit) if math.isfinite(limit) else None
         self.frames_per_second = _frame_rate(env)
 
     def reset(self, seed: int) -> Any:
@@ -280,6 +285,11 @@ class TorchRLSimulator(Simulator):
             rows = entries["observation"].numpy(force=True)
             return dict(zip(self.spaces.agents, rows, strict=True))
         return entries.detach().cpu()
+
+
+def _is_dm_controls(method: Any) -> bool:
+    """Whether it is that of dm_control's `Environment` or `Task`, which no class has replaced."""
+    return getattr(method, "__module__", "") == "dm_control.rl.control"
 
 
 def _frame_rate(env: Any) -> float:

@@ -84,7 +84,7 @@ def _planned(
         raise TdrlError(f"{path} is a group, and not a search. Choose another --run-dir.")
     stored = group.runs.get(PRESET, {})
     env = named["env"][0] if named else stored.get("env")
-    (preset,) = checked(group, program, [{"env": env}])
+    (preset,) = checked(group, program, [{"env": env}], measures=not given.get("print_config"))
     env = preset["env"]
     if not preset["eval_episodes"]:
         raise TdrlError("A search scores its runs by evaluation: give an env and --eval-episodes.")

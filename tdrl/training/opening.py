@@ -1,0 +1,75 @@
+"""A run's random warm-up, played before its parts are built so that rules can see it."""
+
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from tdrl.algorithms import OffPolicyConfig
+from tdrl.algorithms.many_envs import MANY_ENVS
+from tdrl.envs import FlatEnv
+from tdrl.envs.probes.behaviour import LONG, Behaviour, behaviour_of
+from tdrl.errors import log
+from tdrl.learners.team import Team
+from tdrl.randomness import GlobalRandomState, derive_seed
+from tdrl.spaces import MASK, ActionSpace, Spaces
+from tdrl.training import ranks
+from tdrl.training.envs import RunEnvs
+
+_OPENING_STREAM = 11  # a branch of the run's seed
+_MOST_FRAMES = 5_000  # unless each env would then have fewer than `LONG`
+_SECONDS_BETWEEN_LINES = 15
+
+
+def has_opening(config: Any, envs: RunEnvs, spaces: Spaces) -> bool:
+    """Tell whether a resolved config begins with random steps that can be played ahead."""
+    if not isinstance(config, OffPolicyConfig) or spaces.images or spaces.agents:
+        return False
+    action = spaces.action_range or spaces.action
+    is_random = config.warmup > 0 and config.init is None and not config.buffers
+    is_out_of_reach = config.real or (config.distributed and config.eval_env is not None)
+    is_large = config.num_envs > MANY_ENVS or envs.evaluation.episodes.batch.on_gpu
+    is_bounded = all(map(math.isfinite, (*action.low, *action.high)))
+    return is_random and is_bounded and not (is_out_of_reach or is_large)
+
+
+def play_opening(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tuple[Behaviour, int]:
+    """Play the warm-up on the training env, which keeps the steps for its collector.
+
+    Returns:
+        What all ranks have seen, and the frames that this one has played.
+    """
+    env, repeat, batch = envs.training_ahead(config), config.action_repeat, config.steps_per_batch
+    per_env = min(config.warmup, config.steps) / (config.num_envs * team.size)
+    per_env = min(per_env, max(_MOST_FRAMES / config.num_envs, LONG))
+    count, seed = (
+        math.ceil(per_env / (repeat * batch)) * batch,
+        derive_seed(config.seed, _OPENING_STREAM),
+    )
+    with GlobalRandomState().forked(seed):
+        env.played = _random_steps(env, spaces.action_range or spaces.action, count, seed)
+    frames, seen = env.played.numel() * repeat, behaviour_of(env.played, repeat)
+    # Another repeat needs a second warm-up, and envs that can hold an action.
+    if config.steps <= 2 * frames * team.size or not envs.can_repeat():
+        seen = replace(seen, time_scale=None)
+    every = [Behaviour(**each) for each in ranks.exchange(team, vars(seen))]
+    return next((each for each in every if each.terminates), every[0]), frames
+
+
+def _random_steps(env: FlatEnv, space: ActionSpace, count: int, seed: int) -> TensorDictBase:
+    steps, now, last_line = [], env.reset(), time.monotonic()
+    generator, dtype = np.random.default_rng(seed), env.action_spec.dtype
+    for index in range(count):
+        masks = now[MASK].numpy() if MASK in now else [None] * len(now)
+        actions = np.stack([space.random(generator, mask) for mask in masks])
+        step, now = env.step_and_maybe_reset(now.set("action", torch.tensor(actions, dtype=dtype)))
+        steps.append(step)
+        if time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+            log.info(f"{index / count:.0%} of the random warm-up is played.")
+            last_line = time.monotonic()
+    stacked: Any = torch.stack(steps, 1)  # type: ignore[arg-type]
+    return stacked.contiguous()  # type: ignore[no-any-return]
