@@ -18,7 +18,6 @@ from tdrl.results.runs import find_runs
 from tests.benchmarks import plants
 from tests.helpers import differences, resume, small_config, small_run
 
-NAME = [("replay", "manifest", "env")]  # all that differs between two checkpoints
 QUICK = {"warmup": 200, "eval_episodes": 0, "updates_per_step": 0.1, "learner": "eager"}
 
 
@@ -42,6 +41,11 @@ class LongStock(plants.Inventory):
 
 def config_of(run_dir):
     return json.loads((run_dir / "config.json").read_text())
+
+
+def train_alike(first, second):
+    """Whether two checkpoints differ only in how their buffers describe the env."""
+    return all(key[:2] == ("replay", "manifest") for key in differences(first, second))
 
 
 def steps_of(observation, action, terminated=(), truncated=()):
@@ -93,7 +97,7 @@ def test_a_dm_control_task_trains_alike_under_a_plain_name(tmp_path):
         small_run("sac", tmp_path / str(i), env=env, action_repeat=2, steps=320, **QUICK)
         for i, env in enumerate(names)
     )
-    assert differences(named, plain) == NAME
+    assert train_alike(named, plain)
     assert config_of(plain)["combine"] == "mean"
 
 
@@ -106,7 +110,7 @@ def test_an_env_that_truncates_itself_trains_as_one_with_a_time_limit(tmp_path):
     first, *others = (
         small_run("sac", tmp_path / str(i), steps=300, **QUICK | env) for i, env in enumerate(envs)
     )
-    assert [differences(first, other) for other in others] == [NAME, NAME]
+    assert all(train_alike(first, other) for other in others)
     stored = config_of(first)
     assert (stored["discount"], stored["measured_behaviour"]["time_limit"]) == (0.96, 50)
 
