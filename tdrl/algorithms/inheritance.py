@@ -1,6 +1,7 @@
 """What a run takes from the run of `--init`, the data of `--buffer`, or its own stored self."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.storage.origin import DataOrigin, task_id
 from tdrl.buffers.transfer import open_all, room_for
 from tdrl.config.presets import defaults_of
-from tdrl.config.record import read_config, run_of
+from tdrl.config.record import CONFIG_FILE, read_config, run_of
 from tdrl.config.rules import Task, automatic_settings
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, Inherited, marks, settings_of
@@ -21,7 +22,7 @@ from tdrl.envs.building.registry import NO_ENV, canonical_name
 from tdrl.envs.probes.behaviour import Behaviour
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.envs.specs.roles import key_of
-from tdrl.errors import EnvError, TdrlError, printable
+from tdrl.errors import EnvError, StorageError, TdrlError, printable
 from tdrl.modules.saving.form import POLICY_FILE, read_policy_file, stored_spaces
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -75,6 +76,16 @@ def find_init(source: Path) -> tuple[Path, Path | None]:
     source = source.resolve() if source.is_symlink() else source
     folder = run_of(source)
     return folder if folder and source.name == "latest.safetensors" else source, folder
+
+
+def plant_of(path: Path) -> dict[str, Any]:
+    """Return `real` and `period`, if this is the folder of a run on a plant, or lies in one."""
+    places = [path, *path.absolute().parents[:2]]
+    folder = next((each for each in places if (each / CONFIG_FILE).is_file()), None)
+    with suppress(StorageError):  # another program's
+        if folder and (document := read_config(folder)).get("real"):
+            return {"real": True, "period": document.get("period")}
+    return {}
 
 
 def task_to_play(config: RunConfig, data: DataOrigin) -> DataOrigin:
@@ -207,6 +218,7 @@ def _with_data(config: RunConfig, task: Task, buffers: list[EpisodicBuffer]) -> 
         for name in ("max_episode_steps", "reset_cost"):
             if name.replace("_", "-") not in config.accepted:
                 taken[name] = getattr(played, name)
+        taken |= plant_of(data.path)
         kwargs = _kwargs_of_data(config, env, kwargs, played, data.path) | kwargs
     told = {k: v for k, v in task.inherited.items() if k not in taken or v not in (None, ())}
     inherited = {k: v for k, v in taken.items() if v is not None} | told | {"env_kwargs": kwargs}

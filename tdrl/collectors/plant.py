@@ -67,9 +67,8 @@ class PlantCollector:
         """The steps that have been taken, and not yet yielded."""
         return len(self._steps)
 
-    @property
     def is_stopping(self) -> bool:
-        """Whether it is to take no further step."""
+        """Tell whether it is to take no further step."""
         return self._is_halted or bool(self.must_stop())
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -132,7 +131,7 @@ class PlantCollector:
 
     def _step(self) -> bool:
         """Take a step or an interlude, and tell whether there was one to take."""
-        if self.taken >= self.limit or self.is_stopping:
+        if self.taken >= self.limit or self.is_stopping():
             return False
         if not self._base.is_playing:
             if self._interludes:
@@ -141,6 +140,8 @@ class PlantCollector:
                 return True
             self._base.begin_episode()
             self._collector.reset()
+        if not self.plant.may_act(self.is_stopping):
+            return False
         for change, key, value in self._changes.pop() if self._changes else ():
             change(key, value)
         entries = self._collector.rollout().items(True, True)

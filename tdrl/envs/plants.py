@@ -1,6 +1,7 @@
 """An env that is one physical plant: it is opened once, never tried out, and always closed."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from tdrl.global_state import collect_garbage, unwinding_on_sigterm, without_pau
 from tdrl.spaces import MASK
 from tdrl.system import real_time_priority
 
+_SECONDS_TO_ACT = 1.0
 _HIDDEN_MASK = (
     f"The plant gives an {MASK} in `info`, which is only seen after a reset, and --real tries "
     "nothing out. Return the mask from a method `action_masks()` too. To ignore it, give "
@@ -73,6 +75,14 @@ class Plant:
     def stepping(self) -> AbstractContextManager[None]:
         """Return a context for the thread that takes the steps, which a clock makes urgent."""
         return nullcontext() if self.clock is None else real_time_priority()
+
+    def may_act(self, is_stopping: Callable[[], object]) -> bool:
+        """Wait until the next step is near, unless there is to be none. A period can be long."""
+        while not is_stopping():
+            if self.clock is None or self.clock.seconds_left < _SECONDS_TO_ACT:
+                return True
+            time.sleep(0.1)
+        return False
 
     def env(self, seed: int, **options: Any) -> FlatEnv:
         """Return a batch of this one env, without touching it. `options` are `make_env`'s."""

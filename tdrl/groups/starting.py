@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tdrl.algorithms.inheritance import find_init
-from tdrl.config.record import CONFIG_FILE, GROUP_FILE, read_config
+from tdrl.algorithms.inheritance import plant_of
+from tdrl.config.record import CONFIG_FILE, GROUP_FILE
 from tdrl.config.settings import flag
 from tdrl.errors import TdrlError, log
 from tdrl.groups.axes import Axes, applied, axis_name, check_values, combination, distinct, grid
@@ -124,7 +124,8 @@ def open_group(
     if _is_real(wish) or any(axes.get("real", ())):
         raise TdrlError(
             "--real is for one run, since there is one plant. Start the runs one after the other, "
-            "without --seeds, --sweep, --launcher or more envs; and tune on a simulator."
+            "without --seeds, --sweep, --launcher or more envs. If these runs are on a simulator, "
+            "give --no-real."
         )
     if wish.get("resume_if_exists") and not (path or wish.get("run_dir")):
         raise TdrlError("--resume-if-exists needs --run-dir, the folder in which to look.")
@@ -139,11 +140,12 @@ def open_group(
 
 
 def _is_real(settings: Mapping[str, Any]) -> bool:
-    """Whether these runs would use a plant: as they say, or as the run of `init` did."""
-    if "real" in settings or not settings.get("init"):
-        return bool(settings.get("real"))
-    folder = find_init(Path(settings["init"]).expanduser())[1]
-    return bool(folder and read_config(folder).get("real"))
+    """Whether these runs would use a plant: as they say, or as what they start from did."""
+    if "real" in settings:
+        return bool(settings["real"])
+    data = settings.get("buffer")
+    sources = [settings.get("init"), *(data if isinstance(data, list | tuple) else [data])]
+    return any(plant_of(Path(each).expanduser()) for each in sources if each)
 
 
 def _print_configs(program: Program, each: Iterable[Mapping[str, Any]]) -> None:

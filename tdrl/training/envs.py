@@ -124,7 +124,7 @@ class RunEnvs:
         self.shared = True
         log.warning(
             f"Training and evaluation share one simulator, so the policy is evaluated {when}, "
-            "and there is no video."
+            "and there is no video. If it is a physical plant, give --real."
         )
 
     def when_free(self, evaluate: Callable[[], None]) -> None:
@@ -168,7 +168,7 @@ class RunEnvs:
                 fits = alone and own.batch_size == (config.num_envs,) and not config.subprocess_envs
                 problem = f"A second env cannot be built ({error!r:.300})."
                 if config.eval_env is None and fits:
-                    log.warning(f"{problem} If it is a physical plant, give --real.")
+                    log.warning(problem)
                 elif config.eval_env is not None or isinstance(error, TdrlError):
                     raise
                 else:

@@ -1,5 +1,6 @@
 """What `--real` means for the other settings. It is known before the plant is opened."""
 
+import math
 import os
 from typing import Any
 
@@ -54,6 +55,8 @@ def plant_settings(config: RunConfig, task: Task, stored: dict[str, Any]) -> dic
     if isinstance(early, OnPolicyConfig) and not config.has_given("steps_per_batch"):
         # One env collects the rollout that several would have, if the run is long enough.
         length = early.steps_per_batch
+        fewest = math.ceil((early.batch_size or 1) / length)
         most = early.steps // (early.frames_per_decision * length * _FEWEST_ROLLOUTS)
-        found["steps_per_batch"] = length * max(min(early.num_envs, most), 1)
+        own = length * max(min(early.num_envs, most), fewest)
+        found["steps_per_batch"] = stored.get("steps_per_batch", own)
     return found

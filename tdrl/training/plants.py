@@ -185,8 +185,10 @@ class PlantEvaluator(Evaluator):
             self._source.between_episodes(interlude)
 
     def _play(self, policy: Policy, episodes: int, is_free: bool) -> list[Any]:
+        is_stopping = (lambda: self._signals.received) if is_free else self._source.is_stopping
+
         def act(entries: TensorDictBase) -> TensorDictBase:
-            if self._signals.received if is_free else self._source.is_stopping:
+            if not self._plant.may_act(is_stopping):
                 raise _StoppedError
             return policy(entries)
 

@@ -379,3 +379,34 @@ def test_sigterm_closes_the_plant_of_an_evaluation(tmp_path):
     os.kill(child.pid, signal.SIGTERM)
     assert child.wait() == 128 + signal.SIGTERM, child.communicate()[1]
     assert len(episodes([tank.Call(name, 0) for name in log.read_text().split()])) >= 1
+
+
+def test_a_plant_s_data_is_evaluated_on_one_handle(tmp_path):
+    train(run := tmp_path / "run", steps=40)
+    calls.clear()
+    settings = {"buffer": run, "env": TANK, "steps": 10, "eval_episodes": 2, "learner": "eager"}
+    with pytest.raises(TdrlError, match="--real is for one run"):
+        tdrl.train("bc", seeds=2, run_dir=tmp_path / "group", **settings)
+    tdrl.train("bc", run_dir=tmp_path / "bc", **settings)
+    assert lengths() == [10, 10]
+
+
+def test_a_signal_does_not_wait_for_a_long_period(tmp_path):
+    class Signalling(Tank):
+        def step(self, action):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            return super().step(action)
+
+    with pytest.raises(Interrupted):
+        train(tmp_path, env=Signalling, period=3_600)
+    assert stored_actions(tmp_path) == actions_of(episodes())
+    assert lengths() == [1]
+
+
+def test_the_same_command_goes_on_with_a_run(tmp_path):
+    flags = ["train", "a2c", "--env", TANK, "--real", "--learner", "eager", "--eval-episodes", "1"]
+    flags += ["--run-dir", str(tmp_path), "--resume-if-exists"]
+    main([*flags, "--steps", "25"])
+    calls.clear()
+    main([*flags, "--steps", "260"])
+    assert lengths() == [10] * 23 + [5, 10]

@@ -32,6 +32,11 @@ class StepClock:
         self.max_lateness = 0.0
         self._due, self._is_first = -math.inf, True
 
+    @property
+    def seconds_left(self) -> float:
+        """The time until the next step's moment."""
+        return self._due - time.perf_counter()
+
     def restart(self) -> None:
         """Note a reset, which may take any time: the next step cannot be late, nor come early."""
         self._is_first = True
