@@ -107,7 +107,11 @@ def _behaviour_seen_before(config: RunConfig, task: Task) -> Behaviour:
         folders.insert(0, find_init(Path(config.init))[1])
     own, names = config.as_json(), ("env", "env_kwargs", "max_episode_steps", "reset_cost")
     own |= {name: task.inherited.get(name) for name in names if getattr(config, name) is AUTO}
-    for document in map(read_config, filter(None, folders)):
+    for folder in filter(None, folders):
+        try:
+            document = read_config(folder)
+        except StorageError:  # the file beside a buffer may be another program's
+            continue
         is_alike = config.resume is not None or all(own[k] == document.get(k) for k in names)
         if is_alike and (seen := document.get("measured_behaviour")):
             return Behaviour(**{each.name: seen.get(each.name) for each in fields(Behaviour)})

@@ -165,11 +165,12 @@ def test_printing_the_config_takes_no_step(capsys):
 
 
 @pytest.mark.slow
-def test_a_slow_plant_gets_a_repeat_and_a_second_warm_up(tmp_path):
+def test_a_slow_plant_gets_a_repeat_and_a_second_warm_up(tmp_path, capsys):
     settings = {"env": plants.Oven, "steps": 4_200, **QUICK, "warmup": 2_000, "eval_episodes": 1}
     run = small_run("sac", tmp_path / "run", **settings)
     buffer = EpisodicBuffer.open(run / "buffer")
     assert config_of(run)["action_repeat"] == buffer.action_repeat == 5
+    assert "hold each action for 5 frames" in capsys.readouterr().out
     assert len(buffer) == (4_200 - 2_000) // 5 and max(map(len, buffer.episodes())) == 110
     later = SACConfig(env=plants.Oven, init=str(run)).resolved(tdrl.make_env(plants.Oven).spaces)
     assert (later.action_repeat, later.combine) == (5, config_of(run)["combine"])
