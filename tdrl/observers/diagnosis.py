@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
@@ -49,7 +50,7 @@ class Evidence:
     @property
     def horizon(self) -> float:
         """How many decisions a value adds up."""
-        if (discount := getattr(self.config, "discount", 1.0)) < 1:
+        if (discount := getattr(self.config, "discount", 0.99)) < 1:
             return float(1 / (1 - discount))
         lengths = [*self.history.series("train/length"), *self.history.series("eval/length")]
         return max(lengths, default=math.inf)
@@ -62,7 +63,7 @@ class Evidence:
     def rewards_are_below(self, size: float) -> bool:
         """Tell whether all rewards that the agent learns from are known to be smaller than this."""
         unit = self.history.latest("train/reward_unit")
-        if self.rewards is None:
+        if self.rewards is None or getattr(self.config, "smoothness", None):
             return 50 * unit < size  # a lone reward is at most 50 units
         return all(max(-low, high) < size for low, high in self.rewards())
 
@@ -122,6 +123,8 @@ def exploded_temperature(run: Evidence) -> str | None:
 def runaway_values(run: Evidence) -> str | None:
     """The critics' values have grown far past what the largest reward could add up to."""
     history, config = run.history, run.config
+    if not hasattr(config, "discount"):  # nothing is known to bound them
+        return None
     unit = max(history.series("train/reward_unit"), default=1.0)
     logged = [history.series(name) for name in ("train/q_value", "eval/value_estimate")]
     for name in ("train/loss_qvalue", "train/loss_critic"):  # values are as far off as their errors
@@ -135,7 +138,7 @@ def runaway_values(run: Evidence) -> str | None:
     if per_step <= unit or run.improves or not run.rewards_are_below(per_step):
         return None
     text = f"its values have run away to {value:.3g}, far more than its rewards can add up to. "
-    if getattr(config, "discount", None) == 1:
+    if config.discount == 1:
         return text + _try(config, discount=0.99)
     steadier = {name: True for name in ("layer_norm", "double") if not getattr(config, name, True)}
     return text + _try(config, **steadier, lr=min(getattr(config, "lr", 1.0) / 3, 3e-4))
@@ -155,6 +158,9 @@ class _Episodes(NamedTuple):
         return (self.total - self.last_reward) / max(self.length - 1, 1e-9)
 
 
+_length = attrgetter("length")
+
+
 def early_endings(run: Evidence) -> str | None:
     """Steps cost, and the policy escapes them by an ending that is a failure."""
     history = run.history
@@ -168,17 +174,19 @@ def early_endings(run: Evidence) -> str | None:
     )
     if now is None or before is None or min(now.terminated, spans[-1].terminated) < 0.9:
         return None
-    longest = max(spans, key=lambda span: span.length)
+    # One span with a few lucky episodes does not show that they used to be long.
+    middles = (sorted(spans[i : i + 3], key=_length)[1] for i in range(len(spans) - 2))
+    first, longest = spans[0], max([spans[0], *middles], key=_length)
+    if history.latest("eval/length", 0) > max(2 * now.length, longest.length / 2):
+        return None  # it is the noise of exploration that ends them
     cost = -(now if now.length > 1.5 else longest).step_reward
     recovers = max(now.length, spans[-1].length) > 1.5 * before.length
     gets_cheaper = not run.is_over and cost < -0.8 * before.step_reward
     if cost <= 0 or recovers or gets_cheaper or not _is_failure(history, spans, now, cost):
         return None
 
-    first = spans[0]
-    has_shrunk = now.length < longest.length / 2 and longest.total < min(
-        now.total, 2 * now.last_reward
-    )
+    has_paid = longest.total < min(now.total, 2 * now.last_reward)
+    has_shrunk = has_paid and now.length < longest.length / 2
     was_always_short = (
         now.length < min(1.25 * first.length, max(run.horizon / 4, 25))
         and cost * run.horizon > -now.last_reward

@@ -74,7 +74,7 @@ def standard_observers(run: "Run[Any]", loss: Any) -> tuple[list[Observer], dict
 
 
 def _changes_rewards(run: "Run[Any]") -> bool:
-    rewards = run.agent and run.agent.rewards
+    rewards = None if run.agent is None else run.agent.rewards
     has_own = rewards is not None and rewards.own is not None
     return has_own or (run.buffer is not None and run.buffer.changes_rewards)
 

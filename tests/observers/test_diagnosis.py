@@ -184,7 +184,7 @@ def diagnose(spaces):
             for name, curve in curves.items():
                 points = np.atleast_1d(curve)
                 at = np.interp(step, np.linspace(1_000, steps, len(points)), points)
-                row[f"train/{name}"] = float(at)
+                row[name if "/" in name else f"train/{name}"] = float(at)
             if history.add(step, row) or step == steps:
                 run = Evidence(config, spaces, history, lambda: [rewards], step == steps)
                 for fault in FAULTS:
@@ -229,6 +229,7 @@ CASES = {
     "falls after good steps": (None, episodes(SHRINKING, 1.0, -1.0), [-1, 2]),
     "a cost at a fixed end": (None, episodes(20, -1.0, -5.0), [-9, 0]),
     "ever longer balancing": (None, episodes([8, 40, 200, 200], -0.3, -2.0), [-2, 0]),
+    "trips by noise": (None, episodes(SHRINKING, -1.0, -2.0) | {"eval/length": 200}, [-3, 0]),
     "a trip": ("early_endings", episodes(SHRINKING, -0.3, -10.0), [-10, 0]),
     "a trip from the start": ("early_endings", episodes([6, 5, 5, 5], -0.3, -10.0), [-10, 0]),
     "a trip at the first step": ("early_endings", episodes([9, 1, 1, 1], -0.3, -1.0), [-1, 0]),
