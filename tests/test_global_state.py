@@ -109,7 +109,7 @@ atexit.register(lambda: print(gc.get_freeze_count() > 10_000))  # runs after the
 from tdrl.global_state import importing, own_the_process
 own_the_process()
 with importing():
-    from tdrl.envs.building.importing import import_module
+    from tdrl.importing import import_module
 if sys.argv[1:]:
     import_module("logbook")
 with importing():  # as before a run's curves are drawn

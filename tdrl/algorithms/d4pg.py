@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.agents import Agent
+from tdrl.algorithms.corrections import CorrectionRules
 from tdrl.algorithms.families import DeterministicConfig, check_dropped
 from tdrl.algorithms.rules import CorrelatedNoiseRules, CriticRules, RepeatRules, TaskRules
 from tdrl.config.rules import RuleGroups, Rules
@@ -49,6 +50,7 @@ class D4PGConfig(TaskRules, DeterministicConfig):
         "actor_every": 1,
     }
     RULES: ClassVar[RuleGroups] = (
+        CorrectionRules,
         _D4PGRules,
         RepeatRules,
         CriticRules,

@@ -15,7 +15,7 @@ from tdrl.config.record import CONFIG_FILE, read_config, run_of
 from tdrl.config.rules import Task, automatic_settings
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, Inherited, marks, settings_of
-from tdrl.config.stored import settings_in
+from tdrl.config.stored import is_label, settings_in
 from tdrl.config.trust import require_named, unnamed_kwargs, with_secrets
 from tdrl.envs.building.factory import name_of
 from tdrl.envs.building.registry import NO_ENV, canonical_name
@@ -24,6 +24,7 @@ from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.envs.specs.roles import key_of
 from tdrl.errors import EnvError, StorageError, TdrlError, printable
 from tdrl.modules.saving.form import POLICY_FILE, read_policy_file, stored_spaces
+from tdrl.spaces import Spaces
 
 Config = TypeVar("Config", bound=RunConfig)
 _SMALL_STD = 0.2
@@ -41,6 +42,7 @@ def read_task(config: Config) -> tuple[Config, Task]:
     task, spelled = Task(), dict[str, Any]()
     if config.init is not None:
         spelled["init"] = str(Path(config.init).expanduser().absolute())
+    if config.has_head_start:
         spelled["catch_up"] = AUTO if config.catch_up is None else config.catch_up
     if config.resume is not None:  # it has taken all already, and its sources may be gone
         task = _from_own_folder(config, Path(config.resume).expanduser())
@@ -136,19 +138,36 @@ def _from_init(config: RunConfig, source: Path) -> Task:
     document = read_config(folder) if folder else _settings_of_policy(config, source)
     earlier = defaults_of(kind) | {"activation": "relu"} | settings_in(kind, document)
     env = _env_of(config, document, folder) if folder else {}
+    if (spaces := stored_spaces(str(source))) is not None:
+        _require_controller(config, source, spaces, document.get("controller"))
     alike = folder and _alike(kind, document)
     parts = {Inherited.POLICY: True, Inherited.TASK: env, Inherited.CRITICS: alike}
     names = [name for name, part in marks(kind, Inherited).items() if parts[part]]
     taken = {name: earlier[name] for name in names if earlier.get(name, AUTO) is not AUTO}
     if "squash_mean" in taken and "initial_std" not in document:
         # An on-policy actor is to act as the off-policy one did, with little noise.
-        spaces = stored_spaces(str(source))
         del taken["squash_mean"], taken["initial_std"]
         if spaces is not None and spaces.action.kind == "continuous":
             taken |= {"squash_mean": True, "initial_std": _SMALL_STD}
     if folder and config.pixels is not AUTO and config.pixels != earlier["pixels"]:
         del taken["frame_stack"]
     return Task(inherited=taken | env, init_algorithm=document["algorithm"])
+
+
+def _require_controller(
+    config: RunConfig, source: Path, spaces: Spaces | None, name: str | None
+) -> None:
+    """Corrections and the env's own actions cannot stand for each other."""
+    corrects = spaces is not None and spaces.corrected is not None
+    if corrects and config.controller is None:
+        name = name or "module:name"
+        hint = "Give it again" if is_label(name) else f"To import it, pass --controller {name:.80}"
+        raise TdrlError(printable(f"{source} holds corrections to a controller. {hint}"))
+    if config.controller is not None and not corrects:
+        raise TdrlError(
+            f"{source} holds the env's own actions, and a run with --controller learns "
+            "corrections. Leave out one of the two."
+        )
 
 
 def _settings_of_policy(config: RunConfig, file: Path) -> dict[str, Any]:
@@ -210,12 +229,16 @@ def _with_data(config: RunConfig, task: Task, buffers: list[EpisodicBuffer]) -> 
         raise TdrlError(f"{buffers[0].path} is empty, so there is nothing to learn from.")
     data = next((each for each in buffers if each.origin.env), buffers[0])
     origin, played, spaces = data.origin, task_to_play(config, data.origin), data.origin.spaces
+    for each in buffers:
+        _require_controller(config, each.path, each.origin.spaces, each.origin.controller)
     env = config.env if config.env is not None else task.inherited.get("env")
     if env is None:
         env = _env_of_data(played, data.path, config.offline)
     taken: dict[str, Any] = {"env": env, "action_repeat": origin.action_repeat}
     if spaces is not None and spaces.privileged:
         taken["privileged"] = tuple(dict.fromkeys(key_of(f, spaces) for f in spaces.privileged))
+    if spaces is not None and spaces.corrected:
+        taken["max_correction"] = spaces.action.high
     kwargs = task.inherited.get("env_kwargs", {})
     if env != NO_ENV and is_env_of(env, played):
         _refuse_wrappers(config, played, data.path)

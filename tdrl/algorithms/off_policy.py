@@ -18,6 +18,7 @@ from tdrl.algorithms.rules import usual_hidden
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.storage.origin import Aspect
 from tdrl.config.rules import RuleGroups, Rules
+from tdrl.config.run_config import OF_CONTROLLER
 from tdrl.config.settings import (
     FREE,
     Count,
@@ -39,6 +40,8 @@ from tdrl.errors import TdrlError
 from tdrl.learners import TracedLearner
 from tdrl.learners.eager import Transform
 from tdrl.modules import Actor, Blueprint, Explorer, Policy
+from tdrl.objectives.actor_critic import ActorCriticLoss
+from tdrl.objectives.caution import Caution
 from tdrl.protocols import Replay, RunView, Schedule
 from tdrl.spaces import Spaces
 
@@ -115,6 +118,8 @@ class OffPolicyConfig(AlgorithmConfig):
     """Learn from rewards in the task's own unit, so that their size does not matter."""
     novelty_bonus: Annotated[NotNegative, Search((0.0,))] = 0.0
     """The first weight of a bonus for rare observations. It is 0 from 60% of --anneal-steps."""
+    caution: Annotated[NotNegative, OF_CONTROLLER, Search(times=(0.25, 4))] = 1.0
+    """With --controller, how firmly the correction is held near 0 while the critics err."""
     final_lr: Fraction = 1.0
     """The share of --lr to which it falls in the second half of --anneal-steps."""
     anneal_steps: OptionalCount = None
@@ -243,6 +248,9 @@ class OffPolicyConfig(AlgorithmConfig):
             agent.rewards.novelty.use_compiler(self.precision or None)
         if isinstance(agent.learner, TracedLearner) and agent.learner.precision is None:
             agent.learner.precision = self.precision or None
+        is_cautious = spaces.corrected and self.caution and isinstance(agent.loss, ActorCriticLoss)
+        if is_cautious and agent.loss.caution is None:
+            agent.loss.caution = Caution(self.caution).to(self.device)
         agent = super().complete(agent, spaces)
         return agent.with_defaults(
             warmup=self.warmup,
@@ -289,4 +297,8 @@ class OffPolicyConfig(AlgorithmConfig):
 
     def agent_schedules(self, agent: Agent) -> list[Schedule]:
         novelty = agent.rewards.novelty if agent.rewards else None
-        return builders.annealing_schedules(agent.learner, novelty, span=self.anneal_span)
+        schedules = builders.annealing_schedules(agent.learner, novelty, span=self.anneal_span)
+        if isinstance(caution := getattr(agent.loss, "caution", None), Caution):
+            decisions = self.steps / self.frames_per_decision
+            schedules.append(lambda progress: caution.set_steps(progress * decisions))
+        return schedules

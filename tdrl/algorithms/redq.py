@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from tdrl.agents import Agent
+from tdrl.algorithms.corrections import CorrectionRules
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
 from tdrl.algorithms.rules import CriticRules, DynamicsRules, EntropyRules, RepeatRules, TaskRules
 from tdrl.config.rules import RuleGroups
@@ -23,6 +24,7 @@ class REDQConfig(TaskRules, SampleEfficientConfig):
         "actor_every": 20,
     }
     RULES: ClassVar[RuleGroups] = (
+        CorrectionRules,
         RepeatRules,
         CriticRules,
         DynamicsRules,

@@ -10,8 +10,8 @@ from tdrl.config.origin import Code
 from tdrl.config.record import origin_of
 from tdrl.config.run_config import RunConfig
 from tdrl.config.same_code import OtherCodeError
-from tdrl.envs.building.importing import import_module
 from tdrl.errors import TdrlError, log, printable, suggest
+from tdrl.importing import import_module
 
 if TYPE_CHECKING:
     from tdrl.algorithms.base import AlgorithmConfig

@@ -8,6 +8,7 @@ from torch import nn
 
 from tdrl.agents import Agent
 from tdrl.algorithms.constrained import CostLimits
+from tdrl.algorithms.corrections import CorrectionRules
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.many_envs import SACManyEnvs
 from tdrl.algorithms.rules import (
@@ -109,6 +110,7 @@ class SACConfig(SoftConfig):
     efficient: ClassVar[dict[str, Any]] = {"updates_per_step": 3.0, "actor_every": 3}
     RULES: ClassVar[RuleGroups] = (
         SACManyEnvs,
+        CorrectionRules,
         _DiscreteRules,
         SingleCriticRules,
         TwinCriticRules,
@@ -209,6 +211,7 @@ class SACLagConfig(CostLimits, SoftConfig):
     paper["updates_per_step"] = 1.0
     RULES: ClassVar[RuleGroups] = (
         SACManyEnvs,
+        CorrectionRules,
         _SACLagRules,
     )
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from tdrl.agents import Agent
+from tdrl.algorithms.corrections import CorrectionRules
 from tdrl.algorithms.families import DeterministicConfig, SmoothedTargets
 from tdrl.algorithms.rules import (
     CorrelatedNoiseRules,
@@ -29,6 +30,7 @@ class TD3Config(TaskRules, SmoothedTargets, DeterministicConfig):
         "steps_per_batch": 10,
     }
     RULES: ClassVar[RuleGroups] = (
+        CorrectionRules,
         TwinCriticRules,
         RepeatRules,
         CriticRules,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from tdrl.agents import Agent
+from tdrl.algorithms.corrections import CorrectionRules
 from tdrl.algorithms.families import MaxEntropyConfig, check_dropped
 from tdrl.algorithms.rules import CriticRules, EntropyRules, RepeatRules, TaskRules
 from tdrl.config.rules import RuleGroups, Rules
@@ -32,6 +33,7 @@ class TQCConfig(TaskRules, MaxEntropyConfig):
         "quantiles": 25,
     }
     RULES: ClassVar[RuleGroups] = (
+        CorrectionRules,
         _TQCRules,
         RepeatRules,
         CriticRules,

@@ -9,8 +9,9 @@ from pathlib import Path
 from tdrl import system
 from tdrl.cli.buffer import buffer_command
 from tdrl.cli.check import check_command
+from tdrl.cli.evaluating import eval_command
 from tdrl.cli.reporting import short_errors
-from tdrl.cli.results import eval_command, export_command, plot_command, report_command
+from tdrl.cli.results import export_command, plot_command, report_command
 from tdrl.cli.worker import worker_command
 from tdrl.errors import TdrlError, suggest
 from tdrl.global_state import load, own_the_process

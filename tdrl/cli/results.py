@@ -1,15 +1,13 @@
-"""`tdrl eval`, `plot`, `report` and `export`."""
+"""`tdrl plot`, `report` and `export`."""
 
-from argparse import BooleanOptionalAction
 from pathlib import Path
 from typing import Any
 
 from tdrl.cli.reporting import Parser
-from tdrl.cli.values import read_kwargs, read_value
 from tdrl.errors import TdrlError
 from tdrl.global_state import importing
 
-_RUNS = "a run, a folder of runs, or a policy file in a run"
+RUNS = "a run, a folder of runs, or a policy file in a run"
 _RUNS_OR_SUMMARY = "a run, a folder of runs, or a .jsonl summary from tdrl report"
 _MAX_PRINTED_ROWS = 40
 _NOT_IN = {
@@ -21,48 +19,7 @@ _NOT_IN = {
 }
 """The options of `tdrl report` that would have no effect on each kind of file."""
 _EXPORTS = {"onnx": ".onnx", "torch": ".pt2", "c": ".c"}
-_REAL = "the env is one physical plant (default: if the run's was)"
-_BEST = "the policy that did best in training's evaluations, not the last"
-
-
-def eval_command(arguments: list[str]) -> None:
-    """Run `tdrl eval`, which plays new episodes with stored policies."""
-    parser = Parser(prog="tdrl eval", description="Play new episodes, with 95% intervals.")
-    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUNS)
-    parser.add_argument("--best", action="store_true", help=_BEST)
-    parser.add_argument("--episodes", "--eval-episodes", default="20", help="(default: 20)")
-    parser.add_argument("--seed", default="0", help="of the episodes (default: 0)")
-    parser.add_argument("--env", help="another env with the same spaces")
-    parser.add_env_kwargs("arguments of the env, over those of the run")
-    parser.add_argument("--stochastic", action="store_true", help="sample the policy's actions")
-    parser.add_argument("--real", action=BooleanOptionalAction, help=_REAL)
-    parser.add_argument("--period", metavar="SECONDS", help="with --real (default: the run's)")
-    options = parser.parse_args(arguments)
-    episodes, seed = (read_value(f"--{n}", int, getattr(options, n)) for n in ("episodes", "seed"))
-    if episodes < 1 or seed < 0:
-        raise TdrlError("--episodes must be at least 1, and --seed at least 0.")
-    changes = {"env_kwargs": read_kwargs(options.env_kwargs), "stochastic": options.stochastic}
-    period = None if options.period is None else read_value("--period", float, options.period)
-    changes |= {"real": options.real, "period": period}
-
-    with importing():
-        import torch
-
-        from tdrl.results.evaluating import evaluate_run
-        from tdrl.results.runs import RunWithPolicy, find_runs
-
-    torch.set_num_threads(1)
-    paths = [Path(path).expanduser() for path in options.runs]
-    files = [RunWithPolicy(path) for path in paths if path.is_file()]
-    for run in (*find_runs(path for path in paths if not path.is_file()), *files):
-        estimates = evaluate_run(run, episodes, seed, options.best, options.env, **changes)
-        which = "best" if options.best else "last"
-        where = run.path if run.finished or run.stopped else f"{run.path} (unfinished)"
-        if isinstance(run, RunWithPolicy):
-            which, where = "saved", run.file
-        which += ", sampled" if options.stochastic else ""
-        print(f"{where}: the {which} policy's means over {episodes} episodes (95% interval)")
-        print(*(f"  {name:7} {estimate}" for name, estimate in estimates.items()), sep="\n")
+BEST = "the policy that did best in training's evaluations, not the last"
 
 
 def plot_command(arguments: list[str]) -> None:
@@ -73,7 +30,7 @@ def plot_command(arguments: list[str]) -> None:
         "-o", "--out", type=Path, default=Path("curves.png"), help="PNG, SVG or PDF"
     )
     options = parser.parse_args(arguments)
-    _check_suffix(options.out, ".png", ".svg", ".pdf")
+    check_suffix(options.out, ".png", ".svg", ".pdf")
 
     with importing():
         from tdrl.pictures import check_picture, plain_text, save_picture
@@ -87,7 +44,7 @@ def plot_command(arguments: list[str]) -> None:
     metrics = require_metrics(runs, options.metrics) or ["return", "cost"]
     with plain_text():
         figure = plot_experiments(experiments(runs), options.x, metrics)
-        save_picture(figure, _with_folder(options.out))
+        save_picture(figure, with_folder(options.out))
     print(f"Wrote {options.out}")
 
 
@@ -116,7 +73,7 @@ def report_command(arguments: list[str]) -> None:
     options = vars(parser.parse_args(arguments))
     out = options.pop("out")
     if kind := "" if out.is_dir() else out.suffix.lower():
-        _check_suffix(out, ".html", ".md", ".tex", ".csv", ".pdf", ".jsonl")
+        check_suffix(out, ".html", ".md", ".tex", ".csv", ".pdf", ".jsonl")
     for name in _NOT_IN.get(kind, ()):
         if options[name] != parser.get_default(name):
             flag = "--table" if name == "tables" else f"--{name}"
@@ -146,7 +103,7 @@ def _summarize(runs: list[str], metrics: list[str], out: Path) -> None:
         from tdrl.results.summaries import read_runs, write_summary
 
     found = without_copies(read_runs(runs))
-    write_summary(found, _with_folder(out), require_metrics(found, metrics))
+    write_summary(found, with_folder(out), require_metrics(found, metrics))
     print(f"Wrote {out}")
 
 
@@ -161,7 +118,7 @@ def export_command(arguments: list[str]) -> None:
     """Run `tdrl export`, which writes a policy for use without tdrl."""
     parser = Parser(prog="tdrl export", description="Write a policy for use without tdrl.")
     parser.add_argument("run", metavar="RUN", help="a run, or a policy file in one")
-    parser.add_argument("--best", action="store_true", help=_BEST)
+    parser.add_argument("--best", action="store_true", help=BEST)
     parser.add_argument("--format", choices=_EXPORTS, help="(default: by --out, or onnx)")
     parser.add_argument("-o", "--out", type=Path, help="(default: RUN/policy.onnx, .pt2 or .c)")
     options = parser.parse_args(arguments)
@@ -175,8 +132,8 @@ def export_command(arguments: list[str]) -> None:
     run = RunWithPolicy(given) if given.is_file() else Result(given)
     source = given if given.is_file() else given / ("best" if options.best else "policy")
     path = options.out or source.with_suffix(suffixes[0])
-    _check_suffix(path, *suffixes)
-    interface = export_policy(run.policy(best=options.best), _with_folder(path))
+    check_suffix(path, *suffixes)
+    interface = export_policy(run.policy(best=options.best), with_folder(path))
     if "functions" in interface:
         print(f"Wrote {path} and {path.with_suffix('.h')}")
         print(*(f"  {function};" for function in interface["functions"]), sep="\n")
@@ -192,12 +149,12 @@ def export_command(arguments: list[str]) -> None:
         print(f"Choose an action every {period * repeat:g} s, as in training.")
 
 
-def _check_suffix(path: Path, *suffixes: str) -> None:
+def check_suffix(path: Path, *suffixes: str) -> None:
     if path.suffix.lower() not in suffixes:
         raise TdrlError(f"--out must end in {' or '.join(suffixes)}, and {path} does not.")
 
 
-def _with_folder(path: Path) -> Path:
+def with_folder(path: Path) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -37,6 +37,18 @@ def read_sweep(flag: str, given: Any, kind: type, types: dict[str, Any]) -> dict
     return axes
 
 
+def read_env_sweep(words: list[str]) -> tuple[str, list[Any]]:
+    """Return the one argument of an env that `tdrl eval --sweep` names, and its values."""
+    (key, text), *others = _pairs("--sweep", words)
+    key = key.replace("-", "_").removeprefix(ENV_ARGUMENT)
+    if others or not key.isidentifier():
+        raise TdrlError("Here --sweep takes one argument of the env, as KEY=A,B,C.")
+    parts = _split(f"{key} in --sweep", text)
+    if len(parts) == 1 and isinstance(listed := literal(parts[0]), list) and listed:
+        return key, listed
+    return key, list(map(literal, parts))
+
+
 def _pairs(flag: str, given: Any) -> list[tuple[str, Any]]:
     if isinstance(given, dict):
         arguments = given.get("env_kwargs")

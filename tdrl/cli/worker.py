@@ -13,6 +13,8 @@ from tdrl.cli.values import read_kwargs
 from tdrl.errors import TdrlError, log
 from tdrl.global_state import importing, load
 
+_OWN = "env", "policy", "controller", "patience"
+
 
 def worker_command(arguments: list[str]) -> None:
     """Run `tdrl worker`, which collects for a run until that ends."""
@@ -23,6 +25,7 @@ def worker_command(arguments: list[str]) -> None:
     add("--env", help="module:factory, if the run's env is not one that tdrl knows by name")
     parser.add_env_kwargs("as the run has them")
     add("--policy", help="module:function that builds the run's own policy for an env")
+    add("--controller", help="module:name, if the run corrects a controller")
     add("--processes", type=int, default=1, metavar="N", help="workers to start (default: 1)")
     add("--patience", type=float, default=600, metavar="SECONDS", help="(default: 600)")
     add("--attached", action="store_true", help=argparse.SUPPRESS)
@@ -49,7 +52,7 @@ def _work(options: argparse.Namespace) -> None:
     log.setLevel(logging.ERROR if options.attached else logging.INFO)  # the learner reports
     log.propagate = False
     with short_errors():
-        own = {name: getattr(options, name) for name in ("env", "policy", "patience")}
+        own = {name: getattr(options, name) for name in _OWN}
         own |= with_secrets({"env_kwargs": read_kwargs(options.env_kwargs)})
         work(options.broker, options.run, **own)
 
@@ -69,7 +72,7 @@ def _start_all(options: argparse.Namespace, family: Family) -> list[int | None]:
     from tdrl.collectors.rabbitmq.address import Address
     from tdrl.collectors.rabbitmq.local_workers import start_worker
 
-    flags: dict[str, Any] = {n: getattr(options, n) for n in ("run", "env", "policy", "patience")}
+    flags: dict[str, Any] = {n: getattr(options, n) for n in ("run", *_OWN)}
     address, kwargs = Address.parse(options.broker), read_kwargs(options.env_kwargs)
     workers = [
         start_worker(family, address, flags, kwargs, options.attached)

@@ -22,7 +22,8 @@ def own_code(config: Any, origin: Origin, objects: Sequence[str]) -> dict[str, l
         Under `objects` those names, and under `imports` a hash of the user's modules. A run of
         installed code alone has no hash.
     """
-    envs = [_module_of(env) for env in (config.env, config.eval_env) if isinstance(env, str)]
+    named = config.env, config.eval_env, config.controller
+    envs = [_module_of(env) for env in named if isinstance(env, str)]
     in_main = ["env"] if "__main__" in envs else []
     # A script that takes flags is part of its runs if it makes their objects.
     with_script = bool(origin.launcher and (objects or origin.networks))

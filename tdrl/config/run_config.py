@@ -42,6 +42,8 @@ _OF_VIDEO = needs("video")
 _OF_EVALUATIONS = Needs(
     "evaluations before the end", lambda config, _: config.eval_every and config.eval_episodes
 )
+OF_CONTROLLER = Needs("--controller", lambda config, _: config.controller is not None)
+_OF_HEAD_START = Needs("--init or --controller", lambda config, _: config.has_head_start)
 _OF_WANDB = Needs("--logger wandb", lambda config, _: "wandb" in config.logger)
 
 
@@ -52,7 +54,7 @@ class _RunRules(Rules):
         return 3 if self.config.pixels else 1
 
     def catch_up(self) -> int | None:
-        if self.config.init is None:
+        if not self.config.has_head_start:
             return None
         are_stale = self.task.init_algorithm == self.config.algorithm
         updates = 1_000 if are_stale else 5_000
@@ -111,6 +113,12 @@ class RunConfig(metaclass=Presets):
     """The least that the policy sets: one number, or one for each action. Unset: the env's."""
     action_high: Annotated[tuple[float, ...], Range(), Inherited.POLICY] = ()
     """The most that it sets. An env with unbounded actions needs these two."""
+    controller: Annotated[EnvName, IfAbsent(None)] = None
+    """module:name of a function or class that gives actions. The policy learns to correct them."""
+    max_correction: Annotated[
+        tuple[float, ...], Range(0, open_below=True), Inherited.POLICY, OF_CONTROLLER
+    ] = ()
+    """The most that it adds or takes off: one number, or one for each. Unset: 20% of the range."""
     steps: Annotated[Count, MayChange.ON_RESUME] = 100_000
     """Simulator frames, summed over envs and counting action repeat; updates when offline."""
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
@@ -175,8 +183,8 @@ class RunConfig(metaclass=Presets):
     """A new or empty folder for the run. Unset: a new one under runs/."""
     init: str | None = None
     """Start from the networks of this run or policy file, and its env unless one is given."""
-    catch_up: Annotated[OptionalCountOrZero, needs("init")] = None
-    """With --init, frames after the warm-up in which only critics learn. Auto: as they need."""
+    catch_up: Annotated[OptionalCountOrZero, _OF_HEAD_START] = None
+    """With --init or --controller, frames after the warm-up in which only critics learn."""
     resume: Annotated[str | None, FREE] = None
     """Continue the run in this folder, optionally with a larger --steps."""
     resume_if_exists: Annotated[bool, FREE] = False
@@ -193,6 +201,13 @@ class RunConfig(metaclass=Presets):
             object.__setattr__(self, name, value)
         if self.distributed and not isinstance(self.env, str | None):
             raise TdrlError("Workers build their own envs, so give the env as 'module:factory'.")
+        if self.distributed and not isinstance(self.controller, str | None):
+            raise TdrlError("Workers build their own controllers, so give it as 'module:name'.")
+        if self.controller is not None and (self.action_low or self.action_high):
+            raise TdrlError(
+                "With --controller, the policy's range is --max-correction. Leave out --action-low "
+                "and --action-high."
+            )
         if not all(0 < len(tag) <= 64 for tag in self.wandb_tags):
             raise TdrlError("Each of --wandb-tags must have 1 to 64 characters.")
         if isinstance(self.name, str) and not (self.name.strip() and self.name.isprintable()):
@@ -240,6 +255,11 @@ class RunConfig(metaclass=Presets):
         return name_of(self.env)
 
     @property
+    def has_head_start(self) -> bool:
+        """Whether the policy acts well from the first step, by `init` or a `controller`."""
+        return self.init is not None or self.controller is not None
+
+    @property
     def distributed(self) -> bool:
         """Whether workers collect for the run."""
         return bool(self.workers or self.broker)
@@ -274,6 +294,7 @@ class RunConfig(metaclass=Presets):
 
 def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return `make_env`'s keyword arguments, from a config's fields or from config.json."""
+    control = {name: settings.get(name) for name in ("controller", "max_correction")}
     return {
         "action_repeat": settings["action_repeat"] or 1,
         "max_episode_steps": settings["max_episode_steps"],
@@ -288,4 +309,5 @@ def env_options(settings: Mapping[str, Any]) -> dict[str, Any]:
         "privileged": tuple(settings.get("privileged", ())),
         "info": tuple(settings.get("info", ())),
         **({"simulator": "envpool"} if settings.get("simulator") == "envpool" else {}),
+        **(control if control["controller"] is not None else {}),
     }

@@ -22,7 +22,8 @@ from tdrl.errors import TdrlError, printable
 from tdrl.secrecy import HIDDEN, from_parent, hidden
 
 _ENVS = ("env", "eval_env")
-_CHOICES = (*_ENVS, "termination", "broker")  # with a colon, each names a module or a host
+# With a colon, each names a module or a host.
+_CHOICES = (*_ENVS, "controller", "termination", "broker")
 _LABEL = "object:"
 
 

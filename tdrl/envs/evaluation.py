@@ -36,6 +36,8 @@ class _Episode:
     cost: np.ndarray = field(default_factory=lambda: np.zeros(()))
     terminated: bool = False
     info: dict[str, float] = field(default_factory=dict)
+    place: tuple[int, int] = (0, 0)
+    """With single envs, which one it was and how many episodes were left. These decide its seed."""
 
     def add(self, observation: Any, action: np.ndarray, reward: float, cost: np.ndarray) -> None:
         if len(self.rewards) >= MAX_DECISIONS:
@@ -51,7 +53,12 @@ class _Episode:
     def movement(self, spaces: Spaces) -> float:
         """The sum of the action's changes, in ranges or switches, as a mean over its parts."""
         space, rows = spaces.action_range or spaces.action, (len(self.actions), *spaces.agent_shape)
-        encoded = space.encode(np.reshape(self.actions, (*rows, -1)))
+        actions = np.reshape(self.actions, (*rows, -1))
+        if spaces.corrected is not None:
+            space, end = spaces.corrected, spaces.unstacked.observation_size
+            proposed = np.array(self.observations[: len(actions)])[:, end - space.size : end]
+            actions = np.clip(proposed + actions, space.low, space.high)
+        encoded = space.encode(actions)
         return float(space.distance(encoded[1:], encoded[:-1]).sum(0).mean())
 
 
@@ -227,6 +234,7 @@ def _play_singles(env: SimulatorEnv, policy: PolicyCall, episodes: int) -> list[
             if done[index, 0]:
                 episode.observations.append(engine.entries.get("observation", before)[index])
                 episode.terminated, episode.info = terminated[index, 0], env.episode_info(index)
+                episode.place = index, left[index]
                 played.append(episode)
                 current[index], left[index] = _Episode(), left[index] - 1
                 if left[index]:

@@ -11,6 +11,8 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
+from tdrl.controllers import ControllerSource
+from tdrl.envs.batches.controlled import NEEDS_SINGLES, make_member, with_correction
 from tdrl.envs.batches.member import Member
 from tdrl.envs.batches.native import NativeEnv
 from tdrl.envs.batches.processes import RemoteMember
@@ -57,6 +59,8 @@ def make_env(
     privileged: Sequence[str] = (),
     info: Sequence[str] = (),
     simulator: str = "default",
+    controller: ControllerSource = None,
+    max_correction: Sequence[float] = (),
 ) -> FlatEnv:
     """Build an `EnvBase` with flat float32 observations, and uint8 images.
 
@@ -86,6 +90,9 @@ def make_env(
         privileged: Keys of the observation that go into the entry `privileged`, for critics.
         info: Keys of the env's `info` that are summed up for each episode, as `evaluate` reports.
         simulator: "envpool" plays a named task on EnvPool, as a batch with the same spaces.
+        controller: Acts at every frame. The observation then ends with its action, and the
+            env's actions are corrections that are added to that.
+        max_correction: Their bound, for all actions or for each. If empty, a fifth of the range.
 
     Returns:
         A `NativeEnv` for a batched `EnvBase` with no member envs, a `GymVectorEnv` for such a
@@ -108,6 +115,7 @@ def make_env(
     roles |= {"history": int(history), "last_action": last_action}
     if simulator != "default":
         unfit = {"--env-kwargs": kwargs, "--pixels": pixels, "--subprocess-envs": subprocess}
+        unfit["--controller"] = controller is not None
         _check_pool(simulator, name_or_factory, unfit)
         return _pool_env(canonical_name(name_or_factory), seed, num_envs or 1, limits, **roles)
     if pixels:
@@ -118,6 +126,8 @@ def make_env(
         if pixels or subprocess:
             flag = "--pixels" if pixels else "--subprocess-envs"
             raise EnvError(f"{flag} needs single envs, and this is a batch with no members.")
+        if controller is not None:
+            raise EnvError(NEEDS_SINGLES)
         kind = GymVectorEnv if isinstance(first, VectorEnv) else NativeEnv
         return kind(first, seed, *limits, **roles)
     members = factory.members
@@ -125,14 +135,19 @@ def make_env(
     # An env may hold threads or a GL context, which a fork does not keep: a process builds its own.
     apart = subprocess and not (factory.is_instance or members)
     simulators = [first] if apart else factory.take_beside(first, seeds[1:])
+    features = features if controller is None else features[:-1]
     spaces = _spaces_of(first, features, pixels, action_masks, privileged)
     spaces = with_side_masks(spaces, first, factory) if action_masks else spaces
     costs = count_costs(first, factory, costs, spaces)
     spaces = replace(spaces, costs=costs, time_limit=first.time_limit)
+    spaces = spaces if controller is None else with_correction(spaces, max_correction)
 
     def member(made: Simulator | None, own: int) -> Member:
         # Forks would all draw the same numbers from the global generators.
-        return Member(made or factory.take(own), spaces, bool(pixels), seeds_globals=subprocess)
+        options = {"pixels": bool(pixels), "seeds_globals": subprocess}
+        return make_member(
+            made or factory.take(own), spaces, controller, seeds.index(own), **options
+        )
 
     if apart:
         first.close()

@@ -2,6 +2,7 @@
 
 from tdrl.modules.adapters.blueprint import Blueprint, Networks
 from tdrl.modules.adapters.to_torchrl import as_torchrl
+from tdrl.modules.carry_over import start_at_zero
 from tdrl.modules.exploration import Explorer
 from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
 from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
@@ -60,4 +61,5 @@ __all__ = [
     "as_torchrl",
     "load_policy",
     "residual_mlp",
+    "start_at_zero",
 ]

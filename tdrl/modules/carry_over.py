@@ -1,4 +1,4 @@
-"""Giving a new policy the weights and statistics of a stored one, also of another algorithm."""
+"""A new policy's first weights: a stored policy's, also of another algorithm, or a zero output."""
 
 import math
 import re
@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from tensordict import TensorDict
+from torch import Tensor, nn
 
 from tdrl.errors import TdrlError
+from tdrl.modules.networks.steps import random_entries
 from tdrl.modules.policy import Policy
 from tdrl.modules.saving.form import read_policy_file
 from tdrl.spaces import Spaces
@@ -57,6 +59,30 @@ def carry_over(source: Path, policy: Policy) -> None:
     policy.module.load_state_dict(weights)
 
 
+@torch.no_grad()
+def start_at_zero(policy: Policy, std: float = 0.3) -> None:
+    """Make a policy's best action 0 everywhere, by clearing its actor's last linear layer.
+
+    A Gaussian actor like SAC's gets the deviation `std`, in units of half its range.
+    """
+    actor, size = getattr(policy.module, "actor", policy.module), policy.spaces.action.size
+    layers = [layer for layer in actor.modules() if isinstance(layer, nn.Linear)]
+    heads = [layer for layer in layers[-2:-1] if layer.out_features == size] + layers[-1:]
+    for layer in heads:  # a network of the user's may have one for the mean and one for the noise
+        layer.weight.zero_()
+        if layer.bias is not None:
+            layer.bias[:size], layer.bias[size:] = 0, math.log(std)
+    with torch.random.fork_rng(devices=[]):
+        entries = TensorDict(random_entries(policy.spaces, 8), [8])
+    is_zero = not policy(entries)["action"].any()
+    policy.reset()
+    if not is_zero:
+        raise TdrlError(
+            "With a controller the policy has to start from 0, and your actor does not. Have it "
+            "end in an nn.Linear, or make its first outputs 0 yourself."
+        )
+
+
 def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
     def describe(spaces: Spaces) -> dict[str, Any]:
         return {
@@ -79,6 +105,8 @@ def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
         raise TdrlError(f"it observes {old}, and this env gives {new}")
     bounds = [[list(each.action.low), list(each.action.high)] for each in (theirs, ours)]
     if not np.allclose(bounds[0], bounds[1]):
+        if theirs.corrected:
+            raise TdrlError(f"its --max-correction is {bounds[0][1]}, and here {bounds[1][1]}")
         raise TdrlError(f"its actions have the bounds {bounds[0]}, and this env's have {bounds[1]}")
 
 

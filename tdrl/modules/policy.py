@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
+from tdrl.controllers import Controller, ControllerSource
 from tdrl.errors import StorageError, TdrlError, log
 from tdrl.modules.adapters.blueprint import Networks
 from tdrl.modules.adapters.checks import check_policy, fit_to_extras
+from tdrl.modules.correcting import Correcting
 from tdrl.modules.networks.actors import Actor
 from tdrl.modules.networks.encoder import Encoder
 from tdrl.modules.networks.extras import join_extras
@@ -26,6 +29,8 @@ from tdrl.modules.saving import form
 from tdrl.modules.saving.graphs import GraphError
 from tdrl.modules.saving.programs import ProgramNetwork, ProgramWriter
 from tdrl.spaces import MASK, PRIVILEGED, Spaces
+
+_NO_CONTROLLER = "This policy was trained without --controller, and takes none."
 
 
 class Policy(TensorDictModule):
@@ -63,6 +68,7 @@ class Policy(TensorDictModule):
         self._writer = ProgramWriter(spaces)
         self._checked: list[Any] | None = None
         self._has_warned = False
+        self._correcting = Correcting(spaces) if spaces.corrected else None
         self.reset()
 
     @property
@@ -81,6 +87,8 @@ class Policy(TensorDictModule):
         Args:
             envs: One boolean for each row of a batch, if only those that are true start anew.
         """
+        if self._correcting is not None:
+            self._correcting.reset(is_partial=envs is not None)
         if envs is not None:
             self._restart(np.asarray(envs))
             return
@@ -91,6 +99,17 @@ class Policy(TensorDictModule):
         size = self.module.state_size
         # Not a submodule, since it is no part of what is saved.
         object.__setattr__(self, "_carry", Carry(size) if size else None)
+
+    def use_controller(self, controller: ControllerSource) -> None:
+        """Give `act` the controller that the policy was trained to correct."""
+        if self._correcting is None:
+            raise TdrlError(_NO_CONTROLLER)
+        self._correcting.controller = Controller(controller)
+
+    def hold_corrections(self, frames: int) -> None:
+        """Record the action repeat that the policy is trained with, if it corrects a controller."""
+        if self._correcting is not None:
+            self.spaces, self._correcting.held = replace(self.spaces, held=frames), frames
 
     def check(self) -> None:
         """Raise a `TdrlError` if a network of the user's would act otherwise than it is trained."""
@@ -111,8 +130,17 @@ class Policy(TensorDictModule):
         return tensordict.set("action", self._best_action(tensordict))
 
     @torch.no_grad()
-    def act(self, observation: Any, action_mask: Any = None, *, last_action: Any = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        action_mask: Any = None,
+        *,
+        last_action: Any = None,
+        controller_action: Any = None,
+    ) -> Any:
         """Return the env's own action for its raw observation, a flat one, or a batch of either.
+
+        A policy that corrects a controller is called at every frame, and returns the sum.
 
         Args:
             observation: It need not have the privileged entries.
@@ -120,10 +148,11 @@ class Policy(TensorDictModule):
                 and not in the observation. With agents, it is a dict of their masks.
             last_action: What was applied in the last step, if that was not what `act` returned.
                 Only a policy with a history or a smoothness sees it.
+            controller_action: What that controller proposes, if the policy does not ask it itself.
         """
         if isinstance(observation, Tensor):
             observation = observation.detach().cpu().numpy()
-        spaces, first = self.spaces, self.spaces.features[0]
+        spaces, first = self.spaces.plant, self.spaces.features[0]
         # Only an observation that is a container or a category can be told from its flat form.
         distinct = bool(first.path or first.categories) and not spaces.images
         is_float = isinstance(observation, np.ndarray) and observation.dtype.kind == "f"
@@ -135,13 +164,13 @@ class Policy(TensorDictModule):
             entries[MASK] = self._mask(observation, action_mask, entries)
         elif action_mask is not None:
             raise TdrlError("This policy was trained without action masks, and takes none.")
-        if spaces.stacked_keys or self._carry is not None:
-            entries |= self._continue(entries, last_action)
-        tensors = {key: torch.from_numpy(value) for key, value in entries.items()}
-        chosen = self._best_action(tensors).numpy()
-        if spaces.history:
-            self._last_action = chosen.copy()
-        action = spaces.to_env(chosen)
+        if self._correcting is not None:
+            if last_action is not None:
+                raise TdrlError("This policy sees its own corrections, and takes no last_action.")
+            return self._correcting.act(observation, entries, controller_action, self._decide)
+        if controller_action is not None:
+            raise TdrlError(_NO_CONTROLLER)
+        action = spaces.to_env(self._decide(entries, last_action))
         if spaces.agents and isinstance(observation, Mapping):
             return {agent: own for agent, own in action.items() if agent in observation}
         return action
@@ -234,6 +263,16 @@ class Policy(TensorDictModule):
             self._has_warned = True
         form.write_policy_file(path, saved, self.spaces)
 
+    def _decide(self, entries: dict[str, np.ndarray], last_action: Any = None) -> np.ndarray:
+        """Return the flat action for the entries of one step."""
+        if self.spaces.stacked_keys or self._carry is not None:
+            entries |= self._continue(entries, last_action)
+        tensors = {key: torch.from_numpy(value) for key, value in entries.items()}
+        chosen = self._best_action(tensors).numpy()
+        if self.spaces.history:
+            self._last_action = chosen.copy()
+        return chosen
+
     def _restart(self, envs: np.ndarray) -> None:
         if envs.dtype != bool or self._rows not in (None, envs.shape):
             raise TdrlError(
@@ -323,6 +362,7 @@ def load_policy(
     *,
     encoder: nn.Module | None = None,
     best: bool = False,
+    controller: ControllerSource = None,
 ) -> Policy:
     """Open the policy of a run, or a policy file, on the CPU. Nothing is unpickled or imported.
 
@@ -332,6 +372,7 @@ def load_policy(
             Without it, a network of your own runs as the program that was saved with it.
         encoder: The same for an encoder. If the run had both, give both or neither.
         best: Open the policy that did best in evaluation within any cost limit, not the last.
+        controller: The one that the policy corrects, if `act` is to run it. It is never stored.
     """
     path = form.policy_file(run_dir)
     if best and path.is_file():
@@ -346,4 +387,6 @@ def load_policy(
     except StorageError as error:
         raise StorageError(f"The policy in {path} cannot be opened. {error}") from error
     policy.file = path.absolute()
+    if controller is not None:
+        policy.use_controller(controller)
     return policy

@@ -2,6 +2,7 @@
 
 from tdrl.objectives.actor_critic import ActorCriticLoss, call_with
 from tdrl.objectives.advantages import Advantages
+from tdrl.objectives.caution import Caution
 from tdrl.objectives.cloning import BCLoss
 from tdrl.objectives.constraint import Constraint
 from tdrl.objectives.deterministic import D4PGLoss, DDPGLoss, DeterministicLoss, TD3BCLoss, TD3Loss
@@ -21,6 +22,7 @@ __all__ = [
     "Advantages",
     "BCLoss",
     "CategoricalValues",
+    "Caution",
     "Constraint",
     "D4PGLoss",
     "DDPGLoss",

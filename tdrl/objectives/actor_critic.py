@@ -15,6 +15,7 @@ from tdrl.errors import log
 from tdrl.modules.adapters.loss_networks import as_actor, as_critic
 from tdrl.modules.networks.actors import DeterministicActor
 from tdrl.modules.networks.critics import DynamicsCritic
+from tdrl.objectives.caution import Caution
 from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
 from tdrl.objectives.values import Values
 
@@ -45,6 +46,9 @@ class ActorCriticLoss(LossContract, LossModule):
         values: What the critic's outputs mean.
         target_actor: Whether `target_actor_params` is a delayed copy, or the actor's own weights.
         target_critic: The same for `target_critic_params`.
+
+    Attributes:
+        caution: A `Caution` if the actions correct a controller, or else None.
     """
 
     @dataclass
@@ -95,6 +99,7 @@ class ActorCriticLoss(LossContract, LossModule):
         self.convert_to_functional(actor, "actor", create_target_params=target_actor)
         self.convert_to_functional(critic, "critic", create_target_params=target_critic)
         self.values = values
+        self.caution: Caution | None = None
         self.register_buffer("discount", torch.tensor(float(discount)))
 
     @dispatch
@@ -207,12 +212,21 @@ class ActorCriticLoss(LossContract, LossModule):
             # One pass back then serves both errors, and the compiler drops the other pass.
             prediction = values if self._predicts_plainly() else prediction
         losses, priority = self.values.regress(prediction, ahead, reward, discount)
+        if self.caution is not None:
+            terminated = batch["next", "terminated"]
+            losses = losses * self.caution.row_weights(priority.detach(), terminated)
         if error is not None:
             losses = losses + self.critic.dynamics_weight * error.sum(0)
         loss = weighted_mean(losses, batch)
 
         q_value = self.values.for_policy(prediction.detach()).mean()
         terms = self.policy_terms(observation.detach(), action)  # an encoder learns from critics
+        if self.caution is not None:
+            with self.actor_params.to_module(self.actor, preserve_module_state=False):
+                best = self.actor.best_unit_action(observation.detach())
+            terms["loss_actor"] = terms["loss_actor"] + self.caution.penalty(
+                best, priority.detach()
+            )
         terms |= self.more_terms(batch, action, next_action, discount)
         terms |= {} if error is None else {"dynamics_error": error.detach().mean()}
         return {"loss_qvalue": loss, "q_value": q_value, **terms}, priority.detach()

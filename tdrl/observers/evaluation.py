@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tdrl.config.record import add_to_config
 from tdrl.envs import SimulatorEnv
-from tdrl.envs.building.importing import neighbours_of
 from tdrl.envs.evaluation import evaluate
 from tdrl.envs.probes.costs import costs_in
 from tdrl.errors import log
+from tdrl.importing import neighbours_of
 from tdrl.modules import Policy
 from tdrl.modules.networks.layers import evaluating
 from tdrl.modules.saving.form import BEST_POLICY_FILE
@@ -99,7 +99,7 @@ class Evaluator(Observer):
 
 
 class StartEvaluation(Observer):
-    """Evaluates the policy that `init` gave a run, which may stay the best, in a row of step 0.
+    """Evaluates what `init` or a controller gave a run, which may stay the best, at step 0.
 
     It comes after those that hear of rows, so that they have started.
     """
@@ -108,7 +108,7 @@ class StartEvaluation(Observer):
         self._evaluator, self._rows = evaluator, rows
 
     def on_start(self, run: RunView) -> None:
-        if run.config.init is not None and run.step == 0 and self._evaluator.step < 0:
+        if run.config.has_head_start and run.step == 0 and self._evaluator.step < 0:
             self._evaluator.when_free(lambda: self._evaluator.record(run))
             if self._evaluator.step == 0:
                 self._rows.write(run)

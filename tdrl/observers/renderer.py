@@ -15,7 +15,7 @@ from tensordict import TensorDict
 
 from tdrl.config.record import read_config
 from tdrl.config.trust import with_secrets
-from tdrl.envs.batches.member import Member
+from tdrl.envs.batches.controlled import make_member
 from tdrl.envs.batches.singles import SingleEnvs
 from tdrl.envs.building.factory import make_simulator
 from tdrl.envs.engine.episodes import Episodes
@@ -38,7 +38,11 @@ class Renderer:
             raise TdrlError("the renderer's process cannot get the objects among env_kwargs")
         self._simulator = simulator = make_simulator(name, seed, True, kwargs)
         spaces = replace(spaces, time_limit=simulator.time_limit)
-        batch = SingleEnvs([Member(simulator, spaces.unstacked, config.get("pixels", False))], seed)
+        if (controller := config.get("controller")) and controller.startswith("object:"):
+            raise TdrlError("the renderer's process needs the controller by name, as module:name")
+        pixels = config.get("pixels", False)
+        member = make_member(simulator, spaces.unstacked, controller, 0, pixels=pixels)
+        batch = SingleEnvs([member], seed)
         limits = config["action_repeat"], config["max_episode_steps"], spaces.frame_stack
         past = config.get("history", 1), bool(spaces.past)
         self._episodes = Episodes(batch, *limits, config.get("reset_cost"), (), *past)

@@ -1,6 +1,6 @@
 """Working with runs after training: reading, evaluating, comparing and exporting them."""
 
-from tdrl.results.evaluating import evaluate_run
+from tdrl.results.evaluating import Comparison, compare, evaluate_run
 from tdrl.results.exporting import export_policy
 from tdrl.results.runs import Result
 from tdrl.results.statistics import (
@@ -10,7 +10,9 @@ from tdrl.results.statistics import (
 )
 
 __all__ = [
+    "Comparison",
     "Result",
+    "compare",
     "evaluate_run",
     "export_policy",
     "interquartile_mean",

@@ -77,6 +77,8 @@ def describe_input(name: str, example: Tensor, feature: Feature, spaces: Spaces)
         about = [f"The action mask{whose}: a flag for each value, which is 0 if that is forbidden."]
         if len(counts := spaces.action.counts) > 1:
             about.append(f"The action's choices follow one another, with {list(counts)} values.")
+    elif spaces.corrected and feature == spaces.features[-1]:
+        about = ["What your controller sets at this step. The action is that plus the correction."]
     else:
         about = [f"The env's {feature.name}, in the env's own units: do not scale it."]
         ends = zip(feature.starts, feature.categories, strict=True)

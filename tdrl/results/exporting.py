@@ -34,6 +34,9 @@ class PurePolicy(nn.Module):
     It gives each array of the env's own action, then what to carry on. `is_init` clears that.
     With a history it carries `last_action`, which the caller may replace by what was applied.
 
+    If the policy corrects a controller, that one's action follows the observation, and the result
+    is the sum. It is then called at every frame, and holds the correction by itself.
+
     Attributes:
         features: The parts of the observation and the masks, which are the first inputs.
         examples: An example of each input by its name, in the order of `forward`'s arguments.
@@ -51,15 +54,19 @@ class PurePolicy(nn.Module):
         self.spaces = spaces = policy.spaces
         self.features = tuple(dict.fromkeys((*spaces.features, *spaces.masks)))
         beside = spaces.masks if spaces.mask_source != "observation" else ()
+        beside += spaces.features[-1:] if spaces.corrected else ()
         names = _input_names(self.features, beside)
         self.examples = dict(zip(names, map(_example, self.features), strict=True))
         size = policy.module.state_size
         carried = {"state": torch.zeros(2, size)} if size else {}
         stacks = spaces.observation_spec().zero([2])
         carried |= {f"{key}_stack": stacks[key] for key in spaces.stacked_keys}
-        paths = [leaf.path for leaf in spaces.action.leaves] or [()]
+        paths = [leaf.path for leaf in spaces.plant.action.leaves] or [()]
         self.actions = _names([("action", *path) for path in paths])
-        if spaces.history:
+        if spaces.corrected and (spaces.history or spaces.held > 1):
+            carried["correction"] = torch.zeros(2, spaces.action.size)
+            carried |= {"frame": torch.zeros(2, 1)} if spaces.held > 1 else {}
+        elif spaces.history:
             zeros = zip(self.actions, self._to_env(spaces.action_spec().zero([2])), strict=True)
             carried |= {f"last_{name}": zero for name, zero in zeros}
         self.carried = list(carried)
@@ -71,6 +78,9 @@ class PurePolicy(nn.Module):
         """Return the action, [batch, ...], or a tuple of its arrays and what is carried."""
         spaces, given = self.spaces, dict(zip(self.examples, inputs, strict=True))
         raw, entries, after = dict(zip(self.features, inputs, strict=False)), {}, {}
+        if box := spaces.corrected:
+            low, high = torch.tensor(box.low), torch.tensor(box.high)
+            raw[spaces.features[-1]] = raw[spaces.features[-1]].maximum(low).minimum(high)
         if spaces.observation_size:
             rows = [torch.cat([_flat(f, raw[f]) for f in own], -1) for own in spaces.vectors]
             size = spaces.unstacked.observation_size
@@ -86,8 +96,8 @@ class PurePolicy(nn.Module):
             )
             entries[key] = image.reshape(-1, *feature.image_shape)
         before = {key: given[f"{key}_stack"] for key in spaces.stacked_keys}
-        taken = None
-        if spaces.history:
+        taken = given.get("correction")
+        if spaces.history and not spaces.corrected:
             taken = spaces.action.from_arrays([given[f"last_{name}"] for name in self.actions])
         moved = spaces.stack(entries, before, taken)
         for key, first in spaces.stack(entries, {}).items():
@@ -98,13 +108,28 @@ class PurePolicy(nn.Module):
         if "state" in given:
             kept = given["state"] * (1 - given["is_init"].float()[:, None])
         action, after["state"] = self.network.step(entries, kept)
+        if spaces.corrected:
+            after["correction"] = action
+            after = self._held(given, after) if spaces.held > 1 else after
+            action = raw[spaces.features[-1]] + after["correction"]
         actions = self._to_env(action)
         after |= {f"last_{name}": x.clone() for name, x in zip(self.actions, actions, strict=True)}
         outputs = *actions, *(after[name] for name in self.carried)
         return outputs if len(outputs) > 1 else outputs[0]
 
+    def _held(self, given: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Count the frames, and keep all else as it was until the next decision is due."""
+        frame = given["frame"] * (1 - given["is_init"].float()[:, None])
+        held = {"frame": (frame + 1) * (frame + 1 < self.spaces.held).float()}
+        for name in (name for name in self.carried if name != "frame"):
+            is_due = (frame < 0.5).view(-1, *[1] * (given[name].ndim - 1))
+            held[name] = (
+                after[name].float().where(is_due, given[name].float()).to(given[name].dtype)
+            )
+        return held
+
     def _to_env(self, action: Tensor) -> list[Tensor]:
-        space = self.spaces.action
+        space = self.spaces.plant.action
         if space.leaves:
             return space.split(action)
         dtype = getattr(torch, space.dtype)
@@ -171,6 +196,8 @@ def _run_settings(policy: Policy, repeat: int | None, period: float | None) -> d
     if policy.file and (folder := run_of(policy.file)):
         with suppress(StorageError):  # it may be another program's
             config = read_config(folder)
+    if policy.spaces.corrected:  # it holds its correction by itself
+        config["action_repeat"] = 1
     repeat = config.get("action_repeat") if repeat is None else repeat
     period = config.get("period") if period is None else period
     if repeat is not None and not (isinstance(repeat, Integral) and int(repeat) >= 1):
@@ -231,7 +258,7 @@ def _as_c(pure: PurePolicy, record: dict[str, Any], path: Path) -> tuple[Any, ..
         inputs.append(c_interface.describe_input(name, examples[name], feature, spaces))
     narrowed = _Narrowed(pure)
     results = dict(zip(pure.actions, narrowed(*examples.values()), strict=False))
-    actions = c_interface.describe_actions(results, spaces.action, spaces.agents)
+    actions = c_interface.describe_actions(results, spaces.plant.action, spaces.agents)
     carried = [c_interface.describe_carried(name, examples[name]) for name in pure.carried]
     program = torch.export.export(narrowed.eval(), tuple(examples.values()))
     network = c_network.generate(_to_onnx(pure, program).model)

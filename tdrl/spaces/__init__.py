@@ -4,12 +4,13 @@ from tdrl.spaces.actions import ActionSpace
 from tdrl.spaces.features import LARGEST_GRID, Feature
 from tdrl.spaces.history import History
 from tdrl.spaces.leaves import Leaf
-from tdrl.spaces.spaces import MASK, PRIVILEGED, Spaces
+from tdrl.spaces.spaces import MASK, PRIVILEGED, PROPOSAL, Spaces
 
 __all__ = [
     "LARGEST_GRID",
     "MASK",
     "PRIVILEGED",
+    "PROPOSAL",
     "ActionSpace",
     "Feature",
     "History",

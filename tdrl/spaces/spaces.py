@@ -24,9 +24,10 @@ from tdrl.spaces.features import Feature
 from tdrl.spaces.history import History
 from tdrl.spaces.leaves import Leaf
 
-MASK, PRIVILEGED = "action_mask", "privileged"
+MASK, PRIVILEGED, PROPOSAL = "action_mask", "privileged", "controller_action"
 # They are stored only where they are used, so that other spaces are stored as they always were.
 _OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range", "past"
+_OPTIONAL += "corrected", "held"
 _OF_LEAVES = "whole", "leaves"
 
 
@@ -59,6 +60,23 @@ class Spaces:
     """Whether the env declares that it never terminates. It is neither stored nor compared."""
     action_range: ActionSpace | None = field(default=None, compare=False, repr=False)
     """The box that networks act in, if not the env's. It is stored only among their weights."""
+    corrected: ActionSpace | None = None
+    """The env's own box, if `action` is added to a controller's action: the last feature."""
+    held: int = field(default=0, compare=False)
+    """The frames for which such a correction is held, while the controller acts at each."""
+
+    @cached_property
+    def plant(self) -> "Spaces":
+        """The spaces of one step of the env itself, without any controller."""
+        if self.corrected is None:
+            return self
+        own: dict[str, Any] = {"features": self.features[:-1], "action": self.corrected}
+        return replace(self.unstacked, corrected=None, held=0, action_range=None, **own)
+
+    def with_proposal(self, entries: dict[str, Array], action: np.ndarray) -> dict[str, Array]:
+        """Return the entries of the `plant`, with a controller's flat action after the vector."""
+        seen = [entries["observation"]] if "observation" in entries else []
+        return entries | {"observation": np.concatenate([*seen, action], -1, dtype=np.float32)}
 
     def by_agent(self, features: Sequence[Feature]) -> list[list[Feature]]:
         """Return features as a list for each agent, or for the only one."""
@@ -291,9 +309,11 @@ class Spaces:
 
         lists = {"features": data["features"]} | {k: data.get(k, ()) for k in (PRIVILEGED, "masks")}
         features = {k: tuple(Feature(**frozen(one)) for one in own) for k, own in lists.items()}
-        leaves = tuple(Leaf(**frozen(one)) for one in data["action"].get("leaves", ()))
-        action = ActionSpace(**frozen(data["action"]) | {"leaves": leaves})
-        return cls(**{**frozen(data), **features, "action": action})
+        actions = {}
+        for key in data.keys() & {"action", "corrected"}:
+            leaves = tuple(Leaf(**frozen(one)) for one in data[key].get("leaves", ()))
+            actions[key] = ActionSpace(**frozen(data[key]) | {"leaves": leaves})
+        return cls(**{**frozen(data), **features, **actions})
 
 
 def _longest(vectors: list[list[Feature]]) -> int:

@@ -24,6 +24,7 @@ def origin_of_run(config: RunConfig, spaces: Spaces, data: DataOrigin | None = N
         config.max_episode_steps,
         config.action_repeat,
         config.reset_cost,
+        controller=config.as_json()["controller"],
     )
     if data is not None and config.env_name == NO_ENV:
         origin = replace(data, mixed=())

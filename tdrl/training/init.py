@@ -1,4 +1,4 @@
-"""`--init`: a new run's parts start from an earlier run's, and its critics catch up."""
+"""A new run's policy starts from an earlier run's or a controller, and its critics catch up."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from tdrl.config.run_config import RunConfig
 from tdrl.errors import log
 from tdrl.learners.eager import named_tensors
 from tdrl.modules import Policy
-from tdrl.modules.carry_over import carry_over
+from tdrl.modules.carry_over import carry_over, start_at_zero
 from tdrl.modules.networks.layers import layers_with_modes
 from tdrl.training.checkpoint import read_checkpoint
 from tdrl.training.kept import kept_states
@@ -54,6 +54,13 @@ def start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str,
     log.info(f"Starting from {source}, with {', '.join(taken)}.{rest}")
 
 
+def start_from_controller(policy: Policy, loss: Any) -> None:
+    """Make a new policy's correction zero, and that of its target network."""
+    start_at_zero(policy)
+    if isinstance(loss, nn.Module):
+        _copy_to_targets(loss)
+
+
 def catch_up(
     config: RunConfig, policy: Policy, learner: Any, start: int, cleanup: ExitStack
 ) -> Callable[[int], None]:
@@ -63,20 +70,20 @@ def catch_up(
     meanwhile, so this works with any loss, and the observation statistics and those of batch norm
     stay as they are. A learner without critics is held only until `start`.
     """
-    if config.init is None:
+    if not config.has_head_start:
         return lambda _: None
     held = _held_tensors(policy, _critics_loss(learner)) if config.catch_up else []
     until = start + (config.catch_up or 0) if held else start
     if until >= config.steps and held:
         log.warning(
             f"The warm-up and --catch-up last {until:,} frames, so in {config.steps:,} steps the "
-            "policy stays that of --init. Raise --steps, or lower --catch-up."
+            "policy stays as it starts. Raise --steps, or lower --catch-up."
         )
     training = [layer for layer in layers_with_modes(policy) if layer.training]
 
     def release(free: bool = True) -> None:
         # Statistics that move under fixed weights change the actions as much as updates would.
-        policy.keeps_statistics = not free
+        policy.keeps_statistics = not free and config.init is not None
         for tensor in held:
             tensor.requires_grad_(free)
         for layer in training:

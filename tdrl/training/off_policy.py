@@ -56,7 +56,7 @@ class OffPolicyLoop:
         shift_terminations(getattr(source, "postproc", None))
         acts_at_random = (getattr(source, "init_random_frames", None) or 0) > 0
         is_ours = isinstance(self._agent.explorer, Explorer)
-        if self._warmup and run.config.init is None and not (is_ours or acts_at_random):
+        if self._warmup and not (run.config.has_head_start or is_ours or acts_at_random):
             log.warning(
                 f"In the {self._warmup:,} frames of warm-up this policy acts as it always does, "
                 "and not at random. For random actions, give the collector init_random_frames."
@@ -84,7 +84,8 @@ class OffPolicyLoop:
         run, explorer = self._run, self._agent.explorer
         learning = run.step + run.data.reused_frames >= self._warmup
         if isinstance(explorer, Explorer):
-            explorer.step, explorer.warming_up = run.step, run.config.init is None and not learning
+            explorer.step = run.step
+            explorer.warming_up = not (learning or run.config.has_head_start)
         run.share_policy()
         # The first update compiles. With a checkpoint before it, a signal need not wait for that.
         compiling = learning and not self._has_learned

@@ -50,8 +50,12 @@ def play_opening(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tupl
         math.ceil(per_env / (repeat * batch)) * batch,
         derive_seed(config.seed, _OPENING_STREAM),
     )
+    space = spaces.action_range or spaces.action
+    if spaces.corrected:  # as close to the controller as the exploration that follows
+        high = tuple(bound / 2 for bound in space.high)
+        space = replace(space, low=tuple(-bound for bound in high), high=high)
     with GlobalRandomState().forked(seed):
-        env.played = _random_steps(env, spaces.action_range or spaces.action, count, seed)
+        env.played = _random_steps(env, space, count, seed)
     frames, seen = env.played.numel() * repeat, behaviour_of(env.played, repeat)
     # Another repeat needs a second warm-up, and envs that can hold an action.
     if config.steps <= 2 * frames * team.size or not envs.can_repeat():

@@ -34,7 +34,7 @@ from tdrl.training.collecting import drive, make_source
 from tdrl.training.data import Paths, RunData
 from tdrl.training.failures import save_after
 from tdrl.training.folder import RunFolder, is_finished, resumed_if_exists
-from tdrl.training.init import start_from_init
+from tdrl.training.init import start_from_controller, start_from_init
 from tdrl.training.loop import train_agent
 from tdrl.training.observers import own_observers, standard_observers
 from tdrl.training.process import take_process
@@ -276,6 +276,7 @@ class Run(Generic[Config]):
         self.setup.require_repeat()
         self.policy = as_policy(policy, self.spaces)
         self.policy.file = self.path.absolute() / POLICY_FILE
+        self.policy.hold_corrections(config.action_repeat)
         self.source = drive(source, config, envs, self.policy, self.buffer, self.cleanup)
         self.signals = StopSignals(self.path.parents[1] if self.rank else self.path)
         own = [observer for observer in self.observers if isinstance(observer, Stateful)]
@@ -384,6 +385,8 @@ class Run(Generic[Config]):
         parts = self.checkpoint.parts
         if self.config.init is None:
             self.data.observe_earlier_data(self.policy)
+            if self.config.controller is not None:
+                start_from_controller(self.policy, loss)
         else:  # new statistics would change how its policy acts
             start_from_init(Path(self.config.init), self.policy, loss, parts)
         ranks.align(self.team, parts)

@@ -10,10 +10,13 @@ from typing import Any, Literal, Self, get_args
 import gymnasium
 
 from tdrl.errors import StorageError, TdrlError, log
+from tdrl.importing import short_name
 from tdrl.secrecy import hidden
 from tdrl.spaces import Spaces
 
-Aspect = Literal["env", "env-kwargs", "max-episode-steps", "action-repeat", "reset-cost", "rewards"]
+Aspect = Literal[
+    "env", "env-kwargs", "max-episode-steps", "action-repeat", "reset-cost", "controller", "rewards"
+]
 """What two origins can differ in. All but the last are named after a run's flags."""
 
 
@@ -33,6 +36,8 @@ class DataOrigin:
         spaces: The observations and actions, for training without the env.
         wrappers: The names of wrappers that were around the env, and that its name leaves out.
         evaluation: The task on which what is learned offline is to be evaluated, if it is another.
+        controller: The name of the one whose action ends each observation, and to which the
+            stored actions were added.
     """
 
     env: str | None = None
@@ -45,6 +50,7 @@ class DataOrigin:
     spaces: Spaces | None = None
     wrappers: tuple[str, ...] = ()
     evaluation: "DataOrigin | None" = None
+    controller: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.env_kwargs, dict):
@@ -54,7 +60,11 @@ class DataOrigin:
         parts = [self.env or "unknown", f"action repeat {self.action_repeat}"]
         if self.env_kwargs:
             parts.append(spell_kwargs(self.env_kwargs))
-        limits = {"time limit": self.max_episode_steps, "reset cost": self.reset_cost}
+        limits: dict[str, Any] = {
+            "time limit": self.max_episode_steps,
+            "reset cost": self.reset_cost,
+        }
+        limits["corrections to"] = self.controller
         parts += [f"{name} {value}" for name, value in limits.items() if value is not None]
         parts += [f"under {name}" for name in self.wrappers]
         parts += [f"rewards by {name}" for name in self.rewards]
@@ -116,6 +126,7 @@ class DataOrigin:
             known["reset-cost"] = self.reset_cost
         if self.env and self.wrappers:
             known["env"] += f" under {' and '.join(self.wrappers)}"
+        known["controller"] = self.controller and short_name(self.controller)
         return known | {"action-repeat": self.action_repeat, "rewards": self.rewards}
 
 
@@ -125,12 +136,14 @@ _KINDS: dict[str, Any] = {
     "max_episode_steps": int | None,
     "action_repeat": int,
     "reset_cost": int | float | None,
+    "controller": str | None,
 }
 _SUBJECTS = {
     "env-kwargs": "env arguments",
     "max-episode-steps": "time limit",
     "action-repeat": "action repeat",
     "reset-cost": "reset cost",
+    "controller": "the controller",
     "rewards": "reward changes",
 }
 

@@ -329,6 +329,7 @@ class RabbitMQCollector(BaseCollector):
         if factory is None:
             factory = partial(lambda policy: policy, on_host(self.policy))
         own: dict[str, Any] = {"env": self._plan.env, "env_kwargs": job.env_options.get("kwargs")}
+        own["controller"] = job.env_options.get("controller")
         self._workers.fork(
             partial(work, self._address, self.name, policy=factory, patience=math.inf, **own)
         )

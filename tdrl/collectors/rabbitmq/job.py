@@ -17,6 +17,7 @@ from tdrl.envs import make_env
 from tdrl.envs.building.registry import canonical_name
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.errors import BrokerError
+from tdrl.importing import short_name
 from tdrl.modules import Explorer
 from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer
 from tdrl.secrecy import hidden
@@ -39,6 +40,7 @@ _SHARED_OPTIONS = (
     "action_masks",
     "privileged",
     "info",
+    "max_correction",
 )
 
 
@@ -112,11 +114,15 @@ class Job:
         return asdict(self) | {"env_options": hidden(self.env_options)}
 
     def make_env(
-        self, own_name: Factory | None, own_kwargs: Mapping[str, Any], seed: int
+        self,
+        own_name: Factory | None,
+        own_kwargs: Mapping[str, Any],
+        seed: int,
+        controller: Any = None,
     ) -> EnvBase:
         """Build the worker's batch of envs, and check that it is the run's.
 
-        `own_name` and `own_kwargs` are what the worker's user gave, and all that may run code.
+        All that may run code is from the worker's user: `own_name`, `own_kwargs` and `controller`.
         """
         if own_name is None and (":" in self.env or self.specs is not None):
             raise BrokerError(
@@ -128,6 +134,7 @@ class Job:
                 f"The run's env has the arguments {theirs!r:.200}. They could name code to run, so "
                 "give the worker the same as --env-kwargs."
             )
+        self._require_controller(controller)
         if self.env_options.get("pixels"):
             enable_rendering()
         source = self.env if own_name is None else own_name
@@ -142,7 +149,14 @@ class Job:
         if self.specs is not None:
             return self._make_as_given(source, own_kwargs, seed, self.specs)
         options = {key: self.env_options[key] for key in _SHARED_OPTIONS if key in self.env_options}
-        env = make_env(source, seed, num_envs=self.num_envs, kwargs=own_kwargs, **options)
+        env = make_env(
+            source,
+            seed,
+            num_envs=self.num_envs,
+            kwargs=own_kwargs,
+            controller=controller,
+            **options,
+        )
         if _json(env.spaces) != self.spaces:
             raise _other_env(source)
         return env
@@ -162,6 +176,16 @@ class Job:
         if not factories.has_spaces(env, spaces):
             raise BrokerError("The run's policy does not fit its env's observations or actions.")
         return rebuild_explorer(self.explorer, spaces)
+
+    def _require_controller(self, own: Any) -> None:
+        theirs = self.env_options.get("controller")
+        if theirs is not None and own is None:
+            raise BrokerError(
+                f"The run corrects the controller {theirs!r:.200}, and a worker imports nothing "
+                "that a message names. If you trust it, give it to the worker as --controller."
+            )
+        if isinstance(own, str) and short_name(own) != short_name(str(theirs)):
+            raise BrokerError(f"This worker's controller is {own}, and the run's {theirs!r:.200}.")
 
     def _make_as_given(
         self, source: Factory, kwargs: Mapping[str, Any], seed: int, specs: dict[str, str]

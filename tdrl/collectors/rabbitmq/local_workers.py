@@ -45,6 +45,7 @@ class LocalWorkers:
         if not self._count:
             return
         flags = {"run": run, "env": job.env, "policy": policy}
+        flags["controller"] = job.env_options.get("controller")
         flags |= {"processes": str(self._count), "patience": "inf"}
         kwargs = job.env_options.get("kwargs") or {}
         self._family = Family()

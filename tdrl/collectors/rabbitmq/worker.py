@@ -33,6 +33,7 @@ def work(
     env: Factory | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     policy: Factory | None = None,
+    controller: str | None = None,
     patience: float = 600,
     confirmed: Callable[[TensorDictBase], object] | None = None,
 ) -> None:
@@ -45,6 +46,7 @@ def work(
         env_kwargs: The env's arguments, as the run has them.
         policy: A factory or its `module:function`, if the policy is of the user's own making.
             It is given the env, if it takes an argument.
+        controller: The `module:name` of the one that the run corrects, if any.
         patience: Seconds to wait for a run, its learner or a lost broker.
         confirmed: Called with each batch that the broker has confirmed.
     """
@@ -57,7 +59,7 @@ def work(
         name = uplink.find_run(run)
         job = Job.from_json(_read(uplink.ask(want="job")).info)
         seed = derive_seed(job.seed, _WORKER_STREAM, identity)
-        own_env = job.make_env(env, env_kwargs or {}, seed)
+        own_env = job.make_env(env, env_kwargs or {}, seed, controller)
         cleanup.callback(own_env.close)
         _seed_generators(seed)
         module = job.make_policy(policy, own_env)

@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium
 
-from tdrl.envs.building.importing import import_module
 from tdrl.envs.simulators.adapters import DmEnvSimulator, Simulator
 from tdrl.envs.simulators.mujoco_setup import (
     import_suite,
@@ -22,6 +21,7 @@ from tdrl.envs.simulators.safety import (
 )
 from tdrl.errors import EnvError, suggest
 from tdrl.global_state import without_warnings
+from tdrl.importing import import_module
 
 NO_ENV = "no-env"
 """The env of an offline run that has only its data."""

@@ -170,6 +170,7 @@ class Episodes:
                 raise EnvError("With a reset cost, episodes need a limit: set --max-episode-steps.")
         self.batch = batch
         spaces = replace(spaces, frame_stack=frame_stack if spaces.images else 1)
+        spaces = replace(spaces, held=action_repeat if spaces.corrected else 0)
         self.spaces = spaces.with_history(history, last_action)
         self.entries: Arrays = {}
         self.returns, self.exact_reward = np.zeros((batch.size, 1)), batch.no_reward

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -53,6 +54,13 @@ def neighbours_of(env: object) -> Iterator[None]:
         yield
     finally:
         _prefer(before)
+
+
+def short_name(name: str) -> str:
+    """Return `module:function` for it and for `folder/module.py:function`, wherever that lies."""
+    module, _, function = name.rpartition(":")
+    stem = re.split(r"[./\\]", module.removesuffix(".py"))[-1]
+    return f"{stem}:{function}"
 
 
 def _prefer(folder: Path) -> None:

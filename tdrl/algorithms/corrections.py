@@ -1,0 +1,35 @@
+"""The rules for an off-policy run that corrects a controller."""
+
+from typing import Any
+
+from tdrl.algorithms.rules import TunedRules
+from tdrl.config.settings import AUTO
+
+_SMALL = 16  # dimensions of one observation and the action
+
+
+class CorrectionRules(TunedRules):
+    """The task is solved already, and what is left to gain is small beside the noise.
+
+    So nothing is explored for, all data counts alike, and the critics are kept from fitting noise.
+    """
+
+    novelty_bonus = recency = dynamics_weight = min_temperature = 0.0
+    updates_per_step, actor_every, critics = 1.0, 2, 2
+    # A correction may show only after a dead time. With independent noise, the sum of several
+    # rewards is still the effect of the first action.
+    n_step, correlated_noise, noise, noise_std = 5, False, "gaussian", 0.3
+    target_entropy, final_entropy = 0.0, None
+
+    def applies(self) -> bool:
+        return self.config.controller is not None and super().applies()
+
+    def discount(self) -> float:
+        return self.per_decision(0.994)
+
+    def critic_hidden(self) -> Any:
+        is_small = self.spaces.unstacked.observation_size + self.spaces.action.size <= _SMALL
+        return (32, 32) if is_small else AUTO
+
+    def catch_up(self) -> Any:
+        return 0 if self.config.caution and self.config.init is None else AUTO
