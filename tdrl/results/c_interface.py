@@ -24,10 +24,12 @@ _OWN_HEADERS = "math", "float", "limits", "stddef", "stdint", "stdbool"
 _CALL_BYTES = 512  # of stack, for the frames of our functions and of libm's
 _ALIGNMENT = 16
 _MAX_LISTED = 32  # ranges, in the comment on an array
-_PRAGMA = """\
+_FOR_GCC = """\
 #if defined(__GNUC__) && !defined(__clang__)
 /* Otherwise GCC turns loops into calls of memcpy and memset. */
 #pragma GCC optimize("no-tree-loop-distribute-patterns")
+/* Otherwise it merges functions that differ in an array's size, and then warns of that size. */
+#define EMX_NODE_FN static inline __attribute__((no_icf))
 #endif"""
 
 
@@ -215,7 +217,7 @@ class CInterface:
             f'#include "{self._stem}.h"',
             f"#if {self._macro}_CHECKSUM != {self._checksum}\n"
             '#error "The header is from another export. Export the policy again."\n#endif',
-            _PRAGMA,
+            _FOR_GCC,
             self._network.source.strip(),
         ]
         if self._carried:

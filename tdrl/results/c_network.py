@@ -73,7 +73,9 @@ def generate(model: Any) -> CNetwork:
             f"{_MAX_WEIGHT_BYTES >> 20}. {_REMEDY}"
         )
     if any(np.isnan(weight.numpy()).any() for weight in weights):  # C's fmaxf would hide them
-        raise TdrlError("The policy has weights that are NaN. Export an earlier one, as --best.")
+        raise TdrlError(
+            "The policy has weights that are NaN. Export an earlier one, such as --best."
+        )
     for index, value in enumerate(list(model.graph.initializers.values())):
         if re.search(r"[^\w.]", value.name, re.ASCII):  # names end up in comments
             value.name = f"constant.{index}"
@@ -97,7 +99,7 @@ def _run_generator(model: bytes) -> str:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             lines = (result.stderr.strip() or result.stdout.strip() or "no message").splitlines()
-            cause = printable(lines[-1].removeprefix("Result: ").rstrip("."))
+            cause = printable(lines[-1].removeprefix("Result: ").split(" Hint:")[0].rstrip("."))
             raise TdrlError(f"emx-onnx-cgen cannot write the network in C: {cause:.300}. {_REMEDY}")
         return path.with_suffix(".c").read_text(encoding="utf-8")
 

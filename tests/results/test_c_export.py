@@ -15,6 +15,7 @@ import onnx
 import pytest
 import torch
 from gymnasium import spaces
+from onnxscript import ir
 from torch import nn
 
 from tdrl import TdrlError, load_policy, make_env
@@ -23,6 +24,7 @@ from tdrl.cli import main
 from tdrl.modules import Policy
 from tdrl.modules.networks.actors import DeterministicActor
 from tdrl.results import export_policy
+from tdrl.results.c_network import generate
 from tests.helpers import ROOT, small_run
 from tests.masked_envs import Doors
 from tests.mixed_envs import Panel
@@ -103,7 +105,7 @@ class Compiled:
 
 
 def assert_fits_a_microcontroller(folder):
-    shell(f"{M4} {STRICT} -fstack-usage -c policy.c", folder)
+    shell(f"{M4} {STRICT} -Os -fstack-usage -c policy.c", folder)
     symbols = [
         line.split()[-2:] for line in shell("arm-none-eabi-nm policy.o", folder).splitlines()
     ]
@@ -277,6 +279,22 @@ def test_mistakes_write_nothing(name, options, message, tmp_path):
     with pytest.raises(TdrlError, match=message):
         export_policy(load_policy(ROOT / "tests/stored/v2/trained/sac"), tmp_path / name, **options)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["Mine"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weights", "operation", "message"),
+    [
+        ("<float[2] w = {1, nan}>", "Add(x, w)", "weights that are NaN"),
+        ("", "own.Magic(x)", "cannot write the network in C: .*Magic"),
+        ("", "Bernoulli(x)", "would need double precision"),
+    ],
+)
+def test_a_network_that_does_not_fit_is_refused(weights, operation, message):
+    head = '<ir_version: 10, opset_import: ["" : 20, "own" : 1]>'
+    text = f"{head} g (float[2] x) => (float[2] y) {weights} {{ y = {operation} }}"
+    with pytest.raises(TdrlError, match=message):
+        generate(ir.from_proto(onnx.parser.parse_model(text)))
 
 
 def test_a_missing_generator_is_named(tmp_path, monkeypatch):
