@@ -111,6 +111,7 @@ class PlantCollector:
         if acting is policy:
             return
         weights = snapshot(policy).items()
+        changes: list[tuple[Any, Any, Any]]
         changes = [(self._places[name].__setitem__, ..., x.numpy()) for name, x in weights]
         if isinstance(policy, Explorer):
             own = {"step": policy.step, "warming_up": policy.warming_up}

@@ -87,7 +87,8 @@ class Plant:
     def env(self, seed: int, **options: Any) -> FlatEnv:
         """Return a batch of this one env, without touching it. `options` are `make_env`'s."""
         options |= {"num_envs": 1, "kwargs": None, "subprocess": False, "simulator": "default"}
-        env = make_env(self.simulator, seed, **options | {"costs": options.get("costs") or 0})
+        options["costs"] = options.get("costs") or 0  # or a copy is tried out
+        env = make_env(self.simulator, seed, **options)
         takes_masks = options.get("action_masks", True) and env.spaces.action.kind != "continuous"
         self._refuses_masks = self._may_hide_masks and takes_masks and not env.spaces.masks
         return env

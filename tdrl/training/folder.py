@@ -20,6 +20,7 @@ from tdrl.training.checkpoint import read_checkpoint
 Config = TypeVar("Config", bound=RunConfig)
 _LOGS = (".log", ".out", ".err")  # Hydra and Slurm write theirs before the run starts
 _LOCK_FILE = ".lock"
+_IN_USE = "{} is in use by a run that is still going."
 _STARTING_FILE = ".starting"  # marks a run that has no checkpoint yet
 
 
@@ -40,14 +41,14 @@ class RunFolder:
             self.path = start / Path(chosen).expanduser() if chosen else _new_folder(config, start)
             self._existed = bool(chosen) and self.path.exists()
             if not config.resume:
-                self._require_free()
+                _require_free(self.path)
                 self.path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.path / _LOCK_FILE, timeout=0, thread_local=False)
             self._lock.acquire()
             if not (self.path / CONFIG_FILE).exists():  # on resume, that of a rank that was late
                 (self.path / _STARTING_FILE).touch()
         except Timeout:
-            raise TdrlError(f"{self.path} is in use by a run that is still going.") from None
+            raise TdrlError(_IN_USE.format(self.path)) from None
         except OSError as error:
             raise StorageError(
                 f"Cannot use {error.filename} for a run: {error.strerror}."
@@ -108,13 +109,27 @@ class RunFolder:
             )
         return self.checkpoint.exists()
 
-    def _require_free(self) -> None:
-        if not is_free(self.path):
-            is_run = (self.path / CONFIG_FILE).exists()
-            raise TdrlError(
-                f"{self.path} is already in use. Choose another --run-dir"
-                + (f", or continue that run with --resume {self.path}." if is_run else ".")
-            )
+
+def require_available(config: RunConfig) -> None:
+    """Refuse a folder that `RunFolder` would, before a plant that another run steps is opened."""
+    if config.resume:
+        path = Path(config.resume).expanduser()
+        try:
+            with suppress(PermissionError), FileLock(path / _LOCK_FILE, timeout=0):
+                pass
+        except Timeout:
+            raise TdrlError(_IN_USE.format(path)) from None
+    elif config.run_dir and (path := Path(config.run_dir).expanduser()).is_dir():
+        _require_free(path)
+
+
+def _require_free(path: Path) -> None:
+    if not is_free(path):
+        is_run = (path / CONFIG_FILE).exists()
+        raise TdrlError(
+            f"{path} is already in use. Choose another --run-dir"
+            + (f", or continue that run with --resume {path}." if is_run else ".")
+        )
 
 
 def is_free(path: Path) -> bool:

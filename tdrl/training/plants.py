@@ -24,6 +24,7 @@ from tdrl.observers.metrics import RowWriter
 from tdrl.protocols import RunView
 from tdrl.randomness import derive_seed
 from tdrl.training.envs import RunEnvs
+from tdrl.training.folder import require_available
 from tdrl.training.sources import RESTART_STREAM, SourceDriver
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class PlantEnvs(RunEnvs):
     """Opens the plant, and gives an env to evaluate on and one to train on, which share it."""
 
     def __init__(self, config: RunConfig, cleanup: ExitStack) -> None:
+        require_available(config)
         plant = Plant(config.env, config.env_kwargs, config.period, config.seed, config.pixels)
         self.plant: Plant = cleanup.enter_context(plant)
         super().__init__(config, cleanup)

@@ -222,7 +222,7 @@ class Run(Generic[Config]):
             policy_factory: `module:function`, with which workers build a policy of your own.
         """
         steps = steps_per_batch or self.config.steps_per_collection
-        options = {"queue_length": queue_length, "policy_factory": policy_factory}
+        options: dict[str, Any] = {"queue_length": queue_length, "policy_factory": policy_factory}
         options |= {"folder": self._folder.broker, "waiting": self._stop_if_signalled}
         collector: BaseCollector = make_source(self, policy, steps, env, **options)
         return collector

@@ -410,3 +410,14 @@ def test_the_same_command_goes_on_with_a_run(tmp_path):
     calls.clear()
     main([*flags, "--steps", "260"])
     assert lengths() == [10] * 23 + [5, 10]
+
+
+def test_a_second_start_of_a_run_that_is_going_opens_no_handle(tmp_path):
+    def start_again(_):
+        with pytest.raises(TdrlError, match="still going"):
+            tdrl.train("sac", resume=tmp_path)
+        with pytest.raises(TdrlError, match="already in use"):
+            train(tmp_path)
+
+    train(tmp_path, steps=10, observers=[At(5, start_again)])
+    assert lengths() == [10, 10]
