@@ -92,7 +92,7 @@ class AlgorithmConfig(RunConfig):
     sequence_length: Annotated[Count, needs("recurrent")] = 8
     """With --recurrent, the consecutive steps that gradients flow through."""
     smoothness: Annotated[NotNegative, IfAbsent(0.0), Inherited.POLICY] = 0.0
-    """The weight of a penalty on changes of the action, outside logged returns. Try 10."""
+    """The weight of a penalty on changes of the action, outside logged returns. Try 5."""
     share_parameters: Annotated[bool, Inherited.POLICY, OF_AGENTS] = True
     """Several agents use the same networks, which are told each one's number."""
 

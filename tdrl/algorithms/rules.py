@@ -23,8 +23,8 @@ class TaskRules:
 
 
 def is_large(spaces: Spaces) -> bool:
-    """Tell whether observation and action have more than 48 dimensions together."""
-    return spaces.observation_size + spaces.action.size > 48
+    """Tell whether observation and action have more than 48 dimensions, without any history."""
+    return spaces.unstacked.observation_size + spaces.action.size > 48
 
 
 def usual_hidden(spaces: Spaces) -> tuple[int, ...]:
@@ -70,8 +70,7 @@ class RepeatRules(_Continuous):
 
     def applies(self) -> bool:
         config = self.config
-        counts_frames = config.her or config.history > 1
-        return not (is_suite_task(config.env_name) or counts_frames) and super().applies()
+        return not (is_suite_task(config.env_name) or config.her) and super().applies()
 
     def action_repeat(self) -> Any:
         seen = self.behaviour

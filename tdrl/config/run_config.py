@@ -104,7 +104,7 @@ class RunConfig(metaclass=Presets):
     frame_stack: Annotated[Count, IfAbsent(1), Inherited.POLICY] = AUTO
     """How many of the latest images the policy sees. Auto: 3 with --pixels, or else 1."""
     history: Annotated[int, Range(1, 1_000), IfAbsent(1), Inherited.POLICY] = 1
-    """How many of the latest vector observations it sees, with the actions between them."""
+    """The policy sees the vectors of this many decisions, and the actions between them."""
     action_masks: Annotated[bool, IfAbsent(False), Inherited.TASK] = True
     """Never take what the env forbids by action_mask, in observation or info, or action_masks()."""
     privileged: Annotated[tuple[str, ...], Inherited.TASK] = ()

@@ -86,8 +86,6 @@ def start_at_zero(policy: Policy, std: float = 0.3) -> None:
 def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
     def describe(spaces: Spaces) -> dict[str, Any]:
         return {
-            "--history": spaces.history.length if spaces.history else 1,
-            "--smoothness": "above 0" if spaces.past == (1, 1) else 0,  # it adds the last action
             "observation size": spaces.observation_size,
             "image shapes": [image.image_shape for image in spaces.images.values()],
             "--frame-stack": spaces.frame_stack,
@@ -98,6 +96,11 @@ def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
             "number of values of each choice": spaces.action.parts,
         }
 
+    if theirs.past != ours.past:
+        raise TdrlError(
+            f"its policy has {_past(theirs)}, and this one has {_past(ours)}. Both add inputs to "
+            "the networks. To learn from its data instead, use --buffer"
+        )
     _require_same(describe(theirs), describe(ours))
     # A policy that was learned from a log has one flat vector, whose entries have no names.
     old, new = (", ".join(f.name for f in each.features if f.path) for each in (theirs, ours))
@@ -108,6 +111,12 @@ def _check_spaces(theirs: Spaces, ours: Spaces) -> None:
         if theirs.corrected:
             raise TdrlError(f"its --max-correction is {bounds[0][1]}, and here {bounds[1][1]}")
         raise TdrlError(f"its actions have the bounds {bounds[0]}, and this env's have {bounds[1]}")
+
+
+def _past(spaces: Spaces) -> str:
+    if spaces.history is None:
+        return "neither --history nor --smoothness"
+    return f"--history {spaces.history.length}" if spaces.history.length > 1 else "--smoothness"
 
 
 def _check_actor(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:

@@ -108,6 +108,7 @@ class Explorer(TensorDictModuleBase):
         for key, entry in entries.items():
             if entry is None:
                 raise KeyError(f"The explorer needs the entry {key!r}.")
+        self.policy.require_history(tensordict)
         first, is_init = entries[self.in_keys[0]], tensordict.get("is_init", None)
         compiled = self._compiled
         if compiled is not None and first.is_cpu:

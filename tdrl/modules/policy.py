@@ -118,15 +118,20 @@ class Policy(TensorDictModule):
             check_policy(self.module, self.spaces)
             self._checked = present
 
+    def require_history(self, entries: TensorDictBase) -> None:
+        """Refuse entries without the earlier steps that the policy sees."""
+        if (history := self.spaces.history) and entries["observation"].shape[-1] != history.size:
+            option = f"history={history.length}" if history.length > 1 else "last_action=True"
+            raise TdrlError(
+                "The policy sees earlier steps too, and this observation has none. Call "
+                f"act(observation), or use an env from run.make_env() or make_env(env, {option})."
+            )
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Write the best `action` for entries of any batch shape."""
         if self.spaces.masks and MASK not in tensordict:
             raise TdrlError(f"The policy was trained with action masks: give it {MASK!r} too.")
-        if (history := self.spaces.history) and tensordict["observation"].shape[-1] != history.size:
-            raise TdrlError(
-                "The policy sees earlier steps too. Call act(observation), or give it an env from "
-                f"make_env(env, history={history.length}, last_action=True)."
-            )
+        self.require_history(tensordict)
         return tensordict.set("action", self._best_action(tensordict))
 
     @torch.no_grad()

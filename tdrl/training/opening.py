@@ -56,7 +56,9 @@ def play_opening(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tupl
         space = replace(space, low=tuple(-bound for bound in high), high=high)
     with GlobalRandomState().forked(seed):
         env.played = _random_steps(env, space, count, seed)
-    frames, seen = env.played.numel() * repeat, behaviour_of(env.played, repeat)
+    single, key = env.played.copy(), ("next", "observation")
+    single[key] = single[key][..., : spaces.unstacked.observation_size]  # without any history
+    frames, seen = single.numel() * repeat, behaviour_of(single, repeat)
     # Another repeat needs a second warm-up, and envs that can hold an action.
     if config.steps <= 2 * frames * team.size or not envs.can_repeat():
         seen = replace(seen, time_scale=None)

@@ -16,6 +16,7 @@ from tdrl.buffers import EpisodicBuffer, Smoothness
 from tdrl.collectors import make_collector
 from tdrl.envs.evaluation import evaluate
 from tdrl.errors import TdrlError
+from tdrl.modules import ObservationNormalizer
 from tests import goal_envs, toys
 from tests.helpers import differences, metrics, resume, small_config, small_run
 from tests.masked_envs import Doors, Secret
@@ -185,7 +186,7 @@ def test_data_and_policies_are_reused(tmp_path):
     tuned = run("td3", tmp_path / "tuned", init=str(first), buffer=str(shared))
     pasts = [load_policy(each).spaces.past for each in (shared, offline, tuned)]
     assert pasts == [(3, 2), (1, 1), (2, 1)]
-    with pytest.raises(TdrlError, match="its --history is 2, and here it is 4"):
+    with pytest.raises(TdrlError, match="has --history 2, and this one has --history 4"):
         run("sac", tmp_path / "longer", init=str(first), history=4)
 
 
@@ -201,10 +202,21 @@ def test_hindsight_relabels_the_goal_in_every_observation(tmp_path):
     assert len(older) == 2 and all(torch.equal(newest, each) for each in older)
 
 
+def test_a_history_changes_no_rule_and_its_changes_are_standardised():
+    spaces = make_env(Clock, history=20).spaces
+    assert ALGORITHMS["sac"](history=20).resolved(spaces).hidden == (128, 128)
+    normalizer = ObservationNormalizer(2, stride=1)
+    normalizer.update(torch.tensor([[0.0, -1], [100, 101]]))
+    assert normalizer(torch.tensor([100.0, 98])).tolist() == pytest.approx([1, 2])
+
+
 def test_what_cannot_work_is_refused():
     with pytest.raises(TdrlError, match="only images"):
         make_env(partial(Guess, "image"), history=2)
     spaces = make_env(Clock, last_action=True).spaces
+    explorer = ALGORITHMS["sac"](smoothness=1.0).build(spaces).explorer
+    with pytest.raises(TdrlError, match="last_action=True"):
+        make_env(Clock).rollout(2, explorer)
     for algorithm, cause in {"mbpo": "single observations", "bc": "no values"}.items():
         with pytest.raises(TdrlError, match=cause):
             ALGORITHMS[algorithm](smoothness=1.0).resolved(spaces)

@@ -18,6 +18,10 @@ from tdrl.randomness import GlobalRandomState
 from tdrl.spaces import Feature, Spaces
 
 Key = tuple[str, ...]
+_NO_HISTORY = (
+    "This policy reads the env's own entries, and would not see what --history or --smoothness "
+    "adds. Let it read the flat `observation` of run.make_env()."
+)
 _TRIAL_ROWS = 7
 
 
@@ -89,10 +93,13 @@ class StockNetwork(PolicyNetwork):
         own_keys = [_path(feature) for feature in self.spaces.features]
         offered = [*_keys(self.spaces.keys), *own_keys, *self._carried, ("is_init",)]
         foreign = any(key not in _keys(self.spaces.keys) and key in own_keys for key in reads)
+        if foreign and self.spaces.history:
+            raise TdrlError(_NO_HISTORY)
         doubles = any(weight.dtype == torch.float64 for weight in self.actor.parameters())
         dtypes = (torch.float64, torch.float32) if doubles else (torch.float32, torch.float64)
         entries, errors = random_entries(self.spaces, _TRIAL_ROWS), []
-        for form in product((True,) if foreign else (False, True), dtypes):
+        forms = (False,) if self.spaces.history else (True,) if foreign else (False, True)
+        for form in product(forms, dtypes):
             self._own_keys, self._dtype = form
             inputs = self._inputs(entries) | self._first_states()
             try:
