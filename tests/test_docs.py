@@ -87,7 +87,7 @@ def follow(page, briefly=True):
         ("reuse", 7, "Trained for"),
         ("results", 5, "Wrote report.html"),
         ("experiments", 11, "1 of them to make"),
-        ("control", 1, "Wrote leak.png"),
+        ("control", 2, "Wrote leak.png"),
         ("safety", 1, "means over 2 episodes"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -158,6 +158,9 @@ def _compare(
                 f"{name_of(source)} has other observations or actions than the policy of "
                 f"{run.path}."
             )
+        if policy is not None and policy.spaces.history and not exactly:
+            # A history begins with an action within the bounds, and the policy's are a log's.
+            simulators.episodes.spaces = replace(simulators.spaces, action=policy.spaces.action)
         if problem := lasting_state(simulators):
             raise TdrlError(problem)
         theirs: Columns = {}

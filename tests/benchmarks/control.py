@@ -2,6 +2,8 @@
 
     python -m tests.benchmarks.control controller --plant Oven Motor --seeds 0 1 2
     python -m tests.benchmarks.control controller --algorithm ppo --set steps=300000
+    python -m tests.benchmarks.control history --plant BareOven
+    python -m tests.benchmarks.control smoothness --plant BareOven --set history=6
 
 Each case is a function that trains, and returns a line about what came of it.
 """
@@ -13,7 +15,7 @@ from typing import Any
 
 import tdrl
 from tdrl.cli.values import read_kwargs
-from tdrl.results import compare
+from tdrl.results import compare, evaluate_run
 
 PLANTS = "tests.benchmarks.plants"
 
@@ -33,7 +35,37 @@ def controller(plant: str, algorithm: str, **settings: Any) -> str:
     return line
 
 
-CASES = {"controller": controller}
+def history(plant: str, algorithm: str, history: int = 6, **settings: Any) -> str:
+    """Train with and without a history."""
+    (without, _), (own, _) = _without_and_with(plant, algorithm, settings, history=history)
+    verdict = "better" if own > without else "NOT better"
+    return f"return {without:.0f}, and with --history {history} {own:.0f} ({verdict})"
+
+
+def smoothness(plant: str, algorithm: str, smoothness: float = 5, **settings: Any) -> str:
+    """Train with and without a penalty, which is to halve the movement for 5% of the return."""
+    rough, smooth = _without_and_with(plant, algorithm, settings, smoothness=smoothness)
+    lost, share = (rough[0] - smooth[0]) / abs(rough[0]), smooth[1] / rough[1]
+    return (
+        f"--smoothness {smoothness} takes the return from {rough[0]:.0f} to {smooth[0]:.0f} "
+        f"({-lost:+.1%}), and the movement from {rough[1]:.1f} to {smooth[1]:.1f} ({share:.0%}): "
+        f"{'met' if lost <= 0.05 and share <= 0.5 else 'NOT met'}"
+    )
+
+
+def _without_and_with(
+    plant: str, algorithm: str, settings: dict[str, Any], **change: Any
+) -> list[tuple[float, float]]:
+    """The return and the movement of two runs, on the same 100 new episodes."""
+    env, found = f"{PLANTS}:{plant}", []
+    for name, more in {"without": {}, "with": change}.items():
+        own = settings | more | {"run_dir": f"{settings['run_dir']}/{name}"}
+        played = evaluate_run(tdrl.train(algorithm, env=env, **own), 100, env=env)
+        found.append((played["return"].value, played["movement"].value))
+    return found
+
+
+CASES = {"controller": controller, "history": history, "smoothness": smoothness}
 
 
 def main() -> None:

@@ -138,6 +138,12 @@ def test_the_penalty_and_the_movement():
     assert evaluate(make_env(Switch), playing([0], [2], [1]), 1)["movement"] == 2
 
 
+def test_a_corrections_change_is_a_share_of_the_envs_range():
+    env = make_env(Clock, last_action=True, controller=lambda _: np.float32([15]))
+    steps = env.rollout(2, playing([-1.0], [1.0]))
+    assert Smoothness(env.spaces, 5).rewards(steps)[1].item() == pytest.approx(2 - 5 * 2 * 0.2**2)
+
+
 def test_a_wild_reward_leaves_the_other_penalties_alone():
     env = make_env(Clock, last_action=True)
     steps = env.rollout(9, playing(*[[10.0], [20.0], [10.0]] * 3), break_when_any_done=False)

@@ -20,7 +20,7 @@ class Smoothness(Transform):
     A change is a share of the action's range, or 1 for another choice, and the squares are averaged
     over the action's parts. So the weight depends on neither the action's unit nor the reward's.
     With squares, exploration noise adds a constant, and does not hide what the policy itself does.
-    An episode's first action is free.
+    An episode's first action is free. A correction's change is a share of the env's own range.
 
     It transforms batches of single steps, as a replay buffer's transform or a collector's
     `postproc`. For n-step rows, give its `rewards` to an `EpisodicBuffer` as `reward`.
@@ -35,7 +35,7 @@ class Smoothness(Transform):
         if spaces.history is None:
             raise TdrlError("Smoothness needs the spaces of make_env(..., last_action=True).")
         self.weight, self._history = weight, spaces.history
-        self._actions = spaces.action_range or spaces.action
+        self._actions = spaces.corrected or spaces.action_range or spaces.action
 
     def rewards(self, steps: TensorDictBase) -> Tensor:
         """Return the rewards of single steps, less the penalty."""
