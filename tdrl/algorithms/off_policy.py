@@ -46,6 +46,7 @@ from tdrl.protocols import Replay, RunView, Schedule
 from tdrl.spaces import Spaces
 
 _OF_SOFT_TARGETS = Needs("--hard-update-every 0", lambda config, _: not config.hard_update_every)
+_USUAL_CAUTION = 2.0
 _OF_IMAGES = Needs("images", lambda _, spaces: spaces.images)
 
 
@@ -118,7 +119,7 @@ class OffPolicyConfig(AlgorithmConfig):
     """Learn from rewards in the task's own unit, so that their size does not matter."""
     novelty_bonus: Annotated[NotNegative, Search((0.0,))] = 0.0
     """The first weight of a bonus for rare observations. It is 0 from 60% of --anneal-steps."""
-    caution: Annotated[NotNegative, OF_CONTROLLER, Search(times=(0.25, 4))] = 1.0
+    caution: Annotated[NotNegative, OF_CONTROLLER, Search(times=(0.25, 4))] = _USUAL_CAUTION
     """With --controller, how firmly the correction is held near 0 while the critics err."""
     final_lr: Fraction = 1.0
     """The share of --lr to which it falls in the second half of --anneal-steps."""
@@ -189,6 +190,8 @@ class OffPolicyConfig(AlgorithmConfig):
             raise TdrlError(
                 "Prioritised replay takes neither memory nor agents: --priority-alpha 0."
             )
+        if self.her and self.controller is not None:
+            raise TdrlError("--her changes goals that the controller has acted on. Leave one out.")
         if self.her and self.recurrent:
             raise TdrlError("--her relabels single transitions, so it does not take --recurrent.")
         if self.buffer_share and (self.offline or not self.buffers):
@@ -248,9 +251,8 @@ class OffPolicyConfig(AlgorithmConfig):
             agent.rewards.novelty.use_compiler(self.precision or None)
         if isinstance(agent.learner, TracedLearner) and agent.learner.precision is None:
             agent.learner.precision = self.precision or None
-        is_cautious = spaces.corrected and self.caution and isinstance(agent.loss, ActorCriticLoss)
-        if is_cautious and agent.loss.caution is None:
-            agent.loss.caution = Caution(self.caution).to(self.device)
+        if spaces.corrected and self.caution:
+            self._add_caution(agent.loss)
         agent = super().complete(agent, spaces)
         return agent.with_defaults(
             warmup=self.warmup,
@@ -258,6 +260,12 @@ class OffPolicyConfig(AlgorithmConfig):
             updates_per_step=self.updates_per_step,
             overlap=self.overlap,
         )
+
+    def _add_caution(self, loss: Any) -> None:
+        if isinstance(loss, ActorCriticLoss):
+            loss.caution = loss.caution or Caution(self.caution).to(self.device)
+        elif self.caution != _USUAL_CAUTION:
+            raise TdrlError(f"--caution has no effect on a {type(loss).__name__}. Leave it out.")
 
     def delays(self) -> dict[str, int]:
         """Return the updates between two of the actor, and between two of the target networks."""

@@ -58,6 +58,11 @@ def export_minari(path: str | Path, dataset_id: str, env: str | None = None) -> 
         raise StorageError(f"{buffer.path} has no steps with an observation and an action.")
     # No module is imported because a buffer names it, so a factory has to be given again.
     origin, stored = declared_origin(buffer.origin, env), fields["observation",]
+    if origin.controller is not None:
+        raise TdrlError(
+            "This buffer holds corrections to a controller, and a Minari dataset would pass them "
+            "off as the env's actions. Export it as a CSV or Parquet file, which keeps its origin."
+        )
     if env is not None or origin.spaces is None:
         if env is None and (origin.env is None or ":" in origin.env):
             raise TdrlError(

@@ -99,7 +99,7 @@ class Evaluator(Observer):
 
 
 class StartEvaluation(Observer):
-    """Evaluates what `init` or a controller gave a run, which may stay the best, at step 0.
+    """Evaluates what `init` or a controller gave a run, which may stay the best, before it learns.
 
     It comes after those that hear of rows, so that they have started.
     """
@@ -108,9 +108,11 @@ class StartEvaluation(Observer):
         self._evaluator, self._rows = evaluator, rows
 
     def on_start(self, run: RunView) -> None:
-        if run.config.has_head_start and run.step == 0 and self._evaluator.step < 0:
+        # With a controller, the frames that measured the plant may already be on the clock.
+        is_start = run.config.controller is not None or (run.config.init and run.step == 0)
+        if is_start and self._evaluator.step < 0:
             self._evaluator.when_free(lambda: self._evaluator.record(run))
-            if self._evaluator.step == 0:
+            if self._evaluator.step == run.step:
                 self._rows.write(run)
 
 

@@ -21,7 +21,7 @@ PLANTS = "tests.benchmarks.plants"
 
 
 def controller(plant: str, algorithm: str, **settings: Any) -> str:
-    """Correct the plant's own controller, which is what the evaluation of step 0 plays."""
+    """Correct the plant's own controller, which is what the first evaluation plays."""
     name = f"{PLANTS}:{plant}.controller"
     run = tdrl.train(algorithm, env=f"{PLANTS}:{plant}", controller=name, **settings)
     first, *later = (value for _, value in run.curve("eval/return"))

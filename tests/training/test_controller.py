@@ -43,6 +43,31 @@ def test_the_first_evaluation_is_the_controllers_own(algorithm, tmp_path):
     assert first["step"] == 0 and first["eval/return"] in [pytest.approx(r) for r in returns]
 
 
+@pytest.mark.slow
+def test_a_repeat_that_the_warm_up_decides_is_the_one_that_act_holds(tmp_path):
+    oven = "tests.benchmarks.plants:Oven"
+    settings = {"env": oven, "controller": f"{oven}.controller", "steps": 4200, "eval_episodes": 1}
+    run = Result(small_run("sac", tmp_path, learner="eager", **settings))
+    assert run.policy().spaces.held == run.config["action_repeat"] > 1
+    assert run.curve("eval/return")[0][0] <= run.config["warmup"]
+
+
+def test_a_real_plant_is_opened_once_for_the_policy_and_the_controller(tmp_path):
+    opened = []
+
+    def plant():
+        opened.append(Tank())
+        return opened[-1]
+
+    settings = BRIEF | {"env": plant, "real": True, "eval_episodes": 1}
+    run = Result(small_run("sac", tmp_path, **settings))
+    assert len(opened) == 1 and len(opened[0].actions) % 12 == 0
+    assert run.curve("eval/return")[0][0] == 0
+    result = compare(run, "tests.controlled:shut", 2, env=plant)
+    assert len(opened) == 2 and result.difference["length"].value == 0
+    assert opened[1].actions[:24] == [0] * 24 and len(opened[1].actions) == 48
+
+
 def test_the_buffer_holds_small_corrections_and_the_controllers_actions(run):
     buffer = EpisodicBuffer.open(run)
     steps = next(iter(buffer.episodes().blocks()))
