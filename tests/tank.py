@@ -76,3 +76,8 @@ def episodes(record=calls):
 def lateness(steps, period):
     """By how much each step but the first came more than a period after the one before."""
     return np.diff([step.time for step in steps]) - period
+
+
+def controller(observation):
+    """Opens the valve as far as holds the target."""
+    return observation[1:2]

@@ -65,6 +65,18 @@ class At(Observer):
             deed(run)
 
 
+class Patient(Tank, Observer):
+    """Its reset lasts until the run has caught up, however busy the machine is."""
+
+    def on_start(self, run):
+        self.run = run
+
+    def reset(self, **options):
+        while self.run.step + 5 <= self.run.source.source.taken:
+            time.sleep(PERIOD)
+        return super().reset(**options)
+
+
 def test_default_settings_open_one_handle_and_take_no_other_step(tmp_path):
     tdrl.train("sac", env=Tank, real=True, steps=23, learner="eager", run_dir=tmp_path)
     assert lengths() == [10, 10, 3] + [10] * 10
@@ -81,13 +93,14 @@ def test_an_instance_is_not_copied_and_its_wrappers_are_not_tried(tmp_path):
 
 @clocks
 def test_evaluation_takes_whole_episodes_of_its_own(period, tmp_path):
-    train(tmp_path, period=period, eval_every=12, eval_episodes=2, steps=55, learner="traced")
+    env = Patient()
+    train(tmp_path, "sac", env, [env], period=period, eval_every=12, eval_episodes=2, steps=55)
     played, stored = episodes(), stored_actions(tmp_path)
     trained = [steps for steps in played if steps[0].action in stored]
     assert actions_of(trained) == stored
     assert [len(steps) for steps in trained] == [10] * 5 + [5]
     evaluations = [row["eval/length"] for row in metrics(tmp_path) if "eval/length" in row]
-    assert len(evaluations) >= (2 if period else 5)
+    assert len(evaluations) >= (3 if period else 5)
     assert [len(steps) for steps in played if steps not in trained] == [10] * 2 * len(evaluations)
     clock = EpisodicBuffer.open(tmp_path)[:]["next", "observation"][:, 2] * 10
     assert clock.round().tolist() == (list(range(1, 11)) * 6)[:55]
@@ -160,6 +173,7 @@ def diverge(run):
     raise DivergedError("It is lost.")
 
 
+@pytest.mark.slow
 @clocks
 @pytest.mark.parametrize(
     ("error", "deed"),
@@ -188,6 +202,7 @@ def test_however_a_run_ends_the_plant_is_closed_and_no_step_is_lost(error, deed,
         assert lengths() == [3]
 
 
+@pytest.mark.slow
 def test_a_stop_keeps_the_steps_that_were_taken_ahead(tmp_path):
     pause, stop = At(10, lambda _: time.sleep(20 * PERIOD)), At(10, lambda run: run.stop())
     train(tmp_path, period=PERIOD, steps=999, observers=[pause, stop])
@@ -196,6 +211,7 @@ def test_a_stop_keeps_the_steps_that_were_taken_ahead(tmp_path):
     assert [row["step"] for row in metrics(tmp_path) if "eval/return" in row] == [len(stored)]
 
 
+@pytest.mark.slow
 def test_a_signal_ends_an_evaluation_at_once(tmp_path):
     class Signalling(Tank):
         def step(self, action):
@@ -208,6 +224,7 @@ def test_a_signal_ends_an_evaluation_at_once(tmp_path):
     assert lengths() == [10, 3]
 
 
+@pytest.mark.slow
 def test_the_plant_does_not_wait_for_a_learner_that_is_held_up(tmp_path, monkeypatch, caplog):
     def wait_for_the_last_step(_):
         deadline = time.monotonic() + 60
@@ -244,15 +261,16 @@ def test_every_frame_keeps_the_period_and_late_ones_are_counted(tmp_path):
     assert last["clock/max_lateness"] > 0.08
 
 
+@pytest.mark.slow
 def test_the_plant_acts_with_what_is_learned(tmp_path):
     def open_the_valve(run):
         run.agent.explorer.policy.module.actor.net[-1].bias.data.fill_(50)
         run.share_policy()
         opened.append(sum(call.name == "step" for call in calls))
 
-    opened = []
-    settings = {"warmup": 0, "steps": 200, "updates_per_step": 0.001}
-    train(tmp_path, "td3", period=PERIOD, observers=[At(5, open_the_valve)], **settings)
+    opened, env = [], Patient()
+    settings = {"warmup": 0, "steps": 60, "updates_per_step": 0.001}
+    train(tmp_path, "td3", env, [env, At(5, open_the_valve)], period=PERIOD, **settings)
     actions = stored_actions(tmp_path)
     assert np.mean(actions[opened[0] + 2 :]) > 0.85 > np.mean(actions[:5])
 
@@ -286,6 +304,7 @@ def test_all_is_traced_before_the_first_step(algorithm, tmp_path):
     assert first["step"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "ppo"])
 def test_the_rehearsal_leaves_no_trace(algorithm, tmp_path, monkeypatch):
     settings = {"steps_per_batch": 32, "steps": 70, "epochs": 2} if algorithm == "ppo" else {}
@@ -296,6 +315,7 @@ def test_the_rehearsal_leaves_no_trace(algorithm, tmp_path, monkeypatch):
     assert not differences(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_an_on_policy_run_takes_exactly_its_steps(tmp_path):
     train(tmp_path, "ppo", period=PERIOD, steps=75, steps_per_batch=32, record=True, epochs=2)
     assert stored_actions(tmp_path) == actions_of(episodes()[:-1])
@@ -308,6 +328,7 @@ def test_one_env_collects_the_rollout_of_many(capsys):
         assert f"steps_per_batch = {length} " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_goals_are_relabelled_with_the_one_instance(tmp_path):
     def build():
         calls.append("open")
@@ -327,6 +348,7 @@ def test_a_mask_in_info_is_refused_before_any_step(tmp_path):
     assert lengths() == [0]
 
 
+@pytest.mark.slow
 def test_a_script_has_to_use_the_run_s_collector(tmp_path):
     def script(folder, collector):
         config = small_config("sac", env=TANK, run_dir=tmp_path / folder, period=PERIOD, **QUICK)
@@ -345,6 +367,7 @@ def test_a_script_has_to_use_the_run_s_collector(tmp_path):
     assert lengths() == [4] * 11 + [1, 10]
 
 
+@pytest.mark.slow
 def test_eval_and_init_remember_the_plant_and_check_takes_no_action(tmp_path, capsys):
     train(run := tmp_path / "run", period=PERIOD, steps=5)
     calls.clear()
@@ -381,6 +404,7 @@ def test_sigterm_closes_the_plant_of_an_evaluation(tmp_path):
     assert len(episodes([tank.Call(name, 0) for name in log.read_text().split()])) >= 1
 
 
+@pytest.mark.slow
 def test_a_plant_s_data_is_evaluated_on_one_handle(tmp_path):
     train(run := tmp_path / "run", steps=40)
     calls.clear()
@@ -391,6 +415,7 @@ def test_a_plant_s_data_is_evaluated_on_one_handle(tmp_path):
     assert lengths() == [10, 10]
 
 
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_a_long_period(tmp_path):
     class Signalling(Tank):
         def step(self, action):
@@ -403,6 +428,7 @@ def test_a_signal_does_not_wait_for_a_long_period(tmp_path):
     assert lengths() == [1]
 
 
+@pytest.mark.slow
 def test_the_same_command_goes_on_with_a_run(tmp_path):
     flags = ["train", "a2c", "--env", TANK, "--real", "--learner", "eager", "--eval-episodes", "1"]
     flags += ["--run-dir", str(tmp_path), "--resume-if-exists"]
@@ -412,6 +438,7 @@ def test_the_same_command_goes_on_with_a_run(tmp_path):
     assert lengths() == [10] * 23 + [5, 10]
 
 
+@pytest.mark.slow
 def test_a_second_start_of_a_run_that_is_going_opens_no_handle(tmp_path):
     def start_again(_):
         with pytest.raises(TdrlError, match="still going"):
@@ -421,3 +448,14 @@ def test_a_second_start_of_a_run_that_is_going_opens_no_handle(tmp_path):
 
     train(tmp_path, steps=10, observers=[At(5, start_again)])
     assert lengths() == [10, 10]
+
+
+@pytest.mark.slow
+def test_a_controller_is_corrected_and_compared_on_the_one_handle(tmp_path, capsys):
+    train(tmp_path, controller=(name := "tests.tank:controller"), period=PERIOD)
+    assert lengths() == [10] * 5 + [5, 10]
+    assert np.ptp(actions_of(episodes()[:1])) == 0  # the start is the controller's, and evaluated
+    assert all(np.ptp(actions_of([steps])) <= 0.2 for steps in episodes())
+    calls.clear()
+    main(["eval", str(tmp_path), "--controller", name, "--episodes", "2"])
+    assert lengths() == [10] * 4
