@@ -14,7 +14,7 @@ from tdrl.algorithms.support import needs_of, require
 from tdrl.buffers import Smoothness
 from tdrl.config.resolving import resolve
 from tdrl.config.rules import RuleGroups, Rules
-from tdrl.config.run_config import RunConfig
+from tdrl.config.run_config import OF_CONTROLLER, RunConfig
 from tdrl.config.settings import (
     AUTO,
     Count,
@@ -33,11 +33,12 @@ from tdrl.config.settings import (
 )
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, Networks
-from tdrl.objectives import Constraint
+from tdrl.objectives import Caution, Constraint
 from tdrl.protocols import Schedule
 from tdrl.spaces import Spaces
 
 OF_AGENTS = Needs("several agents", lambda _, spaces: spaces.agents)
+_USUAL_CAUTION = 2.0
 _OF_GRIDS = Needs("a small grid, and one agent", lambda _, spaces: spaces.grids)
 
 
@@ -93,6 +94,8 @@ class AlgorithmConfig(RunConfig):
     """With --recurrent, the consecutive steps that gradients flow through."""
     smoothness: Annotated[NotNegative, IfAbsent(0.0), Inherited.POLICY] = 0.0
     """The weight of a penalty on changes of the action, outside logged returns. Try 5."""
+    caution: Annotated[NotNegative, OF_CONTROLLER, Search(times=(0.25, 4))] = _USUAL_CAUTION
+    """With --controller, how firmly the correction is held near 0 while the data is noisy."""
     share_parameters: Annotated[bool, Inherited.POLICY, OF_AGENTS] = True
     """Several agents use the same networks, which are told each one's number."""
 
@@ -159,7 +162,17 @@ class AlgorithmConfig(RunConfig):
         own = self.make_reward(spaces) if rewards.own is None else rewards.own
         if self.smoothness and rewards.smoothness is None:
             rewards = replace(rewards, smoothness=Smoothness(spaces, self.smoothness))
+        if spaces.corrected and self.caution:
+            self._add_caution(agent.loss)
         return replace(agent, rewards=replace(rewards, own=own))
+
+    def _add_caution(self, loss: Any) -> None:
+        if hasattr(loss, "caution"):
+            # A policy that comes without its checkpoint counts as having had a usual run.
+            earlier = 0 if self.init is None else 100_000 / self.action_repeat
+            loss.caution = loss.caution or Caution(self.caution, earlier).to(self.device)
+        elif self.caution != _USUAL_CAUTION:
+            raise TdrlError(f"--caution has no effect on a {type(loss).__name__}. Leave it out.")
 
     def schedules(self, optimizer: torch.optim.Optimizer, replay: Any = None) -> list[Schedule]:
         """Return the schedules of the optimiser and the replay."""

@@ -18,7 +18,6 @@ from tdrl.algorithms.rules import usual_hidden
 from tdrl.buffers import EpisodicBuffer
 from tdrl.buffers.storage.origin import Aspect
 from tdrl.config.rules import RuleGroups, Rules
-from tdrl.config.run_config import OF_CONTROLLER
 from tdrl.config.settings import (
     FREE,
     Count,
@@ -40,13 +39,10 @@ from tdrl.errors import TdrlError
 from tdrl.learners import TracedLearner
 from tdrl.learners.eager import Transform
 from tdrl.modules import Actor, Blueprint, Explorer, Policy
-from tdrl.objectives.actor_critic import ActorCriticLoss
-from tdrl.objectives.caution import Caution
 from tdrl.protocols import Replay, RunView, Schedule
 from tdrl.spaces import Spaces
 
 _OF_SOFT_TARGETS = Needs("--hard-update-every 0", lambda config, _: not config.hard_update_every)
-_USUAL_CAUTION = 2.0
 _OF_IMAGES = Needs("images", lambda _, spaces: spaces.images)
 
 
@@ -119,8 +115,6 @@ class OffPolicyConfig(AlgorithmConfig):
     """Learn from rewards in the task's own unit, so that their size does not matter."""
     novelty_bonus: Annotated[NotNegative, Search((0.0,))] = 0.0
     """The first weight of a bonus for rare observations. It is 0 from 60% of --anneal-steps."""
-    caution: Annotated[NotNegative, OF_CONTROLLER, Search(times=(0.25, 4))] = _USUAL_CAUTION
-    """With --controller, how firmly the correction is held near 0 while the critics err."""
     final_lr: Fraction = 1.0
     """The share of --lr to which it falls in the second half of --anneal-steps."""
     anneal_steps: OptionalCount = None
@@ -251,8 +245,6 @@ class OffPolicyConfig(AlgorithmConfig):
             agent.rewards.novelty.use_compiler(self.precision or None)
         if isinstance(agent.learner, TracedLearner) and agent.learner.precision is None:
             agent.learner.precision = self.precision or None
-        if spaces.corrected and self.caution:
-            self._add_caution(agent.loss)
         agent = super().complete(agent, spaces)
         return agent.with_defaults(
             warmup=self.warmup,
@@ -260,12 +252,6 @@ class OffPolicyConfig(AlgorithmConfig):
             updates_per_step=self.updates_per_step,
             overlap=self.overlap,
         )
-
-    def _add_caution(self, loss: Any) -> None:
-        if isinstance(loss, ActorCriticLoss):
-            loss.caution = loss.caution or Caution(self.caution).to(self.device)
-        elif self.caution != _USUAL_CAUTION:
-            raise TdrlError(f"--caution has no effect on a {type(loss).__name__}. Leave it out.")
 
     def delays(self) -> dict[str, int]:
         """Return the updates between two of the actor, and between two of the target networks."""
@@ -305,8 +291,4 @@ class OffPolicyConfig(AlgorithmConfig):
 
     def agent_schedules(self, agent: Agent) -> list[Schedule]:
         novelty = agent.rewards.novelty if agent.rewards else None
-        schedules = builders.annealing_schedules(agent.learner, novelty, span=self.anneal_span)
-        if isinstance(caution := getattr(agent.loss, "caution", None), Caution):
-            decisions = self.steps / self.frames_per_decision
-            schedules.append(lambda progress: caution.set_steps(progress * decisions))
-        return schedules
+        return builders.annealing_schedules(agent.learner, novelty, span=self.anneal_span)

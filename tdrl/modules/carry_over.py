@@ -65,7 +65,8 @@ def start_at_zero(policy: Policy, std: float = 0.3) -> None:
 
     A Gaussian actor like SAC's gets the deviation `std`, in units of half its range.
     """
-    actor, size = getattr(policy.module, "actor", policy.module), policy.spaces.action.size
+    actor: Any = getattr(policy.module, "actor", policy.module)
+    size = policy.spaces.action.size
     layers = [layer for layer in actor.modules() if isinstance(layer, nn.Linear)]
     heads = [layer for layer in layers[-2:-1] if layer.out_features == size] + layers[-1:]
     for layer in heads:  # a network of the user's may have one for the mean and one for the noise

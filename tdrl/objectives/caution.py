@@ -1,41 +1,51 @@
-"""Keeping a correction near zero until its critic knows better."""
+"""Keeping a correction near zero until the data shows something better."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-_USUAL_ROWS = 10_000
+_USUAL_STEPS = 10_000
 
 
 class Caution(nn.Module):
-    """What an `ActorCriticLoss` takes as its `caution`, if its actions correct a controller.
+    """What a loss takes as its attribute `caution`, if its actions correct a controller.
 
     A tuned controller leaves gains that are small beside a critic's errors, and an actor follows
-    both. So the actor pays for its squared action, in proportion to the critic's standard error:
-    the mean absolute TD error over the root of the steps so far. And a TD error beyond a multiple
-    of that mean counts only linearly (Huber 1964), unless it is of a termination. Otherwise the few
-    steps with a new setpoint or load would decide what the critic learns.
+    both. So the actor pays for its squared action, in proportion to a standard error: the mean
+    absolute TD error, or advantage, over the root of the steps so far.
+
+    Off-policy, a TD error above the mean also counts only linearly (Huber 1964), unless it is of a
+    termination. Otherwise the few steps with a new setpoint or load decide what the critic learns.
 
     Args:
-        weight: The cost of the largest correction after 10,000 steps, in mean TD errors.
-        threshold: Where errors begin to count linearly, in the same unit.
+        weight: The cost of the largest correction after 10,000 steps, in mean errors.
+        earlier: The steps that the policy has learned from before this run.
     """
 
-    factor: Tensor
+    earlier: Tensor
+    steps: Tensor
 
-    def __init__(self, weight: float, threshold: float = 1.0) -> None:
+    def __init__(self, weight: float, earlier: float = 0) -> None:
         super().__init__()
-        self.weight, self.threshold = weight, threshold
-        self.register_buffer("factor", torch.tensor(float(weight)))
+        self.weight = weight
+        self.register_buffer("earlier", torch.tensor(float(earlier)))
+        self.register_buffer("steps", torch.tensor(float(_USUAL_STEPS)))
 
     def set_steps(self, steps: float) -> None:
-        """Say how many steps the critic has to learn from."""
-        self.factor.fill_(self.weight * (_USUAL_ROWS / max(steps, 1)) ** 0.5)
+        """Say how many steps there are to learn from, beside the earlier ones."""
+        torch.add(self.earlier, max(steps, 1), out=self.steps)
+
+    def start_from(self, state: Mapping[str, Tensor]) -> None:
+        """Count the steps of the run that this one starts from, given its `state_dict`."""
+        self.earlier.copy_(state["steps"])
 
     def row_weights(self, errors: Tensor, terminated: Tensor) -> Tensor:
         """Return the weight of each row's loss, [batch], given the absolute TD errors."""
-        shares = self.threshold * errors.mean() / errors.clamp(min=1e-30)
+        shares = errors.mean() / errors.clamp(min=1e-30)
         return shares.clamp(max=1).masked_fill(terminated.reshape(-1), 1)
 
     def penalty(self, action: Tensor, errors: Tensor) -> Tensor:
         """Return what is added to the actor's loss, for its best actions in [-1, 1]."""
-        return self.factor * errors.mean() * action.square().sum(-1).mean()
+        error = errors.detach().abs().mean() * (self.steps / _USUAL_STEPS).rsqrt()
+        return self.weight * error * action.square().sum(-1).mean()

@@ -21,6 +21,7 @@ from tdrl.modules import DistributionActor
 from tdrl.modules.adapters.from_torchrl import adopt_state_value
 from tdrl.modules.adapters.loss_networks import as_distribution_actor, is_probabilistic
 from tdrl.modules.networks.layers import at_rest
+from tdrl.objectives.caution import Caution
 from tdrl.objectives.contract import EstimatorError, KeyedModule, LossContract
 
 _DIAGNOSTICS = "ESS", "max_ratio", "mean_ratio"
@@ -75,6 +76,14 @@ def _sample_key(actor: nn.Module) -> str:
     return "action" if is_probabilistic(actor) else "sample"
 
 
+def _with_caution(loss: Any, batch: TensorDictBase, terms: TensorDictBase) -> TensorDictBase:
+    if loss.caution is None:
+        return terms
+    best, advantage = loss.actor_network.get_dist(batch).mode, batch[loss.tensor_keys.advantage]
+    penalty = loss.caution.penalty(best, advantage)
+    return terms.set("loss_objective", terms["loss_objective"] + penalty)
+
+
 class PPOLoss(LossContract, objectives.ClipPPOLoss):
     """Proximal Policy Optimization (Schulman et al. 2017, equations 7 and 9).
 
@@ -108,11 +117,12 @@ class PPOLoss(LossContract, objectives.ClipPPOLoss):
         self.in_keys = ["observation", "sample", "action_log_prob", "advantage", "value_target"]
         self.set_keys(action=_sample_key(actor))
         self.out_keys = [key for key in self.out_keys if key not in _DIAGNOSTICS]
+        self.caution: Caution | None = None
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Return the scalars of `out_keys`."""
-        return super().forward(tensordict).exclude(*_DIAGNOSTICS)
+        return _with_caution(self, tensordict, super().forward(tensordict).exclude(*_DIAGNOSTICS))
 
     def _get_entropy(self, dist: Distribution, adv_shape: Any) -> Tensor:
         # TorchRL's branches on whether the entropy is finite, which a trace cannot follow.
@@ -138,6 +148,12 @@ class A2CLoss(LossContract, objectives.A2CLoss):
         self.set_keys(action="sample")
         self.in_keys = ["observation", "sample", "advantage", "value_target"]
         self.set_keys(action=_sample_key(actor))
+        self.caution: Caution | None = None
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Return the scalars of `out_keys`."""
+        return _with_caution(self, tensordict, super().forward(tensordict))
 
     def get_entropy_bonus(self, dist: Distribution) -> Tensor:
         """Return the distribution's entropy, [batch, 1]."""
@@ -192,6 +208,7 @@ class TRPOLoss(LossContract, objectives.LossModule):
         self.actor = as_distribution_actor(actor)
         self.critic_loss = StateValueLoss(critic)
         self.entropy_weight = entropy_weight
+        self.caution: Caution | None = None
         self.in_keys = ["observation", "sample", "action_log_prob", "advantage", "value_target"]
         self.out_keys = ["loss_critic", "loss_objective"]
         self.set_keys(action=_sample_key(actor))
@@ -230,4 +247,7 @@ class TRPOLoss(LossContract, objectives.LossModule):
         keys = self.tensor_keys
         ratio = (distribution.log_prob(batch[keys.action]) - batch[keys.sample_log_prob]).exp()
         gain = ratio * batch[keys.advantage].squeeze(-1)
-        return -(gain + self.entropy_weight * entropy(distribution)).mean()
+        loss = -(gain + self.entropy_weight * entropy(distribution)).mean()
+        if self.caution is not None:
+            loss = loss + self.caution.penalty(distribution.mode, batch[keys.advantage])
+        return loss

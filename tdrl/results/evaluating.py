@@ -134,7 +134,7 @@ def _compare(
     real: bool | None = None,
     period: float | None = None,
 ) -> Comparison:
-    config = _NO_RUN if run is None else run.config
+    config: Mapping[str, Any] = _NO_RUN if run is None else run.config
     policy = None if run is None else run.policy(best=best)
     acting = _Sampled(policy) if policy is not None and stochastic else policy
     given = {"env": env, "env_kwargs": env_kwargs, "controller": corrected}

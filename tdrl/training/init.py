@@ -54,10 +54,10 @@ def start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str,
     log.info(f"Starting from {source}, with {', '.join(taken)}.{rest}")
 
 
-def start_from_controller(policy: Policy, loss: Any) -> None:
+def start_from_controller(policy: Policy, loss: Any, parts: Mapping[str, Any]) -> None:
     """Make a new policy's correction zero, and that of its target network."""
     start_at_zero(policy)
-    if isinstance(loss, nn.Module):
+    if isinstance(loss := _critics_loss(parts.get("learner"), loss), nn.Module):
         _copy_to_targets(loss)
 
 

@@ -12,6 +12,7 @@ from tdrl.collectors.plant import PlantCollector
 from tdrl.config.record import add_to_config
 from tdrl.errors import TdrlError, log
 from tdrl.learners.optimizers import has_scheduler
+from tdrl.objectives import Caution
 from tdrl.protocols import Learner, Observer, Replay, RolloutLearner, Schedule, Source, Stateful
 from tdrl.training.applied import not_applied
 from tdrl.training.init import catch_up
@@ -49,6 +50,9 @@ def train_agent(run: "Run[Any]", agent: Agent, source: Source, replay: Replay | 
     parts = rewards.parts()
     if isinstance(rewards.own, Observer):  # the run saves its observers
         parts.pop("reward", None)
+    if isinstance(caution := getattr(agent.loss, "caution", None), Caution):
+        parts["caution"] = caution
+        schedules.append(lambda _: caution.set_steps(_decisions(run)))
     saved = run.checkpoint.saved
     if (saved is None or "same discount" in saved) and follow_discount(agent.loss, replay):
         parts["same discount"] = nn.Module()  # a stored run without this mark goes on as it was
@@ -99,6 +103,12 @@ def train_on_policy(
 ) -> None:
     """Call `run.train` with an on-policy `Agent` of these parts."""
     run.train(Agent(explorer, learner, schedules=schedules, rollouts=rollouts), source)
+
+
+def _decisions(run: "Run[Any]") -> float:
+    """Those that there are to learn from, with any of `--buffer`."""
+    frames = run.data.reused_frames + (0 if run.config.offline else run.step)
+    return float(frames / run.config.action_repeat)
 
 
 def _completed(run: "Run[Any]", agent: Agent, replay: Replay | None) -> Agent:

@@ -386,7 +386,7 @@ class Run(Generic[Config]):
         if self.config.init is None:
             self.data.observe_earlier_data(self.policy)
             if self.config.controller is not None:
-                start_from_controller(self.policy, loss)
+                start_from_controller(self.policy, loss, parts)
         else:  # new statistics would change how its policy acts
             start_from_init(Path(self.config.init), self.policy, loss, parts)
         ranks.align(self.team, parts)

@@ -11,6 +11,7 @@ from tdrl.cli import main
 from tdrl.errors import TdrlError
 from tdrl.objectives.caution import Caution
 from tdrl.results import compare, evaluate_run, export_policy
+from tdrl.training.checkpoint import read_checkpoint
 from tests.controlled import PI, Tank, own_loop
 from tests.distributed import url_of
 from tests.helpers import SMALL, differences, metrics, resume, small_config, small_run
@@ -27,9 +28,9 @@ def run(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("algorithm", ["sac", "td3", "ppo"])
+@pytest.mark.parametrize("algorithm", ["sac", "td3", "ppo", "a2c", "trpo"])
 def test_the_first_evaluation_is_the_controllers_own(algorithm, tmp_path):
-    sizes = {"steps_per_batch": 8, "num_envs": 4} if algorithm == "ppo" else {}
+    sizes = {} if algorithm in ("sac", "td3") else {"steps_per_batch": 8, "num_envs": 4}
     seeds = []
 
     class Noting(Tank):
@@ -135,6 +136,7 @@ def test_a_stored_run_imports_no_controller(run, tmp_path, monkeypatch):
     assert evaluate_run(Result(run), 2, **NAMES)["length"].value == 4
 
 
+@pytest.mark.slow
 def test_corrections_are_reused_only_with_their_controller(run, tmp_path):
     plain = small_run("sac", tmp_path / "plain", **BRIEF | {"controller": None})
     for source in ("init", "buffer"):
@@ -145,8 +147,14 @@ def test_corrections_are_reused_only_with_their_controller(run, tmp_path):
     other = BRIEF | {"controller": "tests.controlled:shut", "buffer": run}
     with pytest.raises(TdrlError, match="--accept controller"):
         small_run("sac", tmp_path / "other", **other)
-    later = small_run("td3", tmp_path / "later", init=run, buffer=run, **BRIEF)
-    assert metrics(later)[0]["eval/return"] == pytest.approx(Result(run).eval_return, abs=1e-4)
+    cautious = small_run("sac", tmp_path / "cautious", **BRIEF)
+    later = small_run("td3", tmp_path / "later", init=cautious, buffer=run, **BRIEF)
+    steps = [
+        read_checkpoint(each / "checkpoints/latest.safetensors")["caution"]
+        for each in (cautious, later)
+    ]
+    assert steps[1]["earlier"] == steps[0]["steps"] > 1
+    assert metrics(later)[0]["eval/return"] == pytest.approx(Result(cautious).eval_return, abs=1e-4)
 
 
 def test_the_run_is_compared_with_its_own_controller_or_with_another(run, capsys):
@@ -196,8 +204,8 @@ def test_an_actor_that_cannot_start_from_zero_is_refused(tmp_path):
 
 
 def test_caution_by_hand():
-    caution, errors = Caution(3.0, threshold=1.0), torch.tensor([0.0, 1.0, 5.0, 10.0])
+    caution, errors = Caution(3.0, earlier=10_000), torch.tensor([0.0, 1.0, 5.0, 10.0])
     terminated = torch.tensor([False, False, False, True])
     assert caution.row_weights(errors, terminated).tolist() == pytest.approx([1, 1, 0.8, 1])
-    caution.set_steps(40_000)
+    caution.set_steps(30_000)
     assert caution.penalty(torch.tensor([[0.5], [-0.5]]), errors) == 3 / 2 * 4 * 0.25
