@@ -312,7 +312,7 @@ class Spaces:
         actions = {}
         for key in data.keys() & {"action", "corrected"}:
             leaves = tuple(Leaf(**frozen(one)) for one in data[key].get("leaves", ()))
-            actions[key] = ActionSpace(**frozen(data[key]) | {"leaves": leaves})
+            actions[key] = replace(ActionSpace(**frozen(data[key])), leaves=leaves)
         return cls(**{**frozen(data), **features, **actions})
 
 

@@ -42,7 +42,7 @@ def with_correction(spaces: Spaces, most: Sequence[float] = ()) -> Spaces:
         raise EnvError("The env's actions are unbounded, so give --max-correction, in their units.")
     if any(feature.path == (PROPOSAL,) for feature in spaces.features):
         raise EnvError(f"With --controller, the observation's key {PROPOSAL!r} needs another name.")
-    high = np.broadcast_to(np.float32(most or USUAL_CORRECTION * ranges), box.size)
+    high = np.broadcast_to(np.array(most or USUAL_CORRECTION * ranges, np.float32), box.size)
     action = ActionSpace((box.size,), "float32", tuple((-high).tolist()), tuple(high.tolist()))
     features = (*spaces.features, Feature((PROPOSAL,), (box.size,)))
     return replace(spaces, features=features, action=action, corrected=box)
