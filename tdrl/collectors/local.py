@@ -78,6 +78,8 @@ class LocalCollector(LazyCarrier, Collector):
             self.env.played = played[:, count:] if played.shape[1] > count else None
             self.drop_carrier(self.requested_frames_per_batch)
             return played[:, :count].clone().refine_names(None, "time")
+        if isinstance(self.env, FlatEnv) and self.env.fault is not None:
+            raise self.env.fault
         if (columns := self._columns_to_fill()) is None:
             if _is_plain(self.policy):  # other code may change the networks at any step
                 self.policy.begin_rollout(self.frames_per_batch)
@@ -190,6 +192,8 @@ class CollectorState:
         state = save_progress(self._env, carrier_of(self._collector)) | {"failed": self.failed}
         if isinstance(self._env, FlatEnv) and self._env.played is not None:
             state["played"] = self._env.played.clone()
+        if isinstance(self._env, FlatEnv) and self._env.fault is not None:
+            state["failed"] = True
         counters = counters_of(self._collector)
         return state | {"counters": counters} if counters else state
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from tdrl.algorithms import OffPolicyConfig
 from tdrl.algorithms.many_envs import MANY_ENVS
 from tdrl.envs import FlatEnv
 from tdrl.envs.probes.behaviour import LONG, Behaviour, behaviour_of
-from tdrl.errors import log
+from tdrl.errors import EnvError, log
 from tdrl.learners.team import Team
 from tdrl.randomness import GlobalRandomState, derive_seed
 from tdrl.spaces import MASK, ActionSpace, Spaces
@@ -43,39 +42,46 @@ def play_opening(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tupl
     Returns:
         What all ranks have seen, and the frames that this one has played.
     """
-    env, repeat, batch = envs.training_ahead(config), config.action_repeat, config.steps_per_batch
+    env, repeat, length = envs.training_ahead(config), config.action_repeat, config.steps_per_batch
+    if envs.shared:  # evaluations take their turns between its episodes
+        return Behaviour(), 0
     per_env = min(config.warmup, config.steps) / (config.num_envs * team.size)
     per_env = min(per_env, max(_MOST_FRAMES / config.num_envs, LONG))
-    count, seed = (
-        math.ceil(per_env / (repeat * batch)) * batch,
-        derive_seed(config.seed, _OPENING_STREAM),
-    )
     space = spaces.action_range or spaces.action
     if spaces.corrected:  # as close to the controller as the exploration that follows
         high = tuple(bound / 2 for bound in space.high)
         space = replace(space, low=tuple(-bound for bound in high), high=high)
-    with GlobalRandomState().forked(seed):
-        env.played = _random_steps(env, space, count, seed)
+    with GlobalRandomState().forked(seed := derive_seed(config.seed, _OPENING_STREAM)):
+        env.played = _random_steps(env, space, math.ceil(per_env / (repeat * length)), length, seed)
     single, key = env.played.copy(), ("next", "observation")
     single[key] = single[key][..., : spaces.unstacked.observation_size]  # without any history
     frames, seen = single.numel() * repeat, behaviour_of(single, repeat)
     # Another repeat needs a second warm-up, and envs that can hold an action.
-    if config.steps <= 2 * frames * team.size or not envs.can_repeat():
+    if config.steps <= 2 * frames * team.size or env.fault or not envs.can_repeat():
         seen = replace(seen, time_scale=None)
     every = [Behaviour(**each) for each in ranks.exchange(team, vars(seen))]
     return next((each for each in every if each.terminates), every[0]), frames
 
 
-def _random_steps(env: FlatEnv, space: ActionSpace, count: int, seed: int) -> TensorDictBase:
-    steps, now, last_line = [], env.reset(), time.monotonic()
+def _random_steps(env: FlatEnv, space: ActionSpace, batches: int, length: int, seed: int) -> Any:
+    """If the env fails, the run still gets the whole batches before that, and can be resumed."""
+    steps: list[Any] = []
+    now, last_line = env.reset(), time.monotonic()
     generator, dtype = np.random.default_rng(seed), env.action_spec.dtype
-    for index in range(count):
+    for index in range(batches * length):
         masks = now[MASK].numpy() if MASK in now else [None] * len(now)
         actions = np.stack([space.random(generator, mask) for mask in masks])
-        step, now = env.step_and_maybe_reset(now.set("action", torch.tensor(actions, dtype=dtype)))
+        try:
+            step, now = env.step_and_maybe_reset(
+                now.set("action", torch.tensor(actions, dtype=dtype))
+            )
+        except EnvError as error:
+            if index < length:
+                raise
+            steps, env.fault = steps[: index - index % length], error
+            break
         steps.append(step)
         if time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
-            log.info(f"{index / count:.0%} of the random warm-up is played.")
+            log.info(f"{index / (batches * length):.0%} of the random warm-up is played.")
             last_line = time.monotonic()
-    stacked: Any = torch.stack(steps, 1)  # type: ignore[arg-type]
-    return stacked.contiguous()  # type: ignore[no-any-return]
+    return torch.stack(steps, 1).contiguous()

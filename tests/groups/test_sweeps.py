@@ -128,7 +128,8 @@ def test_a_group_gains_seeds_envs_and_values_and_makes_only_what_it_lacks(capsys
         f"tests_toys_Reach_lr={lr}_seed0" for lr in (0.001, 0.01)
     ]
     assert differences(first[1], tdrl.train("sac", **TINY, lr=1e-2)) == []
-    main(["train", "--resume", "group", "--sweep", "lr=0.01,0.1", "n_step=3"])
+    n_step = tdrl.Result(first[0]).config["n_step"]
+    main(["train", "--resume", "group", "--sweep", "lr=0.01,0.1", f"n_step={n_step}"])
     assert "3 runs in group, 1 of them to make" in capsys.readouterr().out
     assert list(map(fingerprint, first)) == before
     assert "--lr varies" in refusal(capsys, "train", "--resume", "group", "--lr", "0.5")

@@ -35,6 +35,7 @@ class FlatEnv(EnvBase):
         spaces: How the simulator's own observations and actions map to those entries.
         gpu: Its device, unless that is the CPU.
         played: Steps, [envs, time], taken ahead of a collector. A reset drops them.
+        fault: The error that ended those steps, which the collector raises after them.
     """
 
     def __init__(self, episodes: Episodes, batched: bool = True, members: int = 0) -> None:
@@ -48,6 +49,7 @@ class FlatEnv(EnvBase):
         self._spare_flags: list[torch.Tensor] = []
         self.gpu: torch.device | None = None
         self.played: TensorDictBase | None = None
+        self.fault: EnvError | None = None
 
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
         observed = spaces.observation_spec(batch).set("is_init", flag.clone())
@@ -185,7 +187,7 @@ class FlatEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         if not self._goes_on:
             self.episodes.reset(_mask(tensordict, "_reset"))
-            self.played = None
+            self.played = self.fault = None
         self._goes_on = False
         return self.start_of_step()
 
