@@ -2,7 +2,6 @@
 
 import json
 from argparse import BooleanOptionalAction, Namespace
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="*", help=RUNS)
     add("--best", action="store_true", help=BEST)
-    add("--episodes", "--eval-episodes", default="20", help="(default: 20)")
+    add("--episodes", "--eval-episodes", help="(default: 20; 100 for one simulated comparison)")
     add("--seed", default="0", help="of the episodes (default: 0)")
     add("--env", help="another env with the same spaces")
     parser.add_env_kwargs("arguments of the env, over those of the run")
@@ -75,11 +74,11 @@ def _settings(options: Namespace) -> dict[str, Any]:
     for name, kind in kinds.items():
         if (text := getattr(options, name)) is not None:
             settings[name] = read_value(f"--{name.replace('_', '-')}", kind, text)
-    if min(settings["episodes"], settings.get("max_episode_steps", 1)) < 1 or settings["seed"] < 0:
+    counts = (settings.get(name, 1) for name in ("episodes", "max_episode_steps"))
+    if min(counts) < 1 or settings["seed"] < 0:
         raise TdrlError(
             "--episodes must be at least 1, and so must --max-episode-steps; --seed at least 0."
         )
-    options.episodes = settings["episodes"]
     return settings | {"env_kwargs": read_kwargs(options.env_kwargs)}
 
 
@@ -106,9 +105,9 @@ def _place(run: Any) -> str:
 
 
 def _show(run: Any, result: Any, options: Namespace, swept: dict[str, Any] | None = None) -> None:
-    sides = {side: estimates for side, estimates in asdict(result).items() if estimates}
+    sides = {side: each for side, each in vars(result).items() if each and side != "episodes"}
     if options.json:
-        line = {"run": run and _place(run), "episodes": options.episodes, "sweep": swept or {}}
+        line = {"run": run and _place(run), "episodes": result.episodes, "sweep": swept or {}}
         for side, estimates in sides.items():
             line[side] = {name: estimate._asdict() for name, estimate in estimates.items()}
         print(json.dumps(line | {"verdict": result.verdict or None}, default=str), flush=True)
@@ -120,7 +119,7 @@ def _show(run: Any, result: Any, options: Namespace, swept: dict[str, Any] | Non
         which = "saved" if is_file else "best" if options.best else "last"
         whose = f"the {which}{', sampled' if options.stochastic else ''} policy's"
     where += "".join(printable(f", {key}={value}") for key, value in (swept or {}).items())
-    print(f"{where}: {whose} means over {options.episodes} episodes (95% interval)")
+    print(f"{where}: {whose} means over {result.episodes} episodes (95% interval)")
     names = dict.fromkeys(name for estimates in sides.values() for name in estimates)
     rows = [[name, *(str(each.get(name, "")) for each in sides.values())] for name in names]
     rows = [["", *sides], *rows] if result.difference else rows

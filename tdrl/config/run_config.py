@@ -54,7 +54,7 @@ class _RunRules(Rules):
         return 3 if self.config.pixels else 1
 
     def catch_up(self) -> int | None:
-        if not self.config.has_head_start:
+        if self.config.init is None and (self.config.offline or self.config.controller is None):
             return None
         are_stale = self.task.init_algorithm == self.config.algorithm
         updates = 1_000 if are_stale else 5_000

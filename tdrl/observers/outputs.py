@@ -49,7 +49,8 @@ class Summary(Observer):
             plot_curves(read_metrics(run.metrics.path), title, unit, curves)
         print(_length(run, unit) + self._result(run))
         if config.action_repeat > 1:
-            print(f"The policy was trained to hold each action for {config.action_repeat} frames.")
+            held = "action" if config.controller is None else "correction"
+            print(f"The policy was trained to hold each {held} for {config.action_repeat} frames.")
         places = {
             "policy": run.path / POLICY_FILE,
             "best": self._evaluator.best and run.path / BEST_POLICY_FILE,

@@ -40,6 +40,7 @@ from tdrl.spaces import Spaces
 
 _FRESH_STREAM = 6  # a branch of the seed that no run trains or selects on
 _MAX_ENVS = 10
+_EPISODES, _PAIRED_EPISODES = 20, 100  # what is left to gain over a good controller is small
 _NO_RUN = {"env": NO_ENV, "action_repeat": 1, "max_episode_steps": None}
 Columns = dict[str, list[float]]
 Estimates = dict[str, Estimate]
@@ -58,6 +59,7 @@ class Comparison:
     policy: Estimates
     controller: Estimates
     difference: Estimates
+    episodes: int
 
     @property
     def verdict(self) -> str:
@@ -92,7 +94,7 @@ def evaluate_run(
 def compare(
     run: Result | None,
     controller: ControllerSource = None,
-    episodes: int = 20,
+    episodes: int | None = None,
     seed: int = 0,
     best: bool = False,
     env: EnvSource = None,
@@ -103,6 +105,7 @@ def compare(
     Args:
         controller: It acts at every frame. If it has the name of the one that the policy corrects,
             or that one was given as an object, then it also stands for that one.
+        episodes: By default 20, or 100 if both play on a simulator.
         seed: Chooses the episodes.
         best: Whether to take the policy that did best in evaluation, and not the last one.
         env: Another env to play on. Otherwise it is the one that the run was evaluated on.
@@ -123,7 +126,7 @@ def _compare(
     run: Result | None,
     corrected: ControllerSource,
     rival: ControllerSource,
-    episodes: int,
+    episodes: int | None,
     seed: int,
     best: bool,
     env: EnvSource,
@@ -150,6 +153,8 @@ def _compare(
     if period is not None and not real:
         raise TdrlError("--period has no effect without --real. Give both, or neither.")
     period = config.get("period") if period is None else period
+    if episodes is None:
+        episodes = _EPISODES if real or run is None or rival is None else _PAIRED_EPISODES
     seed = derive_seed(seed, _FRESH_STREAM)
     with _opened(source, seed, episodes, real, period, options) as simulators:
         exactly = config["env"] != NO_ENV
@@ -173,7 +178,7 @@ def _compare(
         ours = {} if acting is None else _columns(simulators, acting, episodes, seed)
     shared = (key for key in ours if len(ours[key]) == len(theirs.get(key, ())) == episodes)
     differences = {key: np.subtract(ours[key], theirs[key]).tolist() for key in shared}
-    return Comparison(*map(_estimates, (ours, theirs, differences)))
+    return Comparison(_estimates(ours), _estimates(theirs), _estimates(differences), episodes)
 
 
 def _stands_for(controller: ControllerSource, stored: str) -> bool:

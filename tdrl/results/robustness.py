@@ -28,6 +28,7 @@ def sweep_env(
     key: str,
     values: Sequence[Any],
     controller: ControllerSource = None,
+    episodes: int = 20,
     **options: Any,
 ) -> Sweep:
     """Call `compare`, with its `options`, for each value of the env's argument `key`."""
@@ -37,7 +38,7 @@ def sweep_env(
     if not len(values):
         raise TdrlError(f"--sweep has no values for {key}.")
     return [
-        (value, compare(run, controller, env_kwargs=kwargs | {key: value}, **options))
+        (value, compare(run, controller, episodes, env_kwargs=kwargs | {key: value}, **options))
         for value in values
     ]
 

@@ -42,8 +42,9 @@ def test_the_difference_is_paired_by_seed_though_episodes_end_at_other_times(run
 
 def test_the_table_and_the_verdict(run, capsys):
     main(["eval", str(run), "--controller", PI])
-    _, header, returns, *_, verdict = capsys.readouterr().out.splitlines()
+    title, header, returns, *_, verdict = capsys.readouterr().out.splitlines()
     assert header.split() == ["policy", "controller", "difference"] and returns.count("(") == 3
+    assert "over 100 episodes" in title
     assert verdict == "The controller has the higher return."
 
 
