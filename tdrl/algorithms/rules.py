@@ -80,6 +80,17 @@ class RepeatRules(_Continuous):
         return max(min(5, (frames or 500) // 100), 1)  # an episode keeps 100 decisions
 
 
+class HistoryRules(_Continuous):
+    """With a history or a smoothness, a move pays late, and by an amount that is partly hidden."""
+
+    n_step = 3
+    dynamics_weight = 0.0  # most of the vector only shifts, or is a sensor's noise
+    critics, combine, updates_per_step, actor_every = 2, "min", 1.0, 2
+
+    def applies(self) -> bool:
+        return super().applies() and self.spaces.history is not None
+
+
 class CriticRules(_Continuous):
     """Critics and replay, for any off-policy actor-critic."""
 

@@ -208,7 +208,7 @@ def test_hindsight_relabels_the_goal_in_every_observation(tmp_path):
     assert len(older) == 2 and all(torch.equal(newest, each) for each in older)
 
 
-def test_a_history_changes_no_rule_and_its_changes_are_standardised():
+def test_a_history_makes_no_task_large_and_its_changes_are_standardised():
     spaces = make_env(Clock, history=20).spaces
     assert ALGORITHMS["sac"](history=20).resolved(spaces).hidden == (128, 128)
     normalizer = ObservationNormalizer(2, stride=1)
