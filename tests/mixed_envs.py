@@ -77,3 +77,20 @@ class Gearbox(gymnasium.Env):
     def observe(self):
         self.state = self.np_random.uniform(-1, 1, 2).astype(np.float32)
         return self.state
+
+
+class Lamps(Gearbox):
+    """Its reward spells out the action that it got."""
+
+    action_space = spaces.Dict(
+        mode=spaces.Discrete(3),
+        lamps=spaces.Dict(levels=spaces.MultiDiscrete([2, 4]), power=spaces.Box(0, 90, (1,), int)),
+    )
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        code = action["lamps"]["power"][0] + 100 * action["lamps"]["levels"][1]
+        return self.observe(), float(code + 1000 * action["mode"]), False, False, {}
+
+    def observe(self):
+        return np.full(2, 0.5, np.float32)

@@ -115,7 +115,7 @@ def exploded_temperature(run: Evidence) -> str | None:
     if alpha <= alphas[0]:
         return text + _try(config, temperature=0.05)
     action = run.spaces.action
-    reachable = history.latest("train/entropy") / 2 if action.discrete else -action.size / 2
+    reachable = -action.size / 2 if action.low else history.latest("train/entropy") / 2
     text += "It rises while the entropy is below its target. "
     return text + _try(config, target_entropy=round(reachable, 2))
 

@@ -1,6 +1,6 @@
 """An env's observation and action spaces as plain data, so that a policy can carry them."""
 
-from tdrl.spaces.actions import ActionSpace
+from tdrl.spaces.actions import UNBOUNDED, ActionSpace
 from tdrl.spaces.features import LARGEST_GRID, Feature
 from tdrl.spaces.history import History
 from tdrl.spaces.leaves import Leaf
@@ -11,6 +11,7 @@ __all__ = [
     "MASK",
     "PRIVILEGED",
     "PROPOSAL",
+    "UNBOUNDED",
     "ActionSpace",
     "Feature",
     "History",

@@ -13,6 +13,8 @@ from tdrl.spaces.leaves import Leaf, nest
 
 MOST_LEVELS = 8
 """An integer with more values than this is learned as a number, and any other as a choice."""
+UNBOUNDED = 1e9
+"""A bound past this is none. MuJoCo writes "no limit" as 1e10, and Gymnasium as the largest int."""
 _LARGEST = 2**62  # as a float, it still fits an int64
 
 
@@ -234,7 +236,9 @@ class ActionSpace:
         """
         widths = np.subtract(self.high, self.low)
         scales = np.full(self.encoded_size, 0.5)  # another choice differs in two places
-        scales[: len(widths)] = np.where((widths > 0) & (widths < 1e9), widths, 2) ** -float(power)
+        scales[: len(widths)] = np.where((widths > 0) & (widths < UNBOUNDED), widths, 2) ** -float(
+            power
+        )
         scales /= len(self.columns)
         return (abs(first - second) ** power * beside(scales.astype(np.float32), first)).sum(-1)
 
@@ -271,8 +275,8 @@ class ActionSpace:
             chosen = generator.integers(self.choices or self.parts)
         if not self.low:
             return np.asarray(chosen)
-        low = np.where(np.isfinite(self.low), self.low, np.minimum(self.high, 1) - 2)
-        high = np.where(np.isfinite(self.high), self.high, low + 2)
+        low = np.where(np.abs(self.low) <= UNBOUNDED, self.low, np.minimum(self.high, 1) - 2)
+        high = np.where(np.abs(self.high) <= UNBOUNDED, self.high, low + 2)
         whole = self.is_whole[: len(low)]
         numbers = generator.uniform(low, high + whole)
         return np.append(np.where(whole, np.floor(numbers), numbers), chosen)

@@ -26,9 +26,8 @@ from tdrl.spaces.leaves import Leaf
 
 MASK, PRIVILEGED, PROPOSAL = "action_mask", "privileged", "controller_action"
 # They are stored only where they are used, so that other spaces are stored as they always were.
-_OPTIONAL = "axes", "privileged", "masks", "mask_source", "time_limit", "action_range", "past"
-_OPTIONAL += "corrected", "held"
-_OF_LEAVES = "whole", "leaves"
+_OPTIONAL = {"axes", "privileged", "masks", "mask_source", "time_limit", "action_range", "past"}
+_OPTIONAL |= {"corrected", "held", "whole", "leaves"}
 
 
 @dataclass(frozen=True)
@@ -321,5 +320,5 @@ def _longest(vectors: list[list[Feature]]) -> int:
 
 
 def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    kept = ((name, value) for name, value in fields if value or name not in _OPTIONAL + _OF_LEAVES)
+    kept = ((name, value) for name, value in fields if value or name not in _OPTIONAL)
     return {name: value for name, value in kept if name not in ("is_coded", "is_endless")}

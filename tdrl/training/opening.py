@@ -15,7 +15,7 @@ from tdrl.envs.probes.behaviour import LONG, Behaviour, behaviour_of
 from tdrl.errors import EnvError, log
 from tdrl.learners.team import Team
 from tdrl.randomness import GlobalRandomState, derive_seed
-from tdrl.spaces import MASK, ActionSpace, Spaces
+from tdrl.spaces import MASK, UNBOUNDED, ActionSpace, Spaces
 from tdrl.training import ranks
 from tdrl.training.envs import RunEnvs
 
@@ -32,7 +32,7 @@ def has_opening(config: Any, envs: RunEnvs, spaces: Spaces) -> bool:
     is_random = config.warmup > 0 and config.init is None and not config.buffers
     is_out_of_reach = config.real or (config.distributed and config.eval_env is not None)
     is_large = config.num_envs > MANY_ENVS or envs.evaluation.episodes.batch.on_gpu
-    is_bounded = all(map(math.isfinite, (*action.low, *action.high)))
+    is_bounded = all(abs(bound) <= UNBOUNDED for bound in (*action.low, *action.high))
     return is_random and is_bounded and not (is_out_of_reach or is_large)
 
 

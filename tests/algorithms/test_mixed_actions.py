@@ -8,15 +8,18 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
+from torchrl.envs import GymWrapper
 
-from tdrl import TdrlError, load_policy, train
+from tdrl import TdrlError, load_policy, make_env, train
 from tdrl.buffers import EpisodicBuffer
 from tdrl.datasets import export_log, import_log
 from tdrl.datasets.minari import export_minari, import_minari
+from tdrl.envs import evaluate
 from tdrl.results.exporting import PurePolicy, export_policy
 from tests.distributed import url_of, worker_thread
 from tests.helpers import differences, metrics, resume, small_config, small_run
-from tests.mixed_envs import ACTIONS, Gearbox, Panel
+from tests.mixed_envs import ACTIONS, Gearbox, Lamps, Panel
 from tests.training.test_resume import Crash, crash_at
 
 PANEL = "tests.mixed_envs:Panel"
@@ -82,6 +85,16 @@ def test_a_logs_columns_are_found_by_the_envs_keys(tmp_path):
     assert imported("good", 3).tolist() == [[0.5, 1, 2]] * 2
     with pytest.raises(TdrlError, match=r"'gear' is 0.*none of the choices"):
         imported("bad", 0)
+
+
+@pytest.mark.slow
+def test_a_torchrl_env_with_several_action_keys_is_trained_on_and_evaluated(tmp_path):
+    def build():
+        return GymWrapper(TimeLimit(Lamps(), 5))
+
+    policy = load_policy(short_run("ppo", tmp_path / "run", env=build))
+    own, flat = (evaluate(env, policy, episodes=1) for env in (build(), make_env(build)))
+    assert own["return"] == flat["return"]
 
 
 @pytest.mark.slow
@@ -151,7 +164,7 @@ def test_a_worker_acts_with_a_network_of_the_users(tmp_path, broker):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("sac", {"steps": 3000, "warmup": 300, "updates_per_step": 1.0, "batch_size": 64}),
+        ("sac", {"steps": 3000, "warmup": 300, "updates_per_step": 1.0, "task_rules": False}),
         ("ppo", {"steps": 20_000, "steps_per_batch": 32, "batch_size": 128, "lr": 3e-3}),
     ],
 )

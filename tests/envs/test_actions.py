@@ -16,10 +16,11 @@ from tdrl import make_env
 from tdrl.cli.check import check_command
 from tdrl.envs.specs.actions import read_actions
 from tdrl.envs.specs.reading import gymnasium_spaces
-from tdrl.errors import EnvError
+from tdrl.errors import EnvError, TdrlError
 from tdrl.modules.networks.specs import ActionBounds, with_action_range
 from tdrl.spaces import Spaces
-from tests.mixed_envs import ACTIONS, Gearbox, Panel
+from tests.mixed_envs import ACTIONS, Gearbox, Lamps, Panel
+from tests.own_envs import Team
 
 SEEN = spaces.Box(-1, 1, (1,))
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])
@@ -78,6 +79,15 @@ def test_each_integer_has_an_equal_share_of_the_range():
     assert narrower.from_unit(torch.tensor([[-1.0], [1.0]])).tolist() == [[5], [7]]
 
 
+def test_an_open_range_of_integers_is_asked_for():
+    found = gymnasium_spaces(SEEN, spaces.Box(0, np.inf, (2,), np.int64))
+    assert found.action.random(np.random.default_rng(0)).max() <= 2
+    with pytest.raises(TdrlError, match=r"such as --action-high 100\."):
+        ActionBounds(found.specs()[1])
+    bounds = ActionBounds(with_action_range(found, [], [100]).specs()[1])
+    assert found.to_env(bounds.from_unit(torch.tensor([-1.0, 1.0])).numpy()).tolist() == [0, 100]
+
+
 def test_a_dm_env_may_have_a_dict_of_specs():
     specs = dm_env.specs
     action = read_actions({"on": specs.DiscreteArray(2), "n": specs.BoundedArray((), int, 0, 50)})
@@ -117,18 +127,6 @@ def test_the_env_gets_the_flat_action_in_its_own_form(build, monkeypatch):
     assert taken[0] == {"throttle": [0.25], "fan": [1], "gear": 3}
 
 
-class Lamps(Gearbox):
-    action_space = spaces.Dict(
-        mode=spaces.Discrete(3),
-        lamps=spaces.Dict(levels=spaces.MultiDiscrete([2, 4]), power=spaces.Box(0, 90, (1,), int)),
-    )
-
-    def step(self, action):
-        assert self.action_space.contains(action), action
-        code = action["lamps"]["power"][0] + 100 * action["lamps"]["levels"][1]
-        return self.observe(), float(code + 1000 * action["mode"]), False, False, {}
-
-
 @pytest.mark.parametrize("categorical", [False, True])
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_torchrl_env_may_have_several_action_keys(categorical, batched):
@@ -138,6 +136,13 @@ def test_a_torchrl_env_may_have_several_action_keys(categorical, batched):
     env = make_env(SerialEnv(2, build) if batched else build())
     action = torch.tensor([42.0, 1, 3, 2]).expand(*env.batch_size, 4)
     assert (env.step(env.reset().set("action", action))["next", "reward"] == 2342).all()
+
+
+def test_agents_under_transforms_keep_their_mixed_actions():
+    env = make_env(lambda: TransformedEnv(make_env(lambda: Team("mixed")), StepCounter()))
+    step = env.step(env.reset().set("action", torch.tensor([[-0.5, 2], [0.5, 0]])))
+    assert env.spaces.action.kind == "mixed"
+    assert step["next", "reward"].tolist() == [[1], [1]]
 
 
 def test_random_actions_are_whole_and_obey_the_mask():

@@ -14,14 +14,13 @@ from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.errors import EnvError
 from tdrl.randomness import GlobalRandomState
-from tdrl.spaces import PROPOSAL, ActionSpace, Feature, Spaces
+from tdrl.spaces import PROPOSAL, UNBOUNDED, ActionSpace, Feature, Spaces
 
 USUAL_CORRECTION = 0.2  # of the action's range, either way
 NEEDS_SINGLES = (
     "--controller needs single envs, and this is a batch with no members. Give a function that "
     "builds one env, and no --simulator."
 )
-_UNBOUNDED = 1e9
 _CHECKED = range(1, 5)  # for a shared state, which does no harm in a batch of one
 
 
@@ -38,7 +37,7 @@ def with_correction(spaces: Spaces, most: Sequence[float] = ()) -> Spaces:
             f"--max-correction takes one number, or one for each of the env's {box.size} actions."
         )
     ranges = np.subtract(box.high, box.low)
-    if not most and (ranges > _UNBOUNDED).any():
+    if not most and (ranges > UNBOUNDED).any():
         raise EnvError("The env's actions are unbounded, so give --max-correction, in their units.")
     if any(feature.path == (PROPOSAL,) for feature in spaces.features):
         raise EnvError(f"With --controller, the observation's key {PROPOSAL!r} needs another name.")

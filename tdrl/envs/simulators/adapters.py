@@ -225,7 +225,8 @@ class TorchRLSimulator(Simulator):
         if isinstance(base, FlatEnv) and base.spaces.agents:
             size = env.observation_spec["observation"].shape[1:]
             features = tuple(Feature((agent,), tuple(size)) for agent in base.spaces.agents)
-            self.spaces = replace(base.spaces, features=features)
+            action = base.spaces.action.flattened()
+            self.spaces = replace(base.spaces, features=features, action=action)
         else:
             require_single_agent(env)
 

@@ -91,7 +91,7 @@ class MixedDistribution(Distribution):
         log_std: The Gaussian's log deviation, [..., numbers].
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, bounds: MixedBounds, logits: Tensor, means: Tensor, log_std: Tensor) -> None:
         super().__init__(logits.shape[:-1], torch.Size([bounds.size]), validate_args=False)

@@ -9,10 +9,7 @@ from torch import Tensor, nn
 from torchrl.data import Categorical, Composite, MultiCategorical, OneHot, TensorSpec
 
 from tdrl.errors import TdrlError
-from tdrl.spaces import PRIVILEGED, Spaces
-
-# MuJoCo writes "no limit" as 1e10.
-_UNBOUNDED = 1e9
+from tdrl.spaces import PRIVILEGED, UNBOUNDED, Spaces
 
 
 def observation_size(spec: Composite | TensorSpec) -> int:
@@ -78,7 +75,7 @@ def with_stored_range(spaces: Spaces) -> Spaces:
     An open bound is closed at a width of 2, as it was before a range had to be given.
     """
     low, high = np.array(spaces.action.low), np.array(spaces.action.high)
-    no_low, no_high = low < -_UNBOUNDED, high > _UNBOUNDED
+    no_low, no_high = low < -UNBOUNDED, high > UNBOUNDED
     if spaces.action_range or not (no_low | no_high).any():
         return spaces
     low = np.where(no_low, np.where(no_high, -1, high - 2), low)
@@ -118,11 +115,14 @@ class ActionBounds(nn.Module):
             box = spec.space.low, spec.space.high
             low, high = (b.reshape(-1, spec.shape[-1])[0, : self.size].float() for b in box)
         low, high = low.clone(), high.clone()  # loading weights must not change the spec
-        if (low < -_UNBOUNDED).any() or (high > _UNBOUNDED).any():
+        if (low < -UNBOUNDED).any() or (high > UNBOUNDED).any():
+            flags = "--action-low -1 --action-high 1"
+            if (low >= -UNBOUNDED).all():  # such as quantities to order
+                flags = f"--action-high {min(high.min().item(), low.max().item() + 100):g}"
             raise TdrlError(
                 f"The env's actions are unbounded, from {low.tolist()!s:.80} to "
                 f"{high.tolist()!s:.80}, and a policy needs a range. Give one, such as "
-                "--action-low -1 --action-high 1. Outside a run, give the network a Bounded spec."
+                f"{flags}. Outside a run, give the network a Bounded spec."
             )
         whole, width = None, high - low
         if hasattr(spec, "actions") and spec.actions.whole:
