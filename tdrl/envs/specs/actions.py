@@ -8,7 +8,7 @@ import dm_env
 import numpy as np
 from gymnasium import spaces as gym_spaces
 from torchrl import data
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from tdrl.errors import EnvError
 from tdrl.spaces import ActionSpace, Leaf, Spaces
@@ -42,7 +42,10 @@ def torchrl_actions(env: EnvBase) -> ActionSpace:
     """Describe one env's actions. If it has several keys, those are the paths of the leaves."""
     if len(env.action_keys) > 1:
         return read_actions(env.full_action_spec_unbatched)
-    spec, own = env.action_spec_unbatched, getattr(env, "spaces", None)
+    spec, base = env.action_spec_unbatched, env
+    while isinstance(base, TransformedEnv):
+        base = base.base_env
+    own = vars(base).get("spaces")  # a stock batch would ask its members for an attribute
     # Under transforms, one of our envs has a spec that does not show its choices and integers.
     is_ours = isinstance(own, Spaces) and (own.action.mixed or own.action.whole)
     if is_ours and own and spec.to("cpu") == own.action_spec().to("cpu"):
