@@ -14,7 +14,7 @@ from torch import nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdrl.collectors.local import make_collector
-from tdrl.collectors.rabbitmq.weights import shared_weights, snapshot, strategy_settings
+from tdrl.collectors.weights import shared_weights, snapshot, strategy_settings
 from tdrl.envs.plants import PlantEnv
 from tdrl.envs.stock.progress import layers
 from tdrl.errors import EnvError

@@ -52,7 +52,7 @@ class _Episode:
 
     def movement(self, spaces: Spaces) -> float:
         """The sum of the action's changes, in ranges or switches, as a mean over its parts."""
-        space, rows = spaces.action_range or spaces.action, (len(self.actions), *spaces.agent_shape)
+        space, rows = spaces.network_action, (len(self.actions), *spaces.agent_shape)
         actions = np.reshape(self.actions, (*rows, -1))
         if spaces.corrected is not None:
             space, end = spaces.corrected, spaces.unstacked.observation_size

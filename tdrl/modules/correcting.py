@@ -7,9 +7,8 @@ import numpy as np
 
 from tdrl.controllers import Controller, flat_action
 from tdrl.errors import TdrlError
+from tdrl.modules.acting import Entries
 from tdrl.spaces import Spaces
-
-Entries = dict[str, np.ndarray]
 
 
 class Correcting:
@@ -21,7 +20,7 @@ class Correcting:
     """
 
     def __init__(self, spaces: Spaces) -> None:
-        self._spaces, self._box = spaces, spaces.plant.action
+        self._spaces, self._box = spaces, spaces.uncorrected.action
         self.controller: Controller | None = None
         self.held = max(spaces.held, 1)
         self._frames, self._correction = 0, np.zeros(0)
@@ -47,8 +46,7 @@ class Correcting:
             given: The controller's action, or None.
             decide: Returns the correction for the entries with the controller's action.
         """
-        plant = self._spaces.plant
-        rows = entries[plant.keys[0]].shape[: -1 if plant.observation_size else -3]
+        rows = self._spaces.uncorrected.batch_shape(entries)
         if given is None and self.controller is None:
             raise TdrlError(
                 "This policy corrects a controller, which is not stored with it. Give it, as "
@@ -62,6 +60,6 @@ class Correcting:
         if self._correction.shape != proposal.shape:
             self._frames = 0
         if self._frames == 0:
-            self._correction = decide(self._spaces.with_proposal(entries, proposal))
+            self._correction = decide(self._spaces.with_controller_action(entries, proposal))
         self._frames = (self._frames + 1) % self.held
         return self._box.to_env(proposal + self._correction)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tdrl.controllers import Controller, ControllerSource
 from tdrl.errors import StorageError, TdrlError, log
+from tdrl.modules.acting import Stacks, entries_of
 from tdrl.modules.adapters.blueprint import Networks
 from tdrl.modules.adapters.checks import check_policy, fit_to_extras
 from tdrl.modules.correcting import Correcting
@@ -92,10 +93,7 @@ class Policy(TensorDictModule):
         if envs is not None:
             self._restart(np.asarray(envs))
             return
-        self._stacks: dict[str, np.ndarray] = {}
-        self._last_action = np.zeros(0)
-        self._rows: tuple[int, ...] | None = None  # the batch shape of the last `act`
-        self._restarted = np.zeros((), bool)
+        self._stacks = Stacks(self.spaces)
         size = self.module.state_size
         # Not a submodule, since it is no part of what is saved.
         object.__setattr__(self, "_carry", Carry(size) if size else None)
@@ -157,18 +155,8 @@ class Policy(TensorDictModule):
         """
         if isinstance(observation, Tensor):
             observation = observation.detach().cpu().numpy()
-        spaces, first = self.spaces.plant, self.spaces.features[0]
-        # Only an observation that is a container or a category can be told from its flat form.
-        distinct = bool(first.path or first.categories) and not spaces.images
-        is_float = isinstance(observation, np.ndarray) and observation.dtype.kind == "f"
-        if distinct and is_float and observation.shape[-1:] == (spaces.unstacked.observation_size,):
-            entries = {"observation": observation.astype(np.float32)}
-        else:
-            entries = spaces.encode_seen(observation)
-        if spaces.masks:
-            entries[MASK] = self._mask(observation, action_mask, entries)
-        elif action_mask is not None:
-            raise TdrlError("This policy was trained without action masks, and takes none.")
+        spaces = self.spaces.uncorrected
+        entries = entries_of(spaces, observation, action_mask)
         if self._correcting is not None:
             if last_action is not None:
                 raise TdrlError("This policy sees its own corrections, and takes no last_action.")
@@ -271,81 +259,27 @@ class Policy(TensorDictModule):
     def _decide(self, entries: dict[str, np.ndarray], last_action: Any = None) -> np.ndarray:
         """Return the flat action for the entries of one step."""
         if self.spaces.stacked_keys or self._carry is not None:
-            entries |= self._continue(entries, last_action)
+            entries |= self._stacks.push(entries, last_action)
         tensors = {key: torch.from_numpy(value) for key, value in entries.items()}
         chosen = self._best_action(tensors).numpy()
         if self.spaces.history:
-            self._last_action = chosen.copy()
+            self._stacks.last_action = chosen.copy()
         return chosen
 
     def _restart(self, envs: np.ndarray) -> None:
-        if envs.dtype != bool or self._rows not in (None, envs.shape):
+        if envs.dtype != bool or self._stacks.rows not in (None, envs.shape):
             raise TdrlError(
                 f"reset takes one boolean for each env, not {envs.dtype} of shape {envs.shape}."
             )
-        if self._rows is None:  # it acts on TensorDicts, or has not acted yet
-            if self._carry is not None:
-                starts = torch.from_numpy(envs).reshape(-1, 1)
-                self._carry.state = self._carry.before((envs.size,), starts)
-        else:
-            self._restarted = self._restarted | envs
-
-    def _continue(self, entries: dict[str, np.ndarray], applied: Any) -> dict[str, np.ndarray]:
-        """Return the stacks and `is_init` of the step that follows that of the last `act`."""
-        spaces, first = self.spaces, entries[self.spaces.keys[0]]
-        rows = first.shape[: -1 - len(spaces.agent_shape) if spaces.observation_size else -3]
-        if rows != self._rows:
-            self._stacks, self._restarted = {}, np.zeros((), bool)
-        if applied is not None and spaces.history and self._stacks:
-            self._last_action = self._applied(applied)
-        is_init = np.broadcast_to(self._restarted, rows).copy()
-        stacks = spaces.stack(entries, self._stacks, self._last_action)
-        for key, fresh in spaces.stack(entries, {}).items() if is_init.any() else ():
-            stacks[key][is_init] = fresh[is_init]
-        self._stacks, self._rows, self._restarted = stacks, rows, np.zeros((), bool)
-        return stacks | {"is_init": is_init}
-
-    def _applied(self, action: Any) -> np.ndarray:
-        """An action of the env's own as a flat one, in the shape of the last."""
-        spaces, flat = self.spaces, self._last_action.copy()
-        try:
-            if not spaces.agents:
-                flat[...] = spaces.action.from_env(action).reshape(flat.shape)
-            for agent in action if spaces.agents else ():
-                flat[spaces.agents.index(agent)] = spaces.action.from_env(action[agent])
-        except (LookupError, TypeError, ValueError) as error:
-            raise TdrlError(f"last_action must be like what act returns: {error}") from error
-        if not np.isfinite(flat).all():
-            raise TdrlError(f"last_action must be finite, not {action}.")
-        return flat
-
-    def _mask(self, observation: Any, given: Any, entries: dict[str, np.ndarray]) -> np.ndarray:
-        spaces = self.spaces
-        if given is None and spaces.mask_source == "observation":
-            if isinstance(observation, np.ndarray):
-                raise TdrlError("This observation has no mask: give it as act(..., action_mask=).")
-            mask = spaces.flatten(observation, spaces.masks) != 0
-        else:
-            missing = given is None
-            if isinstance(given, Mapping) and isinstance(observation, Mapping):
-                missing = any(given.get(agent) is None for agent in observation)
-            if missing:
-                each = ", with a dict that has each acting agent's mask" if spaces.agents else ""
-                raise TdrlError(
-                    "The policy was trained with action masks, and could take a forbidden action "
-                    f"without one. Call act(observation, action_mask){each}."
-                )
-            mask = spaces.encode_mask(given)
-        if not spaces.agents and spaces.action.dead_ends(mask).any():
-            raise TdrlError("The action mask forbids every action, so the policy cannot act.")
-        rows = entries[spaces.keys[0]].shape[: -1 if spaces.observation_size else -3]
-        return np.array(np.broadcast_to(mask, (*rows, spaces.action.mask_size)))
+        if self._stacks.rows is not None:
+            self._stacks.restart(envs)
+        elif self._carry is not None:  # it acts on TensorDicts, or has not acted yet
+            starts = torch.from_numpy(envs).reshape(-1, 1)
+            self._carry.state = self._carry.before((envs.size,), starts)
 
     def _best_action(self, entries: Any) -> Tensor:
         spaces, carry = self.spaces, self._carry
-        first = entries[spaces.keys[0]]
-        entry_dims = 1 + len(spaces.agent_shape) if spaces.observation_size else 3
-        batch = first.shape[:-entry_dims]
+        first, batch = entries[spaces.keys[0]], spaces.batch_shape(entries)
         rows = {key: entries[key] for key in spaces.keys}
         if len(batch) != 1:  # a user's network may count on one batch dimension
             rows = {key: x.reshape(-1, *x.shape[len(batch) :]) for key, x in rows.items()}

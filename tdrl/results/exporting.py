@@ -61,7 +61,7 @@ class PurePolicy(nn.Module):
         carried = {"state": torch.zeros(2, size)} if size else {}
         stacks = spaces.observation_spec().zero([2])
         carried |= {f"{key}_stack": stacks[key] for key in spaces.stacked_keys}
-        paths = [leaf.path for leaf in spaces.plant.action.leaves] or [()]
+        paths = [leaf.path for leaf in spaces.uncorrected.action.leaves] or [()]
         self.actions = _names([("action", *path) for path in paths])
         if spaces.corrected and (spaces.history or spaces.held > 1):
             carried["correction"] = torch.zeros(2, spaces.action.size)
@@ -129,7 +129,7 @@ class PurePolicy(nn.Module):
         return held
 
     def _to_env(self, action: Tensor) -> list[Tensor]:
-        space = self.spaces.plant.action
+        space = self.spaces.uncorrected.action
         if space.leaves:
             return space.split(action)
         dtype = getattr(torch, space.dtype)
@@ -258,7 +258,7 @@ def _as_c(pure: PurePolicy, record: dict[str, Any], path: Path) -> tuple[Any, ..
         inputs.append(c_interface.describe_input(name, examples[name], feature, spaces))
     narrowed = _Narrowed(pure)
     results = dict(zip(pure.actions, narrowed(*examples.values()), strict=False))
-    actions = c_interface.describe_actions(results, spaces.plant.action, spaces.agents)
+    actions = c_interface.describe_actions(results, spaces.uncorrected.action, spaces.agents)
     carried = [c_interface.describe_carried(name, examples[name]) for name in pure.carried]
     program = torch.export.export(narrowed.eval(), tuple(examples.values()))
     network = c_network.generate(_to_onnx(pure, program).model)

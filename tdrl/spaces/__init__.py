@@ -4,13 +4,13 @@ from tdrl.spaces.actions import UNBOUNDED, ActionSpace
 from tdrl.spaces.features import LARGEST_GRID, Feature
 from tdrl.spaces.history import History
 from tdrl.spaces.leaves import Leaf
-from tdrl.spaces.spaces import MASK, PRIVILEGED, PROPOSAL, Spaces
+from tdrl.spaces.spaces import CONTROLLER_ACTION, MASK, PRIVILEGED, Spaces
 
 __all__ = [
+    "CONTROLLER_ACTION",
     "LARGEST_GRID",
     "MASK",
     "PRIVILEGED",
-    "PROPOSAL",
     "UNBOUNDED",
     "ActionSpace",
     "Feature",

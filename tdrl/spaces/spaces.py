@@ -24,7 +24,7 @@ from tdrl.spaces.features import Feature
 from tdrl.spaces.history import History
 from tdrl.spaces.leaves import Leaf
 
-MASK, PRIVILEGED, PROPOSAL = "action_mask", "privileged", "controller_action"
+MASK, PRIVILEGED, CONTROLLER_ACTION = "action_mask", "privileged", "controller_action"
 # They are stored only where they are used, so that other spaces are stored as they always were.
 _OPTIONAL = {"axes", "privileged", "masks", "mask_source", "time_limit", "action_range", "past"}
 _OPTIONAL |= {"corrected", "held", "whole", "leaves"}
@@ -65,17 +65,29 @@ class Spaces:
     """The frames for which such a correction is held, while the controller acts at each."""
 
     @cached_property
-    def plant(self) -> "Spaces":
+    def uncorrected(self) -> "Spaces":
         """The spaces of one step of the env itself, without any controller."""
         if self.corrected is None:
             return self
         own: dict[str, Any] = {"features": self.features[:-1], "action": self.corrected}
         return replace(self.unstacked, corrected=None, held=0, action_range=None, **own)
 
-    def with_proposal(self, entries: dict[str, Array], action: np.ndarray) -> dict[str, Array]:
-        """Return the entries of the `plant`, with a controller's flat action after the vector."""
+    def with_controller_action(
+        self, entries: dict[str, Array], action: np.ndarray
+    ) -> dict[str, Array]:
+        """Return the env's own entries, with a controller's flat action after the vector."""
         seen = [entries["observation"]] if "observation" in entries else []
         return entries | {"observation": np.concatenate([*seen, action], -1, dtype=np.float32)}
+
+    @property
+    def network_action(self) -> ActionSpace:
+        """The actions that networks choose among: those of `action_range`, or else all."""
+        return self.action_range or self.action
+
+    def batch_shape(self, entries: Any) -> Any:
+        """Return the shape of a batch of entries, without any agents."""
+        own = 1 + len(self.agent_shape) if self.observation_size else 3
+        return entries[self.keys[0]].shape[:-own]
 
     def by_agent(self, features: Sequence[Feature]) -> list[list[Feature]]:
         """Return features as a list for each agent, or for the only one."""
@@ -287,7 +299,7 @@ class Spaces:
         No spec of TorchRL's can say that some columns of a box are integers or choices. So where
         there are such, the action spec has the `ActionSpace` as its attribute `actions`.
         """
-        action = self.action_range or self.action
+        action = self.network_action
         spec = replace(self, action=action).action_spec()
         if action.mixed or action.whole:
             spec.actions = action

@@ -16,12 +16,27 @@ from tdrl.modules import Policy
 from tdrl.modules.carry_over import carry_over, start_at_zero
 from tdrl.modules.networks.layers import layers_with_modes
 from tdrl.training.checkpoint import read_checkpoint
+from tdrl.training.data import RunData
 from tdrl.training.kept import kept_states
 
 _TEMPERATURES = "log_alpha", "log_choice_alpha"
 
 
-def start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str, Any]) -> None:
+def start_policy(
+    config: RunConfig, policy: Policy, loss: Any, parts: Mapping[str, Any], data: RunData
+) -> None:
+    """Give a new run's policy and its `parts` what they start from."""
+    if config.init is not None:  # new statistics would change how its policy acts
+        _start_from_init(Path(config.init), policy, loss, parts)
+        return
+    data.observe_earlier_data(policy)
+    if config.controller is not None:
+        start_at_zero(policy)
+        if isinstance(loss := _critics_loss(parts.get("learner"), loss), nn.Module):
+            _copy_to_targets(loss)
+
+
+def _start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str, Any]) -> None:
     """Give a new run the networks and the statistics of the run or policy file `source`.
 
     A kept checkpoint brings its own critics, and any other policy those of its run's latest one.
@@ -52,13 +67,6 @@ def start_from_init(source: Path, policy: Policy, loss: Any, parts: Mapping[str,
         _copy_to_targets(loss)
     rest = f" New, since it has none that fit: {', '.join(new)}." if new else ""
     log.info(f"Starting from {source}, with {', '.join(taken)}.{rest}")
-
-
-def start_from_controller(policy: Policy, loss: Any, parts: Mapping[str, Any]) -> None:
-    """Make a new policy's correction zero, and that of its target network."""
-    start_at_zero(policy)
-    if isinstance(loss := _critics_loss(parts.get("learner"), loss), nn.Module):
-        _copy_to_targets(loss)
 
 
 def catch_up(

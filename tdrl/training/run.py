@@ -34,7 +34,7 @@ from tdrl.training.collecting import drive, make_source
 from tdrl.training.data import Paths, RunData
 from tdrl.training.failures import save_after
 from tdrl.training.folder import RunFolder, is_finished, resumed_if_exists
-from tdrl.training.init import start_from_controller, start_from_init
+from tdrl.training.init import start_policy
 from tdrl.training.loop import train_agent
 from tdrl.training.observers import own_observers, standard_observers
 from tdrl.training.process import take_process
@@ -129,7 +129,7 @@ class Run(Generic[Config]):
                 if self._measures:
                     self.setup = self.setup.measured(self.config, self.team)
                     self.config = self.setup.config
-                self._write_config()
+                self.setup.write(self.config, self.origin, self.path, self._own_code)
             elif self.was_finished:
                 self._stopping = True
                 log.info(f"{self.path} is finished, so there is nothing to do.")
@@ -291,7 +291,9 @@ class Run(Generic[Config]):
         if self.resuming:
             self._restore()
         else:
-            self._start(loss)
+            start_policy(config, self.policy, loss, self.checkpoint.parts, self.data)
+            ranks.align(self.team, self.checkpoint.parts)
+            self._write_checkpoint()
         self._folder.mark_started()
         self._begun = True
         if self.was_finished:
@@ -381,17 +383,6 @@ class Run(Generic[Config]):
             folder.checkpoint, folder.read_checkpoint(config, self.team.size)
         )
 
-    def _start(self, loss: Any) -> None:
-        parts = self.checkpoint.parts
-        if self.config.init is None:
-            self.data.observe_earlier_data(self.policy)
-            if self.config.controller is not None:
-                start_from_controller(self.policy, loss, parts)
-        else:  # new statistics would change how its policy acts
-            start_from_init(Path(self.config.init), self.policy, loss, parts)
-        ranks.align(self.team, parts)
-        self._write_checkpoint()
-
     def _restore(self) -> None:
         self.checkpoint.restore()
         if len(set(ranks.exchange(self.team, self.step))) > 1:
@@ -400,13 +391,8 @@ class Run(Generic[Config]):
             ranks.align(self.team, self.checkpoint.parts)
         if not self.was_finished:
             self.data.note_time_limit()
-            self._write_config()
+            self.setup.write(self.config, self.origin, self.path, self._own_code)
             log.info(f"Resuming {self.path} from step {self.step:,}.")
-
-    def _write_config(self) -> None:
-        setup, has_masks = self.setup, bool(self.spaces.masks)
-        records = self._own_code, setup.chosen, setup.record()
-        stored.write(self.config, self.origin, self.path, has_masks, *records)
 
     def _write_checkpoint(self) -> None:
         self.checkpoint.save()

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tdrl.algorithms.inheritance import read_task
+from tdrl.config.origin import Origin
 from tdrl.config.presets import defaults_of
 from tdrl.config.record import group_of, read_config, restart_hint
 from tdrl.config.resolving import chosen, open_to_behaviour, refuse_idle_settings, resolve, sources
 from tdrl.config.rules import Task
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, MayChange, as_flag, marks
+from tdrl.config.stored import write
 from tdrl.envs.building.registry import NO_ENV
 from tdrl.errors import TdrlError
 from tdrl.learners.team import Team
@@ -21,9 +23,9 @@ from tdrl.spaces import Spaces
 from tdrl.training.devices import with_device, with_precision
 from tdrl.training.envs import RunEnvs
 from tdrl.training.no_env import NoEnvs
-from tdrl.training.opening import has_opening, play_opening
 from tdrl.training.plant_settings import plant_settings
 from tdrl.training.plants import PlantEnvs
+from tdrl.training.warmup import can_play_ahead, play_warmup
 
 
 class ConfigPrinted(SystemExit):
@@ -35,11 +37,11 @@ class Setup:
     """What is known of a run before its parts are built.
 
     Attributes:
-        config: The settings. Until `measured`, those of `later` are as for an unknown behaviour.
+        config: The settings. Until `measured`, those decided later are provisional.
         sources: Where each of them is from.
         chosen: Those in which a new run departs from what it would have done unasked.
         open_config: The config before it was resolved for `task`.
-        later: The settings that the run's random warm-up decides, or None if no rule reads that.
+        decided_later: Those that the run's random warm-up decides; None if no rule reads that.
         spent_frames: Those of a warm-up that could not be stored, as it chose another repeat.
     """
 
@@ -50,23 +52,25 @@ class Setup:
     chosen: set[str]
     open_config: Any
     task: Task
-    later: list[str] | None
+    decided_later: list[str] | None
     spent_frames: int = 0
 
     def measured(self, config: Any, team: Team) -> "Setup":
         """Play the warm-up if rules read it, and decide the rest of `config`, which is a rank's."""
         envs = self.envs
         if (
-            self.later is None
+            self.decided_later is None
             or isinstance(envs, NoEnvs)
-            or not has_opening(config, envs, self.spaces)
+            or not can_play_ahead(config, envs, self.spaces)
         ):
             return replace(self, config=config)
-        played = replace(config, action_repeat=1) if "action_repeat" in self.later else config
-        behaviour, frames = play_opening(played, envs, self.spaces, team)
+        played = (
+            replace(config, action_repeat=1) if "action_repeat" in self.decided_later else config
+        )
+        behaviour, frames = play_warmup(played, envs, self.spaces, team)
         task = replace(self.task, behaviour=behaviour)
         resolved = resolve(self.open_config, task)
-        final = replace(config, **{name: getattr(resolved, name) for name in self.later})
+        final = replace(config, **{name: getattr(resolved, name) for name in self.decided_later})
         final = replace(final, _decided=config._decided)
         final.check(self.spaces)
         is_stored = final.action_repeat == played.action_repeat
@@ -76,17 +80,18 @@ class Setup:
         return replace(
             self,
             config=final,
-            sources=self.sources | {name: where[name] for name in self.later},
+            sources=self.sources | {name: where[name] for name in self.decided_later},
             chosen=set() if config.resume else set(chosen(self.open_config, task)),
             task=task,
             spent_frames=0 if is_stored else frames,
         )
 
-    def record(self) -> dict[str, Any] | None:
-        """Return the entry `measured_behaviour` of config.json, unless nothing is known."""
+    def write(self, config: Any, origin: Origin, folder: Path, own: dict[str, list[str]]) -> None:
+        """Write config.json, with anything that is known of the env's behaviour."""
         seen = asdict(self.task.behaviour) if self.task.behaviour else {}
-        is_empty = self.later is None and all(value is None for value in seen.values())
-        return None if is_empty else seen | {"decided": self.later or []}
+        is_empty = self.decided_later is None and all(value is None for value in seen.values())
+        behaviour = None if is_empty else seen | {"decided": self.decided_later or []}
+        write(config, origin, folder, bool(self.spaces.masks), own, self.chosen, behaviour)
 
     def require_repeat(self) -> None:
         """Refuse a script whose own env knows nothing of the repeat that was measured."""
@@ -101,7 +106,7 @@ class Setup:
     def table(self) -> str:
         """Return a line for each setting, with its value and its source."""
         values = {k: json.dumps(v) for k, v in self.config.as_json().items() if k != "print_config"}
-        later = [] if self.config.resume else self.later or []
+        later = [] if self.config.resume else self.decided_later or []
         values |= dict.fromkeys(later, json.dumps(AUTO))
         where = self.sources | dict.fromkeys(later, "decided later")
         lines = {name: f"{name} = {value}" for name, value in values.items()}
@@ -153,7 +158,7 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     if getattr(final, "precision", None) != getattr(resolved, "precision", None):
         where["precision"] = "machine"
     where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
-    opens = isinstance(envs, RunEnvs) and has_opening(final, envs, spaces)
+    opens = isinstance(envs, RunEnvs) and can_play_ahead(final, envs, spaces)
     later = _decided_later(config, task, stored) if opens or config.resume else None
     return Setup(final, envs, spaces, where, set(changed), config, task, later)
 

@@ -16,7 +16,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdrl import TdrlError, load_policy, modules, objectives, train
 from tdrl.cli import main
-from tdrl.collectors.rabbitmq.weights import shared_weights
+from tdrl.collectors.weights import shared_weights
 from tdrl.errors import MessageError
 from tdrl.modules import Blueprint, Critic, Networks, as_torchrl
 from tdrl.modules.remote_explorer import describe_explorer, rebuild_explorer

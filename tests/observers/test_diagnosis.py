@@ -14,7 +14,7 @@ import tdrl
 from tdrl.algorithms import ALGORITHMS
 from tdrl.cli import main
 from tdrl.observers.diagnosis import FAULTS, NOT_LEARNING, Evidence
-from tdrl.observers.history import History
+from tdrl.observers.trends import Trends
 from tests.helpers import metrics, python, resume, small_config, small_run
 
 QUIET = {"video": False, "eval_episodes": 2}
@@ -178,15 +178,15 @@ def diagnose(spaces):
             steps=steps,
         ).resolved(spaces)
         config = SimpleNamespace(**vars(config) | settings, offline=False)
-        history = History()
+        trends = Trends()
         for step in range(1_000, steps + 1, 1_000):
             row = {"train/updates": step}
             for name, curve in curves.items():
                 points = np.atleast_1d(curve)
                 at = np.interp(step, np.linspace(1_000, steps, len(points)), points)
                 row[name if "/" in name else f"train/{name}"] = float(at)
-            if history.add(step, row) or step == steps:
-                run = Evidence(config, spaces, history, lambda: [rewards], step == steps)
+            if trends.add(step, row) or step == steps:
+                run = Evidence(config, spaces, trends, lambda: [rewards], step == steps)
                 for fault in FAULTS:
                     if text := fault(run):
                         first.text = text

@@ -35,7 +35,7 @@ class Smoothness(Transform):
         if spaces.history is None:
             raise TdrlError("Smoothness needs the spaces of make_env(..., last_action=True).")
         self.weight, self._history = weight, spaces.history
-        self._actions = spaces.corrected or spaces.action_range or spaces.action
+        self._actions = spaces.corrected or spaces.network_action
 
     def rewards(self, steps: TensorDictBase) -> Tensor:
         """Return the rewards of single steps, less the penalty."""

@@ -24,8 +24,8 @@ from tdrl.collectors.rabbitmq.link import connect
 from tdrl.collectors.rabbitmq.local_workers import CAN_FORK, LocalWorkers
 from tdrl.collectors.rabbitmq.planning import make_plan
 from tdrl.collectors.rabbitmq.replies import Replies
-from tdrl.collectors.rabbitmq.weights import Weights, on_host
 from tdrl.collectors.rabbitmq.worker import work
+from tdrl.collectors.weights import Weights, on_host
 from tdrl.errors import BrokerError, log
 
 _STEPS_PER_BATCH = 50

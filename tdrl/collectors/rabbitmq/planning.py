@@ -14,7 +14,7 @@ from tdrl.collectors.local import make_collector
 from tdrl.collectors.rabbitmq import factories
 from tdrl.collectors.rabbitmq.factories import Factory
 from tdrl.collectors.rabbitmq.job import UNNAMED, Job
-from tdrl.collectors.rabbitmq.weights import on_host
+from tdrl.collectors.weights import on_host
 from tdrl.envs import make_env
 from tdrl.envs.building.registry import canonical_name
 from tdrl.errors import BrokerError, log

@@ -9,7 +9,7 @@ from torch import nn
 
 from tdrl import codec
 from tdrl.collectors.rabbitmq.job import Job
-from tdrl.collectors.rabbitmq.weights import Weights, snapshot, strategy_settings
+from tdrl.collectors.weights import Weights, snapshot, strategy_settings
 from tdrl.randomness import derive_seed
 
 _FURTHER_WORKERS = 5  # a branch of the seed that was set

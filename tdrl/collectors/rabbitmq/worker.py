@@ -17,7 +17,7 @@ from tdrl.collectors.rabbitmq.address import Address
 from tdrl.collectors.rabbitmq.factories import Factory
 from tdrl.collectors.rabbitmq.job import Job
 from tdrl.collectors.rabbitmq.uplink import RunEnded, Uplink
-from tdrl.collectors.rabbitmq.weights import shared_weights, strategy_settings
+from tdrl.collectors.weights import shared_weights, strategy_settings
 from tdrl.envs import FlatEnv
 from tdrl.errors import BrokerError, MessageError, log
 from tdrl.modules import Explorer

@@ -14,7 +14,7 @@ from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.errors import EnvError
 from tdrl.randomness import GlobalRandomState
-from tdrl.spaces import PROPOSAL, UNBOUNDED, ActionSpace, Feature, Spaces
+from tdrl.spaces import CONTROLLER_ACTION, UNBOUNDED, ActionSpace, Feature, Spaces
 
 USUAL_CORRECTION = 0.2  # of the action's range, either way
 NEEDS_SINGLES = (
@@ -39,11 +39,13 @@ def with_correction(spaces: Spaces, most: Sequence[float] = ()) -> Spaces:
     ranges = np.subtract(box.high, box.low)
     if not most and (ranges > UNBOUNDED).any():
         raise EnvError("The env's actions are unbounded, so give --max-correction, in their units.")
-    if any(feature.path == (PROPOSAL,) for feature in spaces.features):
-        raise EnvError(f"With --controller, the observation's key {PROPOSAL!r} needs another name.")
+    if any(feature.path == (CONTROLLER_ACTION,) for feature in spaces.features):
+        raise EnvError(
+            f"With --controller, the observation's key {CONTROLLER_ACTION!r} needs another name."
+        )
     high = np.broadcast_to(np.array(most or USUAL_CORRECTION * ranges, np.float32), box.size)
     action = ActionSpace((box.size,), "float32", tuple((-high).tolist()), tuple(high.tolist()))
-    features = (*spaces.features, Feature((PROPOSAL,), (box.size,)))
+    features = (*spaces.features, Feature((CONTROLLER_ACTION,), (box.size,)))
     return replace(spaces, features=features, action=action, corrected=box)
 
 
@@ -62,7 +64,7 @@ class _CorrectedMember(Member):
     def __init__(
         self, simulator: Simulator, spaces: Spaces, controller: Any, index: int, **options: Any
     ) -> None:
-        super().__init__(simulator, spaces.plant, **options)
+        super().__init__(simulator, spaces.uncorrected, **options)
         self.spaces, self._controller = spaces, Controller(controller)
         self._unchecked = controller if index in _CHECKED else None
 
@@ -75,15 +77,15 @@ class _CorrectedMember(Member):
         super().load_start(start)
 
     def step(self, action: Any, observes: bool) -> tuple[Any, bool, bool, np.ndarray | None]:
-        return super().step(self._own.action.to_env(self._proposal + action), True)
+        return super().step(self._env_spaces.action.to_env(self._proposal + action), True)
 
     def _observe(self, raw: Any, over: bool = False) -> None:
         super()._observe(raw, over)
         if self._unchecked is not None:
             _require_own_state(self._unchecked, raw)
             self._unchecked = None
-        self._proposal = flat_action(self._controller(raw), self._own.action)
-        self.entries = self.spaces.with_proposal(self.entries, self._proposal)
+        self._proposal = flat_action(self._controller(raw), self._env_spaces.action)
+        self.entries = self.spaces.with_controller_action(self.entries, self._proposal)
 
 
 @contextmanager

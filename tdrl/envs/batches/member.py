@@ -36,7 +36,7 @@ class Member:
     def __init__(
         self, simulator: Simulator, spaces: Spaces, pixels: bool, seeds_globals: bool = False
     ) -> None:
-        self.simulator, self.spaces, self._own = simulator, spaces, spaces
+        self.simulator, self.spaces, self._env_spaces = simulator, spaces, spaces
         self.entries: Arrays = {}
         self.info: Any = {}
         self._pixels, self._seeds_globals = pixels, seeds_globals
@@ -89,7 +89,7 @@ class Member:
         if is_array and raw.shape == self._flat_shape and raw.dtype.kind == "f":
             self.entries = {"observation": raw.astype(FLOAT)}  # as most envs observe
             return
-        spaces = self._own
+        spaces = self._env_spaces
         seen = self.simulator.picture(spaces.features[0].shape[0]) if self._pixels else raw
         try:
             entries = spaces.encode_seen(seen)

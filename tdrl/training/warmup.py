@@ -19,16 +19,16 @@ from tdrl.spaces import MASK, UNBOUNDED, ActionSpace, Spaces
 from tdrl.training import ranks
 from tdrl.training.envs import RunEnvs
 
-_OPENING_STREAM = 11  # a branch of the run's seed
+_WARMUP_STREAM = 11  # a branch of the run's seed
 _MOST_FRAMES = 5_000  # unless each env would then have fewer than `LONG`
 _SECONDS_BETWEEN_LINES = 15
 
 
-def has_opening(config: Any, envs: RunEnvs, spaces: Spaces) -> bool:
+def can_play_ahead(config: Any, envs: RunEnvs, spaces: Spaces) -> bool:
     """Tell whether a resolved config begins with random steps that can be played ahead."""
     if not isinstance(config, OffPolicyConfig) or spaces.images or spaces.agents:
         return False
-    action = spaces.action_range or spaces.action
+    action = spaces.network_action
     is_random = config.warmup > 0 and config.init is None and not config.buffers
     is_out_of_reach = config.real or (config.distributed and config.eval_env is not None)
     is_large = config.num_envs > MANY_ENVS or envs.evaluation.episodes.batch.on_gpu
@@ -36,7 +36,7 @@ def has_opening(config: Any, envs: RunEnvs, spaces: Spaces) -> bool:
     return is_random and is_bounded and not (is_out_of_reach or is_large)
 
 
-def play_opening(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tuple[Behaviour, int]:
+def play_warmup(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tuple[Behaviour, int]:
     """Play the warm-up on the training env, which keeps the steps for its collector.
 
     Returns:
@@ -47,11 +47,11 @@ def play_opening(config: Any, envs: RunEnvs, spaces: Spaces, team: Team) -> tupl
         return Behaviour(), 0
     per_env = min(config.warmup, config.steps) / (config.num_envs * team.size)
     per_env = min(per_env, max(_MOST_FRAMES / config.num_envs, LONG))
-    space = spaces.action_range or spaces.action
+    space = spaces.network_action
     if spaces.corrected:  # as close to the controller as the exploration that follows
         high = tuple(bound / 2 for bound in space.high)
         space = replace(space, low=tuple(-bound for bound in high), high=high)
-    with GlobalRandomState().forked(seed := derive_seed(config.seed, _OPENING_STREAM)):
+    with GlobalRandomState().forked(seed := derive_seed(config.seed, _WARMUP_STREAM)):
         env.played = _random_steps(env, space, math.ceil(per_env / (repeat * length)), length, seed)
     single, key = env.played.copy(), ("next", "observation")
     single[key] = single[key][..., : spaces.unstacked.observation_size]  # without any history

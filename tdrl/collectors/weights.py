@@ -1,4 +1,4 @@
-"""What of a policy travels to the workers."""
+"""What of a policy travels to those who act with a copy of it: workers, or a plant's thread."""
 
 import copy
 from collections.abc import Mapping

@@ -9,7 +9,7 @@ from typing import Any
 _SPAN_GROWTH = 1.1
 
 
-class History:
+class Trends:
     """The mean of each metric over spans of steps, which each end a tenth later than the last.
 
     Attributes:
