@@ -23,8 +23,8 @@ plugins:
 nav:
   - index.md
   - install.md
-  - tutorial.md
-  - Train and compare: [training.md, envs.md, networks.md, masks.md, experiments.md, results.md, distributed.md, safety.md]
+  - Tutorials: [tutorial.md, control-tutorial.md]
+  - Train and compare: [training.md, envs.md, networks.md, masks.md, control.md, experiments.md, results.md, distributed.md, safety.md]
   - Reuse data: [reuse.md, buffer.md, logs.md]
   - Write your own: [composing.md, extending.md, learner.md]
   - Algorithms:

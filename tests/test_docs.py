@@ -1,12 +1,13 @@
 """The manual's examples, run in their order on each page.
 
 Blocks marked `python` and `bash` run, and those marked `py` and `sh` do not. A block that begins
-with a comment such as `# boat.py` is saved under that name.
+with a comment such as `# boat.py` or `// main.c` is saved under that name.
 """
 
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -51,6 +52,8 @@ def brief_flags(arguments):
         return ["--steps", "80"] if "--steps" in arguments else []
     settings = brief(arguments[1])
     settings |= {name: 2 for name in ("seeds", "workers") if f"--{name}" in arguments}
+    if "--real" in arguments:  # where each frame takes its time
+        settings["max_episode_steps"] = 20
     return [f"--no-{k}" if v is False else f"--{k}={v}" for k, v in settings.items()]
 
 
@@ -58,20 +61,39 @@ def train_briefly(algorithm, **settings):
     return train(algorithm, **settings | brief(algorithm if isinstance(algorithm, str) else None))
 
 
+def save_files(page):
+    """Save a page's files, and return its other blocks."""
+    others = []
+    for language, block in blocks(f"docs/{page}.md"):
+        if file := re.match(r"(?:#|//) (\w+\.\w+)\n", block):
+            Path(file[1]).write_text(block)
+        else:
+            others.append((language, block))
+    return others
+
+
+def run_command(words, briefly):
+    program, *arguments = words
+    if program != "tdrl":
+        print(subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout)
+    elif briefly and arguments[0] == "train":
+        main(arguments + brief_flags(arguments))
+    elif briefly and arguments[0] == "eval" and "--controller" in arguments:
+        main([*arguments, "--episodes", "2", "--max-episode-steps", "20"])
+    else:
+        main(arguments)
+
+
 def follow(page, briefly=True):
     """Do what a page says, and return the names that its Python examples have defined."""
     names = {"__name__": "__main__"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tdrl, "train", train_briefly if briefly else train)
-        for language, block in blocks(f"docs/{page}.md"):
-            if file := re.match(r"# (\w+\.\w+)\n", block):
-                Path(file[1]).write_text(block)
-            elif language == "python":
+        for language, block in save_files(page):
+            if language == "python":
                 exec(block, names)
-            for program, *arguments in commands(block) if language == "bash" else ():
-                assert program == "tdrl"
-                shorten = briefly and arguments[0] == "train"
-                main(arguments + brief_flags(arguments) if shorten else arguments)
+            for words in commands(block) if language == "bash" else ():
+                run_command(words, briefly)
     return names
 
 
@@ -87,7 +109,6 @@ def follow(page, briefly=True):
         ("reuse", 7, "Trained for"),
         ("results", 5, "Wrote report.html"),
         ("experiments", 11, "1 of them to make"),
-        ("control", 2, "Wrote leak.png"),
         ("safety", 1, "means over 2 episodes"),
     ],
 )
@@ -104,6 +125,26 @@ def test_the_tutorial_at_full_length(capsys):
     out = capsys.readouterr().out
     assert "No problems found" in out and "arrived: True" in out
     assert Path("report.html").exists() and Path("boat-run/policy.onnx").exists()
+
+
+@pytest.mark.slow
+def test_from_a_pid_to_the_plant(capsys):
+    follow("control-tutorial")
+    out = capsys.readouterr().out
+    correction = float(re.search(r"with the correction (.+) kW", out)[1])
+    power = tdrl.load_policy("model").act([0, 7.5], controller_action=17)
+    assert correction == pytest.approx(power[0], abs=0.051)
+    assert out.count("difference") >= 4 and Path("efficiency.png").exists()
+    assert out.count("The heater is off.") == 3  # once for each command on the plant
+    plant = Result("plant")
+    assert plant.step == 60 and plant.last("clock/steps") >= 60 and plant.last("train/updates") > 0
+
+
+@pytest.mark.slow
+def test_real_plants(capsys):
+    save_files("control-tutorial")
+    follow("control")
+    assert "Wrote lag.png" in capsys.readouterr().out and Path("policy.o").exists()
 
 
 def test_training(capsys):
