@@ -19,7 +19,7 @@ def check_command(arguments: list[str]) -> None:
     parser.add_env_kwargs()
     trying = parser.add_mutually_exclusive_group()
     trying.add_argument("--steps", default="2000", help="at most, in up to 10 s (default: 2000)")
-    trying.add_argument("--real", action="store_true", help="a plant: no reset, and no step")
+    trying.add_argument("--real", action="store_true", help="only open and close a real plant")
     options = parser.parse_args(arguments)
     steps, kwargs = read_value("--steps", int, options.steps), read_kwargs(options.env_kwargs)
 

@@ -27,7 +27,7 @@ usage: tdrl COMMAND ...        `tdrl COMMAND --help` says more; `tdrl --version`
   check ENV                    try an env out, and say which algorithms fit
   eval | export RUN            play a policy's episodes; write it as ONNX, torch.export or C
   plot | report RUN...         compare runs: curves; a page with tables and videos
-  buffer info | merge | export | import
+  buffer info | plot | merge | export | import
   worker --broker URL          collect for a run on another machine"""
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": lambda arguments: load("tdrl.cli.train").train_command(arguments),

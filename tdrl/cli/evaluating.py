@@ -50,20 +50,25 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="*", help=RUNS)
     add("--best", action="store_true", help=BEST)
-    add("--episodes", "--eval-episodes", help="(default: 20; 100 for one simulated comparison)")
+    usual = "(default: 20; 100 with --controller and RUN, but no --sweep or --real)"
+    add("--episodes", "--eval-episodes", metavar="N", help=usual)
     add("--seed", default="0", help="of the episodes (default: 0)")
     add("--env", help="another env with the same spaces")
     parser.add_env_kwargs("arguments of the env, over those of the run")
     add("--max-episode-steps", metavar="N", help="a time limit, in place of the run's")
     add("--stochastic", action="store_true", help="sample the policy's actions")
-    add("--controller", metavar="MODULE:NAME", help="plays the same episodes; with no RUN, alone")
+    add("--controller", metavar="MODULE:NAME", help="compare with this; with no RUN, play it alone")
     words: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY=A,B,C"}
     add("--sweep", help="play on each value of an argument of the env, and plot that", **words)
     add("-o", "--out", type=Path, help="that plot: PNG, SVG or PDF (default: sweep.png)")
     add("--json", action="store_true", help="print each result as a line of JSON")
-    plant = "the env is one physical plant (default: if the run's was)"
+    plant = "the env is one physical plant (default: as in the run)"
     add("--real", action=BooleanOptionalAction, help=plant)
-    add("--period", metavar="SECONDS", help="with --real (default: the run's)")
+    add(
+        "--period",
+        metavar="SECONDS",
+        help="with --real, the time between steps (default: the run's)",
+    )
     return parser
 
 

@@ -27,7 +27,8 @@ def worker_command(arguments: list[str]) -> None:
     add("--policy", help="module:function that builds the run's own policy for an env")
     add("--controller", help="module:name, if the run corrects a controller")
     add("--processes", type=int, default=1, metavar="N", help="workers to start (default: 1)")
-    add("--patience", type=float, default=600, metavar="SECONDS", help="(default: 600)")
+    waiting = "how long to wait for the learner (default: 600)"
+    add("--patience", type=float, default=600, metavar="SECONDS", help=waiting)
     add("--attached", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.processes < 1 or not options.patience > 0:
