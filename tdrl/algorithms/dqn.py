@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tdrl.agents import Agent
 from tdrl.algorithms.off_policy import OffPolicyConfig
+from tdrl.algorithms.rules import TaskRules, TunedRules
 from tdrl.config.rules import RuleGroups, Rules
 from tdrl.config.settings import AUTO, Count, Fraction, Inherited, Positive, Search
 from tdrl.errors import TdrlError
@@ -17,14 +18,35 @@ class _DQNRules(Rules):
         return AUTO if self.config.init is None else self.config.epsilon_end
 
 
+class _TunedDQNRules(TunedRules):
+    polyak = 0.03
+
+    def recency(self) -> float:
+        return 0.0 if self.config.priority_alpha else 1.0
+
+    def novelty_bonus(self) -> float:
+        # Single random actions cancel out, so they seldom lead far from the start.
+        suits = self.config.scale_rewards and not self.is_large and self.config.init is None
+        return 0.3 if suits else 0.0
+
+    def updates_per_step(self) -> Any:
+        # Through a convolution, one update takes as long as 15 decisions.
+        if not self.config.convolve_grids:
+            return AUTO
+        decisions = self.config.steps / self.config.frames_per_decision
+        return float(round(min(max(60_000 / decisions, 0.05), 0.5), 2))
+
+
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(TaskRules, OffPolicyConfig):
     """Deep Q-learning, for discrete actions."""
 
     algorithm: ClassVar[str] = "dqn"
     default_env: ClassVar[str] = "CartPole-v1"
     supports: ClassVar[set[str]] = {"discrete", "images", "encoder", "memory", "agents"}
-    paper: ClassVar[dict[str, Any]] = OffPolicyConfig.paper | {
+    paper: ClassVar[dict[str, Any]] = {
+        **OffPolicyConfig.paper,
+        **TaskRules.paper,
         "steps_per_batch": 16,
         "updates_per_step": 0.25,
         "batch_size": 32,
@@ -36,9 +58,11 @@ class DQNConfig(OffPolicyConfig):
         "dueling": False,
         "error": "smooth_l1",
     }
-    RULES: ClassVar[RuleGroups] = (_DQNRules,)
+    RULES: ClassVar[RuleGroups] = (_DQNRules, _TunedDQNRules)
 
     scale_rewards: bool = True
+    steps_per_batch: Count = 10
+    """Decisions per env between two blocks of updates."""
     updates_per_step: Positive = 0.5
     """Updates per decision."""
     n_step: Count = 3

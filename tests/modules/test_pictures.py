@@ -98,6 +98,22 @@ def test_only_codes_get_a_convolution_unasked_and_only_in_our_networks():
         TRPOConfig(convolve_grids=True).resolved(coded)
 
 
+@pytest.mark.parametrize(
+    ("settings", "updates"),
+    [
+        ({}, 0.5),
+        ({"steps": 300_000}, 0.2),
+        ({"steps": 600_000, "action_repeat": 2}, 0.2),
+        ({"steps": 5_000_000}, 0.05),
+        ({"steps": 5_000_000, "convolve_grids": False}, 0.5),
+        ({"steps": 5_000_000, "preset": "paper"}, 0.25),
+    ],
+)
+def test_dqn_spreads_its_updates_over_a_long_run_on_a_grid(settings, updates):
+    spaces = tdrl.make_env(partial(Board, "int32")).spaces
+    assert DQNConfig(**settings).resolved(spaces).updates_per_step == updates
+
+
 def test_text_is_left_out_with_one_line(caplog):
     observation = Dict(order=Text(5), speed=Box(0, 1))
     with caplog.at_level("INFO", "tdrl"):
