@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.many_envs import PPOManyEnvs
 from tdrl.algorithms.on_policy import OnPolicyConfig
-from tdrl.algorithms.rules import OnPolicyLagRules, TaskRules
+from tdrl.algorithms.rules import OnPolicyLagRules, TaskRules, TunedRules
 from tdrl.config.rules import RuleGroups
-from tdrl.config.settings import NotNegative, Positive, Range
+from tdrl.config.settings import AUTO, NotNegative, Positive, Range
 from tdrl.learners import EpochLearner
 from tdrl.modules import DistributionActor
 from tdrl.objectives import Advantages, PPOLoss
@@ -48,10 +48,22 @@ class PPOConfig(ClippedConfig):
     supports: ClassVar[set[str]] = ClippedConfig.supports | {"memory", "agents"}
 
 
+class _PPOLagRules(TunedRules):
+    # A rollout has few costly events. Many passes fit their noise, and the policy then wanders
+    # and learns to avoid nothing, however large the multiplier is.
+    epochs = 2
+    lr = 2e-3
+
+    def multiplier_gains(self) -> Any:
+        # The multiplier has to reach its level while the learning rate is still high.
+        is_tuned = self.config.multiplier == "pid" and self.config.preset != "paper"
+        return (1.0, 0.2, 0.5) if is_tuned else AUTO
+
+
 @dataclass(frozen=True, kw_only=True)
 class PPOLagConfig(CostLimits, TaskRules, ClippedConfig):
     """PPO under limits on an episode's costs."""
 
     algorithm: ClassVar[str] = "ppo-lag"
     paper: ClassVar[dict[str, Any]] = ClippedConfig.paper | CostLimits.paper | TaskRules.paper
-    RULES: ClassVar[RuleGroups] = (OnPolicyLagRules,)
+    RULES: ClassVar[RuleGroups] = (PPOManyEnvs, _PPOLagRules, OnPolicyLagRules)

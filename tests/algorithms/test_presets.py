@@ -140,6 +140,42 @@ def test_on_policy_lagrangians_need_no_flags_for_a_wheeled_robot(algorithm):
     assert_has(resolved(kind(env=env, preset="paper")), frames_per_decision=1, task_rules=False)
 
 
+@pytest.mark.parametrize(
+    ("settings", "epochs", "gains"),
+    [
+        ({}, 2, (1, 0.2, 0.5)),
+        ({"multiplier": "ascent"}, 2, (0, 0.05, 0)),
+        ({"num_envs": 128}, 4, (1, 0.2, 0.5)),
+        ({"task_rules": False}, 10, (1, 0.1, 0.5)),
+        ({"preset": "paper"}, 10, (0, 0.035, 0)),
+    ],
+)
+def test_ppo_lag_makes_few_passes_over_a_rollout(settings, epochs, gains):
+    config = resolved(ALGORITHMS["ppo-lag"](env="SafetyPointCircle1-v0", **settings))
+    assert_has(config, epochs=epochs, multiplier_gains=gains)
+
+
+def test_dqns_recency_gives_way_to_prioritised_replay():
+    assert resolved(ALGORITHMS["dqn"]()).recency == 1
+    assert resolved(ALGORITHMS["dqn"](priority_alpha=0.5)).recency == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "novelty"),
+    [
+        ({}, 0.3),
+        ({"env": "Taxi-v4"}, 0),
+        ({"scale_rewards": False}, 0),
+        ({"recurrent": "gru"}, 0),
+        ({"task_rules": False}, 0),
+        ({"preset": "paper"}, 0),
+    ],
+)
+def test_dqn_seeks_novelty_on_small_tasks(settings, novelty):
+    config = resolved(ALGORITHMS["dqn"](**{"env": "MountainCar-v0"} | settings))
+    assert config.novelty_bonus == novelty
+
+
 @pytest.mark.parametrize("algorithm", ["td3", "tqc", "redq", "d4pg"])
 def test_sacs_relatives_have_its_rules(algorithm):
     kind = ALGORITHMS[algorithm]
