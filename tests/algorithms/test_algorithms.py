@@ -37,6 +37,8 @@ ONLINE = {
         "n_step": 1,
         "epsilon_steps": 800,
         "priority_alpha": 0.6,
+        "steps_per_batch": 5,
+        "novelty_bonus": 0,  # it would not have faded yet
     },
 }
 

@@ -156,8 +156,8 @@ def test_ppo_lag_makes_few_passes_over_a_rollout(settings, epochs, gains):
 
 
 def test_dqns_recency_gives_way_to_prioritised_replay():
-    assert resolved(ALGORITHMS["dqn"]()).recency == 1
-    assert resolved(ALGORITHMS["dqn"](priority_alpha=0.5)).recency == 0
+    assert resolved(ALGORITHMS["dqn"](env="CartPole-v1")).recency == 1
+    assert resolved(ALGORITHMS["dqn"](env="CartPole-v1", priority_alpha=0.5)).recency == 0
 
 
 @pytest.mark.parametrize(

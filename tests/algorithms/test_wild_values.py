@@ -13,7 +13,8 @@ from tests.helpers import metrics, small_run
 
 SETTINGS = {
     "sac": {"steps": 1600, "warmup": 200, "updates_per_step": 0.5},
-    "dqn": {"steps": 1600, "warmup": 200, "updates_per_step": 0.25, "epsilon_steps": 1000},
+    "dqn": {"steps": 1600, "warmup": 200, "updates_per_step": 0.25, "epsilon_steps": 1000}
+    | {"task_rules": False, "steps_per_batch": 5},  # its rules are for far longer runs
     "ppo": {"steps": 3200, "steps_per_batch": 40, "epochs": 2, "batch_size": 80},
 }
 
