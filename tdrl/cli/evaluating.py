@@ -129,8 +129,7 @@ def _show(run: Any, result: Any, options: Namespace, swept: dict[str, Any] | Non
     rows = [[name, *(str(each.get(name, "")) for each in sides.values())] for name in names]
     rows = [["", *sides], *rows] if result.difference else rows
     widths = [max(map(len, column)) + 1 for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        first = f"{name:{widths[0] - 1}}" if result.difference else f"{name:7}"
-        print(" ", first, " ".join(map(str.ljust, cells, widths[1:])).rstrip(), flush=True)
+    for row in rows:
+        print(" ", " ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
     if result.difference:
         print(_VERDICTS[result.verdict], flush=True)

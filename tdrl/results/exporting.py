@@ -179,7 +179,7 @@ def export_policy(
         raise TdrlError(f"{path} must end in .onnx, in .c, or in .pt2 for torch.export.")
     purpose, packages, write = _WRITERS[suffix]
     for package in packages:
-        require_package(package.replace("-", "_"), purpose, install=" ".join(packages))
+        require_package(package, purpose, f"'tdrl[{suffix[1:]}]'")  # the extra has that name
     record = _FORMAT | _run_settings(policy, action_repeat, period)
     paths = [path, path.with_suffix(".h")] if suffix == ".c" else [path]
     for each in paths:
@@ -271,7 +271,7 @@ def _as_c(pure: PurePolicy, record: dict[str, Any], path: Path) -> tuple[Any, ..
 _WRITERS = {
     ".onnx": ("Exporting to ONNX", ("onnx", "onnxscript"), _as_onnx),
     ".pt2": ("Exporting", (), _as_torch),
-    ".c": ("Exporting to C", ("onnx", "onnxscript", "emx-onnx-cgen"), _as_c),
+    ".c": ("Exporting to C", ("onnx", "onnxscript", "emx_onnx_cgen"), _as_c),
 }
 """By suffix: the job, the packages that it needs, and what gives the interface and the files."""
 

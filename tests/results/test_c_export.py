@@ -299,7 +299,7 @@ def test_a_network_that_does_not_fit_is_refused(weights, operation, message):
 
 def test_a_missing_generator_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "emx_onnx_cgen", None)
-    with pytest.raises(TdrlError, match=r"pip install .*emx-onnx-cgen"):
+    with pytest.raises(TdrlError, match=r"pip install 'tdrl\[c\]'"):
         export_policy(load_policy(ROOT / "tests/stored/v2/trained/sac"), tmp_path / "policy.c")
 
 

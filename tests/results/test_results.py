@@ -161,8 +161,8 @@ def test_eval_reports_raw_returns_and_changes_nothing(tmp_path, capsys):
     main(["eval", str(run_dir), "--best", "--episodes", "3"])
     out = capsys.readouterr().out
     assert (
-        "return  15 (15 to 15)" in out
-        and "cost    1 (1 to 1)" in out
+        "return    15 (15 to 15)" in out
+        and "cost      1 (1 to 1)" in out
         and fingerprint(tmp_path) == before
     )
     assert Result(run_dir).eval_return == 15
