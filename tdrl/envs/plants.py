@@ -54,8 +54,9 @@ class Plant:
         with ExitStack() as stack:
             stack.enter_context(unwinding_on_sigterm())
             self.simulator = own = SimulatorFactory(source, kwargs, render).take_only(seed)
-            stack.callback(self._tell_of_late_steps)
-            stack.callback(own.close)
+            self._instance = stack.enter_context(ExitStack())
+            self._instance.callback(self._tell_of_late_steps)
+            self._instance.callback(own.close)
             self._cleanup = stack.pop_all()
         self._own_reset, self._own_step = own.reset, own.step
         self._may_hide_masks, own.may_hide_masks = own.may_hide_masks, False  # or it is tried out
@@ -66,11 +67,11 @@ class Plant:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._cleanup.close()
 
     def close(self) -> None:
-        """Close the instance, if that has not been done."""
-        self._cleanup.close()
+        """Close the instance ahead of the context's end."""
+        self._instance.close()
 
     def stepping(self) -> AbstractContextManager[None]:
         """Return a context for the thread that takes the steps, which a clock makes urgent."""
@@ -103,7 +104,7 @@ class Plant:
     def _reset(self, seed: int) -> Any:
         if self.clock is not None:
             if not self._has_begun:
-                self._cleanup.enter_context(without_pauses())
+                self._instance.enter_context(without_pauses())
             collect_garbage()
             self.clock.restart()
         self._has_begun = True

@@ -83,6 +83,12 @@ def test_default_settings_open_one_handle_and_take_no_other_step(tmp_path):
     assert stored_actions(tmp_path) == actions_of(episodes()[:3])
 
 
+def test_a_finished_run_leaves_the_signals_as_they_were(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    train(tmp_path, steps=3, eval_episodes=0)
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
 def test_an_instance_is_not_copied_and_its_wrappers_are_not_tried(tmp_path):
     class Own(gymnasium.Wrapper):
         pass
