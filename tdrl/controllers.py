@@ -13,6 +13,7 @@ import numpy as np
 from tdrl.arrays import on_host
 from tdrl.errors import EnvError, TdrlError, printable, suggest
 from tdrl.importing import import_module
+from tdrl.randomness import GlobalRandomState
 from tdrl.spaces import ActionSpace
 
 ControllerSource = Any
@@ -29,12 +30,15 @@ class Controller:
 
     One with a `reset` is built once, and that is called before each episode, with the first
     observation if it takes one. Any other is built or copied anew for each episode.
+
+    Args:
+        checks: Whether the first call makes sure that copies of it have no state in common.
     """
 
-    def __init__(self, source: ControllerSource) -> None:
+    def __init__(self, source: ControllerSource, checks: bool = False) -> None:
         self._source = _imported(source) if isinstance(source, str) else source
         self._own, self._has_begun = self._build(), False
-        self._is_new = True
+        self._is_new, self._checks = True, checks
 
     def reset(self) -> None:
         """Take the next observation for the first of an episode."""
@@ -52,6 +56,8 @@ class Controller:
             raise _blame() from error
 
     def _begin(self, observation: Any) -> None:
+        if self._is_new and self._checks:
+            _require_own_state(self._source, observation)
         if callable(reset := getattr(self._own, "reset", None)):
             reset() if _takes(reset, 0) else reset(observation)
         elif not self._is_new:
@@ -87,6 +93,20 @@ def flat_action(action: Any, box: ActionSpace, rows: tuple[int, ...] = ()) -> np
             f"{', '.join(shapes) or f'an array of shape {rows + box.shape}'}."
         )
     return np.minimum(np.maximum(flat, box.low), box.high)
+
+
+def _require_own_state(source: ControllerSource, observation: Any) -> None:
+    """Refuse a controller whose copies answer the same first observation in different ways."""
+    answers = set()
+    for _ in range(3):
+        with GlobalRandomState().forked(0), np.printoptions(floatmode="unique"):
+            answers.add(repr(Controller(source)(copy.deepcopy(observation))))
+    if len(answers) > 1:
+        raise EnvError(
+            "New copies of the controller give different actions for the same observation. It "
+            "reads a clock or an unseeded generator, or it keeps its state in a global variable, "
+            "which all envs would share. Keep the state in a class, and give that class."
+        )
 
 
 def _imported(name: str) -> Any:

@@ -1,7 +1,6 @@
 """What a run takes from the run of `--init`, the data of `--buffer`, or its own stored self."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from tdrl.buffers.storage.folders import buffer_folders
 from tdrl.buffers.storage.origin import DataOrigin, task_id
 from tdrl.buffers.transfer import open_all, room_for
 from tdrl.config.presets import defaults_of
-from tdrl.config.record import CONFIG_FILE, read_config, run_of
+from tdrl.config.record import config_near, read_config, run_of
 from tdrl.config.rules import Task, automatic_settings
 from tdrl.config.run_config import RunConfig
 from tdrl.config.settings import AUTO, Inherited, marks, settings_of
@@ -22,7 +21,7 @@ from tdrl.envs.building.registry import NO_ENV, canonical_name
 from tdrl.envs.probes.behaviour import Behaviour
 from tdrl.envs.simulators.mujoco_setup import enable_rendering
 from tdrl.envs.specs.roles import key_of
-from tdrl.errors import EnvError, StorageError, TdrlError, printable
+from tdrl.errors import EnvError, TdrlError, printable
 from tdrl.modules.saving.form import POLICY_FILE, read_policy_file, stored_spaces
 from tdrl.spaces import Spaces
 
@@ -82,12 +81,8 @@ def find_init(source: Path) -> tuple[Path, Path | None]:
 
 def plant_of(path: Path) -> dict[str, Any]:
     """Return `real` and `period`, if this is the folder of a run on a plant, or lies in one."""
-    places = [path, *path.absolute().parents[:2]]
-    folder = next((each for each in places if (each / CONFIG_FILE).is_file()), None)
-    with suppress(StorageError):  # another program's
-        if folder and (document := read_config(folder)).get("real"):
-            return {"real": True, "period": document.get("period")}
-    return {}
+    document = config_near(path)
+    return {"real": True, "period": document.get("period")} if document.get("real") else {}
 
 
 def task_to_play(config: RunConfig, data: DataOrigin) -> DataOrigin:
@@ -102,18 +97,14 @@ def is_env_of(env: Any, data: DataOrigin) -> bool:
 
 def _behaviour_seen_before(config: RunConfig, task: Task) -> Behaviour:
     """What this run has measured before, or else one that it starts from, on the same episodes."""
-    folders: list[Path | None] = [run_of(Path(data)) for data in config.buffers]
+    sources = [Path(data) for data in config.buffers]
     if config.resume is not None:
-        folders = [Path(config.resume).expanduser()]
+        sources = [Path(config.resume).expanduser()]
     elif config.init is not None:
-        folders.insert(0, find_init(Path(config.init))[1])
+        sources.insert(0, find_init(Path(config.init))[0])
     own, names = config.as_json(), ("env", "env_kwargs", "max_episode_steps", "reset_cost")
     own |= {name: task.inherited.get(name) for name in names if getattr(config, name) is AUTO}
-    for folder in filter(None, folders):
-        try:
-            document = read_config(folder)
-        except StorageError:  # the file beside a buffer may be another program's
-            continue
+    for document in map(config_near, sources):
         is_alike = config.resume is not None or all(own[k] == document.get(k) for k in names)
         if is_alike and (seen := document.get("measured_behaviour")):
             return Behaviour(**{each.name: seen.get(each.name) for each in fields(Behaviour)})

@@ -60,11 +60,8 @@ class _OnPolicyRules(Rules):
 class OnPolicyConfig(AlgorithmConfig):
     """The settings of an on-policy algorithm. A subclass adds its own, and a `make_learner`."""
 
-    supports: ClassVar[set[str]] = AlgorithmConfig.supports | {
-        "discrete",
-        "multi-discrete",
-        "mixed",
-    }
+    supports: ClassVar[set[str]] = AlgorithmConfig.supports | {"discrete", "multi-discrete"}
+    supports |= {"mixed"}
     default_env: ClassVar[str] = "Hopper-v5"
     paper: ClassVar[dict[str, Any]] = {
         "hidden": (64, 64),

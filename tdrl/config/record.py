@@ -177,6 +177,14 @@ def run_of(file: Path) -> Path | None:
     return folder if (folder / CONFIG_FILE).is_file() else None
 
 
+def config_near(path: Path) -> dict[str, Any]:
+    """Return the config of the run that a path is or lies in, or {} if there is none."""
+    with suppress(StorageError):  # the file may be another program's
+        if folder := path if (path / CONFIG_FILE).is_file() else run_of(path):
+            return read_config(folder)
+    return {}
+
+
 def restart_hint(run_dir: Path) -> str:
     """Return the sentence that says what a new run can take from this one, or "" if nothing."""
     ways = {

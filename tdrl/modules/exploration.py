@@ -170,7 +170,7 @@ class Explorer(TensorDictModuleBase):
 
     def _check_mask(self, allowed: np.ndarray, action: np.ndarray) -> None:
         space = self.policy.spaces.action
-        if not space.allows(allowed | space.dead_ends(allowed), action.round().astype(np.int64)):
+        if not space.allows(allowed | space.dead_ends(allowed), action):
             raise TdrlError(
                 "Your exploration, or your actor's `step`, chose an action that the env's mask "
                 "forbids. Choose with actor.random_action, actor.best_action or actor.sample, or "

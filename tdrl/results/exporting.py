@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-from contextlib import suppress
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdrl.config.record import read_config, run_of
-from tdrl.errors import StorageError, TdrlError, quiet, require_package
+from tdrl.config.record import config_near
+from tdrl.errors import TdrlError, quiet, require_package
 from tdrl.files import require_own, write_atomically
 from tdrl.modules import Policy
 from tdrl.modules.saving.graphs import GraphError
@@ -192,10 +191,7 @@ def export_policy(
 
 
 def _run_settings(policy: Policy, repeat: int | None, period: float | None) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    if policy.file and (folder := run_of(policy.file)):
-        with suppress(StorageError):  # it may be another program's
-            config = read_config(folder)
+    config = config_near(policy.file) if policy.file else {}
     if policy.spaces.corrected:  # it holds its correction by itself
         config["action_repeat"] = 1
     repeat = config.get("action_repeat") if repeat is None else repeat

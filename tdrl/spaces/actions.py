@@ -53,7 +53,7 @@ class ActionSpace:
         elements = [
             (low, high, not leaf.dtype.startswith("float"), leaf.is_box)
             for leaf, *bounds in ranges
-            for low, high in zip(*(_row(bound, leaf.shape) for bound in bounds), strict=True)
+            for low, high in zip(*map(leaf.row, bounds), strict=True)
         ]
         is_choice = [
             whole and (not is_box or high - low < MOST_LEVELS)
@@ -195,10 +195,8 @@ class ActionSpace:
     def from_arrays(self, arrays: Sequence[Array]) -> Array:
         """Undo `split`. An action without leaves is one array."""
         first, dims = arrays[0], len(self.leaves[0].shape if self.leaves else self.shape)
-        batch, dtype = (
-            first.shape[: max(first.ndim - dims, 0)],
-            np.float32 if self.low else np.int64,
-        )
+        batch = first.shape[: max(first.ndim - dims, 0)]
+        dtype = np.float32 if self.low else np.int64
         flat = self.from_row(join([copy_as(x.reshape(*batch, -1), dtype) for x in arrays], -1))
         return copy_as(flat[..., 0] if self.discrete else flat, dtype)
 
@@ -236,9 +234,8 @@ class ActionSpace:
         """
         widths = np.subtract(self.high, self.low)
         scales = np.full(self.encoded_size, 0.5)  # another choice differs in two places
-        scales[: len(widths)] = np.where((widths > 0) & (widths < UNBOUNDED), widths, 2) ** -float(
-            power
-        )
+        widths = np.where((widths > 0) & (widths < UNBOUNDED), widths, 2.0)
+        scales[: len(widths)] = widths**-power
         scales /= len(self.columns)
         return (abs(first - second) ** power * beside(scales.astype(np.float32), first)).sum(-1)
 
@@ -256,8 +253,7 @@ class ActionSpace:
 
     def allows(self, mask: np.ndarray, action: np.ndarray) -> bool:
         """Tell whether a mask, [..., mask_size], allows all of the choices in a flat action."""
-        if self.low:
-            action = action[..., len(self.low) :].round().astype(np.int64)
+        action = (action[..., len(self.low) :] if self.low else action).round().astype(np.int64)
         index = action + np.cumsum((0, *self.parts[:-1])) if self.parts else action[..., None]
         return bool(np.take_along_axis(mask, index, -1).all())
 
@@ -312,7 +308,3 @@ class ActionSpace:
             else:
                 found.append([columns, *(x.clip(-_LARGEST, _LARGEST).astype(int) for x in own)])
         return found
-
-
-def _row(bound: Any, shape: tuple[int, ...]) -> list[Any]:
-    return list(np.broadcast_to(bound, shape).ravel().tolist())

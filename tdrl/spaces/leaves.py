@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -34,6 +36,10 @@ class Leaf:
     def is_discrete(self) -> bool:
         """Whether it is a single choice."""
         return not (self.is_box or self.shape)
+
+    def row(self, bound: Any) -> tuple[Any, ...]:
+        """Return a bound, given for all of its elements or for each, as one value for each."""
+        return tuple(np.broadcast_to(bound, self.shape).ravel().tolist())
 
     def take(self, action: Any) -> Any:
         """Return it from an env's own action."""

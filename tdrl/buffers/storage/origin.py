@@ -60,12 +60,9 @@ class DataOrigin:
         parts = [self.env or "unknown", f"action repeat {self.action_repeat}"]
         if self.env_kwargs:
             parts.append(spell_kwargs(self.env_kwargs))
-        limits: dict[str, Any] = {
-            "time limit": self.max_episode_steps,
-            "reset cost": self.reset_cost,
-        }
-        limits["corrections to"] = self.controller
+        limits = {"time limit": self.max_episode_steps, "reset cost": self.reset_cost}
         parts += [f"{name} {value}" for name, value in limits.items() if value is not None]
+        parts += [f"corrections to {self.controller}"] if self.controller else []
         parts += [f"under {name}" for name in self.wrappers]
         parts += [f"rewards by {name}" for name in self.rewards]
         if self.mixed:

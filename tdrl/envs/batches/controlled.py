@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,6 @@ from tdrl.envs.batches.member import Member
 from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.simulators.adapters import Simulator
 from tdrl.errors import EnvError
-from tdrl.randomness import GlobalRandomState
 from tdrl.spaces import CONTROLLER_ACTION, UNBOUNDED, ActionSpace, Feature, Spaces
 
 USUAL_CORRECTION = 0.2  # of the action's range, either way
@@ -21,7 +19,7 @@ NEEDS_SINGLES = (
     "--controller needs single envs, and this is a batch with no members. Give a function that "
     "builds one env, and no --simulator."
 )
-_CHECKED = range(1, 5)  # for a shared state, which does no harm in a batch of one
+_CHECKED = range(1, 5)  # the members that look for a shared state, which cannot harm a lone one
 
 
 def with_correction(spaces: Spaces, most: Sequence[float] = ()) -> Spaces:
@@ -65,8 +63,7 @@ class _CorrectedMember(Member):
         self, simulator: Simulator, spaces: Spaces, controller: Any, index: int, **options: Any
     ) -> None:
         super().__init__(simulator, spaces.uncorrected, **options)
-        self.spaces, self._controller = spaces, Controller(controller)
-        self._unchecked = controller if index in _CHECKED else None
+        self.spaces, self._controller = spaces, Controller(controller, index in _CHECKED)
 
     def begin(self, seed: int, within: bool) -> dict[str, Any] | None:
         self._controller.reset()
@@ -81,9 +78,6 @@ class _CorrectedMember(Member):
 
     def _observe(self, raw: Any, over: bool = False) -> None:
         super()._observe(raw, over)
-        if self._unchecked is not None:
-            _require_own_state(self._unchecked, raw)
-            self._unchecked = None
         self._proposal = flat_action(self._controller(raw), self._env_spaces.action)
         self.entries = self.spaces.with_controller_action(self.entries, self._proposal)
 
@@ -108,8 +102,7 @@ class _Driven:
     """Stands for a simulator, and gives it a controller's actions."""
 
     def __init__(self, simulator: Simulator, source: ControllerSource, index: int) -> None:
-        self._simulator, self._controller = simulator, Controller(source)
-        self._unchecked = source if index in _CHECKED else None
+        self._simulator, self._controller = simulator, Controller(source, index in _CHECKED)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._simulator, name)
@@ -117,9 +110,6 @@ class _Driven:
     def reset(self, seed: int) -> Any:
         self._controller.reset()
         self._raw = self._simulator.reset(seed)
-        if self._unchecked is not None:
-            _require_own_state(self._unchecked, self._raw)
-            self._unchecked = None
         return self._raw
 
     def step(self, _: Any) -> tuple[Any, ...]:
@@ -130,17 +120,3 @@ class _Driven:
         simulator.observes = True
         self._raw, *outcome = simulator.step(action)
         return self._raw, *outcome
-
-
-def _require_own_state(source: ControllerSource, observation: Any) -> None:
-    """Refuse a controller whose copies answer the same first observation in different ways."""
-    answers = set()
-    for _ in range(3):
-        with GlobalRandomState().forked(0), np.printoptions(floatmode="unique"):
-            answers.add(repr(Controller(source)(deepcopy(observation))))
-    if len(answers) > 1:
-        raise EnvError(
-            "New copies of the controller give different actions for the same observation. It "
-            "reads a clock or an unseeded generator, or it keeps its state in a global variable, "
-            "which all envs would share. Keep the state in a class, and give that class."
-        )

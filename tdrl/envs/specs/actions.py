@@ -29,13 +29,9 @@ def read_actions(space: Any) -> ActionSpace:
         return ActionSpace.of_leaves(ranges)
     if leaf.is_discrete:
         return ActionSpace((), "int64", choices=int(high - low) + 1, start=int(low))
-
-    def row(bound: Any) -> tuple[Any, ...]:
-        return tuple(np.broadcast_to(bound, leaf.shape).ravel().tolist())
-
     if leaf.is_box:
-        return ActionSpace(leaf.shape, leaf.dtype, row(low), row(high))
-    return ActionSpace(leaf.shape, leaf.dtype, parts=row(high - low + 1), starts=row(low))
+        return ActionSpace(leaf.shape, leaf.dtype, leaf.row(low), leaf.row(high))
+    return ActionSpace(leaf.shape, leaf.dtype, parts=leaf.row(high - low + 1), starts=leaf.row(low))
 
 
 def torchrl_actions(env: EnvBase) -> ActionSpace:
