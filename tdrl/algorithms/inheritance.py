@@ -96,19 +96,26 @@ def is_env_of(env: Any, data: DataOrigin) -> bool:
 
 
 def _behaviour_seen_before(config: RunConfig, task: Task) -> Behaviour:
-    """What this run has measured before, or else one that it starts from, on the same episodes."""
-    sources = [Path(data) for data in config.buffers]
+    """What this run has measured before, or else one that it starts from.
+
+    Data has to be of the same episodes. The run of `init` also stands for another env, as a model
+    does for its plant, so that its critics go on with the discount that they have learned.
+    """
     if config.resume is not None:
-        sources = [Path(config.resume).expanduser()]
-    elif config.init is not None:
-        sources.insert(0, find_init(Path(config.init))[0])
+        return _behaviour_in(config_near(Path(config.resume).expanduser()))
     own, names = config.as_json(), ("env", "env_kwargs", "max_episode_steps", "reset_cost")
     own |= {name: task.inherited.get(name) for name in names if getattr(config, name) is AUTO}
-    for document in map(config_near, sources):
-        is_alike = config.resume is not None or all(own[k] == document.get(k) for k in names)
-        if is_alike and (seen := document.get("measured_behaviour")):
-            return Behaviour(**{each.name: seen.get(each.name) for each in fields(Behaviour)})
-    return Behaviour()
+    init = {} if config.init is None else config_near(find_init(Path(config.init))[0])
+    for document in (init, *(config_near(Path(data)) for data in config.buffers)):
+        if "measured_behaviour" in document and all(own[k] == document.get(k) for k in names):
+            return _behaviour_in(document)
+    has_same_limit = own["max_episode_steps"] == init.get("max_episode_steps")
+    return _behaviour_in(init) if has_same_limit else replace(_behaviour_in(init), time_limit=None)
+
+
+def _behaviour_in(document: dict[str, Any]) -> Behaviour:
+    seen = document.get("measured_behaviour", {})
+    return Behaviour(**{each.name: seen.get(each.name) for each in fields(Behaviour)})
 
 
 def _from_own_folder(config: RunConfig, folder: Path) -> Task:

@@ -1,6 +1,7 @@
 """Rules read how an env behaves in the run's own warm-up, and never its name."""
 
 import json
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -152,6 +153,16 @@ def test_a_batch_that_cannot_be_replayed_resumes_within_the_warm_up(tmp_path):
     tdrl.train(config, observers=[Stop()])
     episodes = EpisodicBuffer.open(resume("sac", tmp_path, env=make) / "buffer").episodes()
     assert sorted(map(len, episodes)) == [50, 50, 100, 100]
+
+
+def test_a_plant_goes_on_with_the_discount_of_its_model(tmp_path):
+    run = small_run("sac", tmp_path, env="Pendulum-v1", steps=8, **QUICK)
+    seen = {"terminates": False, "time_limit": 100, "decided": []}
+    (run / "config.json").write_text(json.dumps(config_of(run) | {"measured_behaviour": seen}))
+    spaces = tdrl.make_env("Pendulum-v1").spaces
+    plant = SACConfig(env="rig:Pendulum", init=str(run), real=True)
+    assert plant.resolved(spaces).discount == 1 - 1 / 50
+    assert replace(plant, max_episode_steps=160).resolved(spaces).discount == 0.988
 
 
 def test_printing_the_config_takes_no_step(capsys):
