@@ -5,6 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,9 @@ class PlantCollector:
         self._steps: deque[dict[Any, np.ndarray]] = deque()
         self._interludes: deque[Interlude] = deque(maxlen=1)
         self._replies: deque[Callable[[], None]] = deque()
-        self._changes: deque[list[tuple[Any, Any, Any]]] = deque(maxlen=1)
-        self._places = {name: x.numpy() for name, x in self._weights_of_copy().items()}
+        self._updates: deque[Callable[[], None]] = deque(maxlen=1)  # only the newest counts
+        own = {} if self._acting is policy else shared_weights(self._acting).detach()
+        self._weights = {name: x.numpy() for name, x in own.items()}
         self._thread: threading.Thread | None = None
         self._has_news, self._is_halted = threading.Event(), False
         self._failure: BaseException | None = None
@@ -74,8 +76,8 @@ class PlantCollector:
     def __iter__(self) -> Iterator[TensorDictBase]:
         if self.plant.clock is not None and self._thread is None:
             self.update_policy_weights_()
-            work = {"target": self._keep_clock, "args": (OwnGenerator(),), "daemon": True}
-            self._thread = threading.Thread(name="tdrl plant", **work)  # type: ignore[arg-type]
+            work = partial(self._keep_clock, OwnGenerator())
+            self._thread = threading.Thread(target=work, name="tdrl plant", daemon=True)
             self._thread.start()
         size, goes_on = self.requested_frames_per_batch, True
         while True:
@@ -107,19 +109,14 @@ class PlantCollector:
 
     def update_policy_weights_(self) -> None:
         """Have the next step that can be taken by the policy as it is now."""
-        policy, acting = self.policy, self._acting
-        if acting is policy:
-            return
-        weights = snapshot(policy).items()
-        changes: list[tuple[Any, Any, Any]]
-        changes = [(self._places[name].__setitem__, ..., x.numpy()) for name, x in weights]
-        if isinstance(policy, Explorer):
-            own = {"step": policy.step, "warming_up": policy.warming_up}
-            changes += [(acting.__setattr__, *pair) for pair in own.items()]
-            changes += [
-                (acting.strategy.__setattr__, *p) for p in strategy_settings(policy).items()
-            ]
-        self._changes.append(changes)
+        policy = self.policy
+        if self._acting is not policy:
+            weights = {name: x.numpy() for name, x in snapshot(policy).items()}
+            settings: list[tuple[Any, dict[str, Any]]] = []
+            if isinstance(policy, Explorer):
+                own = {"step": policy.step, "warming_up": policy.warming_up}
+                settings = [(self._acting, own), (self._acting.strategy, strategy_settings(policy))]
+            self._updates.append(partial(self._update_copy, weights, settings))
 
     def halt(self) -> None:
         """Take no further step, and wait for the present one."""
@@ -127,8 +124,13 @@ class PlantCollector:
         if self._thread is not None:
             self._thread.join()
 
-    def _weights_of_copy(self) -> Any:
-        return {} if self._acting is self.policy else shared_weights(self._acting).detach()
+    def _update_copy(self, weights: dict[str, np.ndarray], settings: list[Any]) -> None:
+        """It goes through NumPy, which is quick enough to fit between two steps."""
+        for name, values in weights.items():
+            self._weights[name][...] = values
+        for owner, attributes in settings:
+            for name, value in attributes.items():
+                setattr(owner, name, value)
 
     def _step(self) -> bool:
         """Take a step or an interlude, and tell whether there was one to take."""
@@ -143,8 +145,8 @@ class PlantCollector:
             self._collector.reset()
         if not self.plant.may_act(self.is_stopping):
             return False
-        for change, key, value in self._changes.pop() if self._changes else ():
-            change(key, value)
+        if self._updates:
+            self._updates.pop()()
         entries = self._collector.rollout().items(True, True)
         self._steps.append(step := {key: x.numpy(force=True).copy() for key, x in entries})
         self._base.is_playing = not step["next", "done"].any()

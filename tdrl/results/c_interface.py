@@ -118,8 +118,9 @@ def describe_actions(
 
 def describe_carried(name: str, example: Tensor) -> Array:
     """Describe a field of the state."""
-    about = ["If the plant got something else, write that here."] if name[:5] == "last_" else []
-    return Array.like(name, example, *about)
+    if name.startswith("last_"):
+        return Array.like(name, example, "If the plant got something else, write that here.")
+    return Array.like(name, example)
 
 
 def check_name(path: Path) -> None:

@@ -57,22 +57,16 @@ class Setup:
 
     def measured(self, config: Any, team: Team) -> "Setup":
         """Play the warm-up if rules read it, and decide the rest of `config`, which is a rank's."""
-        envs = self.envs
-        if (
-            self.decided_later is None
-            or isinstance(envs, NoEnvs)
-            or not can_play_ahead(config, envs, self.spaces)
-        ):
+        envs, spaces, later = self.envs, self.spaces, self.decided_later
+        if later is None or isinstance(envs, NoEnvs) or not can_play_ahead(config, envs, spaces):
             return replace(self, config=config)
-        played = (
-            replace(config, action_repeat=1) if "action_repeat" in self.decided_later else config
-        )
-        behaviour, frames = play_warmup(played, envs, self.spaces, team)
+        played = replace(config, action_repeat=1) if "action_repeat" in later else config
+        behaviour, frames = play_warmup(played, envs, spaces, team)
         task = replace(self.task, behaviour=behaviour)
         resolved = resolve(self.open_config, task)
-        final = replace(config, **{name: getattr(resolved, name) for name in self.decided_later})
+        final = replace(config, **{name: getattr(resolved, name) for name in later})
         final = replace(final, _decided=config._decided)
-        final.check(self.spaces)
+        final.check(spaces)
         is_stored = final.action_repeat == played.action_repeat
         if not is_stored:
             envs.set_repeat(final.action_repeat)
@@ -80,7 +74,7 @@ class Setup:
         return replace(
             self,
             config=final,
-            sources=self.sources | {name: where[name] for name in self.decided_later},
+            sources=self.sources | {name: where[name] for name in later},
             chosen=set() if config.resume else set(chosen(self.open_config, task)),
             task=task,
             spent_frames=0 if is_stored else frames,
@@ -158,8 +152,8 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
     if getattr(final, "precision", None) != getattr(resolved, "precision", None):
         where["precision"] = "machine"
     where |= {n: "stored" for n, value in final.as_json().items() if (n, value) in stored.items()}
-    opens = isinstance(envs, RunEnvs) and can_play_ahead(final, envs, spaces)
-    later = _decided_later(config, task, stored) if opens or config.resume else None
+    measures = isinstance(envs, RunEnvs) and can_play_ahead(final, envs, spaces)
+    later = _decided_later(config, task, stored) if measures or config.resume else None
     return Setup(final, envs, spaces, where, set(changed), config, task, later)
 
 

@@ -165,7 +165,8 @@ class DmEnvSimulator(Simulator):
         self._first_state: Any = self._generator and self._generator.get_state()
         self.spaces = dm_spaces(env)
         if _is_dm_controls(env.step):
-            self.spaces = replace(self.spaces, is_endless=_is_dm_controls(task.get_termination))  # type: ignore[union-attr]
+            is_endless = _is_dm_controls(getattr(task, "get_termination", None))
+            self.spaces = replace(self.spaces, is_endless=is_endless)
             limit = env._step_limit
             self.time_limit = math.ceil(limit) if math.isfinite(limit) else None
         self.frames_per_second = _frame_rate(env)
