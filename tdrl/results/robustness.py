@@ -15,7 +15,7 @@ from tdrl.results.evaluating import Comparison, compare
 from tdrl.results.labels import shortened
 from tdrl.results.panels import label, panels
 from tdrl.results.runs import Result
-from tdrl.secrecy import hidden
+from tdrl.secrecy import hidden, without_paths
 
 Sweep = list[tuple[Any, Comparison]]
 """Each value of an argument, with what it gave."""
@@ -56,7 +56,8 @@ def plot_sweep(sweeps: Mapping[str, Sweep], key: str, path: str | os.PathLike[st
             found += [(title, what, sides[:2])] if sides else []
             found += [(title, what, sides[2:])] if sides[2:] and what == "return" else []
     with plain_text():
-        figure = panels([title for title, *_ in found], [sides for *_, sides in found])
+        titles = [without_paths(title) for title, *_ in found]
+        figure = panels(titles, [sides for *_, sides in found])
         for axes, (title, what, sides) in zip(figure.axes, found, strict=True):
             _draw(axes, sweeps[title], key, what, sides)
         save_picture(figure, Path(path))
@@ -64,7 +65,7 @@ def plot_sweep(sweeps: Mapping[str, Sweep], key: str, path: str | os.PathLike[st
 
 
 def _draw(axes: Axes, sweep: Sweep, key: str, what: str, sides: list[str]) -> None:
-    values = [hidden(value, key) for value, _ in sweep]
+    values = [without_paths(hidden(value, key)) for value, _ in sweep]
     are_numbers = all(isinstance(v, int | float) and not isinstance(v, bool) for v in values)
     places = values if are_numbers else list(range(len(values)))
     if not are_numbers:

@@ -8,7 +8,9 @@ from scipy import stats
 
 from tdrl import Result, load_policy
 from tdrl.cli import main
-from tdrl.results import compare
+from tdrl.results import Comparison, compare
+from tdrl.results.robustness import plot_sweep
+from tdrl.results.statistics import Estimate
 from tests.controlled import Tank, own_loop
 from tests.helpers import small_run
 
@@ -64,6 +66,14 @@ def test_a_sweep_plays_each_value_and_plots_them(run, tmp_path, capsys):
     alone = compare(None, PI, 3, env=ENV, env_kwargs={"leak": 2}).controller["return"]
     assert lines[1]["controller"]["return"] == alone._asdict() != lines[0]["controller"]["return"]
     assert "the policy less the controller" in (tmp_path / "a" / "leak.svg").read_text()
+
+
+def test_a_sweep_s_plot_shows_no_folder_of_the_machine(tmp_path):
+    result = Comparison({"return": Estimate(1.0)}, {}, {}, episodes=1)
+    sweeps = {"/home/ann/runs/oven": [("/home/ann/loads/winter.csv", result)]}
+    (axes,) = plot_sweep(sweeps, "load", tmp_path / "sweep.png").axes
+    assert axes.get_title().endswith("/oven")
+    assert "home" not in axes.get_title() + axes.get_xticklabels()[0].get_text()
 
 
 @pytest.mark.parametrize(
