@@ -32,7 +32,10 @@ from tdrl.training.setup import ConfigPrinted
 
 __all__ = ["export_log", "import_log", "train", "tune"]
 
-_OF_OUR_CRITICS = ("critic_hidden", "layer_norm", "residual_critics", "dynamics_weight")
+_OF_OUR_CRITICS = (
+    *("critic_hidden", "layer_norm", "residual_critics"),
+    *("self_prediction", "dynamics_weight"),
+)
 Network = nn.Module | Callable[[], nn.Module]
 Options = TypeVar("Options", GroupOptions, SearchOptions)
 Algorithm = str | AlgorithmConfig | type[AlgorithmConfig]

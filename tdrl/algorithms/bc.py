@@ -20,7 +20,8 @@ from tdrl.spaces import Spaces
 
 _OF_CRITICS = (
     *("critics", "critic_hidden", "layer_norm", "residual_critics", "actor_every", "discount"),
-    *("n_step", "polyak", "hard_update_every", "novelty_bonus", "dynamics_weight", "smoothness"),
+    *("n_step", "polyak", "hard_update_every", "novelty_bonus", "smoothness"),
+    *("self_prediction", "dynamics_weight"),
 )
 
 

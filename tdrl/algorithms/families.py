@@ -56,8 +56,10 @@ class ActorCriticConfig(OffPolicyConfig):
     """LayerNorm in the critics."""
     residual_critics: Annotated[bool, Inherited.CRITICS] = False
     """Add each hidden layer of the critics to the one before, and give them one more by default."""
+    self_prediction: Annotated[NotNegative, IfAbsent(0.0), Inherited.CRITICS] = 0.0
+    """The weight with which tdrl's own critics also learn to predict their next hidden layer."""
     dynamics_weight: Annotated[NotNegative, IfAbsent(0.0), Inherited.CRITICS] = 0.0
-    """The weight with which tdrl's own critics also learn to predict the observation's change."""
+    """The weight with which they also learn to predict the observation's change."""
     actor_every: Count = 1
     """Critic updates per actor update."""
 
@@ -78,6 +80,7 @@ class ActorCriticConfig(OffPolicyConfig):
         return plan.critic(
             self.critic_widths,
             self.dynamics_weight,
+            self.self_prediction,
             members=members or self.filled("critics"),
             outputs=outputs,
             layer_norm=self.layer_norm,

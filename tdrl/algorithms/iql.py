@@ -13,6 +13,7 @@ from tdrl.config.settings import (
 from tdrl.errors import TdrlError
 from tdrl.modules import Blueprint, DeterministicActor, GaussianNoise
 from tdrl.modules.networks.layers import mlp
+from tdrl.modules.networks.predicting import FLAGS
 from tdrl.objectives import IQLLoss
 from tdrl.spaces import Spaces
 
@@ -35,8 +36,8 @@ class IQLConfig(OfflineConfig):
 
     def check(self, spaces: Spaces) -> None:
         super().check(spaces)
-        if self.dynamics_weight:
-            raise TdrlError("iql's loss is TorchRL's, which takes no --dynamics-weight.")
+        if self.dynamics_weight or self.self_prediction:
+            raise TdrlError(f"iql's loss is TorchRL's, to which {FLAGS} do not apply.")
 
     def make_agent(self, plan: Blueprint) -> Agent:
         actor = plan.actor(DeterministicActor, self.widths)

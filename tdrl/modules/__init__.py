@@ -5,11 +5,12 @@ from tdrl.modules.adapters.to_torchrl import as_torchrl
 from tdrl.modules.carry_over import start_at_zero
 from tdrl.modules.exploration import Explorer
 from tdrl.modules.networks.actors import Actor, DeterministicActor, GaussianActor, QNetwork
-from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
+from tdrl.modules.networks.critics import Critic, StateValues
 from tdrl.modules.networks.encoder import Encoder
 from tdrl.modules.networks.layers import residual_mlp
 from tdrl.modules.networks.mixed import MixedGaussianActor, MixedNormalActor
 from tdrl.modules.networks.normalizer import ObservationNormalizer
+from tdrl.modules.networks.predicting import DynamicsCritic
 from tdrl.modules.networks.stochastic import (
     CategoricalActor,
     DistributionActor,

@@ -14,7 +14,7 @@ from torchrl.objectives.value import TD0Estimator
 from tdrl.errors import log
 from tdrl.modules.adapters.loss_networks import as_actor, as_critic
 from tdrl.modules.networks.actors import DeterministicActor
-from tdrl.modules.networks.critics import DynamicsCritic
+from tdrl.modules.networks.predicting import FLAGS, DynamicsCritic
 from tdrl.objectives.caution import Caution
 from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
 from tdrl.objectives.values import Values
@@ -41,8 +41,8 @@ class ActorCriticLoss(LossContract, LossModule):
     Args:
         actor: An `Actor` with `bounds`, or one of TorchRL's. Its parameters are `actor_params`.
         critic: Maps observations and actions to [members, batch, outputs], as `Critic` does; or a
-            list of `ValueOperator`s. The error of a `DynamicsCritic` joins `loss_qvalue`, and is
-            reported as `dynamics_error`.
+            list of `ValueOperator`s. The errors of a `DynamicsCritic` join `loss_qvalue`, and are
+            reported as `prediction_error` and `dynamics_error`.
         values: What the critic's outputs mean.
         target_actor: Whether `target_actor_params` is a delayed copy, or the actor's own weights.
         target_critic: The same for `target_critic_params`.
@@ -93,9 +93,9 @@ class ActorCriticLoss(LossContract, LossModule):
         self.out_keys = ["loss_qvalue", "q_value", "loss_actor"]
         self.learns_dynamics = isinstance(critic, DynamicsCritic) and critic.can_predict
         if self.learns_dynamics:
-            self.out_keys += ["dynamics_error"]
+            self.out_keys += critic.errors
         elif isinstance(critic, DynamicsCritic):
-            log.warning("The critic's last layer is your own, so --dynamics-weight has no effect.")
+            log.warning(f"The critic's last layer is your own, so {FLAGS} have no effect.")
         self.convert_to_functional(actor, "actor", create_target_params=target_actor)
         self.convert_to_functional(critic, "critic", create_target_params=target_critic)
         self.values = values
@@ -205,19 +205,22 @@ class ActorCriticLoss(LossContract, LossModule):
             reward = batch["next", "reward"].reshape(-1, 1) + discount * bonus
         prediction, ahead = self.predictions(observation, action, next_observation, next_action)
         ahead = ahead.detach() if ahead.requires_grad else ahead
-        error = None
+        errors = {}
         if self.learns_dynamics:
-            with self.critic_params.to_module(self.critic, preserve_module_state=False):
-                values, error = self.critic.values_and_error(observation, action, next_observation)
-            # One pass back then serves both errors, and the compiler drops the other pass.
-            prediction = values if self._predicts_plainly() else prediction
+            critic, targets = self.critic, self.target_critic_params.data
+            with torch.no_grad(), targets.to_module(critic, preserve_module_state=False):
+                next_values, next_hidden = critic.values_and_hidden(next_observation, next_action)
+            with self.critic_params.to_module(critic, preserve_module_state=False):
+                values, hidden = critic.values_and_hidden(observation, action)
+                change = (next_observation - observation).detach()
+                errors = critic.prediction_errors(hidden, next_hidden, change)
+            if self._predicts_plainly():  # the compiler then drops the passes of `predictions`
+                prediction, ahead = values, next_values if len(ahead) == len(values) else ahead
         losses, priority = self.values.regress(prediction, ahead, reward, discount)
         if self.caution is not None:
             terminated = batch["next", "terminated"]
             losses = losses * self.caution.row_weights(priority.detach(), terminated)
-        if error is not None:
-            losses = losses + self.critic.dynamics_weight * error.sum(0)
-        loss = weighted_mean(losses, batch)
+        loss = weighted_mean(self.critic.with_errors(losses, errors) if errors else losses, batch)
 
         q_value = self.values.for_policy(prediction.detach()).mean()
         terms = self.policy_terms(observation.detach(), action)  # an encoder learns from critics
@@ -228,7 +231,7 @@ class ActorCriticLoss(LossContract, LossModule):
                 best, priority.detach()
             )
         terms |= self.more_terms(batch, action, next_action, discount)
-        terms |= {} if error is None else {"dynamics_error": error.detach().mean()}
+        terms |= {name: error.detach().mean() for name, error in errors.items()}
         return {"loss_qvalue": loss, "q_value": q_value, **terms}, priority.detach()
 
     def _discounts(self, batch: TensorDictBase) -> Tensor:

@@ -20,11 +20,12 @@ from tdrl.modules.adapters.from_torchrl import (
 )
 from tdrl.modules.networks.actors import Actor
 from tdrl.modules.networks.agents import Central, PerAgent
-from tdrl.modules.networks.critics import Critic, DynamicsCritic, StateValues
+from tdrl.modules.networks.critics import Critic, StateValues
 from tdrl.modules.networks.encoder import Encoder
 from tdrl.modules.networks.extras import Leading
 from tdrl.modules.networks.layers import evaluating
 from tdrl.modules.networks.mixed import MixedBounds
+from tdrl.modules.networks.predicting import FLAGS, DynamicsCritic
 from tdrl.modules.networks.stochastic import DistributionActor, NormalActor
 from tdrl.modules.networks.structure import device_of
 from tdrl.spaces import Feature, Spaces
@@ -120,17 +121,24 @@ class Blueprint:
                 actor.log_std.data = actor.log_std.data.repeat(len(self.spaces.agents), 1)
         return actor
 
-    def critic(self, hidden: Sequence[int], dynamics_weight: float = 0, **settings: Any) -> Critic:
-        """Build a `Critic` of tdrl's own layers, or with a `dynamics_weight` a `DynamicsCritic`.
+    def critic(
+        self,
+        hidden: Sequence[int],
+        dynamics_weight: float = 0,
+        self_prediction: float = 0,
+        **settings: Any,
+    ) -> Critic:
+        """Build a `Critic` of tdrl's own layers, whose keyword arguments are `settings`.
 
-        `settings` are its keyword arguments.
+        With one of the two weights, it is a `DynamicsCritic`.
         """
-        if dynamics_weight:
+        specs = self.features.specs()
+        if dynamics_weight or self_prediction:
             if self.spaces.agents:
-                raise TdrlError("--dynamics-weight is for one agent: set it to 0.")
-            specs = self.features.specs()
-            return DynamicsCritic(*specs, hidden, dynamics_weight=dynamics_weight, **settings)
-        critic: Any = Critic(*self.features.specs(), hidden, **settings)
+                raise TdrlError(f"{FLAGS} are for one agent: set them to 0.")
+            weights = {"dynamics_weight": dynamics_weight, "self_prediction": self_prediction}
+            return DynamicsCritic(*specs, hidden, **weights, **settings)
+        critic: Any = Critic(*specs, hidden, **settings)
         if self.separate:
             critic.net = PerAgent(critic.net, len(self.spaces.agents))
         return critic
