@@ -5,8 +5,6 @@ from typing import Any
 from tdrl.algorithms.rules import TunedRules
 from tdrl.config.settings import AUTO
 
-_SMALL = 16  # dimensions of one observation and the action
-
 
 class CorrectionRules(TunedRules):
     """The task is solved already, and what is left to gain is small beside the noise.
@@ -14,8 +12,7 @@ class CorrectionRules(TunedRules):
     So nothing is explored for, all data counts alike, and the critics are kept from fitting noise.
     """
 
-    novelty_bonus = recency = dynamics_weight = min_temperature = 0.0
-    updates_per_step, actor_every, critics = 1.0, 2, 2
+    novelty_bonus = recency = self_prediction = dynamics_weight = 0.0
     # A correction may show only after a dead time. With independent noise, the sum of several
     # rewards is still the effect of the first action.
     n_step, correlated_noise, noise, noise_std = 5, False, "gaussian", 0.3
@@ -28,8 +25,7 @@ class CorrectionRules(TunedRules):
         return self.per_decision(0.994)
 
     def critic_hidden(self) -> Any:
-        is_small = self.spaces.unstacked.observation_size + self.spaces.action.size <= _SMALL
-        return (32, 32) if is_small else AUTO
+        return (32, 32) if self.is_small else AUTO
 
     def catch_up(self) -> Any:
         return 0 if self.config.caution and self.config.init is None else AUTO

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from tdrl.agents import Agent
 from tdrl.algorithms.corrections import CorrectionRules
 from tdrl.algorithms.families import SampleEfficientConfig, check_subset
-from tdrl.algorithms.rules import CriticRules, DynamicsRules, EntropyRules, RepeatRules, TaskRules
+from tdrl.algorithms.rules import CriticRules, EntropyRules, RepeatRules, TaskRules, TwinCriticRules
 from tdrl.config.rules import RuleGroups
 from tdrl.config.settings import Count, Positive
 from tdrl.modules import Blueprint
@@ -27,7 +27,7 @@ class REDQConfig(TaskRules, SampleEfficientConfig):
         CorrectionRules,
         RepeatRules,
         CriticRules,
-        DynamicsRules,
+        TwinCriticRules,
         EntropyRules,
     )
 

@@ -10,6 +10,7 @@ from tdrl.envs.building.registry import is_suite_task
 from tdrl.spaces import Spaces
 
 _SHORTEST_HORIZON = 20  # decisions
+_SLOW = 12  # frames
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,17 +47,22 @@ class TunedRules(Rules):
         return is_large(self.spaces)
 
     @property
+    def is_small(self) -> bool:
+        """Whether one observation and the action have at most 16 dimensions together."""
+        return self.spaces.unstacked.observation_size + self.spaces.action.size <= 16
+
+    @property
     def may_terminate(self) -> bool:
         """False only where episodes are known to end at their time limit."""
         return self.behaviour.terminates is not False
 
-    def per_decision(self, per_frame: float) -> float:
+    def per_decision(self, per_frame: float, share: float = 1 / 2) -> float:
         """Return the discount per decision that looks as far ahead as this one per frame.
 
-        In short episodes it looks only half of one ahead, though at least 20 decisions.
+        In short episodes it looks only a `share` of one ahead, though at least 20 decisions.
         """
         repeat = self.config.frames_per_decision
-        horizon = max((self.behaviour.time_limit or math.inf) / repeat / 2, _SHORTEST_HORIZON)
+        horizon = max((self.behaviour.time_limit or math.inf) / repeat * share, _SHORTEST_HORIZON)
         return float(round(min(per_frame**repeat, 1 - 1 / horizon), 3))
 
 
@@ -64,9 +70,29 @@ class _Continuous(TunedRules):
     def applies(self) -> bool:
         return super().applies() and bool(self.spaces.action.low)
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether neither rewards nor endings tell a policy anything, most of the time."""
+        return self.behaviour.shaped is False and not self.may_terminate
+
+    @property
+    def is_faint(self) -> bool:
+        """Whether rewards show the way, but one action changes them only a little."""
+        return (self.behaviour.time_scale or 0) >= _SLOW and bool(self.behaviour.shaped)
+
+    @property
+    def is_slow_plant(self) -> bool:
+        """Whether disturbances may well matter more than one action."""
+        return self.is_small and self.is_faint
+
+    @property
+    def has_few_actions(self) -> bool:
+        """Whether exploration disturbs little, even over many steps."""
+        return self.spaces.action.size <= 3
+
 
 class RepeatRules(_Continuous):
-    """Hold each action on a slow plant, where a single frame's hardly changes the value."""
+    """Hold each action in a slow task, where a single frame's hardly changes the value."""
 
     def applies(self) -> bool:
         config = self.config
@@ -74,21 +100,10 @@ class RepeatRules(_Continuous):
 
     def action_repeat(self) -> Any:
         seen = self.behaviour
-        if (seen.time_scale or 0) < 12:
+        if (seen.time_scale or 0) < _SLOW:
             return AUTO
         frames = seen.length if seen.terminates else seen.time_limit
         return max(min(5, (frames or 500) // 100), 1)  # an episode keeps 100 decisions
-
-
-class HistoryRules(_Continuous):
-    """With a history or a smoothness, a move pays late, and by an amount that is partly hidden."""
-
-    n_step = 3
-    dynamics_weight = 0.0  # most of the vector only shifts, or is a sensor's noise
-    critics, combine, updates_per_step, actor_every = 2, "min", 1.0, 2
-
-    def applies(self) -> bool:
-        return super().applies() and self.spaces.history is not None
 
 
 class CriticRules(_Continuous):
@@ -97,69 +112,63 @@ class CriticRules(_Continuous):
     residual_critics = True
 
     def critic_hidden(self) -> Any:
-        # They pay for their third layer with a quarter of their width.
-        if self.config.preset == "efficient" or self.config.hidden != usual_hidden(self.spaces):
+        if self.config.hidden != usual_hidden(self.spaces):
             return AUTO
-        return (192, 192, 192) if self.is_large else (96, 96, 96)
+        if self.is_slow_plant:  # larger ones learn the disturbances by heart
+            return (48, 48, 48)
+        return (192, 192, 192) if self.is_large and self.config.preset != "efficient" else AUTO
+
+    @property
+    def can_look_far(self) -> bool:
+        """Whether episodes are long, and long sums of their rewards mostly show the policy."""
+        return self.has_few_actions and not (self.is_sparse or self.behaviour.time_limit)
 
     def discount(self) -> float:
-        # A fall is rare and costly, so look far ahead.
-        return self.per_decision(0.995 if self.may_terminate or self.is_large else 0.99)
+        per_frame = 0.985 if self.is_slow_plant else 0.995 if self.can_look_far else 0.99
+        if self.is_large:
+            per_frame **= 1 / self.config.frames_per_decision
+        return self.per_decision(per_frame, 1 / 5 if self.behaviour.shaped else 1 / 2)
 
     def n_step(self) -> int:
-        return 3 if self.may_terminate or self.is_large else 1
+        return 4 if self.is_slow_plant else 3 if self.can_look_far else 2
 
     def damp_spikes(self) -> bool:
-        return self.may_terminate and self.is_large and bool(self.config.normalize)
+        return self.is_large and self.may_terminate and bool(self.config.normalize)
 
     def recency(self) -> float:
-        return 0.0 if self.config.priority_alpha else 1.0
+        return 0.0 if self.config.priority_alpha or self.is_slow_plant else 1.0
 
     def final_lr(self) -> float:
         return 0.1 if self.config.lr_schedule == "constant" else 1.0
 
     def novelty_bonus(self) -> float:
+        config = self.config
         # Its weight is in scaled units. Among many dimensions, nearly every observation is new.
-        suits = self.config.scale_rewards and not self.is_large and self.config.init is None
-        return 0.2 if suits else 0.0
-
-
-class DynamicsRules(_Continuous):
-    """Predicting the dynamics, for critics that learn scaled rewards by squared errors."""
-
-    def dynamics_weight(self) -> float:
-        suits = self.config.scale_rewards and not (self.is_large or self.may_terminate)
-        return 10.0 if suits else 0.0
+        if not config.scale_rewards or self.is_large or config.init is not None or config.real:
+            return 0.0
+        return 0.0 if self.is_faint else 0.2
 
 
 class TwinCriticRules(_Continuous):
-    """Trust the lower of two critics where there can be a fall."""
+    """For critics that learn by squared errors."""
+
+    self_prediction = 100.0
+
+    def dynamics_weight(self) -> float:
+        # Until a reward is found, the hidden layer holds little that is worth predicting.
+        return 10.0 if self.config.scale_rewards and self.is_sparse and not self.is_large else 0.0
 
     def combine(self) -> str:
-        return "min" if self.may_terminate else "mean"
-
-
-class SingleCriticRules(_Continuous):
-    """Where there is no fall, spend the second critic's time on more updates."""
-
-    updates_per_step = 2.0
-
-    def applies(self) -> bool:
-        return super().applies() and not self.may_terminate and self.config.preset != "efficient"
-
-    def critics(self) -> int:
-        return 1 if self.config.combine == "mean" else 2
-
-    def actor_every(self) -> int:
-        return 4 if self.config.updates_per_step == self.updates_per_step else 2
+        # The minimum slows exploration. It pays where errors could hide a fall or a faint reward.
+        return "min" if self.may_terminate or self.is_faint else "mean"
 
 
 class EntropyRules(_Continuous):
-    """How a Gaussian actor explores. It stays noisier where there can be a fall."""
+    """How a Gaussian actor explores."""
 
     def correlated_noise(self) -> bool:
-        # Long pushes on many joints tip a light body over, and it then learns to move on its back.
-        return not (self.may_terminate and self.spaces.action.size > 3 and not self.is_large)
+        # Long pushes find rare rewards, but on many joints they tip a body over.
+        return self.has_few_actions or self.behaviour.shaped is False
 
     def temperature(self) -> Any:
         if not self.config.tune_temperature:
@@ -170,16 +179,10 @@ class EntropyRules(_Continuous):
         return -0.25 * self.spaces.action.size
 
     def final_entropy(self) -> float | None:
-        if self.config.target_entropy != self.target_entropy():
+        # A slow plant filters the noise, and shows nothing of small changes.
+        if self.config.target_entropy != self.target_entropy() or self.is_slow_plant:
             return None
-        return (-1.0 if self.may_terminate else -2.0) * self.spaces.action.size
-
-    def min_temperature(self) -> float:
-        # Where the reward is flat, a policy can only get narrower by following the critics' errors.
-        config, tuned = self.config, (self.temperature(), self.final_entropy())
-        is_tuned = config.final_entropy and (config.temperature, config.final_entropy) == tuned
-        suits = is_tuned and config.scale_rewards and not (self.is_large or self.may_terminate)
-        return 0.01 if suits else 0.0
+        return -1.5 * self.spaces.action.size
 
 
 class CorrelatedNoiseRules(TunedRules):

@@ -13,11 +13,8 @@ from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.many_envs import SACManyEnvs
 from tdrl.algorithms.rules import (
     CriticRules,
-    DynamicsRules,
     EntropyRules,
-    HistoryRules,
     RepeatRules,
-    SingleCriticRules,
     TaskRules,
     TunedRules,
     TwinCriticRules,
@@ -113,12 +110,9 @@ class SACConfig(SoftConfig):
         SACManyEnvs,
         CorrectionRules,
         _DiscreteRules,
-        HistoryRules,
-        SingleCriticRules,
         TwinCriticRules,
         RepeatRules,
         CriticRules,
-        DynamicsRules,
         EntropyRules,
     )
 

@@ -9,7 +9,6 @@ from tdrl.algorithms.families import DeterministicConfig, SmoothedTargets
 from tdrl.algorithms.rules import (
     CorrelatedNoiseRules,
     CriticRules,
-    DynamicsRules,
     RepeatRules,
     TaskRules,
     TwinCriticRules,
@@ -34,7 +33,6 @@ class TD3Config(TaskRules, SmoothedTargets, DeterministicConfig):
         TwinCriticRules,
         RepeatRules,
         CriticRules,
-        DynamicsRules,
         CorrelatedNoiseRules,
     )
 

@@ -11,6 +11,9 @@ from gymnasium.spaces import Box, Discrete
 from tdrl import EpisodicBuffer, TdrlError, load_policy, make_env
 from tdrl.algorithms import ALGORITHMS, SACConfig
 from tdrl.builders import annealing_schedules
+from tdrl.config.resolving import resolve
+from tdrl.config.rules import Task
+from tdrl.envs.probes.behaviour import Behaviour
 from tdrl.learners.recorded import RecordedUpdate
 from tdrl.modules import CorrelatedNoise
 from tdrl.modules.networks.layers import Residual
@@ -25,52 +28,72 @@ def assert_has(config, **expected):
     assert {name: getattr(config, name) for name in expected} == expected
 
 
+FALLS = Behaviour(terminates=True, time_scale=1, shaped=True)
+ENDLESS = replace(FALLS, terminates=False)
+SPARSE, SLOW = replace(ENDLESS, shaped=False), replace(ENDLESS, time_scale=16)
+
+
+def after(behaviour, **settings):
+    """SAC's settings once the warm-up has shown this."""
+    config = SACConfig(**settings)
+    return resolve(config, Task(make_env(config.env).spaces, behaviour=behaviour))
+
+
 @pytest.mark.parametrize(
-    ("settings", "discount", "n_step", "combine", "novelty"),
+    ("behaviour", "settings", "expected"),
     [
-        ({"env": "cheetah-run"}, 0.98, 1, "mean", 0.2),
-        ({"env": "cheetah-run", "action_repeat": 4}, 0.961, 1, "mean", 0.2),
-        ({"env": "humanoid-run"}, 0.99, 3, "mean", 0),
-        ({"env": "Hopper-v5"}, 0.995, 3, "min", 0.2),
-        ({"env": "Hopper-v5", "reset_cost": 1}, 0.99, 1, "mean", 0.2),
-        ({"env": "Pendulum-v1"}, 0.99, 3, "min", 0.2),
-        ({"env": "Reacher-v5"}, 0.96, 3, "min", 0.2),
-        ({"env": "cheetah-run", "max_episode_steps": 100}, 0.96, 1, "mean", 0.2),
-        ({"env": "Hopper-v5", "max_episode_steps": 5}, 0.95, 3, "min", 0.2),
-        ({"env": "Hopper-v5", "scale_rewards": False}, 0.995, 3, "min", 0),
-        ({"env": "Ant-v5"}, 0.995, 3, "min", 0),
-        ({"env": "Hopper-v5", "recurrent": "gru"}, 0.99, 1, "mean", 0),
-        ({"env": "Hopper-v5", "task_rules": False}, 0.99, 1, "mean", 0),
-        ({"env": "Hopper-v5", "preset": "paper"}, 0.99, 1, "min", 0),
+        (ENDLESS, {"env": "cheetah-run"}, (0.98, 2, "mean", 0.2)),
+        (ENDLESS, {"env": "cheetah-run", "action_repeat": 4}, (0.961, 2, "mean", 0.2)),
+        (ENDLESS, {"env": "cheetah-run", "max_episode_steps": 400}, (0.975, 2, "mean", 0.2)),
+        (ENDLESS, {"env": "humanoid-run"}, (0.99, 2, "mean", 0)),
+        (ENDLESS, {"env": "Swimmer-v5"}, (0.995, 3, "mean", 0.2)),
+        (SPARSE, {"env": "finger-spin"}, (0.98, 2, "mean", 0.2)),
+        (SPARSE, {"env": "finger-spin", "max_episode_steps": 100}, (0.96, 2, "mean", 0.2)),
+        (SLOW, {"env": "cartpole-swingup"}, (0.97, 4, "min", 0)),
+        (SLOW, {"env": "Pusher-v5"}, (0.95, 2, "min", 0)),
+        (FALLS, {"env": "Hopper-v5"}, (0.995, 3, "min", 0.2)),
+        (FALLS, {"env": "Hopper-v5", "max_episode_steps": 5}, (0.95, 2, "min", 0.2)),
+        (FALLS, {"env": "Hopper-v5", "scale_rewards": False}, (0.995, 3, "min", 0)),
+        (FALLS, {"env": "Ant-v5"}, (0.99, 2, "min", 0)),
+        (FALLS, {"env": "Hopper-v5", "recurrent": "gru"}, (0.99, 1, "mean", 0)),
+        (FALLS, {"env": "Hopper-v5", "task_rules": False}, (0.99, 1, "mean", 0)),
+        (FALLS, {"env": "Hopper-v5", "preset": "paper"}, (0.99, 1, "min", 0)),
     ],
 )
-def test_sacs_settings_follow_the_task(settings, discount, n_step, combine, novelty):
-    config = resolved(SACConfig(**settings))
-    assert_has(config, discount=discount, n_step=n_step, combine=combine, novelty_bonus=novelty)
+def test_sacs_settings_follow_the_task(behaviour, settings, expected):
+    config = after(behaviour, **settings)
+    assert (config.discount, config.n_step, config.combine, config.novelty_bonus) == expected
     assert resolved(config) == config
 
 
 @pytest.mark.parametrize(
-    ("settings", "dynamics", "damps"),
+    ("behaviour", "settings", "dynamics", "damps"),
     [
-        ({"env": "cheetah-run"}, 10, False),
-        ({"env": "cheetah-run", "scale_rewards": False}, 0, False),
-        ({"env": "humanoid-run"}, 0, False),
-        ({"env": "Ant-v5"}, 0, True),
-        ({"env": "Ant-v5", "normalize": False}, 0, False),
+        (SPARSE, {"env": "finger-spin"}, 10, False),
+        (SPARSE, {"env": "finger-spin", "scale_rewards": False}, 0, False),
+        (ENDLESS, {"env": "cheetah-run"}, 0, False),
+        (SPARSE, {"env": "humanoid-run"}, 0, False),
+        (FALLS, {"env": "Ant-v5"}, 0, True),
+        (FALLS, {"env": "Ant-v5", "normalize": False}, 0, False),
     ],
 )
-def test_what_the_networks_learn_and_see_follows_the_task(settings, dynamics, damps):
-    assert_has(resolved(SACConfig(**settings)), dynamics_weight=dynamics, damp_spikes=damps)
+def test_what_the_networks_learn_and_see_follows_the_task(behaviour, settings, dynamics, damps):
+    config = after(behaviour, **settings)
+    assert_has(config, self_prediction=100, dynamics_weight=dynamics, damp_spikes=damps)
 
 
 @pytest.mark.parametrize(
-    ("env", "correlated"),
-    [("HalfCheetah-v5", False), ("Hopper-v5", True), ("Ant-v5", True), ("cheetah-run", True)],
+    ("behaviour", "env", "correlated"),
+    [(ENDLESS, "cheetah-run", False), (FALLS, "Hopper-v5", True), (SPARSE, "hopper-stand", True)],
 )
-def test_noise_is_independent_where_a_small_body_with_many_joints_can_fall(env, correlated):
-    agent = resolved(SACConfig(env=env)).build(make_env(env).spaces)
+def test_noise_is_independent_where_rewards_guide_many_joints(behaviour, env, correlated):
+    agent = after(behaviour, env=env).build(make_env(env).spaces)
     assert isinstance(agent.explorer.strategy, CorrelatedNoise) == correlated
+
+
+def test_a_slow_plant_has_small_critics_and_stays_noisy():
+    config = after(SLOW, env="MountainCarContinuous-v0")
+    assert_has(config, action_repeat=5, critic_widths=(48, 48, 48), final_entropy=None, recency=0)
 
 
 @pytest.mark.parametrize(
@@ -104,26 +127,11 @@ def test_a_rule_does_not_undo_a_related_choice():
     assert_has(config, final_entropy=None, final_lr=1, recency=0, critic_widths=(8, 16, 16))
 
 
-@pytest.mark.parametrize(
-    ("settings", "critics", "updates", "actor_every"),
-    [
-        ({}, 1, 2, 4),
-        ({"combine": "min"}, 2, 2, 4),
-        ({"updates_per_step": 1}, 1, 1, 2),
-        ({"preset": "efficient"}, 2, 3, 3),
-        ({"env": "Hopper-v5"}, 2, 1, 2),
-    ],
-)
-def test_without_falls_fast_has_one_critic(settings, critics, updates, actor_every):
-    config = resolved(SACConfig(**{"env": "cheetah-run"} | settings))
-    assert_has(config, critics=critics, updates_per_step=updates, actor_every=actor_every)
-
-
 def test_efficient_spends_more_on_each_step():
     fast, efficient = (
         resolved(SACConfig(env="Hopper-v5", preset=p)) for p in ("fast", "efficient")
     )
-    assert_has(fast, updates_per_step=1, critic_widths=(96, 96, 96))
+    assert_has(fast, updates_per_step=1, critic_widths=(128, 128, 128))
     assert_has(efficient, updates_per_step=3, critic_widths=(128, 128, 128), n_step=3)
 
 
@@ -186,18 +194,9 @@ def test_sacs_relatives_have_its_rules(algorithm):
     assert_has(without, discount=0.99, n_step=1, novelty_bonus=0, residual_critics=False)
 
 
-@pytest.mark.parametrize(
-    ("settings", "floor"),
-    [
-        ({"env": "reacher-easy"}, 0.01),
-        ({"env": "reacher-easy", "final_entropy": -6}, 0),
-        ({"env": "reacher-easy", "scale_rewards": False}, 0),
-        ({"env": "humanoid-run"}, 0),
-    ],
-)
-def test_the_temperatures_floor_reaches_the_loss(settings, floor):
-    config = SACConfig(**settings)
-    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == floor
+def test_the_temperatures_floor_reaches_the_loss():
+    config = SACConfig(env="reacher-easy", min_temperature=0.02)
+    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == 0.02
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg", "dqn", "mbpo"])

@@ -13,7 +13,7 @@ import tdrl
 from tdrl import EpisodicBuffer, Run, TdrlError
 from tdrl.algorithms import SACConfig
 from tdrl.cli import main
-from tdrl.envs.probes.behaviour import Behaviour, behaviour_of
+from tdrl.envs.probes.behaviour import behaviour_of
 from tdrl.results.experiments import experiments
 from tdrl.results.runs import find_runs
 from tests.benchmarks import plants
@@ -67,11 +67,29 @@ def steps_of(observation, action, terminated=(), truncated=()):
         (100, (6, 14, 53), (44,), (True, None, 8)),  # the last episode outlasts the truncated one
         (60, (6, 14, 53), (44,), (True, 30, 8)),
         (700, (), (599,), (False, None, None)),
+        (100, (29, 59, 89), (), (True, 30, 32)),
     ],
 )
 def test_how_episodes_end(count, terminated, truncated, expected):
     seen = behaviour_of(steps_of(*np.zeros((2, count, 1)), terminated, truncated))
-    assert seen == Behaviour(*expected)
+    assert (seen.terminates, seen.time_limit, seen.length) == expected
+
+
+@pytest.mark.parametrize(
+    ("reward", "shaped"),
+    [
+        (lambda x, a: -np.abs(x), True),
+        (lambda x, a: 1e-6 * x + 5, True),
+        (lambda x, a: 0.01 * x + 10 * (x > 2.5), True),
+        (lambda x, a: 0 * x - 1, False),
+        (lambda x, a: 1.0 * (x > 1), False),
+        (lambda x, a: 100 * (x > 2.5) - 0.1 * a**2, False),
+    ],
+)
+def test_a_reward_is_shaped_if_it_mostly_follows_the_state(reward, shaped):
+    state, action = np.random.default_rng(0).normal(size=(2, 1_000, 1))
+    steps = steps_of(state, action).set(("next", "reward"), reward(state, action)[None])
+    assert behaviour_of(steps).shaped is shaped
 
 
 def test_the_time_scale_is_that_of_the_state_whatever_else_is_observed():
@@ -99,7 +117,7 @@ def test_a_dm_control_task_trains_alike_under_a_plain_name(tmp_path):
         for i, env in enumerate(names)
     )
     assert train_alike(named, plain)
-    assert config_of(plain)["combine"] == "mean"
+    assert config_of(plain)["measured_behaviour"]["decided"]
 
 
 def test_an_env_that_truncates_itself_trains_as_one_with_a_time_limit(tmp_path):
@@ -113,7 +131,7 @@ def test_an_env_that_truncates_itself_trains_as_one_with_a_time_limit(tmp_path):
     )
     assert all(train_alike(first, other) for other in others)
     stored = config_of(first)
-    assert (stored["discount"], stored["measured_behaviour"]["time_limit"]) == (0.96, 50)
+    assert (stored["discount"], stored["measured_behaviour"]["time_limit"]) == (0.95, 50)
 
 
 @pytest.mark.slow
@@ -184,7 +202,7 @@ def test_a_slow_plant_gets_a_repeat_and_a_second_warm_up(tmp_path, capsys):
     assert "hold each action for 5 frames" in capsys.readouterr().out
     assert len(buffer) == (4_200 - 2_000) // 5 and max(map(len, buffer.episodes())) == 110
     later = SACConfig(env=plants.Oven, init=str(run)).resolved(tdrl.make_env(plants.Oven).spaces)
-    assert (later.action_repeat, later.combine) == (5, config_of(run)["combine"])
+    assert (later.action_repeat, later.n_step) == (5, 4)
 
     config = small_config("sac", run_dir=tmp_path / "own", **settings)
     with pytest.raises(TdrlError, match="--action-repeat 1"), Run(config) as own:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 
 from tdrl.protocols import AUTORESET
 
@@ -20,16 +20,18 @@ class Behaviour:
 
     Attributes:
         terminates: Whether episodes can terminate, or None if too little was seen to tell.
-        time_limit: The frames after which they are truncated, if that is known and at most `LONG`.
+        time_limit: The frames after which they all end, if that is known and at most `LONG`.
         length: The frames that half of them last under random actions, to the nearest power of 2;
             or None if so many did not end.
         time_scale: The frames in which the state moves, from 1 to 64 steps; or None if unknown.
+        shaped: Whether most rewards tell one state from another; or None if unknown.
     """
 
     terminates: bool | None = None
     time_limit: int | None = None
     length: int | None = None
     time_scale: int | None = None
+    shaped: bool | None = None
 
 
 def behaviour_of(steps: TensorDictBase, repeat: int = 1) -> Behaviour:
@@ -45,16 +47,36 @@ def behaviour_of(steps: TensorDictBase, repeat: int = 1) -> Behaviour:
         first, last = first[is_played], last[is_played]
     frames, ended = (last - first + 1) * repeat, done.ravel()[last]
     cut = frames[ended & ~terminated.ravel()[last]]
+    if ended.sum() > 1 and np.ptp(frames[ended]) == 0:  # also if the env calls that a termination
+        cut = frames[ended]
     limit = int(cut.max()) if cut.size and cut.max() == frames.max() else None
     has_seen_enough = limit is not None or done.shape[1] * repeat >= LONG // 2
     half = np.median(frames[ended]) if 2 * ended.sum() > len(ended) else None
-    scale = _time_scale(steps, np.cumsum(starts))
+    can_tell = steps.numel() >= _FEWEST_STEPS and steps["action"].is_floating_point()
+    scale = _time_scale(steps, np.cumsum(starts)) if can_tell else None
     return Behaviour(
         terminates=True if terminated.any() else False if has_seen_enough else None,
         time_limit=limit if limit and limit <= LONG else None,
         length=None if half is None else 2 ** round(math.log2(half)),
         time_scale=scale and scale * repeat,
+        shaped=_is_shaped(steps) if can_tell else None,
     )
+
+
+def _columns(steps: TensorDictBase, *keys: NestedKey) -> list[np.ndarray]:
+    return [steps[key].numpy().reshape(steps.numel(), -1).astype(float) for key in keys]
+
+
+def _is_shaped(steps: TensorDictBase) -> bool:
+    """Tell whether the middle half of the rewards varies, and by more than a cost of the action."""
+    reward, actions = _columns(steps, ("next", "reward"), "action")
+    if not np.isfinite(reward).all():
+        return False
+    low, high = np.quantile(reward, [0.25, 0.75])
+    is_usual = ((low <= reward) & (reward <= high)).all(1)
+    costs = np.hstack([np.ones_like(reward), actions, np.abs(actions), actions**2])[is_usual]
+    rest = reward[is_usual] - costs @ np.linalg.lstsq(costs, reward[is_usual])[0]
+    return bool(high > low and rest.std() > 1e-3 * reward.std())
 
 
 def _time_scale(steps: TensorDictBase, episode: np.ndarray) -> int | None:
@@ -62,12 +84,7 @@ def _time_scale(steps: TensorDictBase, episode: np.ndarray) -> int | None:
 
     The last tells an arm, which drifts slowly and yet obeys at once, from an oven.
     """
-    if steps.numel() < _FEWEST_STEPS or not steps["action"].is_floating_point():
-        return None
-    state, reward, actions = (
-        steps[key].numpy().reshape(steps.numel(), -1).astype(float)
-        for key in (("next", "observation"), ("next", "reward"), "action")
-    )
+    state, reward, actions = _columns(steps, ("next", "observation"), ("next", "reward"), "action")
     state = state[:, :: math.ceil(state.shape[1] / _MOST_ENTRIES)]
     state, reward = (_standardised(_moving(each, episode), episode) for each in (state, reward))
     shares = _shares_of_actions(state, _standardised(actions, np.zeros_like(episode)), episode)
