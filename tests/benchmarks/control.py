@@ -1,5 +1,6 @@
 """Training on the plants of `plants.py`, with default settings.
 
+    python -m tests.benchmarks.control rival --plant Oven Motor Inventory Crane
     python -m tests.benchmarks.control controller --plant Oven Motor --seeds 0 1 2
     python -m tests.benchmarks.control controller --algorithm ppo --set steps=300000
     python -m tests.benchmarks.control history --plant BareOven
@@ -35,6 +36,14 @@ def controller(plant: str, algorithm: str, **settings: Any) -> str:
     return line
 
 
+def rival(plant: str, algorithm: str, **settings: Any) -> str:
+    """Learn from nothing, and play the same 100 episodes as the plant's own controller."""
+    run = tdrl.train(algorithm, env=f"{PLANTS}:{plant}", **{"eval_every": 0} | settings)
+    result = compare(run, f"{PLANTS}:{plant}.controller", 100)
+    own, other = result.policy["return"].value, result.controller["return"].value
+    return f"return {own:.0f}, the controller's {other:.0f}; better: {result.verdict or 'neither'}"
+
+
 def history(plant: str, algorithm: str, history: int = 6, **settings: Any) -> str:
     """Train with and without a history."""
     (without, _), (own, _) = _without_and_with(plant, algorithm, settings, history=history)
@@ -65,7 +74,7 @@ def _without_and_with(
     return found
 
 
-CASES = {"controller": controller, "history": history, "smoothness": smoothness}
+CASES = {"rival": rival, "controller": controller, "history": history, "smoothness": smoothness}
 
 
 def main() -> None:

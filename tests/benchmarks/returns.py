@@ -19,9 +19,10 @@ import tdrl
 from tdrl.algorithms.ddpg import DISTRIBUTED
 from tdrl.results import Result
 from tdrl.results.summaries import read_runs, write_summary
+from tests.benchmarks.suite import TASKS
 
 DATA = Path(__file__).parents[2] / "docs" / "data" / "returns"
-FIRST_SEED = 11  # SAC was tuned on 0, 1 and 100, and SAC-Lag on 0 and 100
+FIRST_SEED = 11  # nothing was tuned on seeds 2 to 99
 SHARED = (
     *("walker-walk", "hopper-stand", "pendulum-swingup", "finger-turn_hard", "finger-spin"),
     *("cheetah-run", "finger-turn_easy", "acrobot-swingup", "hopper-hop", "walker-run"),
@@ -64,8 +65,12 @@ def grid(prefix, algorithm, envs, seeds=1, first=FIRST_SEED, **settings):
 
 def all_cases():
     """In the order of what they tell for their time."""
-    cases = grid("fast/", "sac", SHARED, 3) + grid("fast/", "sac", OTHERS + SPARSE[:1])
-    cases += grid("fast/", "sac", MUJOCO[:2], 3) + grid("fast/", "sac", MUJOCO[2:])
+    cases = grid("fast/", "sac", SHARED + MUJOCO, 3)
+    for seed in range(FIRST_SEED, FIRST_SEED + 3):
+        for task in (task for task in TASKS if task.family == "Meta-World"):
+            cases += [Case(f"meta-world/{task.name}_{seed}", "sac", task.settings | {"seed": seed})]
+    cases += grid("gymnasium/", "sac", ["BipedalWalker-v3"], 3)
+    cases += grid("gymnasium/", "sac", ["Swimmer-v5"], 3, steps=60_000)
     cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
     cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
@@ -74,6 +79,7 @@ def all_cases():
         cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, **options)
         for algorithm in ("ppo-lag", "trpo-lag"):
             cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, **options)
+    cases += grid("fast/", "sac", OTHERS + SPARSE[:1], 3)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():

@@ -1,4 +1,4 @@
-"""Search for one setting of SAC that suits the whole tuning split of the suite.
+"""Search around SAC's preset for settings that suit the whole tuning split of the suite.
 
     uv run --group bench --extra envpool python -m tests.benchmarks.search run [COUNT]
     uv run python -m tests.benchmarks.search effects
@@ -26,45 +26,25 @@ from tests.benchmarks.suite import TASKS
 RUNS = Path(__file__).parents[2] / "docs" / "data" / "search.csv"
 FRAMES, FIRST_SEED = 50_000, 1000
 TUNED = {task.name: task for task in TASKS if task.tuned}
-CHOICES = {
-    "critics": ("2 min", "2 mean", "1 mean"),
-    "n_step": (3, 1),
-    "discount": (0.99, 0.96),
+CHOICES = {  # None is what the preset's rules give
+    "self_prediction": (None, 0, 400),
     "dynamics_weight": (0, 10),
+    "combine": ("min", "mean"),
+    "n_step": (None, 1, 3),
     "novelty_bonus": (0.2, 0),
     "correlated_noise": (True, False),
-    "final_entropy": (-1, -2.5),  # per dimension
-    "min_temperature": (0, 0.01),
-    "temperature": (0.1, 0.01),
     "recency": (1, 0),
-    "lr": (1e-3, 2e-3),
-    "polyak": (0.01, 0.03),
-    "width": (96, 160),
+    "lr": (None, 5e-4),
+    "polyak": (None, 0.005),
+    "batch_size": (None, 256),
 }
-
-
-def settings_of(task, chosen):
-    settings = dict(chosen)
-    (critics, combine), width = settings.pop("critics").split(), settings.pop("width")
-    with contextlib.closing(tdrl.make_env(task.settings["env"])) as env:
-        actions = env.spaces.action.size
-    return settings | {
-        "critics": int(critics),
-        "combine": combine,
-        "updates_per_step": 2 / int(critics),  # for about the same time
-        "actor_every": 4 // int(critics),
-        "hidden": (128, 128),
-        "critic_hidden": (width,) * 3,
-        "target_entropy": -0.25 * actions,
-        "final_entropy": chosen["final_entropy"] * actions,
-    }
 
 
 def run(number):
     """Make the search's run of this number, and return its row."""
     task, draw = list(TUNED.values())[number % len(TUNED)], random.Random(number)
     chosen = {name: draw.choice(choices) for name, choices in CHOICES.items()}
-    settings = settings_of(task, chosen) | task.settings
+    settings = {name: value for name, value in chosen.items() if value is not None} | task.settings
     settings |= {"steps": FRAMES, "anneal_steps": FRAMES, "seed": FIRST_SEED + number}
     settings |= {"eval_every": 0, "checkpoint_every": 0, "video": False}
     started = time.process_time()
@@ -116,7 +96,8 @@ def main():
         with RUNS.open("a", newline="") as file:
             header = [] if file.tell() else [row.keys()]
             csv.writer(file, lineterminator="\n").writerows([*header, row.values()])
-    print_effects()
+    if read():
+        print_effects()
 
 
 if __name__ == "__main__":
