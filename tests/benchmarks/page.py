@@ -25,6 +25,7 @@ REPORTS = {
     "baselines": "returns/baselines.jsonl --beside envs_baselines.csv",
     "family": "returns/family.jsonl --beside envs_family.csv --table on_policy.csv"
     " --table features.csv",
+    "discrete": "returns/discrete.jsonl",
     "safety": "returns/safety.jsonl",
 }
 PLACE = re.compile(r"(<!-- (\w+): (.+?) -->).*?(<!-- end -->)", re.DOTALL)

@@ -63,6 +63,19 @@ def grid(prefix, algorithm, envs, seeds=1, first=FIRST_SEED, **settings):
     ]
 
 
+def discrete_cases():
+    """DQN was tuned on seeds from 100 on."""
+    cases = grid("discrete/dqn_", "dqn", ["MountainCar-v0"], 3, 0, steps=120_000)
+    cases += grid("discrete/dqn_", "dqn", ["LunarLander-v3", "CartPole-v1", "Acrobot-v1"], 3, 0)
+    door = {"env": "minigrid:MiniGrid-DoorKey-5x5-v0", "steps": 100_000}
+    cases += [Case(f"discrete/ppo_DoorKey_{n}", "ppo", door | {"seed": n}) for n in range(3)]
+    long = {"env": "minatar.gym:BaseEnv", "steps": 1_000_000, "seed": 0, "eval_episodes": 50}
+    return cases + [
+        Case(f"more-minatar/dqn_{game}_0", "dqn", long | {"env_kwargs": {"game": game}})
+        for game in ("breakout", "space_invaders")
+    ]
+
+
 def all_cases():
     """In the order of what they tell for their time."""
     cases = grid("fast/", "sac", SHARED + MUJOCO, 3)
@@ -74,6 +87,7 @@ def all_cases():
     cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
     cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
+    cases += discrete_cases()
     for task, steps in SAFETY.items():
         env, options = [f"Safety{task}-v0"], {"first": 1, "eval_episodes": 50}
         cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, **options)
