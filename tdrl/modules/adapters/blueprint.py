@@ -136,8 +136,8 @@ class Blueprint:
         if dynamics_weight or self_prediction:
             if self.spaces.agents:
                 raise TdrlError(f"{FLAGS} are for one agent: set them to 0.")
-            weights = {"dynamics_weight": dynamics_weight, "self_prediction": self_prediction}
-            return DynamicsCritic(*specs, hidden, **weights, **settings)
+            settings |= {"dynamics_weight": dynamics_weight, "self_prediction": self_prediction}
+            return DynamicsCritic(*specs, hidden, **settings)
         critic: Any = Critic(*specs, hidden, **settings)
         if self.separate:
             critic.net = PerAgent(critic.net, len(self.spaces.agents))
