@@ -78,7 +78,9 @@ class _Continuous(TunedRules):
     @property
     def is_faint(self) -> bool:
         """Whether rewards show the way, but one action changes them only a little."""
-        return (self.behaviour.time_scale or 0) >= _SLOW and bool(self.behaviour.shaped)
+        seen = self.behaviour
+        is_slow = (seen.time_scale or 0) >= max(_SLOW, 2 * self.config.frames_per_decision)
+        return is_slow and bool(seen.shaped)
 
     @property
     def is_slow_plant(self) -> bool:
@@ -102,7 +104,7 @@ class RepeatRules(_Continuous):
         seen = self.behaviour
         if (seen.time_scale or 0) < _SLOW:
             return AUTO
-        frames = seen.length if seen.terminates else seen.time_limit
+        frames = seen.time_limit or (seen.length if seen.terminates else None)
         return max(min(5, (frames or 500) // 100), 1)  # an episode keeps 100 decisions
 
 
@@ -183,6 +185,13 @@ class EntropyRules(_Continuous):
         if self.config.target_entropy != self.target_entropy() or self.is_slow_plant:
             return None
         return -1.5 * self.spaces.action.size
+
+    def min_temperature(self) -> float:
+        # Where the reward is flat, a policy can only get narrower by following the critics' errors.
+        config, tuned = self.config, (self.temperature(), self.final_entropy())
+        is_tuned = config.final_entropy and (config.temperature, config.final_entropy) == tuned
+        suits = is_tuned and config.scale_rewards and self.is_sparse and not self.is_large
+        return 0.01 if suits else 0.0
 
 
 class CorrelatedNoiseRules(TunedRules):

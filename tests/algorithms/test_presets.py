@@ -50,6 +50,7 @@ def after(behaviour, **settings):
         (SPARSE, {"env": "finger-spin"}, (0.98, 2, "mean", 0.2)),
         (SPARSE, {"env": "finger-spin", "max_episode_steps": 100}, (0.96, 2, "mean", 0.2)),
         (SLOW, {"env": "cartpole-swingup"}, (0.97, 4, "min", 0)),
+        (SLOW, {"env": "cartpole-swingup", "action_repeat": 16}, (0.923, 3, "mean", 0.2)),
         (SLOW, {"env": "Pusher-v5"}, (0.95, 2, "min", 0)),
         (FALLS, {"env": "Hopper-v5"}, (0.995, 3, "min", 0.2)),
         (FALLS, {"env": "Hopper-v5", "max_episode_steps": 5}, (0.95, 2, "min", 0.2)),
@@ -194,9 +195,18 @@ def test_sacs_relatives_have_its_rules(algorithm):
     assert_has(without, discount=0.99, n_step=1, novelty_bonus=0, residual_critics=False)
 
 
-def test_the_temperatures_floor_reaches_the_loss():
-    config = SACConfig(env="reacher-easy", min_temperature=0.02)
-    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == 0.02
+@pytest.mark.parametrize(
+    ("behaviour", "settings", "floor"),
+    [
+        (SPARSE, {}, 0.01),
+        (SPARSE, {"final_entropy": -6}, 0),
+        (SPARSE, {"scale_rewards": False}, 0),
+        (ENDLESS, {}, 0),
+    ],
+)
+def test_the_temperatures_floor_reaches_the_loss(behaviour, settings, floor):
+    config = after(behaviour, env="reacher-easy", **settings)
+    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == floor
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg", "dqn", "mbpo"])

@@ -22,7 +22,7 @@ from tdrl.results.summaries import read_runs, write_summary
 from tests.benchmarks.suite import TASKS
 
 DATA = Path(__file__).parents[2] / "docs" / "data" / "returns"
-FIRST_SEED = 11  # nothing was tuned on seeds 2 to 99
+FIRST_SEED, SAC_SEED = 11, 21  # SAC was tuned on 0, 1, 11 and from 100 on
 SHARED = (
     *("walker-walk", "hopper-stand", "pendulum-swingup", "finger-turn_hard", "finger-spin"),
     *("cheetah-run", "finger-turn_easy", "acrobot-swingup", "hopper-hop", "walker-run"),
@@ -78,22 +78,22 @@ def discrete_cases():
 
 def all_cases():
     """In the order of what they tell for their time."""
-    cases = grid("fast/", "sac", SHARED + MUJOCO, 3)
-    for seed in range(FIRST_SEED, FIRST_SEED + 3):
+    cases = grid("fast/", "sac", SHARED + MUJOCO, 3, SAC_SEED)
+    for seed in range(SAC_SEED, SAC_SEED + 3):
         for task in (task for task in TASKS if task.family == "Meta-World"):
             cases += [Case(f"meta-world/{task.name}_{seed}", "sac", task.settings | {"seed": seed})]
-    cases += grid("gymnasium/", "sac", ["BipedalWalker-v3"], 3)
-    cases += grid("gymnasium/", "sac", ["Swimmer-v5"], 3, steps=60_000)
-    cases += grid("gymnasium/", "sac", CLASSIC, 3, steps=30_000)
+    cases += grid("gymnasium/", "sac", ["BipedalWalker-v3"], 3, SAC_SEED)
+    cases += grid("gymnasium/", "sac", ["Swimmer-v5"], 3, SAC_SEED, steps=60_000)
+    cases += grid("gymnasium/", "sac", CLASSIC, 3, SAC_SEED, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
-    cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, **lander)
+    cases += grid("gymnasium/", "sac", ["LunarLander-v3"], 3, SAC_SEED, **lander)
     cases += discrete_cases()
     for task, steps in SAFETY.items():
         env, options = [f"Safety{task}-v0"], {"first": 1, "eval_episodes": 50}
         cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, **options)
         for algorithm in ("ppo-lag", "trpo-lag"):
             cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, **options)
-    cases += grid("fast/", "sac", OTHERS + SPARSE[:1], 3)
+    cases += grid("fast/", "sac", OTHERS + SPARSE[:1], 3, SAC_SEED)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():
