@@ -19,16 +19,19 @@ from tdrl.learners import EagerLearner, EpochLearner, TracedLearner
 from tdrl.learners.optimizers import has_scheduler
 from tdrl.modules import CorrelatedNoise, Explorer
 from tdrl.objectives import Advantages
+from tdrl.objectives.actor_critic import ActorCriticLoss
 from tdrl.objectives.max_entropy import MaxEntropyLoss
 from tdrl.objectives.values import ScalarValues
 from tdrl.tracing.precision import compiling_in, uses_bfloat16
 from tdrl.training.replays import discount_of, n_step_of, stores_of, transform_of
 
+_PREDICTIONS = "self_prediction", "dynamics_weight"
 _OFF = {
     **dict.fromkeys(("max_grad_norm", "recurrent", "final_entropy")),
     **dict.fromkeys(("normalize", "scale_rewards", "center_entropy", "record"), False),
     "convolve_grids": False,
     **dict.fromkeys(("novelty_bonus", "min_temperature", "recency", "priority_alpha"), 0),
+    **dict.fromkeys(_PREDICTIONS, 0),
     **{"n_step": 1, "final_lr": 1, "lr_schedule": "constant", "precision": "float32"},
 }
 """The value of each setting that turns its feature off."""
@@ -159,6 +162,9 @@ def _of_loss(loss: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if (discount := discount_of(loss)) is not None:
         found["discount"] = _rounded(discount)
+    if isinstance(loss, ActorCriticLoss):
+        critic = loss.critic if loss.learns_dynamics else None
+        found |= {name: getattr(critic, name, 0.0) for name in _PREDICTIONS}
     if not isinstance(loss, MaxEntropyLoss):
         return found | {"final_entropy": None}
     found |= {"center_entropy": loss.center_entropy, "min_temperature": loss.min_temperature}

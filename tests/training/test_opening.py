@@ -67,7 +67,7 @@ def steps_of(observation, action, terminated=(), truncated=()):
         (100, (6, 14, 53), (44,), (True, None, 8)),  # the last episode outlasts the truncated one
         (60, (6, 14, 53), (44,), (True, 30, 8)),
         (700, (), (599,), (False, None, None)),
-        (100, (29, 59, 89), (), (True, 30, 32)),
+        (130, (29, 59, 89, 119), (), (True, 30, 32)),
     ],
 )
 def test_how_episodes_end(count, terminated, truncated, expected):

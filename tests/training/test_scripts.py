@@ -94,6 +94,15 @@ def script(config, make_replay=lambda run: stock(), postproc=None, **attributes)
     return seen
 
 
+def test_a_script_whose_critics_predict_nothing_says_so(tmp_path):
+    class Plain(SACConfig):
+        def critic(self, plan):
+            return plan.critic(self.critic_widths)
+
+    with pytest.raises(TdrlError, match="does not apply --self-prediction 7"):
+        tdrl.train(Plain, run_dir=tmp_path, self_prediction=7, **TINY)
+
+
 @pytest.mark.parametrize(
     "setting",
     [

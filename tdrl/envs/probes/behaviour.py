@@ -47,7 +47,7 @@ def behaviour_of(steps: TensorDictBase, repeat: int = 1) -> Behaviour:
         first, last = first[is_played], last[is_played]
     frames, ended = (last - first + 1) * repeat, done.ravel()[last]
     cut = frames[ended & ~terminated.ravel()[last]]
-    if ended.sum() > 1 and np.ptp(frames[ended]) == 0:  # also if the env calls that a termination
+    if ended.sum() > 3 and np.ptp(frames[ended]) == 0:  # also if the env calls that a termination
         cut = frames[ended]
     limit = int(cut.max()) if cut.size and cut.max() == frames.max() else None
     has_seen_enough = limit is not None or done.shape[1] * repeat >= LONG // 2
@@ -70,8 +70,6 @@ def _columns(steps: TensorDictBase, *keys: NestedKey) -> list[np.ndarray]:
 def _is_shaped(steps: TensorDictBase) -> bool:
     """Tell whether the middle half of the rewards varies, and by more than a cost of the action."""
     reward, actions = _columns(steps, ("next", "reward"), "action")
-    if not np.isfinite(reward).all():
-        return False
     low, high = np.quantile(reward, [0.25, 0.75])
     is_usual = ((low <= reward) & (reward <= high)).all(1)
     costs = np.hstack([np.ones_like(reward), actions, np.abs(actions), actions**2])[is_usual]
