@@ -109,6 +109,25 @@ def _require_own_state(source: ControllerSource, observation: Any) -> None:
         )
 
 
+def env_action(action: Any, space: ActionSpace) -> Any:
+    """Return a controller's action as the env takes it: numbers clipped, and choices checked."""
+    if not space.counts:
+        return space.to_env(flat_action(action, space))
+    try:
+        with np.errstate(invalid="raise"):
+            flat = space.from_env(action).reshape(len(space.columns))
+    except (TypeError, ValueError, LookupError, FloatingPointError):
+        flat = np.full(len(space.columns), np.nan)
+    chosen = zip(flat[len(space.low) :], space.counts, strict=True)
+    if not (np.isfinite(flat).all() and all(each in range(count) for each, count in chosen)):
+        example = space.to_env(space.random(np.random.default_rng(0)))
+        raise EnvError(
+            f"The controller's action is {action!r:.80}, and the env takes finite numbers and "
+            f"valid choices, such as {example!r:.200}."
+        )
+    return space.to_env(flat[0] if space.discrete else flat)
+
+
 def _imported(name: str) -> Any:
     module, _, path = name.rpartition(":")
     if module == "object":

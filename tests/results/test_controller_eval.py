@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict, Discrete
 from scipy import stats
 
 from tdrl import Result, load_policy
 from tdrl.cli import main
+from tdrl.errors import TdrlError
 from tdrl.results import Comparison, compare
 from tdrl.results.robustness import plot_sweep
 from tdrl.results.statistics import Estimate
@@ -56,6 +58,26 @@ def test_a_controller_plays_alone_with_discrete_actions():
 
     result = compare(None, balance, 2, env="CartPole-v1", max_episode_steps=60)
     assert result.controller["return"].value == 60 and not (result.policy or result.difference)
+
+
+def test_a_controllers_choices_are_checked_and_its_numbers_clipped():
+    class Pump(Tank):
+        action_space = Dict(valve=Box(-5, 5, (1,)), pump=Discrete(2, start=1))
+
+        def step(self, action):
+            assert self.action_space.contains(action)
+            return super().step(action["valve"])
+
+    def played(action, env=Pump):
+        return compare(None, lambda _: action, 1, env=env).controller["return"]
+
+    assert played({"valve": [50], "pump": 2}) == played({"valve": [5], "pump": 1})
+    for wrong in ({"valve": [np.nan], "pump": 1}, {"valve": [0], "pump": 0}, {"valve": [0]}):
+        with pytest.raises(TdrlError, match="The controller's action is"):
+            played(wrong)
+    for wrong in (2, np.nan, [0, 1]):
+        with pytest.raises(TdrlError, match="The controller's action is"):
+            played(wrong, "CartPole-v1")
 
 
 def test_a_sweep_plays_each_value_and_plots_them(run, tmp_path, capsys):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tdrl.controllers import Controller, ControllerSource, flat_action
+from tdrl.controllers import Controller, ControllerSource, env_action, flat_action
 from tdrl.envs.batches.member import Member
 from tdrl.envs.engine.flat_env import FlatEnv
 from tdrl.envs.simulators.adapters import Simulator
@@ -113,10 +113,9 @@ class _Driven:
         return self._raw
 
     def step(self, _: Any) -> tuple[Any, ...]:
-        simulator, space = self._simulator, self._simulator.spaces.action
-        action = self._controller(self._raw)
-        if space.kind == "continuous" and not simulator.spaces.agents:  # as under a correction
-            action = space.to_env(flat_action(action, space))
+        simulator, action = self._simulator, self._controller(self._raw)
+        if not simulator.spaces.agents:
+            action = env_action(action, simulator.spaces.action)
         simulator.observes = True
         self._raw, *outcome = simulator.step(action)
         return self._raw, *outcome
