@@ -17,12 +17,17 @@ class CorrectionRules(TunedRules):
     # rewards is still the effect of the first action.
     n_step, correlated_noise, noise, noise_std = 5, False, "gaussian", 0.3
     target_entropy, final_entropy = 0.0, None
+    combine = "mean"  # the minimum's bias is larger than the gain
 
     def applies(self) -> bool:
         return self.config.controller is not None and super().applies()
 
     def discount(self) -> float:
         return self.per_decision(0.994)
+
+    def critics(self) -> Any:
+        takes_witness = self.config.algorithm in ("sac", "sac-lag", "td3")  # see `Caution`
+        return 3 if self.config.caution and takes_witness else AUTO
 
     def critic_hidden(self) -> Any:
         return (32, 32) if self.is_small else AUTO

@@ -17,7 +17,7 @@ from tdrl.modules.networks.actors import DeterministicActor
 from tdrl.modules.networks.predicting import FLAGS, DynamicsCritic
 from tdrl.objectives.caution import Caution
 from tdrl.objectives.contract import EstimatorError, LossContract, check_multi_step
-from tdrl.objectives.values import Values
+from tdrl.objectives.values import ScalarValues, Values
 
 Members = Tensor | slice | None
 """Some members of a critic ensemble, or all of them."""
@@ -178,7 +178,7 @@ class ActorCriticLoss(LossContract, LossModule):
 
     def policy_members(self) -> Members:
         """Return the critics that the actor follows."""
-        return None
+        return slice(-1) if self._has_witness() else None
 
     def policy_value(self, observation: Tensor, action: Tensor) -> Tensor:
         """Return the value that the actor maximises, [batch]. It gives the critics no gradient."""
@@ -216,23 +216,36 @@ class ActorCriticLoss(LossContract, LossModule):
                 errors = critic.prediction_errors(hidden, next_hidden, change)
             if self._predicts_plainly():  # the compiler then drops the passes of `predictions`
                 prediction, ahead = values, next_values if len(ahead) == len(values) else ahead
-        losses, priority = self.values.regress(prediction, ahead, reward, discount)
-        if self.caution is not None:
-            terminated = batch["next", "terminated"]
-            losses = losses * self.caution.row_weights(priority.detach(), terminated)
+        caution, has_witness = self.caution, self._has_witness()
+        if caution is not None and has_witness:
+            losses, priority = self.values.regress(prediction[:-1], ahead[:-1], reward, discount)
+            squares, _ = self.values.regress(prediction[-1:], ahead[-1:], reward, discount)
+            weights = caution.row_weights(priority.detach(), batch["next", "terminated"])
+            losses = losses * weights + squares
+        else:
+            losses, priority = self.values.regress(prediction, ahead, reward, discount)
         loss = weighted_mean(self.critic.with_errors(losses, errors) if errors else losses, batch)
 
         q_value = self.values.for_policy(prediction.detach()).mean()
         terms = self.policy_terms(observation.detach(), action)  # an encoder learns from critics
-        if self.caution is not None:
+        if caution is not None:
+            seen, critics = observation.detach(), self.critic_params.detach()
             with self.actor_params.to_module(self.actor, preserve_module_state=False):
-                best = self.actor.best_unit_action(observation.detach())
-            terms["loss_actor"] = terms["loss_actor"] + self.caution.penalty(
-                best, priority.detach()
-            )
+                best = self.actor.best_unit_action(seen)
+            penalty = caution.penalty(best, priority)
+            if has_witness:
+                gains = self.predict(critics, seen, best) - self.predict(critics, seen, 0 * best)
+                penalty = penalty + caution.hidden_loss(best, gains[..., 0], squares)
+            terms["loss_actor"] = terms["loss_actor"] + penalty
         terms |= self.more_terms(batch, action, next_action, discount)
         terms |= {name: error.detach().mean() for name, error in errors.items()}
         return {"loss_qvalue": loss, "q_value": q_value, **terms}, priority.detach()
+
+    def _has_witness(self) -> bool:
+        """Whether the last critic checks the others, as `Caution` explains."""
+        if self.caution is None or not isinstance(self.values, ScalarValues):
+            return False
+        return self.critic.members > 1 and self.target_members() is None
 
     def _discounts(self, batch: TensorDictBase) -> Tensor:
         # Only termination stops the bootstrap: a time limit is not part of the task.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 _USUAL_STEPS = 10_000
+_STANDARD_ERRORS = 2  # with fewer, the actor follows the witness's noise
 
 
 class Caution(nn.Module):
@@ -16,7 +17,10 @@ class Caution(nn.Module):
     absolute TD error, or advantage, over the root of the steps so far.
 
     Off-policy, a TD error above the mean also counts only linearly (Huber 1964), unless it is of a
-    termination. Otherwise the few steps with a new setpoint or load decide what the critic learns.
+    termination. Otherwise the few steps with a new setpoint or load decide what the critics learn.
+    That would also hide rare losses which the correction causes. So the last critic is a witness:
+    it counts all errors in full, and the actor pays for gains that it clearly does not confirm.
+    Where no critic can be one, all count their errors in full.
 
     Args:
         weight: The cost of the largest correction after 10,000 steps, in mean errors.
@@ -49,3 +53,14 @@ class Caution(nn.Module):
         """Return what is added to the actor's loss, for its best actions in [-1, 1]."""
         error = errors.detach().abs().mean() * (self.steps / _USUAL_STEPS).rsqrt()
         return self.weight * error * action.square().sum(-1).mean()
+
+    def hidden_loss(self, action: Tensor, gains: Tensor, squares: Tensor) -> Tensor:
+        """Return how far the other critics' mean gain exceeds the witness's, beyond its noise.
+
+        Args:
+            action: The actor's best actions in [-1, 1].
+            gains: Their values less those of no correction, [critics, batch], the witness's last.
+            squares: The witness's squared TD errors.
+        """
+        noise = (squares.mean() / self.steps).sqrt() * action.abs().sum(-1).mean()
+        return (gains[:-1].mean() - gains[-1].mean() - _STANDARD_ERRORS * noise.detach()).relu()

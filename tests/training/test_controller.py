@@ -2,9 +2,11 @@
 
 import json
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 from tdrl import EpisodicBuffer, Result, load_policy, make_env, train
 from tdrl.cli import main
@@ -209,3 +211,33 @@ def test_caution_by_hand():
     assert caution.row_weights(errors, terminated).tolist() == pytest.approx([1, 1, 0.8, 1])
     caution.set_steps(30_000)
     assert caution.penalty(torch.tensor([[0.5], [-0.5]]), errors) == 3 / 2 * 4 * 0.25
+    # The witness's standard error is 20 / 200 for a whole correction, and these are half of one.
+    action, squares = torch.tensor([[0.5], [-0.5]]), torch.tensor([800.0, 0.0])
+    for witness, hidden in ((-1.0, 2.9), (1.95, 0), (5.0, 0)):
+        gains = torch.tensor([[1.0, 1.0], [2.0, 4.0], [witness, witness]])
+        assert caution.hidden_loss(action, gains, squares) == pytest.approx(hidden)
+
+
+class Press(gymnasium.Env):
+    """A faster feed earns more, but it jams now and then, which costs five times as much."""
+
+    observation_space, action_space, num_costs = Box(0, 1, (1,)), Box(0, 1, (1,)), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([0]), {}
+
+    def step(self, action):
+        jams = self.np_random.random() < 0.1 * max(action[0] - 0.5, 0)
+        return np.float32([0]), float(action[0]) - 50 * jams, False, False, {}
+
+
+@pytest.mark.slow
+def test_a_correction_takes_no_risk_of_rare_large_losses(tmp_path):
+    def steady(_):
+        return 0.5
+
+    settings = {"steps": 12_000, "max_episode_steps": 200, "caution": 0.5, "video": False}
+    run = train("sac", env=Press, controller=steady, run_dir=tmp_path, **settings)
+    feed = load_policy(run.path, controller=steady).act([0])[0]
+    assert feed < 0.515
