@@ -139,7 +139,7 @@ def _train(arguments, pipe):
     for owner, name, inside, afterwards in [
         (Run, "begin", "start-up", "training"),
         (Run, "_write_checkpoint", "saving", None),
-        (Evaluator, "_evaluate", "evaluation", None),
+        (Evaluator, "record", "evaluation", None),
         (Recorder, "record", "video", None),
         (toolchain, "_compile", "compiling", None),
         (Run, "finish", "shutdown", "shutdown"),

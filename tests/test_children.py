@@ -57,7 +57,8 @@ def test_hung_envs_end_with_their_run(tmp_path, monkeypatch, number):
 
     def train():
         with pytest.raises(Interrupted):
-            small_run("sac", "run", env=f"{__name__}:Hanging", subprocess_envs=True, num_envs=3)
+            settings = {"subprocess_envs": True, "num_envs": 3, "warmup": 0}
+            small_run("sac", "run", env=f"{__name__}:Hanging", **settings)
 
     with forked(train, tmp_path) as run:
         wait_for_hung(tmp_path, 3)

@@ -14,6 +14,8 @@ from tdrl.training import Run
 CASES = {name: {} for name, kind in ALGORITHMS.items() if not kind.offline}
 CASES |= {name: {"env": "tests.toys:CostlyReach"} for name in CASES if name.endswith("-lag")}
 CASES |= {"d4pg": {"distribution": "categorical"}}
+for name in ("sac", "td3", "tqc", "redq", "sac-lag"):
+    CASES[name] |= {"warmup": 0}  # or a run measures what a config alone cannot know
 
 
 def described(agent):

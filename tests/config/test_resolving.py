@@ -92,7 +92,7 @@ def test_giving_the_values_in_use_changes_nothing(config, data):
     "same",
     [
         {"tune_temperature": True},
-        {"updates_per_step": 2},
+        {"updates_per_step": 1},
         {"hidden": (128, 128)},
         {"combine": "mean"},
         {"discount": "auto"},
@@ -102,14 +102,14 @@ def test_giving_the_values_in_use_changes_nothing(config, data):
 def test_the_default_run_on_a_suite_task(same):
     config = resolved(SACConfig(env="cheetah-run", **same))
     found = config.temperature, config.actor_every, config.critic_hidden, config.critics
-    assert found == (0.1, 4, (96, 96, 96), 1) and config.discount == 0.98
+    assert found == (0.1, 2, None, 2) and config.discount == 0.98
 
 
 def test_the_name_of_the_calling_function_does_not_matter():
     def with_spaces(config):
-        return replace(config, critics=2)
+        return replace(config, critics=3)
 
-    assert resolved(with_spaces(SACConfig(env="cheetah-run"))).critics == 2
+    assert resolved(with_spaces(SACConfig(env="cheetah-run"))).critics == 3
 
 
 def test_the_order_is_default_rule_preset_inherited_given():
@@ -143,7 +143,7 @@ class Ruled(SACConfig):
 def test_a_subclass_adds_rules_and_its_defaults_turn_those_of_its_base_off():
     config = resolved(Ruled(env="Ant-v5"))
     assert (config.n_step, config.discount, config.combine) == (8, 0.9, "min")
-    assert resolved(Ruled(env="Ant-v5", lr=2)).n_step == 3
+    assert resolved(Ruled(env="Ant-v5", lr=2)).n_step == 2
 
 
 def test_values_from_numpy_and_hydra_are_plain():

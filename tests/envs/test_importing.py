@@ -5,8 +5,7 @@ import sys
 import gymnasium
 import pytest
 
-from tdrl import TdrlError, make_env
-from tdrl.envs.building import importing
+from tdrl import TdrlError, importing, make_env
 from tests.envs.test_native import SHORT
 from tests.helpers import metrics, small_run
 

@@ -220,7 +220,7 @@ def test_separate_agents_share_no_gradient():
 
 
 OFF = {"warmup": 200, "lr": 3e-3, "discount": 0.8, "polyak": 0.05, "updates_per_step": 0.25}
-DQN = OFF | {"epsilon_steps": 800}
+DQN = OFF | {"epsilon_steps": 800, "steps_per_batch": 5}
 PPO = {"num_envs": 16, "steps_per_batch": 16, "batch_size": 64, "epochs": 4, "lr": 3e-3}
 MEMORY = {"recurrent": "gru", "memory_size": 16, "eval_episodes": 20}
 CUE = {"burn_in": 0, "batch_size": 128, "steps": 2000}

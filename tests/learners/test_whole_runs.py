@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler
 OFF_POLICY = {"steps": 60, "warmup": 40, "num_envs": 2, "overlap": False, "updates_per_step": 0.25}
 OFF_POLICY |= {"precision": "float32"}
 ON_POLICY = {"steps": 64, "num_envs": 2, "steps_per_batch": 16, "epochs": 2, "batch_size": 16}
-IMAGES = {"env_kwargs": {"view": "both", "action": "discrete"}}
+IMAGES = {"env_kwargs": {"view": "both", "action": "discrete"}, "steps_per_batch": 5}
 MEMORY = {"recurrent": "gru", "memory_size": 4, "sequence_length": 2}
 CASES = {
     "images": ("dqn", "tests.own_envs:Guess", OFF_POLICY | IMAGES | {"image_shift": 1}),

@@ -42,8 +42,8 @@ def test_the_batches_do_not_matter(seed):
 @pytest.mark.slow
 def test_it_is_resumed_saved_sent_and_handed_on(tmp_path):
     settings = {"env": "Ant-v5", "max_episode_steps": 20, "warmup": 200, "learner": "eager"}
-    whole = small_run("sac", tmp_path / "whole", steps=400, **settings)
-    half = small_run("sac", tmp_path / "half", steps=320, **settings)
+    whole = small_run("sac", tmp_path / "whole", steps=400, damp_spikes=True, **settings)
+    half = small_run("sac", tmp_path / "half", steps=320, damp_spikes=True, **settings)
     assert all(key[0] == "evaluation" for key in differences(whole, resume("sac", half, steps=400)))
 
     policy, seen = load_policy(whole), EpisodicBuffer.open(whole)[:]["observation"]

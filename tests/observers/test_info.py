@@ -69,7 +69,7 @@ def test_eval_and_reports_have_success_unasked(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small_run("ppo", "run", **SHORT)
     main(["eval", "run", "--episodes", "20"])
-    assert "success 0.5" in capsys.readouterr().out
+    assert "success 0.5" in " ".join(capsys.readouterr().out.split())
     main(["report", "run", "-o", "summary.jsonl"])
     main(["report", "summary.jsonl", "-o", "page.html"])
     header, _, row = (tmp_path / "page.md").read_text().splitlines()[2:5]

@@ -178,7 +178,8 @@ def test_c_acts_as_the_policy_does(case, tmp_path):
     policy = built(algorithm, source, **settings)
     export_policy(policy, tmp_path / "policy.c")
     assert_fits_a_microcontroller(tmp_path)
-    assert largest_error(policy, tmp_path, source, 200 if "images" in case else 1000) <= 1e-5
+    error = largest_error(policy, tmp_path, source, 200 if "images" in case else 1000)
+    assert error <= (1e-4 if source is Levels else 1e-5)  # its wide actions feed its history
 
 
 @pytest.mark.slow

@@ -194,7 +194,7 @@ def test_a_poor_controller_is_improved(tmp_path):
     run = train("sac", steps=3000, warmup=300, action_repeat=1, run_dir=tmp_path, **settings)
     result = compare(run, settings["controller"])
     assert result.verdict == "policy"
-    assert result.policy["return"].value > result.controller["return"].value / 2
+    assert result.policy["return"].value > 0.6 * result.controller["return"].value
 
 
 def test_an_actor_that_cannot_start_from_zero_is_refused(tmp_path):

@@ -134,6 +134,7 @@ RUNS = {
     "ppo on Lab": ("ppo", Lab, PPO),
     "sac": ("sac", Native, {"warmup": ENVS * STEPS, "updates_per_step": 0.01, "capacity": 20_000}),
 }
+RUNS["sac"][2]["task_rules"] = False  # they measure a batch only on the CPU
 
 
 def trained(algorithm, env, settings, device, folder, *observers):

@@ -135,7 +135,7 @@ def test_the_warmup_follows_the_policy_on_the_changed_env(earlier, tmp_path):
 def test_critics_catch_up_before_the_actor_moves(algorithm, learner, earlier, tmp_path, caplog):
     source = earlier(algorithm)
     run = train(algorithm, tmp_path, init=source, catch_up=60, steps=60, learner=learner)
-    assert "the policy stays that of --init" in caplog.text
+    assert "the policy stays as it starts" in caplog.text
     critics = ("critic",)
     assert (load_policy(run).act(SEEN) == load_policy(source).act(SEEN)).all()
     assert not torch.equal(weights(run, *critics), weights(source, *critics))

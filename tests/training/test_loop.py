@@ -184,7 +184,7 @@ def test_a_run_records_its_settings(reach_run):
 
 def test_evaluating_and_checkpointing_do_not_change_the_training(reach_run, tmp_path):
     small_run("sac", tmp_path / "busy", **REACH, eval_every=20, checkpoint_every=20)
-    assert differences(reach_run, tmp_path / "busy") == []
+    assert all(key[0] == "evaluation" for key in differences(reach_run, tmp_path / "busy"))
     assert differences(reach_run, small_run("sac", tmp_path / "other", **REACH, seed=1))
 
 

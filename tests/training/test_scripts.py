@@ -260,6 +260,7 @@ class Replacing(tdrl.Observer):
 def test_every_way_to_another_optimiser_follows_the_schedule(tmp_path):
     for way in ("hook", "attribute", "learner", "observer", "list"):
         settings = TINY | {"way": way, "lr_schedule": "linear", "run_dir": tmp_path / way}
+        settings |= {"self_prediction": 0}  # its gradients are too large for SGD at this rate
         tdrl.train(OtherOptimizer, observers=[seen := Replacing()], **settings)
         rates = [each.param_groups[0]["lr"] for each in seen.agent.optimizers]
         assert rates == pytest.approx([1e-3 / 8, 1e-2 / 8] if way == "list" else [1e-3 / 8])
