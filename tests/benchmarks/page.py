@@ -17,11 +17,11 @@ from tdrl.cli import main as tdrl
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = DOCS / "performance.md"
 REPORTS = {
-    "sac": "returns/fast.jsonl returns/efficient.jsonl --beside references.csv"
+    "sac": "returns/fast.jsonl --beside references.csv"
     " --table time_to_900.csv --table steps_per_second.csv --table stock_losses.csv",
+    "efficient": "returns/efficient.jsonl --beside references.csv",
     "long": "returns/long.jsonl --beside references_long.csv",
     "precision": "returns/precision.jsonl --beside envs_precision.csv",
-    "gymnasium": "returns/gymnasium.jsonl",
     "baselines": "returns/baselines.jsonl --beside envs_baselines.csv",
     "family": "returns/family.jsonl --beside envs_family.csv --table on_policy.csv"
     " --table features.csv",

@@ -71,7 +71,7 @@ def discrete_cases():
     cases += [Case(f"discrete/ppo_DoorKey_{n}", "ppo", door | {"seed": n}) for n in range(3)]
     long = {"env": "minatar.gym:BaseEnv", "steps": 1_000_000, "seed": 0, "eval_episodes": 50}
     return cases + [
-        Case(f"more-minatar/dqn_{game}_0", "dqn", long | {"env_kwargs": {"game": game}})
+        Case(f"minatar/dqn_{game}_0", "dqn", long | {"env_kwargs": {"game": game}})
         for game in ("breakout", "space_invaders")
     ]
 
