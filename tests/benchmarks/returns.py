@@ -78,11 +78,11 @@ def discrete_cases():
 
 def all_cases():
     """In the order of what they tell for their time."""
-    cases = grid("fast/", "sac", SHARED + MUJOCO, 3, SAC_SEED)
+    cases = grid("fast/", "sac", SHARED, 3, SAC_SEED)
     for seed in range(SAC_SEED, SAC_SEED + 3):
         for task in (task for task in TASKS if task.family == "Meta-World"):
             cases += [Case(f"meta-world/{task.name}_{seed}", "sac", task.settings | {"seed": seed})]
-    cases += grid("gymnasium/", "sac", ["BipedalWalker-v3"], 3, SAC_SEED)
+    cases += grid("gymnasium/", "sac", [*MUJOCO, "BipedalWalker-v3"], 3, SAC_SEED)
     cases += grid("gymnasium/", "sac", ["Swimmer-v5"], 3, SAC_SEED, steps=60_000)
     cases += grid("gymnasium/", "sac", CLASSIC, 3, SAC_SEED, steps=30_000)
     lander = {"env_kwargs": {"continuous": True}}
