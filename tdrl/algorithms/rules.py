@@ -181,8 +181,9 @@ class EntropyRules(_Continuous):
         return -0.25 * self.spaces.action.size
 
     def final_entropy(self) -> float | None:
-        # A slow plant filters the noise, and shows nothing of small changes.
-        if self.config.target_entropy != self.target_entropy() or self.is_slow_plant:
+        # A slow plant filters the noise, and hides small changes. But --smoothness counts it.
+        stays_noisy = self.is_slow_plant and not self.config.smoothness
+        if self.config.target_entropy != self.target_entropy() or stays_noisy:
             return None
         return -1.5 * self.spaces.action.size
 

@@ -95,6 +95,7 @@ def test_noise_is_independent_where_rewards_guide_many_joints(behaviour, env, co
 def test_a_slow_plant_has_small_critics_and_stays_noisy():
     config = after(SLOW, env="MountainCarContinuous-v0")
     assert_has(config, action_repeat=5, critic_widths=(48, 48, 48), final_entropy=None, recency=0)
+    assert after(SLOW, env="MountainCarContinuous-v0", smoothness=4).final_entropy == -1.5
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def history(plant: str, algorithm: str, history: int = 6, **settings: Any) -> st
     return f"return {without:.0f}, and with --history {history} {own:.0f} ({verdict})"
 
 
-def smoothness(plant: str, algorithm: str, smoothness: float = 5, **settings: Any) -> str:
+def smoothness(plant: str, algorithm: str, smoothness: float = 4, **settings: Any) -> str:
     """Train with and without a penalty, which is to halve the movement for 5% of the return."""
     rough, smooth = _without_and_with(plant, algorithm, settings, smoothness=smoothness)
     lost, share = (rough[0] - smooth[0]) / abs(rough[0]), smooth[1] / rough[1]
