@@ -17,7 +17,7 @@ from tdrl.datasets import export_log, import_log
 from tdrl.datasets.minari import export_minari, import_minari
 from tdrl.envs import evaluate
 from tdrl.results.exporting import PurePolicy, export_policy
-from tests.distributed import url_of, worker_thread
+from tests.distributed import url_of
 from tests.helpers import differences, metrics, resume, small_config, small_run
 from tests.mixed_envs import ACTIONS, Gearbox, Lamps, Panel
 from tests.training.test_resume import Crash, crash_at
@@ -151,9 +151,9 @@ def test_a_compiled_run_resumes_exactly(algorithm, tmp_path, monkeypatch, caplog
 
 @pytest.mark.slow
 def test_a_worker_acts_with_a_network_of_the_users(tmp_path, broker):
-    worker_thread(url_of(broker), "mixed-run", env=PANEL)
     outputs = 10 + 11 * 3 + 3  # logits, means and deviations
-    folder, settings = tmp_path / "mixed-run", {"broker": url_of(broker)}
+    # A process, since the learner records the network while the worker acts.
+    folder, settings = tmp_path / "mixed-run", {"broker": url_of(broker), "workers": 1}
     config = small_config("sac", run_dir=folder, env=PANEL, **SHORT, **OWN["sac"], **settings)
     train(config, actor=torch.nn.Linear(3, outputs))
     orders = stored_actions(folder / "buffer")[:, 0]
