@@ -128,7 +128,7 @@ class RunConfig(metaclass=Presets):
     num_envs: Count = 4
     """Envs stepped together."""
     action_repeat: Annotated[Count, Inherited.POLICY, Search((1, 2, 4, 8))] = AUTO
-    """Frames per decision. Auto: 1; off-policy, 2 on dm_control and up to 5 on a slow plant."""
+    """Frames per decision. Auto: 1; off-policy, 2 on dm_control and up to 5 on a slow task."""
     max_episode_steps: Annotated[OptionalCount, Inherited.TASK] = None
     """Truncate episodes after this many frames."""
     reset_cost: Annotated[float | None, Range(0), Inherited.TASK] = None
