@@ -132,6 +132,8 @@ class CriticRules(_Continuous):
         return self.per_decision(per_frame, 1 / 5 if self.behaviour.shaped else 1 / 2)
 
     def n_step(self) -> int:
+        if self.is_sparse and self.has_few_actions:  # longer sums mostly show the exploration
+            return 1
         return 4 if self.is_slow_plant else 3 if self.can_look_far else 2
 
     def damp_spikes(self) -> bool:
@@ -185,14 +187,8 @@ class EntropyRules(_Continuous):
         stays_noisy = self.is_slow_plant and not self.config.smoothness
         if self.config.target_entropy != self.target_entropy() or stays_noisy:
             return None
-        return -1.5 * self.spaces.action.size
-
-    def min_temperature(self) -> float:
-        # Where the reward is flat, a policy can only get narrower by following the critics' errors.
-        config, tuned = self.config, (self.temperature(), self.final_entropy())
-        is_tuned = config.final_entropy and (config.temperature, config.final_entropy) == tuned
-        suits = is_tuned and config.scale_rewards and self.is_sparse and not self.is_large
-        return 0.01 if suits else 0.0
+        # A reward that pays only near a goal asks for precise actions.
+        return (-2.0 if self.is_sparse and not self.is_large else -1.5) * self.spaces.action.size
 
 
 class CorrelatedNoiseRules(TunedRules):

@@ -47,8 +47,9 @@ def after(behaviour, **settings):
         (ENDLESS, {"env": "cheetah-run", "max_episode_steps": 400}, (0.975, 2, "mean", 0.2)),
         (ENDLESS, {"env": "humanoid-run"}, (0.99, 2, "mean", 0)),
         (ENDLESS, {"env": "Swimmer-v5"}, (0.995, 3, "mean", 0.2)),
-        (SPARSE, {"env": "finger-spin"}, (0.98, 2, "mean", 0.2)),
-        (SPARSE, {"env": "finger-spin", "max_episode_steps": 100}, (0.96, 2, "mean", 0.2)),
+        (SPARSE, {"env": "finger-spin"}, (0.98, 1, "mean", 0.2)),
+        (SPARSE, {"env": "hopper-stand"}, (0.98, 2, "mean", 0.2)),
+        (SPARSE, {"env": "finger-spin", "max_episode_steps": 100}, (0.96, 1, "mean", 0.2)),
         (SLOW, {"env": "cartpole-swingup"}, (0.97, 4, "min", 0)),
         (SLOW, {"env": "cartpole-swingup", "action_repeat": 16}, (0.923, 3, "mean", 0.2)),
         (SLOW, {"env": "Pusher-v5"}, (0.95, 2, "min", 0)),
@@ -197,17 +198,22 @@ def test_sacs_relatives_have_its_rules(algorithm):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "settings", "floor"),
+    ("behaviour", "settings", "entropies"),
     [
-        (SPARSE, {}, 0.01),
-        (SPARSE, {"final_entropy": -6}, 0),
-        (SPARSE, {"scale_rewards": False}, 0),
-        (ENDLESS, {}, 0),
+        (SPARSE, {"env": "reacher-easy"}, (-0.5, -4)),
+        (SPARSE, {"env": "reacher-easy", "target_entropy": -1}, (-1, None)),
+        (SPARSE, {"env": "humanoid-run"}, (-5.25, -31.5)),
+        (ENDLESS, {"env": "reacher-easy"}, (-0.5, -3)),
     ],
 )
-def test_the_temperatures_floor_reaches_the_loss(behaviour, settings, floor):
-    config = after(behaviour, env="reacher-easy", **settings)
-    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == floor
+def test_a_sparse_task_ends_with_a_narrower_policy(behaviour, settings, entropies):
+    config = after(behaviour, **settings)
+    assert (config.target_entropy, config.final_entropy) == entropies
+
+
+def test_the_temperatures_floor_reaches_the_loss():
+    config = after(SPARSE, env="reacher-easy", min_temperature=0.01)
+    assert config.build(make_env(config.env).spaces).learner.loss.min_temperature == 0.01
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "redq", "d4pg", "dqn", "mbpo"])
