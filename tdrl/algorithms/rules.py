@@ -92,6 +92,14 @@ class _Continuous(TunedRules):
         """Whether exploration disturbs little, even over many steps."""
         return self.spaces.action.size <= 3
 
+    @property
+    def is_staged(self) -> bool:
+        """Whether a shaped reward may well hold a policy at a first stage, such as reaching."""
+        seen = self.behaviour
+        is_short = bool(seen.time_limit) and not self.may_terminate
+        is_arm_sized = not (self.has_few_actions or self.is_large)
+        return is_short and is_arm_sized and bool(seen.shaped) and not self.is_faint
+
 
 class RepeatRules(_Continuous):
     """Hold each action in a slow task, where a single frame's hardly changes the value."""
@@ -150,7 +158,7 @@ class CriticRules(_Continuous):
         # Its weight is in scaled units. Among many dimensions, nearly every observation is new.
         if not config.scale_rewards or self.is_large or config.init is not None or config.real:
             return 0.0
-        return 0.0 if self.is_faint else 0.2
+        return 0.0 if self.is_faint else 0.35 if self.is_staged else 0.2
 
 
 class TwinCriticRules(_Continuous):
@@ -159,12 +167,14 @@ class TwinCriticRules(_Continuous):
     self_prediction = 100.0
 
     def dynamics_weight(self) -> float:
-        # Until a reward is found, the hidden layer holds little that is worth predicting.
-        return 10.0 if self.config.scale_rewards and self.is_sparse and not self.is_large else 0.0
+        if not self.config.scale_rewards or self.is_large:
+            return 0.0
+        # Until a reward is found, the hidden layer holds little of what earns it.
+        return 10.0 if self.is_sparse else 3.0 if self.is_staged else 0.0
 
     def combine(self) -> str:
-        # The minimum slows exploration. It pays where errors could hide a fall or a faint reward.
-        return "min" if self.may_terminate or self.is_faint else "mean"
+        # The minimum slows exploration. It pays where errors could hide a fall or a small gain.
+        return "min" if self.may_terminate or self.is_faint or self.is_staged else "mean"
 
 
 class EntropyRules(_Continuous):

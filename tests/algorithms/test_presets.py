@@ -44,7 +44,8 @@ def after(behaviour, **settings):
     [
         (ENDLESS, {"env": "cheetah-run"}, (0.98, 2, "mean", 0.2)),
         (ENDLESS, {"env": "cheetah-run", "action_repeat": 4}, (0.961, 2, "mean", 0.2)),
-        (ENDLESS, {"env": "cheetah-run", "max_episode_steps": 400}, (0.975, 2, "mean", 0.2)),
+        (ENDLESS, {"env": "cheetah-run", "max_episode_steps": 400}, (0.975, 2, "min", 0.35)),
+        (ENDLESS, {"env": "reacher-easy", "max_episode_steps": 400}, (0.975, 2, "mean", 0.2)),
         (ENDLESS, {"env": "humanoid-run"}, (0.99, 2, "mean", 0)),
         (ENDLESS, {"env": "Swimmer-v5"}, (0.995, 3, "mean", 0.2)),
         (SPARSE, {"env": "finger-spin"}, (0.98, 1, "mean", 0.2)),
@@ -74,6 +75,7 @@ def test_sacs_settings_follow_the_task(behaviour, settings, expected):
         (SPARSE, {"env": "finger-spin"}, 10, False),
         (SPARSE, {"env": "finger-spin", "scale_rewards": False}, 0, False),
         (ENDLESS, {"env": "cheetah-run"}, 0, False),
+        (ENDLESS, {"env": "cheetah-run", "max_episode_steps": 400}, 3, False),
         (SPARSE, {"env": "humanoid-run"}, 0, False),
         (FALLS, {"env": "Ant-v5"}, 0, True),
         (FALLS, {"env": "Ant-v5", "normalize": False}, 0, False),
