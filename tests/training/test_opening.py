@@ -83,6 +83,8 @@ def test_how_episodes_end(count, terminated, truncated, expected):
         (lambda x, a: 0.01 * x + 10 * (x > 2.5), True),
         (lambda x, a: 0 * x - 1, False),
         (lambda x, a: 1.0 * (x > 1), False),
+        (lambda x, a: 1.0 * (x > 0), False),
+        (lambda x, a: 1.0 * (x > 0) + 1.0 * (x > 0.02), False),
         (lambda x, a: 100 * (x > 2.5) - 0.1 * a**2, False),
     ],
 )

@@ -70,6 +70,8 @@ def _columns(steps: TensorDictBase, *keys: NestedKey) -> list[np.ndarray]:
 def _is_shaped(steps: TensorDictBase) -> bool:
     """Tell whether the middle half of the rewards varies, and by more than a cost of the action."""
     reward, actions = _columns(steps, ("next", "reward"), "action")
+    if np.isin(reward, [reward.min(), reward.max()]).mean() > 0.95:  # on or off, however often
+        return False
     low, high = np.quantile(reward, [0.25, 0.75])
     is_usual = ((low <= reward) & (reward <= high)).all(1)
     costs = np.hstack([np.ones_like(reward), actions, np.abs(actions), actions**2])[is_usual]
