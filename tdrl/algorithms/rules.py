@@ -140,9 +140,11 @@ class CriticRules(_Continuous):
         return self.per_decision(per_frame, 1 / 5 if self.behaviour.shaped else 1 / 2)
 
     def n_step(self) -> int:
-        if self.is_sparse and self.has_few_actions:  # longer sums mostly show the exploration
-            return 1
-        return 4 if self.is_slow_plant else 3 if self.can_look_far else 2
+        if self.is_slow_plant:
+            return 4
+        if self.can_look_far:  # a fall that exploration caused would count against earlier actions
+            return 3 if self.may_terminate else 6
+        return 1 if self.is_sparse and self.has_few_actions else 2
 
     def damp_spikes(self) -> bool:
         return self.is_large and self.may_terminate and bool(self.config.normalize)
