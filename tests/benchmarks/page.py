@@ -3,7 +3,8 @@
     uv run python -m tests.benchmarks.page
 
 The page marks a table's place with `<!-- REPORT: TITLE -->` and `<!-- end -->`. REPORT is a key of
-`REPORTS`, and TITLE is the heading that `tdrl report` gives the table.
+`REPORTS`, and TITLE is the heading that `tdrl report` gives the table. The one table of success
+rates is `successes: Meta-World`.
 """
 
 import contextlib
@@ -11,8 +12,11 @@ import io
 import re
 import tempfile
 from pathlib import Path
+from statistics import mean
 
 from tdrl.cli import main as tdrl
+from tdrl.results.references import read_references
+from tdrl.results.summaries import read_runs
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = DOCS / "performance.md"
@@ -25,7 +29,8 @@ REPORTS = {
     "baselines": "returns/baselines.jsonl --beside envs_baselines.csv",
     "family": "returns/family.jsonl --beside envs_family.csv --table on_policy.csv"
     " --table features.csv",
-    "discrete": "returns/discrete.jsonl",
+    "gymnasium": "returns/gymnasium.jsonl --beside references_gymnasium.csv",
+    "discrete": "returns/discrete.jsonl returns/minatar.jsonl",
     "safety": "returns/safety.jsonl",
 }
 PLACE = re.compile(r"(<!-- (\w+): (.+?) -->).*?(<!-- end -->)", re.DOTALL)
@@ -44,6 +49,26 @@ def report(arguments):
     return {title.replace("\\", ""): table for title, table in sections}
 
 
+def successes():
+    """Return a table of Meta-World's success rates, where `tdrl report` would compare returns."""
+    runs = read_runs([DOCS / "data" / "returns" / "meta-world.jsonl"])
+    references = read_references(DOCS / "data" / "references_meta_world.csv")
+    rows, groups = [], {}
+    for task in references:
+        own = [run for run in runs if run.name.rpartition("_")[0] == task.env]
+        seeds = [run.final("eval/success") for run in sorted(own, key=lambda run: run.name)]
+        rates = [mean(seeds), *task.scores.values()]
+        rows.append((task.env, rates, seeds))
+        for group in task.groups:
+            groups.setdefault(group, []).append(rates)
+    means = {group: [mean(x) for x in zip(*rates, strict=True)] for group, rates in groups.items()}
+    rows += [(group, means[group], []) for group in sorted(means, reverse=True)]
+    lines = [["Task", "sac", *references[0].scores, "Each seed of sac"], []]
+    for name, rates, seeds in rows:
+        lines.append([name, *map("{:.2f}".format, rates), "; ".join(map("{:.2f}".format, seeds))])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def narrowed(table):
     """Leave out the columns that are empty, and the lists of seeds that have only one."""
     header, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())
@@ -59,6 +84,7 @@ def narrowed(table):
 def filled(text):
     """Return the text of a page with every marked table made anew."""
     tables = {name: report(arguments) for name, arguments in REPORTS.items()}
+    tables["successes"] = {"Meta-World": successes()}
 
     def table(place):
         start, name, title, end = place.groups()

@@ -22,7 +22,7 @@ from tdrl.results.summaries import read_runs, write_summary
 from tests.benchmarks.suite import TASKS
 
 DATA = Path(__file__).parents[2] / "docs" / "data" / "returns"
-FIRST_SEED, SAC_SEED = 11, 21  # SAC was tuned on 0, 1, 11 and from 100 on
+FIRST_SEED, SAC_SEED = 11, 41  # SAC was tuned on 0, 1, 11, 21 to 23 and from 100 on
 SHARED = (
     *("walker-walk", "hopper-stand", "pendulum-swingup", "finger-turn_hard", "finger-spin"),
     *("cheetah-run", "finger-turn_easy", "acrobot-swingup", "hopper-hop", "walker-run"),
@@ -63,6 +63,16 @@ def grid(prefix, algorithm, envs, seeds=1, first=FIRST_SEED, **settings):
     ]
 
 
+def meta_world_cases(prefix, **settings):
+    settings |= {"eval_episodes": 20}
+    return [
+        Case(f"{prefix}{task.name}_{seed}", "sac", task.settings | settings | {"seed": seed})
+        for seed in range(SAC_SEED, SAC_SEED + 3)
+        for task in TASKS
+        if task.family == "Meta-World"
+    ]
+
+
 def discrete_cases():
     """DQN was tuned on seeds from 100 on."""
     cases = grid("discrete/dqn_", "dqn", ["MountainCar-v0"], 3, 0, steps=120_000)
@@ -79,9 +89,7 @@ def discrete_cases():
 def all_cases():
     """In the order of what they tell for their time."""
     cases = grid("fast/", "sac", SHARED, 3, SAC_SEED)
-    for seed in range(SAC_SEED, SAC_SEED + 3):
-        for task in (task for task in TASKS if task.family == "Meta-World"):
-            cases += [Case(f"meta-world/{task.name}_{seed}", "sac", task.settings | {"seed": seed})]
+    cases += meta_world_cases("meta-world/")
     cases += grid("gymnasium/", "sac", [*MUJOCO, "BipedalWalker-v3"], 3, SAC_SEED)
     cases += grid("gymnasium/", "sac", ["Swimmer-v5"], 3, SAC_SEED, steps=60_000)
     cases += grid("gymnasium/", "sac", CLASSIC, 3, SAC_SEED, steps=30_000)
@@ -93,9 +101,15 @@ def all_cases():
         cases += grid("safety/sac-lag_", "sac-lag", env, 3, steps=steps, **options)
         for algorithm in ("ppo-lag", "trpo-lag"):
             cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, **options)
-    cases += grid("fast/", "sac", OTHERS + SPARSE[:1], 3, SAC_SEED)
+    cases += grid("others/", "sac", OTHERS + SPARSE[:1], 3, SAC_SEED)
     cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
     cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
+    cases += meta_world_cases("efficient-meta-world/", preset="efficient")
+    cases += grid("efficient-gymnasium/", "sac", MUJOCO, 3, SAC_SEED, preset="efficient")
+    kept = ("quadruped-walk", "quadruped-run", "cartpole-swingup_sparse", *SPARSE)
+    cases += grid("efficient-others/", "sac", kept, 3, SAC_SEED, preset="efficient")
+    humanoid = {"steps": 1_000_000, "preset": "efficient"}
+    cases += grid("efficient-others/", "sac", ["humanoid-walk"], 2, SAC_SEED, **humanoid)
     for algorithm, steps in {"td3": 50_000, "tqc": 50_000, "d4pg": 50_000, "redq": 20_000}.items():
         cases += grid(f"family/{algorithm}_", algorithm, FAMILY_TASKS, steps=steps)
     for precision in ("bfloat16", "float32"):
