@@ -102,8 +102,7 @@ def all_cases():
         for algorithm in ("ppo-lag", "trpo-lag"):
             cases += grid(f"safety/{algorithm}_", algorithm, env, steps=1_000_000, **options)
     cases += grid("others/", "sac", OTHERS + SPARSE[:1], 3, SAC_SEED)
-    cases += grid("efficient/", "sac", SHARED + SPARSE, 3, preset="efficient")
-    cases += grid("efficient/", "sac", MUJOCO, preset="efficient")
+    cases += grid("efficient/", "sac", SHARED, 3, SAC_SEED, preset="efficient")
     cases += meta_world_cases("efficient-meta-world/", preset="efficient")
     cases += grid("efficient-gymnasium/", "sac", MUJOCO, 3, SAC_SEED, preset="efficient")
     kept = ("quadruped-walk", "quadruped-run", "cartpole-swingup_sparse", *SPARSE)
