@@ -24,7 +24,7 @@ REPORTS = {
     "sac": "returns/fast.jsonl --beside references.csv"
     " --table time_to_900.csv --table steps_per_second.csv --table stock_losses.csv",
     "efficient": "returns/efficient.jsonl --beside references.csv",
-    "others": "returns/efficient-others.jsonl",
+    "others": "returns/others.jsonl returns/efficient-others.jsonl",
     "long": "returns/long.jsonl --beside references_long.csv",
     "precision": "returns/precision.jsonl --beside envs_precision.csv",
     "baselines": "returns/baselines.jsonl --beside envs_baselines.csv",
