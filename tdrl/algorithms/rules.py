@@ -95,10 +95,9 @@ class _Continuous(TunedRules):
     @property
     def is_staged(self) -> bool:
         """Whether a shaped reward may well hold a policy at a first stage, such as reaching."""
-        seen = self.behaviour
-        is_short = bool(seen.time_limit) and not self.may_terminate
-        is_arm_sized = not (self.has_few_actions or self.is_large)
-        return is_short and is_arm_sized and bool(seen.shaped) and not self.is_faint
+        if self.has_few_actions or self.is_large or self.is_slow_plant:
+            return False
+        return bool(self.behaviour.time_limit and self.behaviour.shaped) and not self.may_terminate
 
 
 class RepeatRules(_Continuous):
@@ -146,6 +145,13 @@ class CriticRules(_Continuous):
             return 3 if self.may_terminate else 6
         return 1 if self.is_sparse and self.has_few_actions else 2
 
+    def normalize(self) -> bool:
+        config = self.config
+        if config.her or config.history > 1 or self.spaces.privileged:
+            return True
+        # Standardising would blow up the jitter of an object at rest, and skew distances to it.
+        return not (self.is_staged and self.behaviour.unit_sized) or bool(config.damp_spikes)
+
     def damp_spikes(self) -> bool:
         return self.is_large and self.may_terminate and bool(self.config.normalize)
 
@@ -160,7 +166,7 @@ class CriticRules(_Continuous):
         # Its weight is in scaled units. Among many dimensions, nearly every observation is new.
         if not config.scale_rewards or self.is_large or config.init is not None or config.real:
             return 0.0
-        return 0.0 if self.is_faint else 0.35 if self.is_staged else 0.2
+        return 0.35 if self.is_staged else 0.0 if self.is_faint else 0.2
 
 
 class TwinCriticRules(_Continuous):
@@ -172,7 +178,7 @@ class TwinCriticRules(_Continuous):
         if not self.config.scale_rewards or self.is_large:
             return 0.0
         # Until a reward is found, the hidden layer holds little of what earns it.
-        return 10.0 if self.is_sparse else 3.0 if self.is_staged else 0.0
+        return 10.0 if self.is_sparse else 0.0
 
     def combine(self) -> str:
         # The minimum slows exploration. It pays where errors could hide a fall or a small gain.
@@ -196,7 +202,8 @@ class EntropyRules(_Continuous):
 
     def final_entropy(self) -> float | None:
         # A slow plant filters the noise, and hides small changes. But --smoothness counts it.
-        stays_noisy = self.is_slow_plant and not self.config.smoothness
+        # A staged task needs it to the end, to find its next stage.
+        stays_noisy = (self.is_slow_plant or self.is_staged) and not self.config.smoothness
         if self.config.target_entropy != self.target_entropy() or stays_noisy:
             return None
         # A reward that pays only near a goal asks for precise actions.

@@ -53,7 +53,7 @@ def after(behaviour, **settings):
         (SPARSE, {"env": "finger-spin", "max_episode_steps": 100}, (0.96, 1, "mean", 0.2)),
         (SLOW, {"env": "cartpole-swingup"}, (0.97, 4, "min", 0)),
         (SLOW, {"env": "cartpole-swingup", "action_repeat": 16}, (0.923, 6, "mean", 0.2)),
-        (SLOW, {"env": "Pusher-v5"}, (0.95, 2, "min", 0)),
+        (SLOW, {"env": "Pusher-v5"}, (0.95, 2, "min", 0.35)),
         (FALLS, {"env": "Hopper-v5"}, (0.995, 3, "min", 0.2)),
         (FALLS, {"env": "Hopper-v5", "max_episode_steps": 5}, (0.95, 2, "min", 0.2)),
         (FALLS, {"env": "Hopper-v5", "scale_rewards": False}, (0.995, 3, "min", 0)),
@@ -75,7 +75,6 @@ def test_sacs_settings_follow_the_task(behaviour, settings, expected):
         (SPARSE, {"env": "finger-spin"}, 10, False),
         (SPARSE, {"env": "finger-spin", "scale_rewards": False}, 0, False),
         (ENDLESS, {"env": "cheetah-run"}, 0, False),
-        (ENDLESS, {"env": "cheetah-run", "max_episode_steps": 400}, 3, False),
         (SPARSE, {"env": "humanoid-run"}, 0, False),
         (FALLS, {"env": "Ant-v5"}, 0, True),
         (FALLS, {"env": "Ant-v5", "normalize": False}, 0, False),
@@ -93,6 +92,23 @@ def test_what_the_networks_learn_and_see_follows_the_task(behaviour, settings, d
 def test_noise_is_independent_where_rewards_guide_many_joints(behaviour, env, correlated):
     agent = after(behaviour, env=env).build(make_env(env).spaces)
     assert isinstance(agent.explorer.strategy, CorrelatedNoise) == correlated
+
+
+@pytest.mark.parametrize(
+    ("seen", "settings", "normalizes"),
+    [
+        ({}, {}, False),
+        ({"time_scale": 24}, {}, False),
+        ({"unit_sized": False}, {}, True),
+        ({"unit_sized": None}, {}, True),
+        ({"terminates": True}, {}, True),
+        ({}, {"history": 2}, True),
+        ({}, {"damp_spikes": True}, True),
+    ],
+)
+def test_a_staged_task_keeps_observations_that_are_unit_sized(seen, settings, normalizes):
+    behaviour = replace(ENDLESS, **{"unit_sized": True} | seen)
+    assert after(behaviour, env="Pusher-v5", **settings).normalize is normalizes
 
 
 def test_a_slow_plant_has_small_critics_and_stays_noisy():
@@ -206,9 +222,10 @@ def test_sacs_relatives_have_its_rules(algorithm):
         (SPARSE, {"env": "reacher-easy", "target_entropy": -1}, (-1, None)),
         (SPARSE, {"env": "humanoid-run"}, (-5.25, -31.5)),
         (ENDLESS, {"env": "reacher-easy"}, (-0.5, -3)),
+        (ENDLESS, {"env": "Pusher-v5"}, (-1.75, None)),
     ],
 )
-def test_a_sparse_task_ends_with_a_narrower_policy(behaviour, settings, entropies):
+def test_how_narrow_the_policy_gets_follows_the_task(behaviour, settings, entropies):
     config = after(behaviour, **settings)
     assert (config.target_entropy, config.final_entropy) == entropies
 

@@ -94,6 +94,22 @@ def test_a_reward_is_shaped_if_it_mostly_follows_the_state(reward, shaped):
     assert behaviour_of(steps).shaped is shaped
 
 
+@pytest.mark.parametrize(
+    ("sizes", "offset", "unit_sized"),
+    [
+        ((0.1, 0.1, 1e-4, 0, 0, 0, 0, 0, 0), 1, True),
+        ((0.1, 0.1, 5), 0, False),
+        ((0.1, 0.1), -300, False),
+        ((1e-3, 1e-3, 1e-3, 1e-3, 0.5), 0, False),
+        ((0, 0), 0, False),
+    ],
+)
+def test_observations_are_unit_sized_if_neither_large_nor_tiny(sizes, offset, unit_sized):
+    state = np.random.default_rng(0).uniform(-1, 1, (300, len(sizes)))
+    steps = steps_of(state * sizes + offset, state[::-1, :1].copy())
+    assert behaviour_of(steps).unit_sized is unit_sized
+
+
 def test_the_time_scale_is_that_of_the_state_whatever_else_is_observed():
     generator = np.random.default_rng(0)
     action = generator.uniform(-1, 1, (4_000, 1))

@@ -25,6 +25,7 @@ class Behaviour:
             or None if so many did not end.
         time_scale: The frames in which the state moves, from 1 to 64 steps; or None if unknown.
         shaped: Whether most rewards tell one state from another; or None if unknown.
+        unit_sized: Whether observations suit a network as they are; or None if unknown.
     """
 
     terminates: bool | None = None
@@ -32,6 +33,7 @@ class Behaviour:
     length: int | None = None
     time_scale: int | None = None
     shaped: bool | None = None
+    unit_sized: bool | None = None
 
 
 def behaviour_of(steps: TensorDictBase, repeat: int = 1) -> Behaviour:
@@ -60,6 +62,7 @@ def behaviour_of(steps: TensorDictBase, repeat: int = 1) -> Behaviour:
         length=None if half is None else 2 ** round(math.log2(half)),
         time_scale=scale and scale * repeat,
         shaped=_is_shaped(steps) if can_tell else None,
+        unit_sized=_is_unit_sized(steps) if can_tell else None,
     )
 
 
@@ -77,6 +80,13 @@ def _is_shaped(steps: TensorDictBase) -> bool:
     costs = np.hstack([np.ones_like(reward), actions, np.abs(actions), actions**2])[is_usual]
     rest = reward[is_usual] - costs @ np.linalg.lstsq(costs, reward[is_usual])[0]
     return bool(high > low and rest.std() > 1e-3 * reward.std())
+
+
+def _is_unit_sized(steps: TensorDictBase) -> bool:
+    """Tell whether no entry is above 2 in size, and a quarter of those that vary spread by 0.01."""
+    (state,) = _columns(steps, ("next", "observation"))
+    spreads = state.std(0)[np.ptp(state, axis=0) > 0]
+    return bool(spreads.size and np.abs(state).max() <= 2 and np.quantile(spreads, 0.75) >= 0.01)
 
 
 def _time_scale(steps: TensorDictBase, episode: np.ndarray) -> int | None:
