@@ -31,6 +31,7 @@ REPORTS = {
     "family": "returns/family.jsonl --beside envs_family.csv --table on_policy.csv"
     " --table features.csv",
     "gymnasium": "returns/gymnasium.jsonl --beside references_gymnasium.csv",
+    "efficient_gymnasium": "returns/efficient-gymnasium.jsonl --beside references_gymnasium.csv",
     "discrete": "returns/discrete.jsonl returns/minatar.jsonl",
     "safety": "returns/safety.jsonl",
 }
