@@ -72,8 +72,9 @@ def successes():
 
 
 def narrowed(table):
-    """Leave out the columns that are empty, and the lists of seeds that have only one."""
+    """Leave out what is empty, and the lists of seeds that have only one."""
     header, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())
+    rows = [row for row in rows if any(row[1:])]
     columns = [
         (title, *cells)
         for title, *cells in zip(header, *rows, strict=True)
