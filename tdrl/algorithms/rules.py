@@ -66,7 +66,9 @@ class TunedRules(Rules):
         return float(round(min(per_frame**repeat, 1 - 1 / horizon), 3))
 
 
-class _Continuous(TunedRules):
+class ContinuousRules(TunedRules):
+    """Rules for continuous actions, with the kinds of task that they tell apart."""
+
     def applies(self) -> bool:
         return super().applies() and bool(self.spaces.action.low)
 
@@ -100,7 +102,7 @@ class _Continuous(TunedRules):
         return bool(self.behaviour.time_limit and self.behaviour.shaped) and not self.may_terminate
 
 
-class RepeatRules(_Continuous):
+class RepeatRules(ContinuousRules):
     """Hold each action in a slow task, where a single frame's hardly changes the value."""
 
     def applies(self) -> bool:
@@ -115,7 +117,7 @@ class RepeatRules(_Continuous):
         return max(min(5, (frames or 500) // 100), 1)  # an episode keeps 100 decisions
 
 
-class CriticRules(_Continuous):
+class CriticRules(ContinuousRules):
     """Critics and replay, for any off-policy actor-critic."""
 
     residual_critics = True
@@ -169,7 +171,7 @@ class CriticRules(_Continuous):
         return 0.35 if self.is_staged else 0.0 if self.is_faint else 0.2
 
 
-class TwinCriticRules(_Continuous):
+class TwinCriticRules(ContinuousRules):
     """For critics that learn by squared errors."""
 
     self_prediction = 100.0
@@ -185,7 +187,7 @@ class TwinCriticRules(_Continuous):
         return "min" if self.may_terminate or self.is_faint or self.is_staged else "mean"
 
 
-class EntropyRules(_Continuous):
+class EntropyRules(ContinuousRules):
     """How a Gaussian actor explores."""
 
     def correlated_noise(self) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 from tdrl.agents import Agent
 from tdrl.algorithms.constrained import CostLimits
 from tdrl.algorithms.corrections import CorrectionRules
+from tdrl.algorithms.efficient import EveryFrameRules, GettingUpRules, MoreUpdatesRules
 from tdrl.algorithms.families import MaxEntropyConfig
 from tdrl.algorithms.many_envs import SACManyEnvs
 from tdrl.algorithms.rules import (
@@ -105,13 +106,16 @@ class SACConfig(SoftConfig):
     algorithm: ClassVar[str] = "sac"
     supports: ClassVar[set[str]] = SoftConfig.supports | {"discrete", "multi-discrete", "mixed"}
     supports |= {"memory", "agents"}
-    efficient: ClassVar[dict[str, Any]] = {"updates_per_step": 3.0, "actor_every": 3}
+    efficient: ClassVar[dict[str, Any]] = {"actor_every": 3}
     RULES: ClassVar[RuleGroups] = (
         SACManyEnvs,
         CorrectionRules,
         _DiscreteRules,
+        GettingUpRules,
+        MoreUpdatesRules,
         TwinCriticRules,
         RepeatRules,
+        EveryFrameRules,
         CriticRules,
         EntropyRules,
     )

@@ -142,6 +142,8 @@ def set_up(given: RunConfig, cleanup: ExitStack) -> Setup:
         _require_same_choices(config, stored, Path(given.resume).expanduser())
     resolved = resolve(config, task)
     resolved.check(spaces)
+    if isinstance(envs, RunEnvs) and resolved.action_repeat != early.frames_per_decision:
+        envs.set_repeat(resolved.action_repeat)  # a rule needed the spaces
     changed = {} if config.resume else chosen(config, task)
     if not in_group:  # a group was checked when it was made, and its runs are to be alike
         refuse_idle_settings(resolved, changed, task)
