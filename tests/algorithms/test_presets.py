@@ -156,6 +156,32 @@ def test_efficient_spends_more_on_each_step():
     assert_has(efficient, updates_per_step=3, critic_widths=(128, 128, 128), n_step=3)
 
 
+@pytest.mark.parametrize(
+    ("behaviour", "settings", "expected"),
+    [
+        (SPARSE, {"env": "humanoid-walk"}, (1, 1, 5e-4, 10, -10.5)),
+        (SPARSE, {"env": "humanoid-walk", "scale_rewards": False}, (1, 1, 5e-4, 0, -10.5)),
+        (SPARSE, {"env": "humanoid-walk", "task_rules": False}, (2, 3, 1e-3, 0, -5.25)),
+        (SPARSE, {"env": "humanoid-walk", "preset": "fast"}, (2, 1, 1e-3, 0, -5.25)),
+        (ENDLESS, {"env": "humanoid-walk"}, (1, 3, 1e-3, 0, -5.25)),
+        (FALLS, {"env": "Humanoid-v5"}, (1, 3, 1e-3, 0, -4.25)),
+        (SPARSE, {"env": "quadruped-walk"}, (2, 3, 1e-3, 0, -3)),
+    ],
+)
+def test_efficient_suits_a_body_of_many_joints(behaviour, settings, expected):
+    config = after(behaviour, **{"preset": "efficient"} | settings)
+    names = "action_repeat", "updates_per_step", "lr", "dynamics_weight", "target_entropy"
+    assert tuple(getattr(config, name) for name in names) == expected
+
+
+def test_a_repeat_that_the_spaces_decide_reaches_training_and_evaluation(tmp_path):
+    settings = {"env": "cartpole-swingup", "preset": "efficient", "max_episode_steps": 40}
+    settings |= {"steps": 240, "warmup": 160}
+    ruled = small_run("sac", tmp_path / "ruled", **settings)
+    given = small_run("sac", tmp_path / "given", action_repeat=2, **settings)
+    assert metrics(ruled) == metrics(given) and "eval/return" in metrics(ruled)[-1]
+
+
 def test_sac_lag_needs_no_flags_for_a_wheeled_robot():
     config = resolved(ALGORITHMS["sac-lag"](env="SafetyPointCircle1-v0"))
     assert_has(config, action_repeat=4, discount=0.976, n_step=3, target_entropy=-3)

@@ -13,7 +13,7 @@ from tdrl import TdrlError
 from tdrl.algorithms import ALGORITHMS, SACConfig, SACLagConfig
 from tdrl.cli import main
 from tdrl.config.presets import presets_of
-from tdrl.config.settings import settings_of
+from tdrl.config.settings import AUTO, settings_of
 from tests.helpers import SMALL
 
 
@@ -30,7 +30,7 @@ class Hastier(Hasty):
 
 def test_a_class_declares_presets_and_its_subclasses_inherit_them():
     assert presets_of(Hastier).keys() == {*presets_of(SACConfig), "hasty"}
-    assert (Hasty().lr, Hasty(preset="hasty").lr, Hastier().lr) == (1e-3, 0.5, 0.5)
+    assert (Hasty().lr, Hasty(preset="hasty").lr, Hastier().lr) == (AUTO, 0.5, 0.5)
     assert (Hastier(preset="paper").lr, Hastier(lr=0.25).lr) == (3e-4, 0.25)
     with pytest.raises(TdrlError, match="must be one of fast, paper"):
         SACConfig(preset="hasty")
