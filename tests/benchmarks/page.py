@@ -35,6 +35,7 @@ REPORTS = {
     "discrete": "returns/discrete.jsonl returns/minatar.jsonl",
     "safety": "returns/safety.jsonl",
 }
+META_WORLD = {"fast": "meta-world.jsonl", "efficient": "efficient-meta-world.jsonl"}
 PLACE = re.compile(r"(<!-- (\w+): (.+?) -->).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -51,23 +52,31 @@ def report(arguments):
     return {title.replace("\\", ""): table for title, table in sections}
 
 
+def seeds_by_task(summary):
+    """Return the success rate of each seed of each task."""
+    rates = {}
+    for run in sorted(read_runs([DOCS / "data" / "returns" / summary]), key=lambda run: run.name):
+        rates.setdefault(run.name.rpartition("_")[0], []).append(run.final("eval/success"))
+    return rates
+
+
 def successes():
     """Return a table of Meta-World's success rates, where `tdrl report` would compare returns."""
-    runs = read_runs([DOCS / "data" / "returns" / "meta-world.jsonl"])
+    presets = {preset: seeds_by_task(summary) for preset, summary in META_WORLD.items()}
     references = read_references(DOCS / "data" / "references_meta_world.csv")
     rows, groups = [], {}
     for task in references:
-        own = [run for run in runs if run.name.rpartition("_")[0] == task.env]
-        seeds = [run.final("eval/success") for run in sorted(own, key=lambda run: run.name)]
-        rates = [mean(seeds), *task.scores.values()]
+        seeds = [tasks[task.env] for tasks in presets.values()]
+        rates = [*map(mean, seeds), *task.scores.values()]
         rows.append((task.env, rates, seeds))
         for group in task.groups:
             groups.setdefault(group, []).append(rates)
     means = {group: [mean(x) for x in zip(*rates, strict=True)] for group, rates in groups.items()}
-    rows += [(group, means[group], []) for group in sorted(means, reverse=True)]
-    lines = [["Task", "sac", *references[0].scores, "Each seed of sac"], []]
+    rows += [(group, means[group], [[]] * len(presets)) for group in sorted(means, reverse=True)]
+    lines = [["Task", *presets, *references[0].scores, *(f"Each seed of {p}" for p in presets)], []]
     for name, rates, seeds in rows:
-        lines.append([name, *map("{:.2f}".format, rates), "; ".join(map("{:.2f}".format, seeds))])
+        lists = ("; ".join(map("{:.2f}".format, each)) for each in seeds)
+        lines.append([name, *map("{:.2f}".format, rates), *lists])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
