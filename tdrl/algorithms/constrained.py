@@ -1,10 +1,11 @@
 """The settings that turn an algorithm into its Lagrangian version."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from tdrl.config.rules import RuleGroups, Rules
-from tdrl.config.settings import AUTO, Count, Fraction, Range
+from tdrl.config.settings import AUTO, Count, Fraction, IfAbsent, Range
 from tdrl.envs.simulators.safety import SAFETY_TASKS
 from tdrl.errors import TdrlError
 from tdrl.objectives import Constraint, ReturnScale
@@ -57,6 +58,8 @@ class CostLimits(_Config):
     """Proportional, integral and derivative. Auto: they follow from --multiplier."""
     multiplier_period: Count = AUTO
     """The frames that the gains take as their unit of time. Auto: a hundredth of --steps."""
+    multiplier_hold: Annotated[Fraction, IfAbsent(0.0)] = 0.0
+    """The last share of --steps in which the multipliers do not fall."""
 
     def check(self, spaces: Spaces) -> None:
         super().check(spaces)
@@ -73,11 +76,13 @@ class CostLimits(_Config):
             )
 
     def constraint(self) -> Constraint:
+        hold = self.multiplier_hold
         return Constraint(
             self.cost_limit,
             self.filled("multiplier_gains"),
             self.filled("multiplier_period"),
             margin=self.cost_margin,
+            hold_from=(1 - hold) * self.steps if hold else math.inf,
             # The published PID gains are per unit of cost.
             relative=(self.preset, self.multiplier) != ("paper", "pid"),
             scale=self.multiplier_scale(),

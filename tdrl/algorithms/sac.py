@@ -167,14 +167,15 @@ class SACConfig(SoftConfig):
 
 
 class _SACLagRules(TunedRules):
-    residual_critics = True
-    n_step = 3
-    updates_per_step = 1.0
+    residual_critics, self_prediction = True, 100.0
+    updates_per_step, n_step, lr = 0.5, 3, 5e-4
+    cost_critics, cost_combine = 2, "max"  # the actor seeks out costs that are underestimated
+    multiplier_hold = 0.1
     # Quick targets and recent data make the cost critic describe the present policy.
     polyak = 0.02
 
     def recency(self) -> float:
-        return 0.0 if self.config.priority_alpha else 2.0
+        return 0.0 if self.config.priority_alpha else 4.0
 
     def hidden(self) -> Any:
         return (128, 128) if self.spaces.action.size <= 2 else AUTO
@@ -192,14 +193,14 @@ class _SACLagRules(TunedRules):
         return 0.02 if self.config.tune_temperature else AUTO
 
     def target_entropy(self) -> float:
-        return -1.5 * self.spaces.action.size
+        return -2.5 * self.spaces.action.size
 
     def final_entropy(self) -> float | None:
         is_tuned = self.config.target_entropy == self.target_entropy()
-        return -3.5 * self.spaces.action.size if is_tuned else None
+        return -5.0 * self.spaces.action.size if is_tuned else None
 
     def multiplier_gains(self) -> Any:
-        return (0.5, 0.05, 0.0) if self.config.multiplier == "pid" else AUTO
+        return (0.5, 0.06, 0.0) if self.config.multiplier == "pid" else AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +221,8 @@ class SACLagConfig(CostLimits, SoftConfig):
     updates_per_step: Positive = 0.25
     cost_critics: Annotated[Count, Inherited.CRITICS] = 1
     """Members of the cost critic."""
+    cost_combine: Annotated[Literal["max", "mean"], IfAbsent("mean")] = "mean"
+    """How their values become one target."""
 
     def multiplier_scale(self) -> ReturnScale | None:
         return ReturnScale(self.discount, len(self.cost_limit)) if self.preset != "paper" else None
@@ -229,7 +232,8 @@ class SACLagConfig(CostLimits, SoftConfig):
         shape = {"members": self.cost_critics, "outputs": plan.spaces.costs}
         layers = {"layer_norm": self.layer_norm, "residual": self.residual_critics}
         costs = plan.critic(self.critic_widths, **shape, **layers)
-        options: dict[str, Any] = {"combine": self.combine, **self.entropy_options()}
+        options: dict[str, Any] = {"combine": self.combine, "cost_combine": self.cost_combine}
+        options |= self.entropy_options()
         loss = SACLagLoss(actor, self.critic(plan), costs, constraint, **options)
         agent = self.assemble(plan, actor, loss, self.exploration(plan))
         return replace(agent, constraint=constraint)

@@ -1,5 +1,6 @@
 """Limits on the mean cost of an episode, held by Lagrange multipliers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ class Constraint:
         period: The frames that the integral and the derivative take as their unit of time, so
             that the size of a batch does not matter.
         margin: The controller aims this share below the limits.
+        hold_from: After so many frames, multipliers no longer fall. A policy can swing between no
+            cost and far too much, and this stops it on the safe side.
         relative: Whether errors are measured in limits, and count as one at most.
         scale: If given, multipliers are in its units, in which rewards and costs are alike.
         device: Where `weights` lives.
@@ -37,6 +40,7 @@ class Constraint:
         period: int = 20_000,
         *,
         margin: float = 0.0,
+        hold_from: float = math.inf,
         relative: bool = True,
         scale: ReturnScale | None = None,
         device: str = "cpu",
@@ -46,6 +50,7 @@ class Constraint:
         self._integral, self._trend = np.zeros((2, len(limits)))
         self._recent = np.zeros((0, len(limits)))
         self._gains, self._period, self._relative, self._scale = gains, period, relative, scale
+        self._frames, self._hold_from = 0, hold_from
         self._aim = self.limits - margin * np.abs(self.limits)
         self.weights = torch.eye(1 + len(limits), device=device)[0].clone()
         """The weights of the reward and of each cost. They change in place, for traced updates."""
@@ -64,6 +69,7 @@ class Constraint:
         self, batch: TensorDictBase, episode_costs: Sequence[Any], frames: int, rank: int = 0
     ) -> None:
         """Take in a rank's batch of `frames` frames, and the costs of episodes that ended in it."""
+        self._frames += frames
         if self._scale is not None:
             self._scale.observe(batch, rank)
         if len(episode_costs):
@@ -90,7 +96,9 @@ class Constraint:
             error, rise = (error / unit).clip(-1, 1), (rise / unit).clip(0, 1)
         proportional, integral, derivative = self._gains
         self._integral = np.maximum(self._integral + integral * error * periods, 0)
-        self.multipliers = np.maximum(proportional * error + self._integral + derivative * rise, 0)
+        wanted = proportional * error + self._integral + derivative * rise
+        floor = self.multipliers if self._frames > self._hold_from else 0
+        self.multipliers = np.maximum(wanted, floor)
         weights = np.array([1, *-self.multipliers]) / (1 + self.multipliers.sum())
         if self._scale is not None:
             weights *= self._scale.deviation[0] / self._scale.deviation
@@ -111,6 +119,7 @@ class Constraint:
         arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
         return {
             **arrays,
+            "frames": self._frames,
             "weights": self.weights,
             "reward_unit": self.reward_unit,
             "scale": self._scale and self._scale.state_dict(),
@@ -122,6 +131,7 @@ class Constraint:
             setattr(self, name, np.array(state[name]))
         self._recent = self._recent.reshape(-1, len(self.limits))
         self.weights.copy_(state["weights"])
+        self._frames = state.get("frames", 0)
         self.reward_unit = state.get("reward_unit", 1.0)
         if self._scale is not None:
             self._scale.load_state_dict(state["scale"])

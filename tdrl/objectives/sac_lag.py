@@ -1,6 +1,6 @@
 """SAC under cost limits."""
 
-from typing import Unpack
+from typing import Literal, Unpack
 
 import torch
 from tensordict import TensorDictBase, TensorDictParams
@@ -20,9 +20,9 @@ class SACLagLoss(MaxEntropyLoss):
     It also reads `cost` under `next`, of shape [batch, costs].
 
     Args:
-        cost_critic: It has an output for each cost. Its members are averaged, and its targets
-            have no entropy bonus.
+        cost_critic: It has an output for each cost, and its targets have no entropy bonus.
         constraint: It holds the multipliers, which set the blend.
+        cost_combine: How its members' values become one target. The actor sees their mean.
     """
 
     cost_critic: Critic
@@ -37,6 +37,7 @@ class SACLagLoss(MaxEntropyLoss):
         constraint: Constraint,
         *,
         combine: Reduction = "min",
+        cost_combine: Literal["max", "mean"] = "mean",
         **options: Unpack[EntropyOptions],
     ) -> None:
         super().__init__(actor, critic, ScalarValues(combine, combine), **options)
@@ -44,7 +45,7 @@ class SACLagLoss(MaxEntropyLoss):
         self.out_keys = [*self.out_keys, "loss_cost", "cost_value"]
         costs = as_critic(cost_critic, self.actor)
         self.convert_to_functional(costs, "cost_critic", create_target_params=True)
-        self.constraint = constraint
+        self.constraint, self.cost_combine = constraint, cost_combine
 
     def more_terms(
         self, batch: TensorDictBase, action: Tensor, next_action: Tensor, discount: Tensor
@@ -53,7 +54,8 @@ class SACLagLoss(MaxEntropyLoss):
         critic, targets = self.cost_critic, self.target_cost_critic_params
         cost = batch["next", "cost"]
         with torch.no_grad():
-            ahead = call_with(targets, critic, batch["next", "observation"], next_action).mean(0)
+            ahead = call_with(targets, critic, batch["next", "observation"], next_action)
+            ahead = ahead.amax(0) if self.cost_combine == "max" else ahead.mean(0)
             # The actor seeks out the critic's lowest errors, and bootstrapping would compound
             # them into negative values of a cost that is never negative.
             ahead = ahead.where((cost < 0).any(0), ahead.clamp(min=0))

@@ -102,6 +102,43 @@ def test_pid_by_hand():
     assert constraint.blend(torch.tensor([5.0, 1.0])).item() == pytest.approx((5 - 2.4) / 3.4)
 
 
+def test_held_multipliers_only_rise_also_after_a_resume():
+    constraint, found = None, []
+    for cost in (14, 12, 11, 13, 10):
+        earlier, constraint = constraint, Constraint([10], (1, 0, 0), hold_from=200)
+        if earlier:
+            constraint.load_state_dict(earlier.state_dict())
+        constraint.update(None, [[cost]] * 16, 100)
+        found += constraint.multipliers.tolist()
+    assert found == pytest.approx([0.4, 0.2, 0.2, 0.3, 0.3])
+
+
+@pytest.mark.parametrize(("hold", "falls"), [(0, True), (0.5, False)])
+def test_a_run_holds_its_multipliers_to_the_end(hold, falls, tmp_path):
+    settings = {"env": "tests.toys:Spend", "steps": 4000, "warmup": 4000, "log_every": 200}
+    settings |= {"cost_limit": 4, "multiplier_gains": (1, 0, 0), "multiplier_hold": hold}
+    rows = metrics(small_run("sac-lag", tmp_path, **settings))
+    changes = np.diff([row["train/multiplier"] for row in rows])
+    assert changes[:9].min() < 0 and (changes[10:].min() < -1e-9) == falls
+
+
+@pytest.mark.parametrize(("combine", "ahead"), [("mean", 2), ("max", 3)])
+def test_the_cost_critics_target_by_hand(combine, ahead):
+    env = make_env(lambda: toys.Constant(False))
+    batch = env.rollout(2)
+    batch["next", "cost"] = torch.full((2, 1), 0.5)
+    specs = env.spaces.specs()
+    costs = Critic(*specs, (4,), members=2)
+    with torch.no_grad():
+        costs.net[-1].weight.zero_()
+        costs.net[-1].bias.view(-1).copy_(torch.tensor([1.0, 3.0]))
+    parts = GaussianActor(*specs, (4,)), Critic(*specs, (4,)), costs, Constraint([1])
+    loss = SACLagLoss(*parts, discount=0.9, cost_combine=combine)
+    SoftUpdate(loss, tau=0.1)  # or TorchRL warns
+    target = 0.5 + 0.9 * ahead
+    assert loss(batch)["loss_cost"].item() == pytest.approx((1 - target) ** 2 + (3 - target) ** 2)
+
+
 @pytest.mark.parametrize("frames", [100, 20_000])
 def test_gradient_ascent_goes_by_frames_not_batches(frames):
     constraint = Constraint([25, 10])

@@ -184,8 +184,9 @@ def test_a_repeat_that_the_spaces_decide_reaches_training_and_evaluation(tmp_pat
 
 def test_sac_lag_needs_no_flags_for_a_wheeled_robot():
     config = resolved(ALGORITHMS["sac-lag"](env="SafetyPointCircle1-v0"))
-    assert_has(config, action_repeat=4, discount=0.976, n_step=3, target_entropy=-3)
-    assert config.multiplier_gains == (0.5, 0.05, 0)
+    assert_has(config, action_repeat=4, discount=0.976, n_step=3, target_entropy=-5)
+    assert_has(config, cost_critics=2, cost_combine="max", multiplier_hold=0.1)
+    assert config.multiplier_gains == (0.5, 0.06, 0)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo-lag", "trpo-lag"])
